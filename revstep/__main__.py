@@ -1,0 +1,96 @@
+"""Compute the value and gradient of a Gaussian pulse's advection and diffusion, and time them."""
+
+import argparse
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from revstep import _backends, _workload, advection_diffusion
+from revstep.kernels.advection import load_stepper
+from revstep.kernels.advection.stepper import Problem, Wanted
+from revstep.tape.full import format_bytes
+
+_LABELS = ("J", "dJ/dU", "dJ/dkappa", "sum dJ/dc0")
+
+# The best of this many warm runs is shown, or of as many as start within the time.
+_WARM_RUNS, _WARM_SECONDS = 20, 1.0
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def _device(text: str) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=text)
+        probe.item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise argparse.ArgumentTypeError(f"cannot use {text!r} ({reason}); try cpu") from None
+    return probe.device
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m revstep",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--size", type=_at_least(1), default=64, help="cells along each side of the grid")
+    add("--steps", type=_at_least(0), default=229, help="time steps")
+    add("--dtype", choices=("float32", "float64"), default="float64", help="precision")
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    add("--device", type=_device, default=default_device, help="a PyTorch device")
+    add("--backend", choices=_backends.BACKENDS, default="auto", help="kernels to run")
+    return parser
+
+
+def _report(args: argparse.Namespace) -> dict[str, str]:
+    c0, speed, kappa = _workload.inputs(args.size, getattr(torch, args.dtype), args.device)
+    solve = functools.partial(advection_diffusion, backend=args.backend)
+
+    def timed() -> tuple[float, tuple[float, ...]]:
+        start = time.perf_counter()
+        figures = _workload.value_and_gradient(solve, c0, speed, kappa, args.steps).summary()
+        return time.perf_counter() - start, figures
+
+    first, figures = timed()
+    warm: list[float] = []
+    while len(warm) < _WARM_RUNS and sum(warm) < _WARM_SECONDS:
+        warm.append(timed()[0])
+
+    # The same choice as the call's own, which has been made and built by now.
+    problem = Problem(c0.shape, c0.dtype, 0.1, fields=False, wanted=Wanted(True, True, False))
+    stepper = _backends.select(args.backend, c0.device, functools.partial(load_stepper, problem))
+    digits = 15 if c0.dtype == torch.float64 else 7
+    return {
+        "problem": f"{args.size} x {args.size}, {args.steps} steps, {args.dtype}, {c0.device}",
+        "back end": stepper.name,
+        **{label: f"{value:.{digits}g}" for label, value in zip(_LABELS, figures, strict=True)},
+        "time": f"{min(warm) * 1e3:.2f} ms (first call {first * 1e3:.0f} ms)",
+        "tape": format_bytes(args.steps * c0.nbytes),
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    try:
+        report = _report(args)
+    except (RuntimeError, ValueError) as error:
+        sys.exit(f"python -m revstep: {error}")
+    for label, text in report.items():
+        print(f"{label:<12}{text}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Choosing among Triton, C and PyTorch. A named back end runs or raises; "auto" says when it
+falls back."""
+
+import functools
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeAlias, TypeVar, get_args
+
+import torch
+
+Backend: TypeAlias = Literal["auto", "triton", "c", "torch"]
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+
+_FASTEST: dict[str, Backend] = {"cpu": "c", "cuda": "triton"}
+
+_T = TypeVar("_T")
+
+
+class BackendUnavailableError(RuntimeError):
+    """A back end cannot run here. The message gives the reason and the cure."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Warn at the caller's own line, the first time the process meets this message."""
+    package = Path(__file__).parent
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = next((n for n, file in enumerate(files) if package not in file.parents), 0)
+    warnings.warn(f"revstep: {message}", RuntimeWarning, stacklevel=inside + 1)
+
+
+def select(backend: Backend, device: torch.device, load: Callable[[Backend], _T]) -> _T:
+    """Return `load(name)` for the back end that is to run tensors on `device`."""
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+    name = _FASTEST.get(device.type) if backend == "auto" else backend
+    try:
+        if name is None:
+            raise BackendUnavailableError(f"there are no fused kernels for {device.type} tensors")
+        _check_device(name, device)
+        return load(name)
+    except BackendUnavailableError as error:
+        if backend != "auto":
+            raise BackendUnavailableError(f"backend={backend!r} cannot run: {error}") from None
+        warn_once(
+            f"running in plain PyTorch, which is many times slower (backend='torch' asks for that "
+            f"without this warning), because {error}"
+        )
+    return load("torch")
+
+
+def _check_device(name: Backend, device: torch.device) -> None:
+    if name == "c" and device.type != "cpu":
+        raise BackendUnavailableError(
+            f"it takes CPU tensors and these are on {device}; use backend='auto'"
+        )
+    if name == "triton":
+        try:
+            import triton
+        except ImportError as error:
+            raise BackendUnavailableError(
+                f"Triton cannot be imported ({error}); install triton>=3.6"
+            ) from None
+        if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
+            raise BackendUnavailableError(
+                f"it takes CUDA tensors and these are on {device}; move them to a GPU, use "
+                "backend='auto', or start Python with TRITON_INTERPRET=1"
+            )

@@ -1,0 +1,120 @@
+"""What the back ends share: the mathematics, and the layout of parameters and their gradients.
+
+One step, with [x+] the next cell along axis -2 and [y+] along axis -1:
+
+    w = 1 + coupling·c        v = u·w
+    up_x = c if v > 0, else c[x+]        (up_y alike)
+    c' = c + dt·(kappa·lap c − div(v·up))
+
+Its adjoint, for g the cotangent of c', with v_up and v_down the parts of v above and not above 0:
+
+    h = dt·g        ax = h[x+] − h        ay = h[y+] − h
+    v_bar = ax·up_x + ay·up_y
+    c_bar = g + lap(kappa·h) + coupling·u·v_bar
+              + v_up·(ax + ay) + (v_down·ax)[x−] + (v_down·ay)[y−]
+    u_bar += w·v_bar        kappa_bar += h·lap c        dt_bar += g·(kappa·lap c − div(v·up))
+
+The tape holds c alone. Where kappa and dt are uniform over each grid, the fused kernels factor dt
+out of ax, ay, v_bar and u_bar, and sum the last two gradients by parts:
+
+    Σ g·lap c = −Σ (ax·(c[x+] − c) + ay·(c[y+] − c))        Σ g·div(v·up) = −Σ v·v_bar
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from revstep._stepper import Leaves
+
+
+class Wanted(NamedTuple):
+    u: bool
+    kappa: bool
+    dt: bool
+
+
+@dataclass(frozen=True)
+class Problem:
+    shape: torch.Size  # of the state: (..., nx, ny)
+    dtype: torch.dtype
+    coupling: float
+    fields: bool  # kappa or dt varies over the grid
+    wanted: Wanted
+
+
+class AdvectionStepper(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, problem: Problem, params: Leaves) -> None:
+        self.problem = problem
+        self.params = params
+
+    @abstractmethod
+    def advance(self, state: Leaves, steps: int, record: Leaves | None) -> Leaves: ...
+
+    @abstractmethod
+    def reverse(self, cotangent: Leaves, record: Leaves) -> Leaves: ...
+
+    @abstractmethod
+    def gradients(self) -> list[Tensor | None]: ...
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """`tensor` with its values in row-major order in memory of its own."""
+    if tensor._is_zerotensor():  # autograd's zeros that have no memory, as from torch.sgn
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg().contiguous()
+
+
+class FusedStepper(AdvectionStepper):
+    """Lays the parameters out for kernels, and folds the kernels' sums back to their shapes.
+
+    Each parameter becomes one block, or one per batch entry. u's block is a grid. Those of kappa
+    and dt are grids if either varies over the grid, and otherwise single values.
+    """
+
+    def __init__(self, problem: Problem, params: Leaves) -> None:
+        super().__init__(problem, params)
+        self.batch_shape, grid = problem.shape[:-2], problem.shape[-2:]
+        coefficient = grid if problem.fields else torch.Size((1, 1))
+        laid_out = map(self._lay_out, params, (grid, coefficient, coefficient))
+        blocks, strides = zip(*laid_out, strict=True)
+        self.blocks: Leaves = blocks
+        self.strides: tuple[int, ...] = strides
+        self._sums: list[Tensor | None] = []
+
+    @abstractmethod
+    def partial_count(self) -> int:
+        """Into how many float64 partial sums per batch entry a uniform gradient is split."""
+
+    def sums(self) -> list[Tensor | None]:
+        """The accumulators of u, kappa and dt, each None unless wanted."""
+        if not self._sums:
+            shape, u = self.problem.shape, self.blocks[0]
+            for index, wanted in enumerate(self.problem.wanted):
+                if not wanted:
+                    self._sums.append(None)
+                elif index == 0 or self.problem.fields:
+                    self._sums.append(u.new_zeros(shape))
+                else:
+                    partials = (*self.batch_shape, self.partial_count(), 1)
+                    self._sums.append(u.new_zeros(partials, dtype=torch.float64))
+        return self._sums
+
+    def gradients(self) -> list[Tensor | None]:
+        u_bar = self.sums()[0]
+        if u_bar is not None and not self.problem.fields:
+            u_bar *= self.params[2]
+        return [
+            None if total is None else total.sum_to_size(param.shape).to(param.dtype)
+            for total, param in zip(self.sums(), self.params, strict=True)
+        ]
+
+    def _lay_out(self, param: Tensor, block: torch.Size) -> tuple[Tensor, int]:
+        """The parameter's blocks, and the distance from one batch entry's to the next's."""
+        shared = param.shape[:-2].numel() == 1
+        batch = param.shape[:-2] if shared else self.batch_shape
+        return dense(param.expand(*batch, *block)), 0 if shared else block.numel()

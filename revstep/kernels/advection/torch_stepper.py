@@ -1,0 +1,85 @@
+"""The kernels' plain twin: the formulas of stepper.py in PyTorch, one tape slice at a time."""
+
+import torch
+from torch import Tensor
+
+from revstep._stepper import Leaves
+from revstep.kernels.advection.stepper import AdvectionStepper, Problem
+
+_X, _Y = -2, -1
+
+
+def _ahead(f: Tensor, axis: int) -> Tensor:
+    return f.roll(-1, axis) - f
+
+
+def _divergence(fx: Tensor, fy: Tensor) -> Tensor:
+    return (fx - fx.roll(1, _X)) + (fy - fy.roll(1, _Y))
+
+
+def _laplacian(f: Tensor) -> Tensor:
+    return _divergence(_ahead(f, _X), _ahead(f, _Y))
+
+
+class TorchStepper(AdvectionStepper):
+    name = "torch"
+
+    def __init__(self, problem: Problem, params: Leaves) -> None:
+        super().__init__(problem, params)
+        self._sums: dict[int, Tensor] = {}
+
+    def advance(self, state: Leaves, steps: int, record: Leaves | None) -> Leaves:
+        (c,) = state
+        _, kappa, dt = self.params
+        for step in range(steps):
+            if record is not None:
+                record[0][step] = c
+            _, v, up_x, up_y = self._upwind(c)
+            c = c + dt * (kappa * _laplacian(c) - _divergence(v * up_x, v * up_y))
+        return (c.contiguous(),)
+
+    def reverse(self, cotangent: Leaves, record: Leaves) -> Leaves:
+        (g,), (tape,) = cotangent, record
+        u, kappa, dt = self.params
+        wanted = self.problem.wanted
+        for step in reversed(range(len(tape))):
+            c = tape[step]
+            w, v, up_x, up_y = self._upwind(c)
+            h = dt * g
+            ax, ay = _ahead(h, _X), _ahead(h, _Y)
+            v_bar = ax * up_x + ay * up_y
+            if wanted.u:
+                self._add(0, w * v_bar)
+            if wanted.kappa or wanted.dt:
+                lap = _laplacian(c)
+                if wanted.kappa:
+                    self._add(1, h * lap)
+                if wanted.dt:
+                    self._add(2, g * (kappa * lap - _divergence(v * up_x, v * up_y)))
+            v_down = v.masked_fill(v > 0, 0)
+            kept = (v - v_down) * (ax + ay) + self.problem.coupling * u * v_bar
+            handed = (v_down * ax).roll(1, _X) + (v_down * ay).roll(1, _Y)
+            g = g + (_laplacian(kappa * h) + kept + handed)
+        return (g,)
+
+    def gradients(self) -> list[Tensor | None]:
+        return [
+            self._sums.get(index, torch.zeros_like(param)).sum_to_size(param.shape)
+            if wanted
+            else None
+            for index, (param, wanted) in enumerate(
+                zip(self.params, self.problem.wanted, strict=True)
+            )
+        ]
+
+    def _upwind(self, c: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        w = 1 + self.problem.coupling * c
+        v = self.params[0] * w
+        positive = v > 0
+        return w, v, c.where(positive, c.roll(-1, _X)), c.where(positive, c.roll(-1, _Y))
+
+    def _add(self, index: int, term: Tensor) -> None:
+        if index in self._sums:
+            self._sums[index] += term
+        else:
+            self._sums[index] = term

@@ -1,0 +1,141 @@
+/* The widest vector of REAL that the target has, and the few operations on it that C lacks.
+ *
+ * Built on the vector extension of GCC and Clang. Sources are compiled with -ffp-contract=off, so
+ * a multiply and an add fuse only through mul_add: every inlined copy of a formula rounds alike.
+ */
+#include <stdint.h>
+#if defined(__AVX__)
+#include <immintrin.h>
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+#define LANES (VECTOR_BYTES / REAL_BYTES)
+
+#if REAL_BYTES == 8
+typedef double real;
+typedef int64_t lane_bits;
+#define X86(name) name##_pd
+#define X86_COMPARE _mm512_cmp_pd_mask
+#else
+typedef float real;
+typedef int32_t lane_bits;
+#define X86(name) name##_ps
+#define X86_COMPARE _mm512_cmp_ps_mask
+#endif
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES)));
+typedef lane_bits bits __attribute__((vector_size(VECTOR_BYTES)));
+
+#if LANES == 2
+#define EACH_LANE(n) n, n + 1
+#elif LANES == 4
+#define EACH_LANE(n) n, n + 1, n + 2, n + 3
+#elif LANES == 8
+#define EACH_LANE(n) n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7
+#else
+#define EACH_LANE(n)                                                                        \
+    n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7, n + 8, n + 9, n + 10, n + 11, n + 12, \
+        n + 13, n + 14, n + 15
+#endif
+
+/* LANES consecutive lanes of a followed by b, from lane n on. */
+#if defined(__clang__)
+#define WINDOW(a, b, n) __builtin_shufflevector(a, b, EACH_LANE(n))
+#else
+#define WINDOW(a, b, n) __builtin_shuffle(a, b, (bits){EACH_LANE(n)})
+#endif
+
+INLINE vec splat(real x) { return x - (vec){0}; }
+INLINE vec load(const real *p) { return *(const unaligned_vec *)p; }
+INLINE void store(real *p, vec x) { *(unaligned_vec *)p = x; }
+INLINE vec blend(bits mask, vec a, vec b) { return (vec)((mask & (bits)a) | (~mask & (bits)b)); }
+INLINE bits lanes_below(int n) { return (bits){EACH_LANE(0)} < (lane_bits)n; }
+
+/* The *_part functions touch the first n lanes' memory only; the other lanes load as zero. */
+#if defined(__AVX512F__)
+
+INLINE vec load_part(const real *p, int n) { return X86(_mm512_maskz_loadu)((1u << n) - 1, p); }
+INLINE void store_part(real *p, vec x, int n) { X86(_mm512_mask_storeu)(p, (1u << n) - 1, x); }
+INLINE vec with_lane(vec x, int n, real y) { return X86(_mm512_mask_mov)(x, 1u << n, splat(y)); }
+INLINE vec if_positive(vec v, vec a, vec b) {
+    return X86(_mm512_mask_blend)(X86_COMPARE(v, splat(0), _CMP_GT_OQ), b, a);
+}
+
+#else
+
+#if defined(__AVX__)
+INLINE vec load_part(const real *p, int n) {
+    return X86(_mm256_maskload)(p, (__m256i)lanes_below(n));
+}
+#else
+INLINE vec load_part(const real *p, int n) {
+    vec x = {0};
+    for (int i = 0; i < LANES; i++)
+        if (i < n) x[i] = p[i];
+    return x;
+}
+#endif
+INLINE void store_part(real *p, vec x, int n) {
+    if (n == LANES)
+        store(p, x);
+    else
+        for (int i = 0; i < LANES - 1; i++)
+            if (i < n) p[i] = x[i];
+}
+INLINE vec with_lane(vec x, int n, real y) {
+    return blend((bits){EACH_LANE(0)} == (lane_bits)n, splat(y), x);
+}
+INLINE vec if_positive(vec v, vec a, vec b) { return blend((bits)(v > splat(0)), a, b); }
+
+#endif
+
+INLINE vec mul_add(vec a, vec b, vec c) {
+#if defined(__AVX512F__)
+    return X86(_mm512_fmadd)(a, b, c);
+#elif defined(__FMA__)
+    return X86(_mm256_fmadd)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+/* A store past the caches, which spares memory the read of each line that is about to be
+ * overwritten. p must be aligned to the vector, and stream_fence must precede any other thread's
+ * read. */
+INLINE void stream(real *p, vec x) {
+#if defined(__AVX512F__)
+    X86(_mm512_stream)(p, x);
+#elif defined(__AVX__)
+    X86(_mm256_stream)(p, x);
+#else
+    store(p, x);
+#endif
+}
+
+INLINE void stream_fence(void) {
+#if defined(__AVX__)
+    _mm_sfence();
+#endif
+}
+
+INLINE real lane_sum(vec x) {
+#if LANES > 8
+    x += WINDOW(x, x, 8);
+#endif
+#if LANES > 4
+    x += WINDOW(x, x, 4);
+#endif
+#if LANES > 2
+    x += WINDOW(x, x, 2);
+#endif
+    return x[0] + x[1];
+}

@@ -1,0 +1,76 @@
+"""Triton pieces for stencils on a periodic grid: a program's tile, its neighbours, its sums."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    per_grid: int  # programs for one batch entry
+
+
+def tiling(nx: int, ny: int, cells: int) -> Tiling:
+    """Cover an nx × ny grid with tiles of at most `cells` cells, a power of two."""
+    # 64 columns keep a warp on whole cache lines and leave rows enough for the L1 cache to serve
+    # most neighbours. A grid of few rows gets wider tiles instead.
+    rows = min(triton.next_power_of_2(nx), cells // min(triton.next_power_of_2(ny), 64))
+    columns = min(triton.next_power_of_2(ny), cells // rows)
+    warps = max(1, min(4, rows * columns // 64))
+    return Tiling(rows, columns, warps, triton.cdiv(nx, rows) * triton.cdiv(ny, columns))
+
+
+@triton.jit
+def locate(NX: constexpr, NY: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tuple[tensor, ...]:
+    """This program's batch entry, which of its cells exist, and the offsets within the entry of
+    those cells and of their neighbours [x+], [y+], [x-] and [y-].
+
+    Index arithmetic is most of a light stencil's instructions. With the grid's size a constant,
+    the divisions become multiplications, offsets take 32 bits where they can, and whole tiles need
+    no mask. All programs lie along axis 0 of the launch, because the other axes end at 65,535.
+    """
+    ACROSS: constexpr = (NY + COLUMNS - 1) // COLUMNS
+    DOWN: constexpr = (NX + ROWS - 1) // ROWS
+    program = tl.program_id(0)
+    if DOWN * ROWS * ACROSS * COLUMNS >= 2**31:
+        program = program.to(tl.int64)
+    # A flat tile: given two axes, Triton 3.6 spreads a warp's shifted loads down the columns.
+    lane = tl.arange(0, ROWS * COLUMNS)
+    x = program // ACROSS % DOWN * ROWS + lane // COLUMNS
+    y = program % ACROSS * COLUMNS + lane % COLUMNS
+    inside = tl.full(lane.shape, True, tl.int1)
+    if NX % ROWS:
+        inside &= x < NX
+    if NY % COLUMNS:
+        inside &= y < NY
+    row = x * NY
+    return (
+        (program // (ACROSS * DOWN)).to(tl.int64),
+        inside,
+        row + y,
+        tl.where(x < NX - 1, x + 1, 0) * NY + y,
+        row + tl.where(y < NY - 1, y + 1, 0),
+        tl.where(x > 0, x - 1, NX - 1) * NY + y,
+        row + tl.where(y > 0, y - 1, NY - 1),
+    )
+
+
+@triton.jit
+def get(ptr: tensor, offsets: tensor, inside: tensor) -> tensor:
+    return tl.load(ptr + offsets, mask=inside, other=0)
+
+
+@triton.jit
+def accumulate(ptr: tensor, offsets: tensor, inside: tensor, term: tensor) -> None:
+    tl.store(ptr + offsets, get(ptr, offsets, inside) + term, mask=inside)
+
+
+@triton.jit
+def accumulate_partial(partials_ptr: tensor, term: tensor) -> None:
+    """Add a scalar to this program's own float64 sum: no atomics, so no varying order."""
+    ptr = partials_ptr + tl.program_id(0)
+    tl.store(ptr, tl.load(ptr) + term.to(tl.float64))

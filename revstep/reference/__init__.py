@@ -1,0 +1,1 @@
+"""NumPy references: slow, plain, and independent of the rest of the package."""

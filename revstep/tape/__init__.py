@@ -1,0 +1,1 @@
+"""Where recorded states live. Tapes know nothing of kernels."""
