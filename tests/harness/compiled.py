@@ -1,0 +1,183 @@
+"""Compiles what launch code launches, for real GPUs, and inspects the binaries.
+
+A worker process, where the interpreter is off, gives Triton a driver that claims to be each target
+in turn and whose launcher runs nothing. So dispatch, specialisation and options are Triton's own,
+on the very arguments that the launch code passes.
+"""
+
+import functools
+import multiprocessing
+import os
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from revstep import _backends
+from tests.harness import KernelFaultError
+
+TARGETS = {
+    "sm_80": ("cuda", 80, 32),
+    "sm_90": ("cuda", 90, 32),
+    "sm_120": ("cuda", 120, 32),
+    "gfx942": ("hip", "gfx942", 64),
+}
+
+
+@dataclass
+class Binary:
+    kernel: str
+    target: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    instructions: int
+    loads: Counter  # global load instructions, by width in bits
+    float32_in_float64: bool
+    launches: int
+
+
+def compile_launches(scenario, *args, targets=tuple(TARGETS)):
+    """Run `scenario(*args)`, a module-level function on CPU tensors, and return its binaries.
+
+    Results inside the scenario are garbage. Raises KernelFaultError on a spill, on float32 in a
+    kernel whose real arguments are all float64, or on a launch that its binary was not built for.
+    """
+    jobs = [_workers().submit(_compile, target, scenario, args) for target in targets]
+    binaries = [binary for job in jobs for binary in job.result()]
+    if not binaries:
+        raise KernelFaultError(f"{scenario.__name__} launched no kernel")
+    for binary in binaries:
+        if binary.spilled_bytes:
+            raise KernelFaultError(f"{binary.kernel} spills registers on {binary.target}")
+        if binary.float32_in_float64:
+            raise KernelFaultError(f"{binary.kernel} is a float64 kernel with float32 inside")
+    return binaries
+
+
+@functools.cache
+def _workers():
+    count = min(len(TARGETS), os.cpu_count())
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _leave_interpreter)
+
+
+def _leave_interpreter():
+    os.environ.pop("TRITON_INTERPRET", None)
+
+
+class _Driver:
+    """The part of a GPU driver that Triton's launch path calls."""
+
+    def __init__(self, target):
+        self.target = target
+        self.utils = self
+
+    def get_current_device(self):
+        return list(TARGETS).index(self.target)  # Triton caches binaries per device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget(*TARGETS[self.target])
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 64 * 1024}
+
+    def load_binary(self, *_):
+        return None, None, 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        return lambda *_: None
+
+
+def _compile(target, scenario, args):
+    from triton.compiler import CompiledKernel
+    from triton.runtime import driver
+
+    launched = Counter()
+    launch_metadata = CompiledKernel.launch_metadata
+
+    def on_launch(kernel, grid, stream, *arguments):
+        _check_arguments(kernel, arguments)
+        launched[kernel] += 1
+        return launch_metadata(kernel, grid, stream, *arguments)
+
+    driver.set_active(_Driver(target))
+    with (
+        mock.patch.object(CompiledKernel, "launch_metadata", on_launch),
+        mock.patch.object(_backends, "_check_device"),
+    ):
+        scenario(*args)
+    return [_inspect(kernel, target, count) for kernel, count in launched.items()]
+
+
+def _check_arguments(kernel, arguments):
+    """A binary launched without dispatch must still get arguments that it was specialised for."""
+    source = kernel.src
+    for index, ((name, kind), value) in enumerate(
+        zip(source.signature.items(), arguments, strict=True)
+    ):
+        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+        divisors = [n for key, n in source.attrs.get((index,), []) if key == "tt.divisibility"]
+        if (
+            (kind == "constexpr" and value != source.constants[index,])
+            or (kind == "i32" and not -(2**31) <= value < 2**31)
+            or any(number % divisor for divisor in divisors)
+        ):
+            raise KernelFaultError(f"{kernel.name} was specialised for another value of {name}")
+
+
+def _inspect(kernel, target, launches):
+    reals = {kind for kind in kernel.src.signature.values() if kind.startswith(("*fp", "*bf"))}
+    # Locations quote file and variable names, which may contain anything.
+    operations = re.sub(r'"[^"]*"', "", kernel.asm["ttir"])
+    read = _read_amd if "amdgcn" in kernel.asm else _read_nvidia
+    return Binary(
+        kernel=kernel.name,
+        target=target,
+        shared_bytes=kernel.metadata.shared,
+        float32_in_float64=reals == {"*fp64"} and "f32" in operations,
+        launches=launches,
+        **read(kernel.asm),
+    )
+
+
+def _read_nvidia(asm):
+    from triton import knobs
+
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(asm["cubin"])
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-elf", cubin]
+        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = {key: int(n) for key, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", dump)}
+    text_bytes = re.search(r"^\s*\w+\s+\w+\s+(\w+)\s.*PROGBITS.* \.text\.", dump, re.M)[1]
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", asm["ptx"])
+    return {
+        "registers": usage["REG"],
+        "spilled_bytes": usage["STACK"] + usage["LOCAL"],
+        "instructions": int(text_bytes, 16) // 16,
+        "loads": Counter(int(lanes or 1) * int(bits) for lanes, bits in loads),
+    }
+
+
+def _read_amd(asm):
+    text = asm["amdgcn"]
+    usage = {key: int(n) for key, n in re.findall(r"^\s+\.(\w+):\s+(\d+)$", text, re.M)}
+    loads = re.findall(r"(?:global|buffer)_load_dword(?:x(\d))?", text)
+    spilled = usage["vgpr_spill_count"] + usage["sgpr_spill_count"]
+    return {
+        "registers": usage["vgpr_count"],
+        "spilled_bytes": max(4 * spilled, usage["private_segment_fixed_size"]),
+        "instructions": len(re.findall(r"^\s+(?:[sv]|global|buffer|ds)_\w+", text, re.M)),
+        "loads": Counter(32 * int(words or 1) for words in loads),
+    }

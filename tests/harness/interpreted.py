@@ -1,0 +1,167 @@
+"""Runs kernels in Triton's interpreter and fails on what a GPU would get wrong.
+
+The interpreter runs programs one after another on host memory, so it hides races and stray
+accesses. Here every pointer argument carries its own number in the top bits of its address, which
+ties each access to the one tensor it must stay within. All accesses of a launch are logged by
+program, and compared when the launch ends.
+"""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError
+
+from revstep.tape import host
+from tests.harness import KernelFaultError
+
+TAG_SHIFT = 52
+MAX_GRID = (2**31 - 1, 65535, 65535)
+
+
+@dataclass
+class Access:
+    program: tuple
+    store: bool
+    itemsize: int
+    addresses: np.ndarray  # of the unmasked lanes, in lane order
+
+
+@dataclass
+class Launch:
+    kernel: str
+    tensors: list = field(default_factory=list)
+    accesses: list = field(default_factory=list)
+
+    def traffic(self):
+        """Bytes read plus bytes written, each address once: what device memory has to move."""
+        touched = defaultdict(set)
+        for access in self.accesses:
+            touched[access.store, access.itemsize].update(access.addresses.tolist())
+        return sum(itemsize * len(addresses) for (_, itemsize), addresses in touched.items())
+
+    def fault(self, message):
+        return KernelFaultError(f"{self.kernel}: {message}")
+
+    def tag(self, tensor, pointer):
+        self.tensors.append(tensor)
+        pointer.handle.data += np.uint64(len(self.tensors) << TAG_SHIFT)
+
+    def record(self, pointers, mask, store):
+        """Check one load or store, and return its pointers without their tags."""
+        tags = pointers.data >> np.uint64(TAG_SHIFT)
+        plain = pointers.data - (tags << np.uint64(TAG_SHIFT))
+        active = np.broadcast_to(mask.data, plain.shape).astype(bool)
+        itemsize = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        for tag in np.unique(tags[active]).tolist():
+            addresses = plain[active & (tags == tag)].astype(np.int64)
+            known = 1 <= tag <= len(self.tensors)
+            if not known or not _within(self.tensors[tag - 1], addresses, itemsize):
+                raise self.fault(f"{'store' if store else 'load'} out of bounds of pointer {tag}")
+        program = interpreter.interpreter_builder.grid_idx
+        self.accesses.append(Access(program, store, itemsize, plain[active]))
+        return interpreter.TensorHandle(plain, pointers.dtype)
+
+    def check_races(self):
+        """An address may be written once, and read only before that, by the lane that writes it."""
+        stores = [access.addresses for access in self.accesses if access.store]
+        if not stores:
+            return
+        written, counts = np.unique(np.concatenate(stores), return_counts=True)
+        if (counts > 1).any():
+            raise self.fault("race: an address is written twice")
+        writer = np.empty(written.size, int)
+        for index, access in enumerate(self.accesses):
+            if access.store:
+                writer[np.searchsorted(written, access.addresses)] = index
+        for index, load in enumerate(self.accesses):
+            if load.store:
+                continue
+            slots = np.searchsorted(written, load.addresses).clip(max=written.size - 1)
+            for other in np.unique(writer[slots[written[slots] == load.addresses]]):
+                store = self.accesses[other]
+                if store.program != load.program:
+                    raise self.fault(
+                        f"race: program {load.program} reads what program {store.program} writes"
+                    )
+                if other < index or not np.array_equal(store.addresses, load.addresses):
+                    raise self.fault(f"race: program {load.program} reads what its lanes write")
+
+
+def _within(tensor, addresses, itemsize):
+    if tensor.numel() == 0:
+        return False
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    offsets = addresses - tensor.data_ptr()
+    return offsets.min() >= 0 and offsets.max() + itemsize <= (last + 1) * tensor.element_size()
+
+
+@contextlib.contextmanager
+def poisoned():
+    """Unwritten buffers hold NaN, or the largest integer, so that reading one spoils the result."""
+    take, before = host.take, torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)  # which makes torch.empty and its kin fill
+    try:
+        with mock.patch.object(host, "take", lambda size: take(size).fill_(0xFF)):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+@contextlib.contextmanager
+def watch():
+    """Check every launch in the block, on poisoned buffers. Yields the list of launches."""
+    launches = []
+    executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
+    run, convert = executor.__call__, interpreter._implicit_cvt
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def checked_run(self, *args, **kwargs):
+        launch = Launch(self.fn.__name__)
+        launches.append(launch)
+        if any(size > limit for size, limit in zip(self.grid, MAX_GRID, strict=False)):
+            raise launch.fault(f"the grid {self.grid} is larger than a GPU allows")
+        try:
+            run(self, *args, **kwargs)
+        except InterpreterError as error:
+            cause = error
+            while isinstance(cause, InterpreterError) and cause.__cause__:
+                cause = cause.__cause__
+            raise (cause if isinstance(cause, KernelFaultError) else error) from None
+        launch.check_races()
+        launch.tensors.clear()
+
+    def tagging_convert(argument):
+        converted = convert(argument)
+        if isinstance(argument, torch.Tensor):
+            launches[-1].tag(argument, converted)
+        return converted
+
+    def checked_load(self, pointers, mask, other, *rest):
+        if other is None and not mask.data.all():
+            raise launches[-1].fault("a masked load has no other=, so a GPU leaves lanes undefined")
+        return load(self, launches[-1].record(pointers, mask, store=False), mask, other, *rest)
+
+    def checked_store(self, pointers, value, mask, *rest):
+        return store(self, launches[-1].record(pointers, mask, store=True), value, mask, *rest)
+
+    def refuse_atomic(*_):
+        raise launches[-1].fault("an atomic makes the order of a sum vary from run to run")
+
+    with (
+        poisoned(),
+        mock.patch.object(executor, "__call__", checked_run),
+        mock.patch.object(interpreter, "_implicit_cvt", tagging_convert),
+        mock.patch.multiple(
+            builder,
+            create_masked_load=checked_load,
+            create_masked_store=checked_store,
+            create_atomic_rmw=refuse_atomic,
+            create_atomic_cas=refuse_atomic,
+        ),
+    ):
+        yield launches
