@@ -66,6 +66,11 @@ class _TimeLoop(torch.autograd.Function):
             )
         if any(forward_ad.unpack_dual(leaf).tangent is not None for leaf in cotangent):
             raise NotImplementedError(_NO_FORWARD_MODE)
+        if not all(map(torch._C._has_storage, cotangent)):
+            raise NotImplementedError(
+                "revstep cannot take a batch of cotangents (is_grads_batched=True, vectorize=True "
+                "or vmap). Call backward once for each, with retain_graph=True."
+            )
         plan: _Plan = ctx.plan
         saved: Leaves = ctx.saved_tensors
         stepper = plan.make_stepper(saved[plan.state_leaves :])

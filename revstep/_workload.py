@@ -11,6 +11,14 @@ from torch import Tensor
 
 SPEED, KAPPA, DT = 0.5, 0.01, 0.001
 
+# (n, steps, s): J, ∂J/∂U, ∂J/∂κ and Σ ∂J/∂c₀, by complex-step differentiation in NumPy.
+EXPECTED = {
+    (64, 229, 0.5): (155.519786230723, -0.640296902456914, -1.4283658771829, 623.152568322859),
+    (128, 500, 0.5): (632.652404643855, -1.33117651066139, -3.13172940185692, 2532.90801749951),
+    (256, 500, 0.5): (2552.79270847719, -1.33460627842235, -3.13913979759396, 10213.3602111046),
+    (64, 229, -0.2): (155.758192623805, -0.176025803006604, -1.43336919776124, 623.356889562317),
+}
+
 
 class Result(NamedTuple):
     value: Tensor
@@ -28,6 +36,28 @@ def inputs(n: int, dtype: torch.dtype, device: torch.device | str) -> tuple[Tens
     x = torch.linspace(-1, 1, n, dtype=dtype, device=device)
     c0 = torch.exp(-(x[:, None] ** 2 + x**2) / 0.1)
     return tuple(t.requires_grad_() for t in (c0, x.new_tensor(SPEED), x.new_tensor(KAPPA)))
+
+
+def plain_step(c: Tensor, u: Tensor, kappa: Tensor, dt: Tensor | float) -> Tensor:
+    """The step as a user would write it."""
+    c_xp, c_yp = c.roll(-1, -2), c.roll(-1, -1)
+    v = u * (1 + 0.1 * c)
+    fx, fy = v * c.where(v > 0, c_xp), v * c.where(v > 0, c_yp)
+    advected = (fx - fx.roll(1, -2)) + (fy - fy.roll(1, -1))
+    return c - dt * advected + dt * kappa * (c_xp + c.roll(1, -2) + c_yp + c.roll(1, -1) - 4 * c)
+
+
+def plain_loop(
+    c: Tensor,
+    u: Tensor,
+    kappa: Tensor,
+    dt: Tensor | float,
+    steps: int,
+    step: Callable[..., Tensor] = plain_step,
+) -> Tensor:
+    for _ in range(steps):
+        c = step(c, u, kappa, dt)
+    return c
 
 
 def value_and_gradient(

@@ -14,7 +14,8 @@ _AXES = (-2, -1)
 
 
 def _neighbour_sum(f: Array) -> Array:
-    return np.roll(f, 1, -2) + np.roll(f, -1, -2) + np.roll(f, 1, -1) + np.roll(f, -1, -1)
+    total: Array = np.roll(f, 1, -2) + np.roll(f, -1, -2) + np.roll(f, 1, -1) + np.roll(f, -1, -1)
+    return total
 
 
 def _rate(c: Array, u: Array, kappa: Array, coupling: float) -> Array:

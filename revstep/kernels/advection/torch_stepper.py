@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from revstep._stepper import Leaves
-from revstep.kernels.advection.stepper import AdvectionStepper, Problem
+from revstep.kernels.advection.stepper import AdvectionStepper, Problem, dense
 
 _X, _Y = -2, -1
 
@@ -39,7 +39,7 @@ class TorchStepper(AdvectionStepper):
         return (c.contiguous(),)
 
     def reverse(self, cotangent: Leaves, record: Leaves) -> Leaves:
-        (g,), (tape,) = cotangent, record
+        g, tape = dense(cotangent[0]), record[0]
         u, kappa, dt = self.params
         wanted = self.problem.wanted
         for step in reversed(range(len(tape))):

@@ -1,0 +1,87 @@
+"""What the Triton launch code does and what it compiles to. Values are in test_gradients.py."""
+
+import mmap
+
+import numpy as np
+import pytest
+import torch
+
+import revstep
+from revstep.kernels.advection.stepper import Problem, Wanted
+from tests.support import advection_arrays, leaves
+
+pytest.importorskip("triton")
+
+from revstep.kernels.advection import triton_stepper
+from revstep.kernels.launch import launch_each
+from tests.harness.compiled import TARGETS, compile_launches
+from tests.harness.interpreted import watch
+
+
+def gradient(shape, dtype=torch.float64, fields=False, wanted=4, steps=5):
+    coefficient = shape if fields else ()
+    inputs = leaves(advection_arrays(shape, shape, coefficient, coefficient), dtype=dtype)
+    for tensor in inputs[wanted:]:
+        tensor.requires_grad_(False)
+    result = revstep.advection_diffusion(*inputs, steps, backend="triton")
+    result.backward(torch.ones_like(result))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((256, 256), torch.float64, False, 3),
+        ((256, 256), torch.float32, False, 4),
+        ((3, 37, 67), torch.float64, True, 4),
+        ((3, 37, 67), torch.float32, True, 4),
+        ((1, 1), torch.float64, False, 1),
+    ],
+    ids=str,
+)
+def test_one_clean_launch_per_step_on_every_target(case):
+    binaries = compile_launches(gradient, *case)
+    assert sorted((b.target, b.kernel, b.launches) for b in binaries) == sorted(
+        (target, kernel, 5) for target in TARGETS for kernel in ("forward_step", "reverse_step")
+    )
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("wanted", "reverse_reals"), [(1, 4), (2, 6)])
+def test_memory_traffic_per_cell(wanted, reverse_reals):
+    with watch() as launches:
+        gradient((8, 64), wanted=wanted, steps=1)
+    assert [launch.traffic() // (8 * 64 * 8) for launch in launches] == [3, reverse_reals]
+
+
+@pytest.mark.interpreter
+def test_a_tape_slice_past_two_to_the_31_cells(monkeypatch):
+    """Runs only the two launches that touch step 65,536, on a tape of untouched pages."""
+    shape, last = torch.Size((128, 256)), 65536
+    monkeypatch.setattr(triton_stepper, "_TILE_BYTES", 4 * shape.numel())
+    size = (last + 1) * shape.numel() * 4
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
+    except OSError:
+        pytest.skip("the system will not lend 8 GiB of address space")
+    tape = torch.from_numpy(np.frombuffer(pages, np.float32)).view(-1, *shape)
+    c, *params = (t.detach() for t in leaves(advection_arrays(shape), dtype=torch.float32))
+    problem = Problem(shape, torch.float32, 0.1, False, Wanted(True, False, False))
+
+    def only(keep):
+        def launch(kernel, programs, counters, *rest, **options):
+            launch_each(kernel, programs, list(filter(keep, counters)), *rest, **options)
+
+        monkeypatch.setattr(triton_stepper, "launch_each", launch)
+
+    far, near = (triton_stepper.TritonStepper(problem, params) for _ in range(2))
+    with watch():
+        after = near.advance((c,), 1, None)[0]
+        near.reverse((c,), (after[None],))
+        tape[last - 1] = c
+        only(lambda counter: counter[1] == last)
+        far.advance((c,), last + 1, (tape,))
+        only(lambda counter: counter[2] == last)
+        far.reverse((c,), (tape,))
+    assert torch.equal(tape[last], after)
+    assert torch.equal(far.gradients()[0], near.gradients()[0])

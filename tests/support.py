@@ -1,0 +1,80 @@
+"""Problems, comparisons and probes that several test files use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import revstep
+from revstep.reference import advection as reference
+
+ROOT = Path(__file__).parent.parent
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5}
+
+
+def assert_matches(actual, expected, tolerance=None):
+    """Equal shapes, and errors small beside the largest expected value."""
+    tolerance = TOLERANCE[actual.dtype] if tolerance is None else tolerance
+    expected = torch.as_tensor(expected).detach().cpu()
+    scale = float(expected.abs().max()) if expected.numel() else 0
+    torch.testing.assert_close(
+        actual.detach().cpu().to(expected.dtype), expected, rtol=0, atol=tolerance * scale
+    )
+
+
+def advection_arrays(c, u=None, kappa=(), dt=(), seed=0):
+    """Random, stable c, u, kappa and dt of these shapes, exact in float32. u has both signs."""
+    rng = np.random.default_rng(seed)
+    bounds = ((-1, 1), (-1, 1), (0.1, 0.5), (0.05, 0.15))
+    shapes = (c, c if u is None else u, kappa, dt)
+    return [
+        np.asarray(rng.uniform(*bound, shape), np.float32).astype(np.float64)
+        for bound, shape in zip(bounds, shapes, strict=True)
+    ]
+
+
+def leaves(arrays, device="cpu", dtype=torch.float64):
+    return [torch.tensor(a, dtype=dtype, device=device, requires_grad=True) for a in arrays]
+
+
+def check_advection(arrays, steps, target, dtype=torch.float64, wanted=(True,) * 4, **options):
+    """Hold the result and the wanted gradients to the NumPy reference. Returns them all."""
+    inputs = leaves(arrays, target.device, dtype)
+    for tensor, want in zip(inputs, wanted, strict=True):
+        tensor.requires_grad_(want)
+    coupling = options.get("coupling", 0.1)
+    result = revstep.advection_diffusion(*inputs, steps, backend=target.backend, **options)
+    assert result.dtype == dtype
+    assert_matches(result, reference.forward(*arrays, steps, coupling)[-1].copy())
+    cotangent = np.random.default_rng(1).normal(size=result.shape)
+    result.backward(torch.tensor(cotangent).to(result))
+    # A uniform parameter's gradient is a sum that cancels, so rounding counts against its terms.
+    spread = [np.broadcast_to(array, result.shape) for array in arrays]
+    expected = reference.adjoint(cotangent, *arrays, steps, coupling)
+    terms = reference.adjoint(cotangent, *spread, steps, coupling)
+    for tensor, want, gradient, term in zip(inputs, wanted, expected, terms, strict=True):
+        if want:
+            allowed = TOLERANCE[dtype] * max(np.abs(gradient).max(), np.abs(term).max(), 1e-2)
+            np.testing.assert_allclose(tensor.grad.cpu(), gradient, rtol=0, atol=allowed)
+        else:
+            assert tensor.grad is None
+    return [result.detach(), *(tensor.grad for tensor in inputs if tensor.grad is not None)]
+
+
+def run_python(code, *, timeout=120, **environment):
+    """Run `code` in a new interpreter and return its output. A variable set to None is removed."""
+    merged = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={name: str(value) for name, value in merged.items() if value is not None},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
