@@ -1,0 +1,41 @@
+"""Adds a side-by-side table to pytest-benchmark: ratios, memory and whatever else was recorded."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+
+_groups = defaultdict(dict)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def compare(benchmark):
+    """Times `run` as `system` within `group`. Ratios are to the group's first system."""
+
+    def timed(group, system, run, rounds=None, **figures):
+        benchmark.group = group
+        if rounds is None:
+            benchmark(run)
+        else:
+            benchmark.pedantic(run, rounds=rounds)
+        if benchmark.stats:
+            _groups[group][system] = (benchmark.stats["min"], figures)
+        benchmark.extra_info.update(figures)
+
+    return timed
+
+
+def pytest_terminal_summary(terminalreporter):
+    for group, systems in _groups.items():
+        terminalreporter.section(group)
+        ours = next(iter(systems.values()))[0]
+        for system, (best, figures) in systems.items():
+            if "bytes" in figures:
+                figures["GB/s"] = figures.pop("bytes") / best / 1e9
+            details = "".join(f"  {value:8.4g} {name}" for name, value in figures.items())
+            terminalreporter.line(f"{system:<28}{best * 1e3:11.3f} ms {best / ours:8.2f}x{details}")
