@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from revstep import _arguments, _backends, _function
-from revstep._backends import Backend
+from revstep._backends import Backend, untraced
 from revstep.kernels.advection import load_stepper
 from revstep.kernels.advection.stepper import Problem, Wanted
 
@@ -47,11 +47,7 @@ def advection_diffusion(
     Returns:
         The final state, with the batch dimensions of all the arguments broadcast together.
     """
-    call = _advance
-    if torch.compiler.is_compiling():
-        # Dynamo must not trace the launch code. Asking only here spares eager users its import.
-        call = torch.compiler.disable(_advance)
-    return call(c, u, kappa, dt, steps, coupling, backend)
+    return untraced(_advance)(c, u, kappa, dt, steps, coupling, backend)
 
 
 def _advance(

@@ -72,13 +72,23 @@ def operand(name: str, value: object, like_name: str, like: Tensor) -> Tensor:
     return tensor.to(like.device, like.dtype)
 
 
-def step_count(value: SupportsIndex) -> int:
+def integer(name: str, value: SupportsIndex, least: int = 0, most: int = 2**63 - 1) -> int:
     try:
         if isinstance(value, bool):
             raise TypeError
-        steps = operator.index(value)
+        number = operator.index(value)
     except TypeError:
-        raise TypeError(f"steps must be an integer, got {value!r}; pass round(steps)") from None
-    if not 0 <= steps <= MAX_STEPS:
-        raise ValueError(f"steps must be from 0 to {MAX_STEPS}, got {steps}")
-    return steps
+        raise TypeError(f"{name} must be an integer, got {value!r}; pass round({name})") from None
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {number}")
+    return number
+
+
+def step_count(value: SupportsIndex) -> int:
+    return integer("steps", value, 0, MAX_STEPS)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value

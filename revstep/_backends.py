@@ -17,6 +17,7 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 _FASTEST: dict[str, Backend] = {"cpu": "c", "cuda": "triton"}
 
 _T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., object])
 
 
 class BackendUnavailableError(RuntimeError):
@@ -30,6 +31,11 @@ def warn_once(message: str) -> None:
     files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
     inside = next((n for n, file in enumerate(files) if package not in file.parents), 0)
     warnings.warn(f"revstep: {message}", RuntimeWarning, stacklevel=inside + 1)
+
+
+def untraced(function: _F) -> _F:
+    """Keep Dynamo out of launch code. Asking only when it runs spares eager users its import."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def select(backend: Backend, device: torch.device, load: Callable[[Backend], _T]) -> _T:

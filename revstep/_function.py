@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from revstep._stepper import Leaves, StepperFactory
+from revstep._tensors import refuse_batched
 from revstep.tape import full
 
 _NO_FORWARD_MODE = (
@@ -66,11 +67,7 @@ class _TimeLoop(torch.autograd.Function):
             )
         if any(forward_ad.unpack_dual(leaf).tangent is not None for leaf in cotangent):
             raise NotImplementedError(_NO_FORWARD_MODE)
-        if not all(map(torch._C._has_storage, cotangent)):
-            raise NotImplementedError(
-                "revstep cannot take a batch of cotangents (is_grads_batched=True, vectorize=True "
-                "or vmap). Call backward once for each, with retain_graph=True."
-            )
+        refuse_batched(*cotangent)
         plan: _Plan = ctx.plan
         saved: Leaves = ctx.saved_tensors
         stepper = plan.make_stepper(saved[plan.state_leaves :])

@@ -1,10 +1,17 @@
-"""Launching one Triton kernel many times over."""
+"""Defining and launching Triton kernels so that little is compiled and dispatched."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import triton
+
+
+def jit_for_any_size(kernel: Callable[..., None]) -> Any:
+    """triton.jit, with one binary whatever the integers' values and the pointers' alignment."""
+    names = [name for name in kernel.__annotations__ if name.islower() and name != "return"]
+    return triton.jit(kernel, do_not_specialize=names)
 
 
 def launch_each(

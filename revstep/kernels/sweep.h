@@ -10,13 +10,10 @@
  * ghost rows it needs of its neighbours' (depth - l above, one fewer below), so threads meet once
  * per block. Each cell sees the same arithmetic whatever the strips and the depth.
  */
-#include <fenv.h>
 #include <stdbool.h>
 #include <stddef.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #include "simd.h"
+#include "threads.h"
 
 /* Mirrored by Sweep in sweep.py. */
 typedef struct {
@@ -147,26 +144,4 @@ INLINE void sweep_blocks(const Sweep *s, const void *model, RowFunction update, 
         }
     }
     stream_fence();
-}
-
-/* Calls work(s, model, thread, team) on each thread. Workers borrow the caller's floating-point
- * mode, or torch.set_flush_denormal would hold for some rows only. */
-static void on_threads(const Sweep *s, const void *model,
-                       void work(const Sweep *, const void *, int, int)) {
-#ifdef _OPENMP
-    if (s->threads > 1) {
-        fenv_t callers;
-        fegetenv(&callers);
-#pragma omp parallel num_threads((int)s->threads)
-        {
-            fenv_t own;
-            fegetenv(&own);
-            fesetenv(&callers);
-            work(s, model, omp_get_thread_num(), omp_get_num_threads());
-            fesetenv(&own);
-        }
-        return;
-    }
-#endif
-    work(s, model, 0, 1);
 }

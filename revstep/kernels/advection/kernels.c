@@ -176,13 +176,13 @@ INLINE void reverse_row(const Sweep *s, const void *model, const Row *row) {
 #endif
 }
 
-static void forward_work(const Sweep *s, const void *model, int thread, int team) {
+static void forward_work(const void *s, const void *model, int thread, int team) {
     sweep_blocks(s, model, forward_row, thread, team);
 }
 
-static void reverse_work(const Sweep *s, const void *model, int thread, int team) {
+static void reverse_work(const void *s, const void *model, int thread, int team) {
     sweep_blocks(s, model, reverse_row, thread, team);
 }
 
-void forward(const Sweep *s, const Model *m) { on_threads(s, m, forward_work); }
-void reverse(const Sweep *s, const Model *m) { on_threads(s, m, reverse_work); }
+void forward(const Sweep *s, const Model *m) { on_threads(s->threads, forward_work, s, m); }
+void reverse(const Sweep *s, const Model *m) { on_threads(s->threads, reverse_work, s, m); }

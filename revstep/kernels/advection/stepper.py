@@ -28,6 +28,7 @@ import torch
 from torch import Tensor
 
 from revstep._stepper import Leaves
+from revstep._tensors import dense
 
 
 class Wanted(NamedTuple):
@@ -60,13 +61,6 @@ class AdvectionStepper(ABC):
 
     @abstractmethod
     def gradients(self) -> list[Tensor | None]: ...
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """`tensor` with its values in row-major order in memory of its own."""
-    if tensor._is_zerotensor():  # autograd's zeros that have no memory, as from torch.sgn
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.resolve_neg().contiguous()
 
 
 class FusedStepper(AdvectionStepper):

@@ -1,0 +1,1 @@
+"""The finite-element pieces of poisson.py."""

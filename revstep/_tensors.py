@@ -1,0 +1,24 @@
+"""Making sure that a tensor's values are in its memory, where kernels read them."""
+
+import torch
+from torch import Tensor
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """`tensor`, unless it is a lazy negation or one of autograd's zeros that have no memory."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg()
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """`tensor` with its values in row-major order."""
+    return readable(tensor).contiguous()
+
+
+def refuse_batched(*cotangents: Tensor) -> None:
+    if not all(map(torch._C._has_storage, cotangents)):
+        raise NotImplementedError(
+            "revstep cannot take a batch of cotangents (is_grads_batched=True, vectorize=True "
+            "or vmap). Call backward once for each, with retain_graph=True."
+        )
