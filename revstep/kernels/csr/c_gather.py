@@ -15,10 +15,13 @@ from revstep.kernels.native import address
 
 _SOURCE = Path(__file__).with_name("kernels.c")
 
-# The longest piece. Short enough that the additions of two pieces overlap in the core.
+# The longest piece. A row of 1,024 entries already fills a group.
 LONGEST = 128
 
 _WORK_PER_THREAD = 2**14
+
+# Writing past the caches takes a quarter off the time of a 14 MiB result.
+_STREAMING_BYTES = 8 * 2**20
 
 
 class _Batch(ctypes.Structure):
@@ -30,7 +33,8 @@ class _Batch(ctypes.Structure):
 
 class _Gather(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("threads", "outer", "inner", "rows", "window_count")),
+        *((name, ctypes.c_int64) for name in ("threads", "outer", "inner", "rows")),
+        *((name, ctypes.c_int64) for name in ("window_count", "streaming")),
         *((name, ctypes.c_void_p) for name in ("runs", "windows", "offsets", "targets")),
         *((name, ctypes.c_void_p) for name in ("indices", "weights", "order")),
         *((name, _Batch) for name in ("x", "y", "partials")),
@@ -66,14 +70,14 @@ def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> No
         order = pattern.once("c order", lambda: _order(pattern, entries))
     elif (values := pattern.values) is not None:
         weights = pattern.once(("c values", x.dtype), lambda: _pick(values, entries).to(x.dtype))
-    outer, inner, rows = y.shape
+    (outer, inner, rows), source = y.shape, x
     for (table, windows, offsets, targets, _), indices, count in passes:
         # Laid out as y is, so that one test of the strides picks the loop.
         partials = y if not count else _like(y, count)
-        work = (len(indices) + len(windows) * runs.WINDOW) * outer * inner // 2
+        work = (len(indices) + (rows if x is source else 0)) * outer * inner
         job = _Gather(
             native.thread_count(kernels, work // _WORK_PER_THREAD),
-            *(outer, inner, rows, len(windows)),
+            *(outer, inner, rows, len(windows), y.nbytes > _STREAMING_BYTES),
             *map(address, (table, windows, offsets, targets, indices, weights, order)),
             *map(_batch, (x, y, partials)),
         )

@@ -16,7 +16,10 @@ typedef int64_t position;
 typedef int32_t position;
 #endif
 
-enum { RAGGED = -1, SCATTERED = -1 };
+/* Mirrored in runs.py. */
+enum { RAGGED = -1, SCATTERED = -1, GROUP = 8 };
+
+#define UNROLLED _Pragma("GCC unroll 16")
 
 /* Batch entries that share one reading of the indices when each has an x of its own. */
 #define PLANES 4
@@ -34,7 +37,7 @@ typedef struct {
 } Run;
 
 typedef struct {
-    int64_t threads, outer, inner, rows, window_count;
+    int64_t threads, outer, inner, rows, window_count, streaming;
     const Run *runs;
     const int64_t (*windows)[2];
     const position *offsets, *targets, *indices;
@@ -64,63 +67,107 @@ typedef struct {
     bool weighted;
 } Loop;
 
+/* Entries first, first + step, ... */
+typedef struct {
+    int64_t first, step, count;
+} Piece;
+
 INLINE real weight(const Gather *s, int64_t j) { return s->weights[ORDERED ? s->order[j] : j]; }
 
-INLINE void sum_planes(const Gather *s, Loop loop, int64_t entry, int64_t length, Batch to) {
+INLINE const real *source(const Gather *s, int64_t j) {
+    return s->x.data + s->indices[j] * s->x.last;
+}
+
+INLINE Batch row(Batch b, int64_t i) {
+    b.data += i * b.last;
+    return b;
+}
+
+INLINE Batch destination(const Gather *s, int64_t target) {
+    return __builtin_expect(target < 0, 0) ? row(s->partials, ~target) : row(s->y, target);
+}
+
+INLINE void sum_planes(const Gather *s, Loop loop, Piece piece, Batch to) {
     real sums[PLANES] = {0};
-    for (int64_t j = entry; j < entry + length; j++) {
-        const real *x = s->x.data + s->indices[j] * s->x.last;
-#pragma GCC unroll 4
-        for (int b = 0; b < loop.planes; b++)
-            sums[b] += loop.weighted ? weight(s, j) * x[b * s->x.inner] : x[b * s->x.inner];
+    for (int64_t k = 0, j = piece.first; k < piece.count; k++, j += piece.step) {
+        const real *x = source(s, j), w = loop.weighted ? weight(s, j) : 1;
+        UNROLLED for (int b = 0; b < loop.planes; b++) sums[b] += w * x[b * s->x.inner];
     }
-#pragma GCC unroll 4
-    for (int b = 0; b < loop.planes; b++) to.data[b * to.inner] = sums[b];
+    UNROLLED for (int b = 0; b < loop.planes; b++) to.data[b * to.inner] = sums[b];
 }
 
-/* `vectors` whole vectors from batch entry b on, or else one of `lanes` lanes. */
-INLINE void sum_vectors(const Gather *s, Loop loop, int64_t entry, int64_t length, real *to,
-                        int64_t b, int vectors, int lanes) {
+/* From batch entry b on: VECTORS whole vectors, or else one of `lanes` lanes. */
+INLINE void sum_vectors(const Gather *s, Loop loop, Piece piece, real *to, int64_t b, bool whole,
+                        int lanes) {
+    const int count = whole ? VECTORS : 1;
     vec sums[VECTORS] = {0};
-    for (int64_t j = entry; j < entry + length; j++) {
-        const real *x = s->x.data + s->indices[j] * s->x.last + b;
-#pragma GCC unroll 4
-        for (int v = 0; v < (vectors ? vectors : 1); v++) {
-            const vec term = vectors ? load(x + v * LANES) : load_part(x, lanes);
-            sums[v] += loop.weighted ? weight(s, j) * term : term;
-        }
+    for (int64_t k = 0, j = piece.first; k < piece.count; k++, j += piece.step) {
+        const real *x = source(s, j) + b, w = loop.weighted ? weight(s, j) : 1;
+        UNROLLED for (int v = 0; v < count; v++)
+            sums[v] += w * (whole ? load(x + v * LANES) : load_part(x, lanes));
     }
-#pragma GCC unroll 4
-    for (int v = 0; v < vectors; v++) store(to + b + v * LANES, sums[v]);
-    if (!vectors) store_part(to + b, sums[0], lanes);
+    if (!whole) return store_part(to + b, sums[0], lanes);
+    UNROLLED for (int v = 0; v < VECTORS; v++) store(to + b + v * LANES, sums[v]);
 }
 
-INLINE void sum_piece(const Gather *s, Loop loop, int64_t entry, int64_t length, Batch to) {
-    if (loop.planes) return sum_planes(s, loop, entry, length, to);
+INLINE void sum_piece(const Gather *s, Loop loop, Piece piece, Batch to) {
+    if (loop.planes) return sum_planes(s, loop, piece, to);
     int64_t b = 0;
     for (; b + VECTORS * LANES <= s->inner; b += VECTORS * LANES)
-        sum_vectors(s, loop, entry, length, to.data, b, VECTORS, 0);
+        sum_vectors(s, loop, piece, to.data, b, true, 0);
     for (; b < s->inner; b += LANES)
-        sum_vectors(s, loop, entry, length, to.data, b, 0, (int)least(LANES, s->inner - b));
+        sum_vectors(s, loop, piece, to.data, b, false, (int)least(LANES, s->inner - b));
+}
+
+/* A whole group, for one batch entry: independent sums, which hide the latency of loads and adds. */
+INLINE void sum_group(const Gather *s, Loop loop, int64_t j, real sums[GROUP]) {
+    UNROLLED for (int l = 0; l < GROUP; l++) sums[l] = 0;
+    for (int64_t k = 0; k < loop.length; k++, j += GROUP) {
+        UNROLLED for (int l = 0; l < GROUP; l++)
+            sums[l] += (loop.weighted ? weight(s, j + l) : 1) * *source(s, j + l);
+    }
+}
+
+/* Rows of one entry each, whose results are too many to stay in the cache. */
+INLINE void stream_run(const Gather *s, Loop loop, Run run) {
+    real *to = s->y.data + run.target;
+    for (int64_t j = run.entry, end = j + run.count; j < end;)
+        if ((uintptr_t)to % VECTOR_BYTES || j + LANES > end) {
+            sum_planes(s, loop, (Piece){j++, 1, 1}, (Batch){to++});
+        } else {
+            vec terms = {0};
+            UNROLLED for (int l = 0; l < LANES; l++, j++)
+                terms[l] = (loop.weighted ? weight(s, j) : 1) * *source(s, j);
+            stream(to, splat(0) + terms);
+            to += LANES;
+        }
 }
 
 INLINE void sum_run(const Gather *s, Loop loop, Run run) {
-    int64_t entry = run.entry;
-    if (loop.length != RAGGED && run.target != SCATTERED) {
-        Batch to = s->y;
-        to.data += run.target * to.last;
-        for (int64_t p = 0; p < run.count; p++, entry += loop.length, to.data += to.last)
-            sum_piece(s, loop, entry, loop.length, to);
+    int64_t entry = run.entry, p = run.piece;
+    const int64_t end = p + run.count;
+    if (loop.length == RAGGED) {
+        for (; p < end; entry = s->offsets[++p])
+            sum_piece(s, loop, (Piece){entry, 1, s->offsets[p + 1] - entry},
+                      destination(s, s->targets ? s->targets[p] : p));
         return;
     }
-    for (int64_t p = run.piece; p < run.piece + run.count; p++) {
-        const int64_t length = loop.length == RAGGED ? s->offsets[p + 1] - entry : loop.length;
-        const int64_t target = loop.length == RAGGED && !s->targets ? p : s->targets[p];
-        Batch to = __builtin_expect(target < 0, 0) ? s->partials : s->y;
-        to.data += (target < 0 ? ~target : target) * to.last;
-        sum_piece(s, loop, entry, length, to);
-        entry += length;
-    }
+    const bool scattered = run.target == SCATTERED;
+    if (loop.planes == 1 && loop.length == 1 && !scattered && s->y.last == 1 && s->streaming)
+        return stream_run(s, loop, run);
+#define TO(p) (scattered ? destination(s, s->targets[p]) : row(s->y, run.target + (p) - run.piece))
+    for (; p + GROUP <= end; p += GROUP, entry += GROUP * loop.length)
+        if (loop.planes == 1) {
+            real sums[GROUP];
+            sum_group(s, loop, entry, sums);
+            UNROLLED for (int l = 0; l < GROUP; l++) *TO(p + l).data = sums[l];
+        } else {
+            for (int l = 0; l < GROUP; l++)
+                sum_piece(s, loop, (Piece){entry + l, GROUP, loop.length}, TO(p + l));
+        }
+    for (; p < end; p++, entry += loop.length)
+        sum_piece(s, loop, (Piece){entry, 1, loop.length}, TO(p));
+#undef TO
 }
 
 INLINE void sum_runs(const Gather *s, int planes, bool weighted, int64_t window) {
@@ -130,10 +177,6 @@ INLINE void sum_runs(const Gather *s, int planes, bool weighted, int64_t window)
             sum_run(s, (Loop){planes, RAGGED, weighted}, run);
         else if (run.length == 1)
             sum_run(s, (Loop){planes, 1, weighted}, run);
-        else if (planes == 1 && run.length == 2)
-            sum_run(s, (Loop){planes, 2, weighted}, run);
-        else if (planes == 1 && run.length == 4)
-            sum_run(s, (Loop){planes, 4, weighted}, run);
         else
             sum_run(s, (Loop){planes, run.length, weighted}, run);
     }
@@ -179,6 +222,7 @@ static void gather_work(const void *job, const void *unused, int thread, int tea
             inner += count;
         }
     }
+    stream_fence();
 }
 
 /* malloc maps a block this large afresh on every call, and faulting it in by small pages takes
@@ -202,8 +246,7 @@ INLINE void add_products(Products s, int planes, bool first, int64_t begin, int6
     for (int64_t j = begin; j < end; j++) {
         const real *g = s.g.data + s.rows[j] * s.g.last, *x = s.x.data + s.indices[j] * s.x.last;
         real sum = first ? 0 : s.out[j];
-#pragma GCC unroll 4
-        for (int b = 0; b < planes; b++) sum += g[b * s.g.inner] * x[b * s.x.inner];
+        UNROLLED for (int b = 0; b < planes; b++) sum += g[b * s.g.inner] * x[b * s.x.inner];
         if (!planes) {
             vec sums = {0};
             int64_t b = 0;

@@ -97,12 +97,13 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
 
 
-def ranges(starts: Tensor, counts: Tensor, step: int = 1) -> Tensor:
-    """starts[i], starts[i] + step, ... (counts[i] of them), for each i in turn."""
+def ranges(starts: Tensor, counts: Tensor, step: Tensor | int = 1) -> Tensor:
+    """starts[i], starts[i] + step[i], ... (counts[i] of them), for each i in turn."""
     owner = torch.repeat_interleave(counts)
     rank = torch.arange(len(owner), dtype=owner.dtype, device=owner.device)
     rank -= offsets_of(counts).index_select(0, owner)
-    return starts.index_select(0, owner).add_(rank, alpha=step)
+    rank *= step if isinstance(step, int) else step.index_select(0, owner)
+    return starts.index_select(0, owner).add_(rank)
 
 
 def _cut(offsets: Tensor, rows: Tensor | None, longest: int) -> list[Level]:

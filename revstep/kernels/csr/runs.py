@@ -1,7 +1,8 @@
 """Arranges a level's pieces for a CPU.
 
 A plain CSR loop spends its time on mispredicted row ends. So the pieces of each window are sorted
-into runs of equal length, with their indices laid out in the order that they will be read.
+into runs of equal length, with their indices laid out in the order that they will be read: a run is
+whole groups of GROUP pieces, whose entries are interleaved, and then the pieces left over.
 """
 
 from typing import NamedTuple
@@ -11,12 +12,15 @@ from torch import Tensor
 
 from revstep.kernels.csr.pattern import Level, offsets_of, ranges
 
-# Pieces plus entries in a window, the unit of work for a thread. Its results stay in the L1 cache.
-WINDOW = 4096
+# Pieces plus entries in a window, the unit of work for a thread. At 4,096 the runs are too short,
+# and a finite-element restriction takes a fifth longer. Small matrices get 32 smaller windows.
+WINDOW = 2**15
+_FEWEST_WINDOWS, _SMALLEST_WINDOW = 32, 2**10
 
 # Mirrored in kernels.c: the length of a run whose pieces differ, and the first target of a run
 # whose targets must be looked up.
 RAGGED = SCATTERED = -1
+GROUP = 8
 
 
 class Runs(NamedTuple):
@@ -57,12 +61,21 @@ def by_length(level: Level, indices: Tensor) -> Runs:
     middles = level.offsets[first] + level.offsets[first].diff(append=level.offsets[-1:]) // 2
     visit = indices[middles.clamp(max=len(indices) - 1)].argsort(stable=True)
     windows = _pairs(offsets_of(torch.bincount(window[starts])))[visit]
-    return Runs(table, windows, None, targets, ranges(level.offsets[pieces], lengths))
+
+    rank = torch.arange(len(pieces)) - starts.repeat_interleave(counts)
+    grouped = rank < (counts // GROUP * GROUP).repeat_interleave(counts)
+    places = offsets[:-1] - rank % GROUP * grouped * (lengths - 1)
+    entries = ranges(level.offsets[pieces], lengths)
+    laid_out = torch.empty_like(entries)
+    laid_out[ranges(places, lengths, torch.where(grouped, GROUP, 1))] = entries
+    return Runs(table, windows, None, targets, laid_out)
 
 
 def _window_starts(offsets: Tensor) -> Tensor:
     cost = offsets[:-1] + torch.arange(len(offsets) - 1, dtype=offsets.dtype)
-    marks = torch.arange(0, int(cost[-1]) + 1, WINDOW, dtype=cost.dtype)
+    total = int(cost[-1])
+    window = min(WINDOW, max(_SMALLEST_WINDOW, total // _FEWEST_WINDOWS))
+    marks = torch.arange(0, total + 1, window, dtype=cost.dtype)
     return torch.searchsorted(cost, marks).unique_consecutive()
 
 
