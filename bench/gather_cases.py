@@ -1,6 +1,7 @@
 """Matrices for the gather benchmarks, and each system's product with them."""
 
 import functools
+import time
 import warnings
 from typing import NamedTuple
 
@@ -173,3 +174,21 @@ def check(y, m, x, backward):
         terms = terms if m.values is None else terms * m.values
         expected = np.bincount(m.entry_rows(), terms, len(m.offsets) - 1)
         np.testing.assert_allclose(torch.atleast_2d(y)[b].cpu(), expected, rtol=1e-9, atol=1e-9)
+
+
+def measure(compare, case, backward, system, device, finished=lambda work: work):
+    """Preparation is the set-up and the first call, with kernels already built."""
+    name, batch, innermost = case
+    m = matrix(name)
+    x = operand(m, batch, innermost, backward, device)
+    if system == "revstep":
+        prepare(system, m, backward, device)(x)
+    start = time.perf_counter()
+    product = prepare(system, m, backward, device)
+    run = finished(lambda: product(x))
+    y = run()
+    figures = {"prepare s": time.perf_counter() - start}
+    check(y, m, x, backward)
+    del y
+    rounds = 3 if batch > 3 else None
+    compare(f"{title(*case, backward)} ({device})", system, run, rounds, **figures)

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from fem import mesh, mfem_file
-from fem.laplacian import Laplacian
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from fem import mesh, mfem_file
+from fem.laplacian import Laplacian
 
 MESHES = {"fichera": mesh.fichera, "star": mesh.star}
 
@@ -61,7 +62,7 @@ class Solve(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, u_bar: Tensor, *_: None) -> tuple[Tensor, None, None]:
         conductivity, u = ctx.saved_tensors
-        adjoint, _, _ = conjugate_gradients(ctx.operator, conductivity, u_bar, ctx.stop)
+        adjoint = conjugate_gradients(ctx.operator, conductivity, u_bar, ctx.stop)[0]
         return -ctx.operator.energies(u, adjoint), None, None
 
 

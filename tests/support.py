@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import revstep
@@ -78,3 +79,11 @@ def run_python(code, *, timeout=120, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def mfem_file(name):
+    """One of MFEM's meshes or arrays, which are not part of this repository."""
+    path = Path(os.environ.get("REVSTEP_MFEM_DATA", ROOT.parent / "shared/data/mfem"), name)
+    if not path.exists():
+        pytest.skip(f"needs {name} in $REVSTEP_MFEM_DATA")
+    return path

@@ -16,8 +16,17 @@ def advection(dtype, size):
     return size * size
 
 
+def gather(dtype, rows):
+    """Rows of two entries that read each x once, with weights. A cell is an entry."""
+    x, weights = torch.ones(2, 2 * rows, dtype=dtype).requires_grad_()
+    offsets, indices = torch.arange(0, 2 * rows + 1, 2), torch.randperm(2 * rows)
+    y = revstep.csr_gather(x.detach(), offsets, indices, weights, backend="triton")
+    y.backward(torch.ones_like(y))
+    return 2 * rows
+
+
 # Each is compiled at a large size and interpreted at a small one, and returns its count of cells.
-SCENARIOS = [(advection, 4096, 64)]
+SCENARIOS = [(advection, 4096, 64), (gather, 4096, 512)]
 
 
 def main():

@@ -8,6 +8,8 @@ one with a single entry in each row.
 """
 
 import functools
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from torch import Tensor
 
 import revstep
 from fem.mesh import Array, Mesh, gradients, lattice, values
+
+Gather: TypeAlias = Callable[[Tensor], Tensor]
 
 NODES = np.array([0, (1 - 5**-0.5) / 2, (1 + 5**-0.5) / 2, 1])
 
@@ -36,8 +40,9 @@ class Laplacian:
         tensor = functools.partial(torch.as_tensor, device=device)
         offsets, indices = restriction_transpose(dofs)
         self.elements, self.size = len(dofs), len(offsets) - 1
-        self._assemble = revstep.CSR(offsets, indices, dofs.size).to(device)
-        self._restrict = revstep.CSR(np.arange(dofs.size + 1), dofs.ravel(), self.size).to(device)
+        self._assemble: Gather = revstep.CSR(offsets, indices, dofs.size).to(device)
+        singles = np.arange(dofs.size + 1)
+        self._restrict: Gather = revstep.CSR(singles, dofs.ravel(), self.size).to(device)
         self._interior = tensor(~_on_boundary(dofs, np.diff(offsets), d), dtype=torch.float64)
 
         points, weights = _gauss(len(NODES), d)
@@ -66,11 +71,10 @@ class Laplacian:
         return (self._stiffness(u) * self._restrict(v).view(self.elements, -1)).sum(1)
 
     def _sum(self, local: Tensor) -> Tensor:
-        total: Tensor = self._assemble(local.ravel())
-        return total.mul_(self._interior)
+        return self._assemble(local.ravel()).mul_(self._interior)
 
     def _stiffness(self, u: Tensor) -> Tensor:
-        local: Tensor = self._restrict(u).view(self.elements, -1)
+        local = self._restrict(u).view(self.elements, -1)
         slopes = self._slopes.flatten(0, 1)
         for chunk, geometry in zip(local.split(self._chunk), self._geometry, strict=True):
             gradient = (chunk @ slopes.T).view(len(chunk), len(geometry), 1, -1)
@@ -84,7 +88,7 @@ class Laplacian:
 def _gauss(per_axis: int, dimension: int) -> tuple[Array, Array]:
     """Points along one axis of the unit cell, and weights over the whole lattice."""
     points, weights = np.polynomial.legendre.leggauss(per_axis)
-    return (points + 1) / 2, functools.reduce(np.kron, [weights / 2] * dimension)
+    return (points + 1) / 2, (weights / 2)[lattice(per_axis, dimension)].prod(1)
 
 
 def _metric(jacobians: Tensor) -> tuple[Tensor, Tensor]:

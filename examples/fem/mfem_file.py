@@ -1,6 +1,7 @@
 """Reads straight-sided quadrilateral and hexahedral meshes in MFEM's v1.0 text format."""
 
 import codecs
+import io
 import math
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class _Words:
     """The file's words, without comments. As in MFEM, any white space separates them."""
 
     def __init__(self, text: str) -> None:
-        lines = enumerate(text.splitlines(), 1)
+        lines = enumerate(io.StringIO(text, newline=None), 1)
         self._rest = [(n, word) for n, line in lines for word in line.partition("#")[0].split()]
         self._rest.reverse()
         self.line = 1
@@ -45,7 +46,9 @@ class _Words:
 
     def expect(self, keyword: str) -> None:
         if (word := self.take(repr(keyword))) != keyword:
-            raise self.error(f"expected {keyword!r}, found {word[:30]!r}; check the count before it")
+            raise self.error(
+                f"expected {keyword!r}, found {word[:30]!r}; check the count before it"
+            )
 
     def integer(self, what: str, least: int = 0, most: int = 2**31 - 1) -> int:
         word = self.take(what)

@@ -34,10 +34,10 @@ class _CompileError(Exception):
     pass
 
 
-def load(source: Path, defines: Mapping[str, int]) -> Library:
-    """Return `source` built with `defines`, or raise BackendUnavailableError."""
+def load(source: Path, defines: Mapping[str, int], *options: str) -> Library:
+    """Return `source` built with `defines` and `options`, or raise BackendUnavailableError."""
     flags = tuple(f"-D{name}={int(value)}" for name, value in defines.items())
-    outcome = _load(source, flags, os.environ.get("CC", ""))
+    outcome = _load(source, flags + options, os.environ.get("CC", ""))
     if isinstance(outcome, str):
         raise BackendUnavailableError(outcome)
     return outcome

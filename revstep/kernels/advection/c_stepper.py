@@ -7,9 +7,9 @@ from pathlib import Path
 from torch import Tensor
 
 from revstep._stepper import Leaves
+from revstep._tensors import dense
 from revstep.kernels import build, sweep
 from revstep.kernels.advection.stepper import FusedStepper, Problem
-from revstep._tensors import dense
 from revstep.kernels.native import address
 
 _SOURCE = Path(__file__).with_name("kernels.c")

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from revstep._stepper import Leaves
-from revstep.kernels.advection.stepper import AdvectionStepper, Problem
 from revstep._tensors import dense
+from revstep.kernels.advection.stepper import AdvectionStepper, Problem
 
 _X, _Y = -2, -1
 

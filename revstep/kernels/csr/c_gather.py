@@ -58,7 +58,9 @@ class _Pass(NamedTuple):
 def library(pattern: Pattern, dtype: torch.dtype, given_weights: bool) -> build.Library:
     weighted = given_weights or pattern.values is not None
     defines = {"REAL_BYTES": dtype.itemsize, "INDEX_BYTES": pattern.indices.dtype.itemsize}
-    return build.load(_SOURCE, {**defines, "WEIGHTED": weighted, "ORDERED": given_weights})
+    defines |= {"WEIGHTED": weighted, "ORDERED": given_weights}
+    # Packing a group's scattered loads into vectors costs more than it saves.
+    return build.load(_SOURCE, defines, "-fno-tree-vectorize")
 
 
 def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
@@ -111,7 +113,9 @@ def _passes(pattern: Pattern) -> list[_Pass]:
 def _order(pattern: Pattern, entries: Tensor | None) -> Tensor:
     if pattern.order is not None:
         return _pick(pattern.order, entries)
-    return torch.arange(pattern.entries, dtype=pattern.indices.dtype) if entries is None else entries
+    return (
+        torch.arange(pattern.entries, dtype=pattern.indices.dtype) if entries is None else entries
+    )
 
 
 def _pick(array: Tensor, entries: Tensor | None) -> Tensor:
@@ -120,7 +124,9 @@ def _pick(array: Tensor, entries: Tensor | None) -> Tensor:
 
 def _like(y: Tensor, last: int) -> Tensor:
     outer, inner, _ = y.shape
-    return y.new_empty(outer, last, inner).mT if y.stride(1) == 1 else y.new_empty(outer, inner, last)
+    return (
+        y.new_empty(outer, last, inner).mT if y.stride(1) == 1 else y.new_empty(outer, inner, last)
+    )
 
 
 def _batch(tensor: Tensor) -> _Batch:

@@ -76,7 +76,8 @@ def _window_starts(offsets: Tensor) -> Tensor:
     total = int(cost[-1])
     window = min(WINDOW, max(_SMALLEST_WINDOW, total // _FEWEST_WINDOWS))
     marks = torch.arange(0, total + 1, window, dtype=cost.dtype)
-    return torch.searchsorted(cost, marks).unique_consecutive()
+    starts: Tensor = torch.searchsorted(cost, marks).unique_consecutive()
+    return starts
 
 
 def _pairs(bounds: Tensor) -> Tensor:

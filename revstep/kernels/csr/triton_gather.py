@@ -56,4 +56,6 @@ def products(pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
 
 def _identity(pattern: Pattern, count: int) -> Tensor:
     dtype, device = pattern.indices.dtype, pattern.device
-    return pattern.once(("identity", count), lambda: torch.arange(count, dtype=dtype, device=device))
+    return pattern.once(
+        ("identity", count), lambda: torch.arange(count, dtype=dtype, device=device)
+    )

@@ -37,17 +37,17 @@ def gather_rows(
     BATCH_INNERMOST: constexpr,
 ) -> None:
     """One level of pattern.py, for a tile of pieces and of batch entries."""
-    program = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0)  # divided in 32 bits: 64 take a subroutine, which spills
     down, across = tl.cdiv(pieces, PIECES), tl.cdiv(inner, BATCH)
     # A flat tile, so that neighbouring lanes touch neighbouring memory in either layout.
     lane = tl.arange(0, PIECES * BATCH)
     if BATCH_INNERMOST:
-        piece = program // across % down * PIECES + lane // BATCH
-        b = program % across * BATCH + lane % BATCH
+        piece = (program // across % down).to(tl.int64) * PIECES + lane // BATCH
+        b = (program % across).to(tl.int64) * BATCH + lane % BATCH
     else:
-        piece = program % down * PIECES + lane % PIECES
-        b = program // down % across * BATCH + lane // PIECES
-    outer = program // (down * across)
+        piece = (program % down).to(tl.int64) * PIECES + lane % PIECES
+        b = (program // down % across).to(tl.int64) * BATCH + lane // PIECES
+    outer = (program // (down * across)).to(tl.int64)
     inside = (piece < pieces) & (b < inner)
 
     entry = tl.load(offsets_ptr + piece, mask=inside, other=0)
