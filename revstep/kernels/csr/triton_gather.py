@@ -17,7 +17,7 @@ _TILE, _WARPS = 256, 4
 
 def _batch_tile(batch: Tensor) -> tuple[int, bool]:
     """How many batch entries a tile takes, and whether they are neighbours in memory."""
-    innermost = batch.shape[1] > 1 and batch.stride(1) == 1
+    innermost = batch.shape[1] > 1 and batch.stride(1) == 1 < batch.stride(2)
     return min(triton.next_power_of_2(batch.shape[1]), 32 if innermost else 4), innermost
 
 

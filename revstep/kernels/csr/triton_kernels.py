@@ -38,14 +38,15 @@ def gather_rows(
 ) -> None:
     """One level of pattern.py, for a tile of pieces and of batch entries."""
     program = tl.program_id(0)  # divided in 32 bits: 64 take a subroutine, which spills
+    POSITION: constexpr = offsets_ptr.dtype.element_ty
     down, across = tl.cdiv(pieces, PIECES), tl.cdiv(inner, BATCH)
     # A flat tile, so that neighbouring lanes touch neighbouring memory in either layout.
     lane = tl.arange(0, PIECES * BATCH)
     if BATCH_INNERMOST:
-        piece = (program // across % down).to(tl.int64) * PIECES + lane // BATCH
+        piece = (program // across % down).to(POSITION) * PIECES + lane // BATCH
         b = (program % across).to(tl.int64) * BATCH + lane % BATCH
     else:
-        piece = (program % down).to(tl.int64) * PIECES + lane % PIECES
+        piece = (program % down).to(POSITION) * PIECES + lane % PIECES
         b = (program // down % across).to(tl.int64) * BATCH + lane // PIECES
     outer = (program // (down * across)).to(tl.int64)
     inside = (piece < pieces) & (b < inner)
@@ -70,12 +71,11 @@ def gather_rows(
 
     target = piece
     if indirect:
-        target = tl.load(targets_ptr + piece, mask=inside, other=0).to(tl.int64)
+        target = tl.load(targets_ptr + piece, mask=inside, other=0)
         partial = (outer * inner + b) * partials - 1 - target
         tl.store(partials_ptr + partial, total, mask=target < 0)
-    tl.store(
-        y_ptr + outer * y_outer + b * y_inner + target * y_last, total, mask=inside & (target >= 0)
-    )
+    y_ptr += outer * y_outer + b * y_inner + target.to(tl.int64) * y_last
+    tl.store(y_ptr, total, mask=inside & (target >= 0))
 
 
 @jit_for_any_size
