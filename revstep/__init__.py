@@ -4,7 +4,19 @@ The names in `__all__` are the public interface. The subpackages are internal.
 """
 
 from revstep._advection import advection_diffusion
+from revstep._explain import explain
 from revstep._gather import CSR, csr_gather
+from revstep._loop import loop, scan
 from revstep.tape.host import release_memory
+from revstep.tape.options import Tape
 
-__all__ = ["CSR", "advection_diffusion", "csr_gather", "release_memory"]
+__all__ = [
+    "CSR",
+    "Tape",
+    "advection_diffusion",
+    "csr_gather",
+    "explain",
+    "loop",
+    "release_memory",
+    "scan",
+]

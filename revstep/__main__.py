@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from revstep import _backends, _workload, advection_diffusion
+from revstep import Tape, _backends, _workload, advection_diffusion
 from revstep.kernels.advection import load_stepper
 from revstep.kernels.advection.stepper import Problem, Wanted
-from revstep.tape.full import format_bytes
+from revstep.tape import plan
+from revstep.tape.sizes import format_bytes
+from revstep.tape.store import Spec
 
 _LABELS = ("J", "dJ/dU", "dJ/dkappa", "sum dJ/dc0")
 
@@ -78,7 +80,7 @@ def _report(args: argparse.Namespace) -> dict[str, str]:
         "back end": stepper.name,
         **{label: f"{value:.{digits}g}" for label, value in zip(_LABELS, figures, strict=True)},
         "time": f"{min(warm) * 1e3:.2f} ms (first call {first * 1e3:.0f} ms)",
-        "tape": format_bytes(args.steps * c0.nbytes),
+        "tape": format_bytes(plan.make(Tape(), (Spec.of(c0),), args.steps).nbytes),
     }
 
 

@@ -5,10 +5,12 @@ import functools
 import torch
 from torch import Tensor
 
-from revstep import _arguments, _backends, _function
+from revstep import _arguments, _backends, _function, _progress
 from revstep._backends import Backend, untraced
 from revstep.kernels.advection import load_stepper
-from revstep.kernels.advection.stepper import Problem, Wanted
+from revstep.kernels.advection.stepper import AdvectionProgram, Problem, Wanted
+from revstep.tape import options
+from revstep.tape.options import Tape
 
 
 def advection_diffusion(
@@ -19,7 +21,9 @@ def advection_diffusion(
     steps: int,
     coupling: float = 0.1,
     *,
+    tape: Tape | None = None,
     backend: Backend = "auto",
+    progress: bool = False,
 ) -> Tensor:
     """Advance `c` by `steps` steps of upwind advection and diffusion on a doubly periodic grid.
 
@@ -31,8 +35,8 @@ def advection_diffusion(
         c' = (c - dt * ((fx - fx[x-]) + (fy - fy[y-]))
                 + dt * kappa * (c[x+] + c[x-] + c[y+] + c[y-] - 4 * c))
 
-    The result is differentiable, once, in `c`, `u`, `kappa` and `dt`. If any of them requires a
-    gradient, one state per step is kept on `c`'s device until the backward pass.
+    The result is differentiable, once, in `c`, `u`, `kappa` and `dt`. If none of them requires a
+    gradient, there is no tape.
 
     Args:
         c: The initial state, float32 or float64, of shape (..., nx, ny).
@@ -41,13 +45,15 @@ def advection_diffusion(
         dt: The time step.
         steps: How many steps to take; zero gives a copy of `c`.
         coupling: How strongly the state feeds back on the velocity.
+        tape: How much to store, where, and how precisely. By default, what fits.
         backend: "triton", "c" or "torch" runs that back end or raises. "auto" takes Triton on a
             GPU and C on a CPU, and warns once if it must use PyTorch instead.
+        progress: Show a bar for each pass.
 
     Returns:
         The final state, with the batch dimensions of all the arguments broadcast together.
     """
-    return untraced(_advance)(c, u, kappa, dt, steps, coupling, backend)
+    return untraced(_advance)(c, u, kappa, dt, steps, coupling, tape, backend, progress)
 
 
 def _advance(
@@ -57,7 +63,9 @@ def _advance(
     dt: Tensor | float,
     steps: int,
     coupling: float,
+    tape: Tape | None,
     backend: Backend,
+    progress: bool,
 ) -> Tensor:
     c = _arguments.float_tensor("c", c)
     if c.ndim < 2 or 0 in c.shape[-2:]:
@@ -70,6 +78,8 @@ def _advance(
         for name, value in (("u", u), ("kappa", kappa), ("dt", dt))
     }
     steps = _arguments.step_count(steps)
+    tape, progress = options.checked(tape), _arguments.flag("progress", progress)
+    _function.refuse_transforms((c, *params.values()))
     shape = c.shape
     for name, param in params.items():
         shape = _broadcast(name, param.shape, shape)
@@ -82,10 +92,15 @@ def _advance(
         wanted=Wanted(*map(_function.wants_gradient, params.values())),
     )
     stepper = _backends.select(backend, c.device, functools.partial(load_stepper, problem))
-    state = (c if c.shape == shape else c.expand(shape),)
-    # An empty batch has no cell to step, and kernels need not know about it.
-    steps = steps if shape.numel() else 0
-    return _function.run(functools.partial(stepper, problem), state, (*params.values(),), steps)[0]
+    state, tensors = (c if c.shape == shape else c.expand(shape),), tuple(params.values())
+    if not steps or not shape.numel():
+        # A sum of nothing gives each parameter its gradient of zero.
+        return state[0] + sum(tensor[None][:0].sum() for tensor in tensors)
+    program = AdvectionProgram(stepper, problem)
+    with _progress.bar(progress, "forward", steps) as tick:
+        if not any(map(_function.wants_gradient, state + tensors)):
+            return _function.run_untaped(program, state, tensors, steps, tick)[0]
+        return _function.run(program, state, tensors, range(steps), tape, progress, tick)[0]
 
 
 def _broadcast(name: str, shape: torch.Size, state: torch.Size) -> torch.Size:

@@ -1,31 +1,58 @@
-"""What the autograd Function asks of a time stepper."""
+"""What the autograd Function asks of a time loop."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
 Leaves: TypeAlias = tuple[Tensor, ...]
 
+# None stands for zeros that nothing need be computed from.
+Cotangents: TypeAlias = tuple[Tensor | None, ...]
 
-class Stepper(Protocol):
-    """One pass, forward or reverse, over runs of steps, with fixed parameters.
 
-    A record holds a run's states: for each leaf of the state a contiguous tensor whose entry t is
-    that leaf before the run's step t. Runs have at least one step. States and cotangents come in
-    with any strides and are left unchanged; what is returned is new.
+class Advancer(Protocol):
+    """One pass over runs of steps, with fixed parameters.
+
+    A run starts at step `start` and has at least one step. Its record holds, for each leaf of the
+    state, a contiguous tensor whose entry t is that leaf before the run's step t. States and
+    cotangents come in with any strides and are left unchanged.
     """
 
-    def advance(self, state: Leaves, steps: int, record: Leaves | None) -> Leaves:
+    @property
+    def run_length(self) -> int:
+        """The longest run that returns soon enough for Ctrl-C and a progress bar."""
+
+    def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Return the state `steps` steps later, filling `record` if there is one."""
 
-    def reverse(self, cotangent: Leaves, record: Leaves) -> Leaves:
+
+class Stepper(Advancer, Protocol):
+    def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
         """Carry a cotangent from a run's end to its start, adding to the parameters' gradients."""
 
     def gradients(self) -> Sequence[Tensor | None]:
-        """End the pass. Return each parameter's gradient, or None where it was not wanted."""
+        """End the pass. Return each parameter's gradient, then each captured tensor's."""
 
 
-# Makes a stepper from the parameters. Every pass gets a new one, so the Function holds no tensor
-# outside its saved tensors and a repeated backward pass starts from zero.
-StepperFactory: TypeAlias = Callable[[Leaves], Stepper]
+class Outcome(NamedTuple):
+    outputs: Leaves  # new tensors: the last state, then any per-step outputs
+    constant: Leaves = ()  # those of them that depend on nothing that requires a gradient
+    captured: Leaves = ()  # further inputs, found during the forward pass
+    saved: Leaves = ()  # for the reverse pass
+
+
+class Program(ABC):
+    """One call's steppers. Every pass gets a new one, so a repeated backward starts from zero."""
+
+    @abstractmethod
+    def forward_pass(self, params: Leaves, lossy: bool) -> Advancer:
+        """`lossy` says that the tape will give back rounded states."""
+
+    def outcome(self, state: Leaves) -> Outcome:
+        return Outcome(state)
+
+    @abstractmethod
+    def reverse_pass(self, params: Leaves, saved: Leaves, outputs_bar: Cotangents) -> Stepper:
+        """`outputs_bar` are the cotangents of the per-step outputs."""

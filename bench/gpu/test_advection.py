@@ -27,12 +27,12 @@ def test_kernel_bandwidth(compare, kernel, dtype):
     problem = Problem(c.shape, dtype, 0.1, False, Wanted(True, True, False))
     ours, plain = (load_stepper(problem, name)(problem, params) for name in ("triton", "torch"))
     tape = c.new_empty(STEPS, *c.shape)
-    torch.testing.assert_close(ours.advance((c,), STEPS, (tape,)), plain.advance((c,), STEPS, None))
-    torch.testing.assert_close(ours.reverse((c,), (tape[:2],)), plain.reverse((c,), (tape[:2],)))
+    torch.testing.assert_close(ours.forward_run(c, STEPS, tape), plain.forward_run(c, STEPS, None))
+    torch.testing.assert_close(ours.reverse_run(c, tape[:2]), plain.reverse_run(c, tape[:2]))
     reals, work = {
         "copy": (2, lambda: [state.copy_(c) for state in tape]),
-        "forward": (3, lambda: ours.advance((c,), STEPS, (tape,))),
-        "reverse": (6, lambda: ours.reverse((c,), (tape,))),
+        "forward": (3, lambda: ours.forward_run(c, STEPS, tape)),
+        "reverse": (6, lambda: ours.reverse_run(c, tape)),
     }[kernel]
     group = f"{STEPS} launches at {SIDE} x {SIDE}, {dtype}"
     compare(group, kernel, finished(work), bytes=reals * tape.nbytes)

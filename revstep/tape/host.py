@@ -18,7 +18,7 @@ from revstep.tape.limits import available_bytes
 KEEP_BYTES = 512 * 2**20
 
 # A cache line, and the widest vector.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 # Blocks below this are neither checked against free memory nor kept: malloc recycles them.
 _SMALL_BYTES = 2**20
@@ -36,6 +36,10 @@ def release_memory() -> None:
     _kept.clear()
 
 
+def kept_bytes() -> int:
+    return sum(block.size for block in _kept.copy())
+
+
 def take(size: int) -> Tensor:
     """Return `size` unwritten bytes. Raises MemoryError if the system could not back them."""
     if size < _SMALL_BYTES:
@@ -47,11 +51,11 @@ def take(size: int) -> Tensor:
         if available is not None and size > available:
             raise MemoryError
         # NumPy asks for huge pages where PyTorch does not.
-        block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
+        block = np.empty(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
     # The tensor's storage holds the only reference to this view, whatever becomes of the tensor.
     view = block[start : start + size]
-    if block.size - _ALIGNMENT <= KEEP_BYTES:
+    if block.size - ALIGNMENT <= KEEP_BYTES:
         weakref.finalize(view, _kept.append, block).atexit = False
     return torch.from_numpy(view)
 
@@ -62,4 +66,4 @@ def _reuse(size: int) -> NDArray[np.uint8] | None:
         block = _kept.pop()
     except IndexError:
         return None
-    return block if size <= block.size - _ALIGNMENT <= 2 * size else None
+    return block if size <= block.size - ALIGNMENT <= 2 * size else None

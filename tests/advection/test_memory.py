@@ -92,5 +92,6 @@ def test_resident_memory_is_the_tape_and_is_given_back():
 
 def test_a_tape_that_cannot_fit_is_refused_with_its_size(target):
     c = torch.ones(1024, 1024, device=target.device, requires_grad=True)
+    tape = revstep.Tape(memory="8TiB")
     with pytest.raises(torch.OutOfMemoryError, match=r"the tape needs 4\.0 TiB"):
-        revstep.advection_diffusion(c, 1, 0.1, 0.1, 2**20, backend=target.backend)
+        revstep.advection_diffusion(c, 1, 0.1, 0.1, 2**20, tape=tape, backend=target.backend)

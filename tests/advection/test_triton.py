@@ -76,12 +76,12 @@ def test_a_tape_slice_past_two_to_the_31_cells(monkeypatch):
 
     far, near = (triton_stepper.TritonStepper(problem, params) for _ in range(2))
     with watch():
-        after = near.advance((c,), 1, None)[0]
-        near.reverse((c,), (after[None],))
+        after = near.forward_run(c, 1, None)
+        near.reverse_run(c, after[None])
         tape[last - 1] = c
         only(lambda counter: counter[1] == last)
-        far.advance((c,), last + 1, (tape,))
+        far.forward_run(c, last + 1, tape)
         only(lambda counter: counter[2] == last)
-        far.reverse((c,), (tape,))
+        far.reverse_run(c, tape)
     assert torch.equal(tape[last], after)
     assert torch.equal(far.gradients()[0], near.gradients()[0])

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from torch import Tensor
 
-from revstep._stepper import Leaves
 from revstep._tensors import dense
 from revstep.kernels import build, sweep
 from revstep.kernels.advection.stepper import FusedStepper, Problem
@@ -39,12 +38,18 @@ def library(problem: Problem) -> build.Library:
 
 class CStepper(FusedStepper):
     name = "c"
+    cells_per_run = 2**27
 
-    def advance(self, state: Leaves, steps: int, record: Leaves | None) -> Leaves:
-        return self._sweep("forward", state[0], steps, record[0] if record else None, [None] * 3)
+    @property
+    def least_cells(self) -> int:
+        """A row costs at least two vectors."""
+        return 16 * self.problem.shape[:-1].numel() + 64
 
-    def reverse(self, cotangent: Leaves, record: Leaves) -> Leaves:
-        return self._sweep("reverse", cotangent[0], len(record[0]), record[0], self.sums())
+    def forward_run(self, c: Tensor, steps: int, tape: Tensor | None) -> Tensor:
+        return self._sweep("forward", c, steps, tape, [None] * 3)
+
+    def reverse_run(self, g: Tensor, tape: Tensor) -> Tensor:
+        return self._sweep("reverse", g, len(tape), tape, self.sums())
 
     def partial_count(self) -> int:
         return self.problem.shape[-2]
@@ -56,7 +61,7 @@ class CStepper(FusedStepper):
         steps: int,
         tape: Tensor | None,
         sums: Sequence[Tensor | None],
-    ) -> Leaves:
+    ) -> Tensor:
         model = _Model(
             *map(address, self.blocks),
             *self.strides,
@@ -67,4 +72,4 @@ class CStepper(FusedStepper):
         )
         model.keep_alive = (self.blocks, tape, sums)
         carries = 3 if self.problem.fields else 1
-        return (sweep.run(library(self.problem), name, model, dense(source), steps, carries),)
+        return sweep.run(library(self.problem), name, model, dense(source), steps, carries)

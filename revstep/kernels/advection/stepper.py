@@ -27,7 +27,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from revstep._stepper import Leaves
+from revstep._stepper import Cotangents, Leaves, Program
 from revstep._tensors import dense
 
 
@@ -48,19 +48,46 @@ class Problem:
 
 class AdvectionStepper(ABC):
     name: ClassVar[str]
+    cells_per_run: ClassVar[int]  # about a fifth of a second's work
 
     def __init__(self, problem: Problem, params: Leaves) -> None:
         self.problem = problem
         self.params = params
+        self.run_length = max(1, self.cells_per_run // max(problem.shape.numel(), self.least_cells))
+
+    @property
+    def least_cells(self) -> int:
+        """As how many cells a step counts, however few it has."""
+        return self.cells_per_run // 1024
 
     @abstractmethod
-    def advance(self, state: Leaves, steps: int, record: Leaves | None) -> Leaves: ...
+    def forward_run(self, c: Tensor, steps: int, tape: Tensor | None) -> Tensor: ...
 
     @abstractmethod
-    def reverse(self, cotangent: Leaves, record: Leaves) -> Leaves: ...
+    def reverse_run(self, g: Tensor, tape: Tensor) -> Tensor: ...
 
     @abstractmethod
     def gradients(self) -> list[Tensor | None]: ...
+
+    def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
+        return (self.forward_run(state[0], steps, record[0] if record else None),)
+
+    def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
+        return tuple(None if g is None else self.reverse_run(g, record[0]) for g in cotangent)
+
+
+@dataclass(frozen=True)
+class AdvectionProgram(Program):
+    stepper: type[AdvectionStepper]
+    problem: Problem
+
+    def forward_pass(self, params: Leaves, lossy: bool) -> AdvectionStepper:
+        return self.stepper(self.problem, params)
+
+    def reverse_pass(
+        self, params: Leaves, saved: Leaves, outputs_bar: Cotangents
+    ) -> AdvectionStepper:
+        return self.stepper(self.problem, params)
 
 
 class FusedStepper(AdvectionStepper):

@@ -24,23 +24,23 @@ def _laplacian(f: Tensor) -> Tensor:
 
 class TorchStepper(AdvectionStepper):
     name = "torch"
+    cells_per_run = 2**23
 
     def __init__(self, problem: Problem, params: Leaves) -> None:
         super().__init__(problem, params)
         self._sums: dict[int, Tensor] = {}
 
-    def advance(self, state: Leaves, steps: int, record: Leaves | None) -> Leaves:
-        (c,) = state
+    def forward_run(self, c: Tensor, steps: int, tape: Tensor | None) -> Tensor:
         _, kappa, dt = self.params
         for step in range(steps):
-            if record is not None:
-                record[0][step] = c
+            if tape is not None:
+                tape[step] = c
             _, v, up_x, up_y = self._upwind(c)
             c = c + dt * (kappa * _laplacian(c) - _divergence(v * up_x, v * up_y))
-        return (c.contiguous(),)
+        return c.contiguous()
 
-    def reverse(self, cotangent: Leaves, record: Leaves) -> Leaves:
-        g, tape = dense(cotangent[0]), record[0]
+    def reverse_run(self, g: Tensor, tape: Tensor) -> Tensor:
+        g = dense(g)
         u, kappa, dt = self.params
         wanted = self.problem.wanted
         for step in reversed(range(len(tape))):
@@ -61,7 +61,7 @@ class TorchStepper(AdvectionStepper):
             kept = (v - v_down) * (ax + ay) + self.problem.coupling * u * v_bar
             handed = (v_down * ax).roll(1, _X) + (v_down * ay).roll(1, _Y)
             g = g + (_laplacian(kappa * h) + kept + handed)
-        return (g,)
+        return g
 
     def gradients(self) -> list[Tensor | None]:
         return [

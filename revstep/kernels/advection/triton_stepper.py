@@ -18,6 +18,7 @@ _TILE_BYTES = 2048
 
 class TritonStepper(FusedStepper):
     name = "triton"
+    cells_per_run = 2**33
 
     def __init__(self, problem: Problem, params: Leaves) -> None:
         super().__init__(problem, params)
@@ -30,17 +31,16 @@ class TritonStepper(FusedStepper):
             *(problem.fields, self._tiling.rows, self._tiling.columns),
         )
 
-    def advance(self, state: Leaves, steps: int, record: Leaves | None) -> Leaves:
-        stack = record[0] if record else self._pair()
+    def forward_run(self, c: Tensor, steps: int, tape: Tensor | None) -> Tensor:
+        stack = self._pair() if tape is None else tape
         height = len(stack)
         counters = ((t % height, (t + 1) % height) for t in range(steps))
-        return (self._march(forward_step, state[0], stack, counters, steps),)
+        return self._march(forward_step, c, stack, counters, steps)
 
-    def reverse(self, cotangent: Leaves, record: Leaves) -> Leaves:
-        steps = len(record[0])
+    def reverse_run(self, g: Tensor, tape: Tensor) -> Tensor:
+        steps = len(tape)
         counters = ((t % 2, (t + 1) % 2, steps - 1 - t) for t in range(steps))
-        buffers = (record[0], *self.sums())
-        return (self._march(reverse_step, cotangent[0], self._pair(), counters, steps, *buffers),)
+        return self._march(reverse_step, g, self._pair(), counters, steps, tape, *self.sums())
 
     def partial_count(self) -> int:
         return self._tiling.per_grid

@@ -1,0 +1,62 @@
+"""Carries out a schedule: the one place where a stepper meets a store."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import cast
+
+from revstep._progress import Tick
+from revstep._stepper import Advancer, Cotangents, Leaves, Stepper
+from revstep.tape import schedule
+from revstep.tape.store import Store
+
+
+@dataclass
+class Driver:
+    stepper: Advancer  # a Stepper, if any action reverses
+    store: Store
+    chunk: int
+    first: int  # the loop's step that the schedule calls 0
+    tick: Tick
+    state: Leaves = ()
+    cotangent: Cotangents = ()
+
+    def run(self, actions: Iterable[schedule.Action]) -> None:
+        try:
+            for action in actions:
+                match action:
+                    case schedule.Advance(start, stop, slot):
+                        self._advance(start, stop, slot)
+                    case schedule.Reverse(start, stop, slot):
+                        self._reverse(start, stop, slot)
+                    case schedule.Store(slot):
+                        record = self.store.blank(slot, 1)
+                        for stack, leaf in zip(record, self.state, strict=True):
+                            stack[0] = leaf
+                        self.store.commit(slot, record)
+                    case schedule.Load(slot):
+                        self.state = tuple(leaf[0].clone() for leaf in self.store.read(slot, 1, 0))
+        finally:
+            self.store.close()
+
+    def _advance(self, start: int, stop: int, slot: int | None) -> None:
+        most = self.stepper.run_length if slot is None else min(self.stepper.run_length, self.chunk)
+        for step in range(start, stop, most):
+            count = min(most, stop - step)
+            if slot is None:
+                self.state = self.stepper.advance(self.state, self.first + step, count, None)
+            else:
+                record = self.store.blank(slot + step - start, count)
+                self.state = self.stepper.advance(self.state, self.first + step, count, record)
+                self.store.commit(slot + step - start, record)
+            self.tick(count)
+
+    def _reverse(self, start: int, stop: int, slot: int) -> None:
+        most, self.state = min(self.stepper.run_length, self.chunk), ()
+        for offset in reversed(range(0, stop - start, most)):
+            count = min(most, stop - start - offset)
+            # After this run comes the one before it, or else the checkpoint below.
+            record = self.store.read(slot + offset, count, most if offset else min(slot, 1))
+            self.cotangent = cast(Stepper, self.stepper).reverse(
+                self.cotangent, self.first + start + offset, record
+            )
+            self.tick(count)

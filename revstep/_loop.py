@@ -1,0 +1,116 @@
+"""The public loops over a user's own step."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from revstep import _arguments, _backends, _progress, general
+from revstep._backends import Backend, BackendUnavailableError, untraced
+from revstep._call import Call
+from revstep._stepper import Leaves
+from revstep.tape import options
+from revstep.tape.options import Tape
+
+_State = TypeVar("_State")
+
+NOT_FUSED = "loop and scan have no fused kernels"
+
+
+def loop(
+    step: Callable[..., _State],
+    state: _State,
+    *args: Any,
+    steps: int,
+    tape: Tape | None = None,
+    backend: Backend = "auto",
+    progress: bool = False,
+    strong_zero: bool = False,
+) -> _State:
+    """`for _ in range(steps): state = step(state, *args)`, with a compact tape for its gradients.
+
+    Everything that `step` uses and that requires a gradient gets one, whether it is passed or
+    captured. `step` runs again in the backward pass, so it must leave its inputs and the world
+    unchanged, apart from drawing PyTorch's random numbers.
+
+    Args:
+        step: A function, closure, partial or module.
+        state: A tensor, or nested tuples, lists, dicts and named tuples of tensors. `step` must
+            keep its structure, shapes and dtypes.
+        args: Passed to every step. They may nest, and hold plain Python values.
+        steps: How many steps to take.
+        tape: How much to store, where, and how precisely. By default, what fits.
+        backend: "triton", "c" or "torch" runs that back end or raises. "auto" warns once if it
+            must use PyTorch.
+        progress: Show a bar for each pass.
+        strong_zero: Keep a zero cotangent zero through an infinite or NaN partial derivative.
+            Only fused steps can; for any other it is an error.
+    """
+    call = untraced(_run)
+    result: _State = call(
+        step, state, None, args, steps, None, tape, backend, progress, strong_zero
+    )
+    return result
+
+
+def scan(
+    step: Callable[..., tuple[_State, Any]],
+    state: _State,
+    xs: Any,
+    *args: Any,
+    steps: int | None = None,
+    every: int = 1,
+    tape: Tape | None = None,
+    backend: Backend = "auto",
+    progress: bool = False,
+    strong_zero: bool = False,
+) -> tuple[_State, Any]:
+    """`loop` with an input and an output at each step: `state, y = step(state, xs[t], *args)`.
+
+    Args:
+        xs: Tensors, nested as `state` may be, with one entry per step along their first axis.
+            Or None, with `steps`.
+        every: Keep the outputs of steps `every`, 2·`every`, ..., counting from 1.
+
+    Returns:
+        The last state, and the kept outputs stacked along a new first axis. Those are None if `y`
+        is None or there are no steps.
+    """
+    every = _arguments.integer("every", every, least=1)
+    result: tuple[_State, Any] = untraced(_run)(
+        step, state, xs, args, steps, every, tape, backend, progress, strong_zero
+    )
+    return result
+
+
+def _run(
+    step: Callable[..., Any],
+    state: object,
+    xs: object,
+    args: tuple[object, ...],
+    steps: int | None,
+    every: int | None,
+    tape: Tape | None,
+    backend: Backend,
+    progress: bool,
+    strong_zero: bool,
+) -> Any:
+    call = Call(step, scanning=every is not None, every=every or 1)
+    inputs = call.bind(state, xs, args, steps)
+    tape, progress = options.checked(tape), _arguments.flag("progress", progress)
+    select(backend, inputs[0], strong_zero)
+    with _progress.bar(progress, "forward", call.steps) as tick:
+        return call.result(*general.run(call, *inputs, tape, progress, tick))
+
+
+def select(backend: Backend, state: Leaves, strong_zero: bool) -> None:
+    def load(name: Backend) -> None:
+        if name != "torch":
+            raise BackendUnavailableError(NOT_FUSED)
+
+    if _arguments.flag("strong_zero", strong_zero):
+        raise NotImplementedError(
+            f"strong_zero=True needs a fused step, and {NOT_FUSED}; guard the singular operation's "
+            "input instead, as in torch.where(u > 0, u, 1).sqrt()"
+        )
+    _backends.select(backend, state[0].device if state else torch.device("cpu"), load)

@@ -1,0 +1,115 @@
+"""Watching the PyTorch calls of a step. It costs microseconds a call, so few steps are watched."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from revstep._stepper import Leaves
+
+_PLAIN = (int, float, complex, str, slice, torch.dtype)
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Make torch.compile stand aside, or it would compile a mode into the user's step."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
+
+
+class Sighting(NamedTuple):
+    """A tensor that the step did not make, as it was when the step first used it."""
+
+    tensor: weakref.ref[Tensor]
+    version: int
+
+    def changed(self) -> Tensor | None:
+        tensor = self.tensor()
+        return tensor if tensor is not None and version(tensor) != self.version else None
+
+
+class Spy(TorchFunctionMode):
+    """Lists the outside tensors and generators used, and digests how each result was computed."""
+
+    def __init__(self, inputs: Leaves) -> None:
+        super().__init__()
+        self.calls = 0
+        self.sightings: list[Sighting] = []
+        self.generators: dict[torch.Generator, Tensor] = {}  # with their states before use
+        self._digests = {id(leaf): (weakref.ref(leaf), i) for i, leaf in enumerate(inputs)}
+
+    def digest(self, value: object) -> int:
+        """Equal for values computed by the same calls, with the same constants, from the inputs."""
+        if isinstance(value, Tensor):
+            known = self._digests.get(id(value))
+            if known is not None and known[0]() is value:
+                return known[1]
+            self.sightings.append(Sighting(weakref.ref(value), version(value)))
+            self._digests[id(value)] = (weakref.ref(value), -2)
+            return -2
+        if isinstance(value, tuple | list):
+            return hash(tuple(map(self.digest, value)))
+        if isinstance(value, torch.Generator) and value not in self.generators:
+            self.generators[value] = value.get_state()
+        return hash(repr(value)) if isinstance(value, _PLAIN) else 0
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        digest = self.digest((name, args, tuple(kwargs.items())))
+        result = func(*args, **kwargs)
+        if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
+            # It updates its running statistics without counting a new version.
+            self.sightings.append(Sighting(weakref.ref(args[1]), -1))
+        made = args[0] if name == "__setitem__" else result
+        for i, tensor in enumerate(made if isinstance(made, tuple | list) else (made,)):
+            if isinstance(tensor, Tensor):
+                self.calls += not i
+                self._digests[id(tensor)] = (weakref.ref(tensor), hash((digest, i)))
+        return result
+
+
+class Substitution(TorchFunctionMode):
+    """Hands each call stand-ins for some tensors, which are named by id."""
+
+    def __init__(self, stand_ins: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+
+    def _swap(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._swap, value))
+        return self._stand_ins.get(id(value), value)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return func(*self._swap(args), **{k: self._swap(v) for k, v in (kwargs or {}).items()})
+
+
+@contextlib.contextmanager
+def under(*modes: TorchFunctionMode | None) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for mode in filter(None, modes):
+            stack.enter_context(uncompiled())
+            stack.enter_context(mode)
+        yield
