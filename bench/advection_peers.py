@@ -26,6 +26,22 @@ def prepare(system, n, steps, device="cpu"):
 
 def _jax(system, n, steps):
     import jax
+
+    def scan(body, c, length):
+        if system.endswith("checkpoint"):
+            body = jax.checkpoint(body, prevent_cse=False)
+        return jax.lax.scan(body, c, length=length)
+
+    if not system.startswith("enzyme"):
+        return jax_gradient(n, steps, scan)
+    from enzyme_ad.jax import JaXPipeline, enzyme_jax_ir, full_optimization_pass_pipeline
+
+    optimise = enzyme_jax_ir(pipeline_options=JaXPipeline(full_optimization_pass_pipeline()))
+    return jax_gradient(n, steps, scan, optimise)
+
+
+def jax_gradient(n, steps, scan, optimise=lambda loss: loss):
+    import jax
     import jax.numpy as jnp
 
     jax.config.update("jax_enable_x64", True)
@@ -40,19 +56,9 @@ def _jax(system, n, steps):
 
     def loss(c0, speed, kappa):
         u = speed * (0.5 + 0.5 * jnp.tanh(c0))
+        return jnp.sum(scan(lambda c, _: (step(c, u, kappa), None), c0, length=steps)[0] ** 2)
 
-        def body(c, _):
-            return step(c, u, kappa), None
-
-        if system.endswith("checkpoint"):
-            body = jax.checkpoint(body, prevent_cse=False)
-        return jnp.sum(jax.lax.scan(body, c0, length=steps)[0] ** 2)
-
-    if system.startswith("enzyme"):
-        from enzyme_ad.jax import JaXPipeline, enzyme_jax_ir, full_optimization_pass_pipeline
-
-        loss = enzyme_jax_ir(pipeline_options=JaXPipeline(full_optimization_pass_pipeline()))(loss)
-    gradient = jax.jit(jax.value_and_grad(loss, argnums=(0, 1, 2)))
+    gradient = jax.jit(jax.value_and_grad(optimise(loss), argnums=(0, 1, 2)))
     inputs = [jnp.asarray(t.detach().numpy()) for t in _workload.inputs(n, torch.float64, "cpu")]
 
     def run():

@@ -37,5 +37,7 @@ def pytest_terminal_summary(terminalreporter):
         for system, (best, figures) in systems.items():
             if "bytes" in figures:
                 figures["GB/s"] = figures.pop("bytes") / best / 1e9
+            if "steps" in figures:
+                figures["µs/step"] = best / figures.pop("steps") * 1e6
             details = "".join(f"  {value:8.4g} {name}" for name, value in figures.items())
             terminalreporter.line(f"{system:<28}{best * 1e3:11.3f} ms {best / ours:8.2f}x{details}")

@@ -17,7 +17,7 @@ class Tree:
     """The structure of nested containers, with the shape, dtype and device of each tensor."""
 
     def __init__(self, name: str, value: object) -> None:
-        paths, self._spec = pytree.tree_flatten_with_path(value)
+        paths, self.spec = pytree.tree_flatten_with_path(value)
         self._bare = isinstance(value, Tensor)
         self._present = [leaf is not None for _, leaf in paths]
         found = [(name + pytree.keystr(path), leaf) for path, leaf in paths if leaf is not None]
@@ -28,12 +28,12 @@ class Tree:
         if self._bare:
             return leaves[0]
         tensors = iter(leaves)
-        return self._spec.unflatten([next(tensors) if there else None for there in self._present])
+        return self.spec.unflatten([next(tensors) if there else None for there in self._present])
 
     def leaves(self, value: object, step: int = 0) -> Leaves:
         """The tensors of a value that must be like the first."""
         try:
-            found: list[Any] = [value] if self._bare else self._spec.flatten_up_to(value)
+            found: list[Any] = [value] if self._bare else self.spec.flatten_up_to(value)
             if [leaf is not None for leaf in found] != self._present:
                 raise ValueError("None took a tensor's place, or a tensor None's")
         except ValueError as error:
@@ -67,6 +67,7 @@ class Call:
         self.step, self.scanning = step, scanning
         self.every = every
         self.y: Tree | None = None
+        self._reordered: pytree.TreeSpec | None = None
 
     def bind(
         self, state: object, xs: object, args: tuple[object, ...], steps: int | None
@@ -104,8 +105,8 @@ class Call:
     ) -> tuple[Leaves, Leaves]:
         """Step t's next state, and its outputs if they are kept."""
         if not self.scanning:
-            return self.state.leaves(self.step(self.state.build(state), *args), t), ()
-        result = self.step(self.state.build(state), self.xs.build(x), *args)
+            return self._next(t, self.step(self._built(t, state), *args)), ()
+        result = self.step(self._built(t, state), self.xs.build(x), *args)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"step must return a pair (state, y), got {type(result).__name__}; return "
@@ -114,7 +115,7 @@ class Call:
         kept = (t + 1) % self.every == 0
         if (kept and t < self.every) or self.y is None:
             self.y = Tree("y", result[1])
-        return self.state.leaves(result[0], t), self.y.leaves(result[1], t) if kept else ()
+        return self._next(t, result[0]), self.y.leaves(result[1], t) if kept else ()
 
     def empty_outputs(self) -> Leaves:
         specs = self.y.specs if self.y else ()
@@ -122,8 +123,19 @@ class Call:
 
     def result(self, state: Leaves, ys: Leaves) -> Any:
         if not self.scanning:
-            return self.state.build(state)
-        return self.state.build(state), self.y.build(ys) if self.y else None
+            return self._built(self.steps, state)
+        return self._built(self.steps, state), self.y.build(ys) if self.y else None
+
+    def _next(self, t: int, state: object) -> Leaves:
+        leaves = self.state.leaves(state, t)
+        if t == 0 and (spec := pytree.tree_structure(state)) != self.state.spec:
+            self._reordered = spec
+        return leaves
+
+    def _built(self, t: int, state: Leaves) -> Any:
+        """After the first step, dicts have their keys in the order that the step gives them."""
+        built, spec = self.state.build(state), self._reordered
+        return spec.unflatten(spec.flatten_up_to(built)) if t and spec is not None else built
 
     def _count(self, steps: int | None) -> int:
         source = "steps is"

@@ -62,7 +62,7 @@ class FirstPass:
                 taken = self._take(t, given)
                 if taken.has_gradient:
                     self.log.start, self._taken = t, taken
-                    self.log.random_leaves = _drew(taken)
+                    self.log.random_leaves = _drew(taken) or not state  # a tape needs a leaf
                     return t, state + (taken.random_before if self.log.random_leaves else ())
                 state = taken.state
                 tick(1)
@@ -103,16 +103,17 @@ class FirstPass:
 
     def _take(self, t: int, state: Leaves) -> _Taken:
         log, call, flags = self.log, self._call, self._differentiable
-        inputs = (*state, *(leaf.detach()[t] for leaf in self._xs), *self._args)
-        versions, before = list(map(version, inputs)), log.randomness.get()
-        state_after, nodes, leaves, others, spy = self._run(t, inputs)
+        own = (*(leaf.detach() for leaf in state), *(leaf.detach()[t] for leaf in self._xs))
+        own = self._guard(own, flags + log.wanted[: len(self._xs)])
+        versions, before = list(map(version, own + self._args)), log.randomness.get()
+        state_after, nodes, leaves, others, spy = self._run(t, own)
 
         # The graph is gone. So a leaf that is still alive was not made by the step itself.
         captures = frozenset(
             map(self._index, [*others, *filter(_is_tensor, (r() for r in leaves))])
         )
         changed = None
-        if versions != (now := list(map(version, inputs))):
+        if versions != (now := list(map(version, own + self._args))):
             names = [*call.state.names, *call.xs.names, *call.arg_names]
             changed = next(n for n, a, b in zip(names, versions, now, strict=True) if a != b)
         if spy is not None:
@@ -124,13 +125,12 @@ class FirstPass:
         return _Taken(state_after, note, has_gradient, before, log.randomness.get(), changed)
 
     def _run(
-        self, t: int, inputs: Leaves
+        self, t: int, own: Leaves
     ) -> tuple[Leaves, int, list[weakref.ref[Tensor]], list[Tensor], Spy | None]:
         """Returns the next state, the graph's size, and the leaves and others it reached."""
         call, count = self._call, len(self._differentiable)
-        own = tuple(leaf.detach() for leaf in inputs[: count + len(self._xs)])
-        own = self._guard(own, self._differentiable + self.log.wanted[: len(self._xs)])
         guards = self._guards | {leaf.grad_fn for leaf in own}
+        inputs = {id(leaf) for leaf in own + self._args}  # the step may make one require a gradient
         first, spy = graph.next_number(), Spy(own + self._args) if self.log.watches(t) else None
         if spy is None:
             state, y = call(t, own[:count], own[count:], self._arguments)
@@ -141,7 +141,8 @@ class FirstPass:
             self._outside = graph.by_edge(seen.tensor() for seen in spy.sightings)
         nodes, edges = graph.boundary(state + y, first)
         edges = {edge for edge in edges if edge[0] not in guards}
-        leaves = [weakref.ref(node.variable) for node, _ in edges if hasattr(node, "variable")]
+        variables = (node.variable for node, _ in edges if hasattr(node, "variable"))
+        leaves = [weakref.ref(leaf) for leaf in variables if id(leaf) not in inputs]
         others = [self._owner(edge, first) for edge in edges if not hasattr(edge[0], "variable")]
         self._differentiable = tuple(leaf.requires_grad for leaf in state)
         self._keep(t, y)

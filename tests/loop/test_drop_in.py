@@ -251,6 +251,16 @@ def test_a_step_that_takes_gradients_itself(tape):
     assert_drop_in(lambda solve: solve(step, x, steps=6), (x, k), tape=tape)
 
 
+def test_a_step_that_makes_its_input_require_a_gradient():
+    net = nn.Linear(5, 1).double()
+
+    def step(x):
+        energy = net(x.requires_grad_()).sin().sum()
+        return x - torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    assert_drop_in(lambda s: s(step, torch.ones(5).double(), steps=4), (net.weight,))
+
+
 def test_nans_sparse_gradients_and_lazy_constants_follow_eager():
     u = torch.tensor([-1.0, 0, 4], requires_grad=True)
     assert_drop_in(lambda s: s(lambda u: torch.where(u > 0, u.sqrt(), u), u, steps=2), (u,))

@@ -20,7 +20,7 @@ def test_without_gradients(mode):
     u, a = leaf(5), leaf()
     with mode():
         last, ys = scan(lambda u, _: (diffuse(u, a), u), u, None, steps=6, every=3)
-    assert not (last.requires_grad or ys.requires_grad)
+    assert (last.requires_grad, ys.requires_grad) == (False, False)
     assert torch.equal(ys, torch.stack([plain_loop(diffuse, u, a, steps=n) for n in (2, 5)]))
 
 
@@ -139,7 +139,7 @@ def test_ctrl_c_stops_either_pass_and_leaves_all_usable(tmp_path):
         for run in (
             lambda: advect(10**9, slots=9),
             lambda: advect(10**9, slots=9, offload={str(tmp_path)!r}),
-            lambda: revstep.loop(torch.sin, c, steps=10**9, tape=revstep.Tape(slots=9), backend="torch"),
+            lambda: revstep.loop(torch.sin, c, steps=10**9, backend="torch"),
             pending.backward,
         ):
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
