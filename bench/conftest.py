@@ -15,7 +15,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def compare(benchmark):
-    """Times `run` as `system` within `group`. Ratios are to the group's first system."""
+    """Times `run` as `system` within `group`. Ratios are to the group's first system.
+
+    Among the figures, `per` divides the time, and `bytes` is shown as a bandwidth.
+    """
 
     def timed(group, system, run, rounds=None, **figures):
         benchmark.group = group
@@ -33,11 +36,11 @@ def compare(benchmark):
 def pytest_terminal_summary(terminalreporter):
     for group, systems in _groups.items():
         terminalreporter.section(group)
-        ours = next(iter(systems.values()))[0]
+        ours = None
         for system, (best, figures) in systems.items():
+            best /= figures.pop("per", 1)
+            ours = ours or best
             if "bytes" in figures:
                 figures["GB/s"] = figures.pop("bytes") / best / 1e9
-            if "steps" in figures:
-                figures["µs/step"] = best / figures.pop("steps") * 1e6
             details = "".join(f"  {value:8.4g} {name}" for name, value in figures.items())
             terminalreporter.line(f"{system:<28}{best * 1e3:11.3f} ms {best / ours:8.2f}x{details}")

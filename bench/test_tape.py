@@ -35,5 +35,9 @@ def test_tape(compare, name):
     pairs = zip(ours[1:], exact[1:], strict=True)
     error = max(float((a - b).norm() / b.norm()) for a, b in pairs)
     assert error <= (torch.finfo(options["dtype"]).eps if "dtype" in options else 0)
-    figures = {"added MiB": added, "gradient error": error, "steps": steps}
-    compare("tapes", name, run, 5 if steps > 500 else None, **figures)
+    # Rounds of equal length, since the best of many short ones would catch the quietest moment.
+    calls = 20_000 // steps if "dtype" not in options and "offload" not in options else 4
+    figures = {"added MiB": added, "gradient error": error, "per": steps * calls / 1000}
+    compare(
+        "tapes, per 1,000 steps", name, lambda: [run().value for _ in range(calls)], 5, **figures
+    )

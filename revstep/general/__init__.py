@@ -1,5 +1,8 @@
 """The general stepper: any differentiable PyTorch step, reversed one tape slice at a time."""
 
+import functools
+
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
@@ -24,6 +27,7 @@ def run(
     _function.refuse_transforms(())
     if forward_ad._current_level >= 0:  # any captured tensor may carry a tangent
         raise NotImplementedError(_function.NO_FORWARD_MODE)
+    _keep_heap_between_steps()
     first = FirstPass(call, state, xs, args)
     start, state = first.until_gradient(state, tick)
     if start == call.steps:
@@ -51,6 +55,14 @@ def survey(call: Call, state: Leaves, xs: Leaves, args: Leaves) -> tuple[int, Sp
     finally:
         randomness.set(before)
     return spy.calls, call.state.specs + tuple(map(Spec.of, before if drew else ()))
+
+
+@functools.cache
+def _keep_heap_between_steps() -> None:
+    """glibc hands a step's freed graph back to the system, and the next step faults it in again:
+    256 × 256 then takes half as long again. Once it has seen a block this large freed, it keeps
+    twice as much. The block is never touched."""
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _plain(
