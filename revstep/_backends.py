@@ -38,7 +38,9 @@ def untraced(function: _F) -> _F:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
-def select(backend: Backend, device: torch.device, load: Callable[[Backend], _T]) -> _T:
+def select(
+    backend: Backend, device: torch.device, load: Callable[[Backend], _T], fall_back: bool = True
+) -> _T:
     """Return `load(name)` for the back end that is to run tensors on `device`."""
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
@@ -49,7 +51,7 @@ def select(backend: Backend, device: torch.device, load: Callable[[Backend], _T]
         _check_device(name, device)
         return load(name)
     except BackendUnavailableError as error:
-        if backend != "auto":
+        if backend != "auto" or not fall_back:
             raise BackendUnavailableError(f"backend={backend!r} cannot run: {error}") from None
         warn_once(
             f"running in plain PyTorch, which is many times slower (backend='torch' asks for that "

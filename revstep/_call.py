@@ -59,7 +59,7 @@ def describe(spec: Spec) -> str:
 
 
 class Call:
-    """It keeps no tensor of the state, `xs` or `args`: `bind` hands those to the caller."""
+    """It keeps no tensor of the state or `xs`: `bind` hands those to the caller."""
 
     def __init__(self, step: Callable[..., Any], scanning: bool, every: int) -> None:
         if not callable(step):
@@ -75,6 +75,7 @@ class Call:
         """Return the tensors of `state`, `xs` and `args`."""
         self.state, self.xs = Tree("state", state), Tree("xs", xs)
         self.steps = self._count(steps)
+        self.args = list(args)
         self.arg_names: list[str] = []
         self._args: list[tuple[pytree.TreeSpec | None, list[object]]] = []
         tensors: list[Tensor] = []
@@ -101,7 +102,7 @@ class Call:
         ]
 
     def __call__(
-        self, t: int, state: Leaves, x: Leaves, args: list[object]
+        self, t: int, state: Leaves, x: Leaves, args: list[object], keep: bool = False
     ) -> tuple[Leaves, Leaves]:
         """Step t's next state, and its outputs if they are kept."""
         if not self.scanning:
@@ -112,7 +113,7 @@ class Call:
                 f"step must return a pair (state, y), got {type(result).__name__}; return "
                 "(state, None) for no output, or use revstep.loop"
             )
-        kept = (t + 1) % self.every == 0
+        kept = keep or (t + 1) % self.every == 0
         if (kept and t < self.every) or self.y is None:
             self.y = Tree("y", result[1])
         return self._next(t, result[0]), self.y.leaves(result[1], t) if kept else ()

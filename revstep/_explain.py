@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from revstep import _arguments, _loop, general
-from revstep._backends import Backend
+from revstep import _arguments, _loop, compiler, general
+from revstep._backends import Backend, BackendUnavailableError
 from revstep._call import Call, describe
+from revstep.general.ambient import Randomness
 from revstep.tape import options, schedule
 from revstep.tape import plan as planning
 from revstep.tape.options import Tape
 from revstep.tape.sizes import format_bytes
+from revstep.tape.store import Specs
 
 _NO_XS: Any = object()
 
@@ -56,29 +58,52 @@ def explain(
 ) -> Explanation:
     """Describe how `loop` would run and differentiate this step; with `xs=`, how `scan` would.
 
-    It takes one step, on a copy of the state, and puts the random generators back.
+    It calls the step up to three times, on a copy of the state, and puts the random generators
+    back.
     """
     call = Call(step, xs is not _NO_XS, _arguments.integer("every", every, least=1))
     leaves, inputs, params = call.bind(state, xs if call.scanning else None, args, steps)
-    if backend != "auto" or strong_zero:
-        _loop.select(backend, leaves, strong_zero)
-    calls, specs = general.survey(call, leaves, inputs, params)
-    holds = [f"{name}: {describe(s)}" for name, s in zip(call.state.names, specs, strict=False)]
-    holds += ["random generators"] * (len(specs) > len(leaves))
-    tape = options.checked(tape)
-    held, nbytes, again = "none", 0, 0
-    if call.steps and torch.is_grad_enabled():
-        plan = planning.make(tape, specs, call.steps)
-        held = f"{plan.places} of {call.steps} states, each of {', '.join(holds)}"
-        held += f", rounded to {tape.dtype}" * plan.lossy
-        held += f", offloaded to {tape.offload}" * plan.offloaded
-        nbytes, again = plan.nbytes, schedule.recomputed(call.steps, plan.places - 1)
-    return Explanation(
-        backend="torch",
-        unfused=f"the whole step: {_loop.NOT_FUSED}",
-        kernels=f"{calls} PyTorch calls per step; in reverse, those again and their derivatives",
-        tape=held,
-        tape_bytes=nbytes,
-        recomputation=1 + again / max(1, call.steps),
-        source="",
+    copies = tuple(leaf.clone() for leaf in leaves)
+    attempt = compiler.Attempt(
+        call, copies, inputs, params, _arguments.flag("strong_zero", strong_zero)
     )
+    fused, unfused = None, "backend='torch' was asked for" if call.steps else "there are no steps"
+    try:
+        with Randomness(leaf.device for leaf in leaves).preserved():
+            fused = _loop.select(attempt, backend, call, strong_zero, fall_back=False)
+    except BackendUnavailableError as error:
+        if backend != "auto" or strong_zero:
+            raise
+        unfused = str(error).partition(": ")[2]
+    if fused is None:
+        calls, specs = general.survey(call, leaves, inputs, params)
+        kernels = f"{calls} PyTorch calls per step; in reverse, those again and their derivatives"
+        return Explanation("torch", unfused, kernels, *_tape(call, tape, specs, None), "")
+
+    code = fused.code
+    active = code.active(fused.wanted or frozenset(code.results))
+    forward, reverse = code.forward(True), code.reverse(active, active.intersection(code.results))
+    passes = {"forward": forward, **({"reverse": reverse.code} if reverse else {})}
+    mark = "//" if code.backend == "c" else "#"
+    kernels = ", ".join(f"{p.launches} {name}" for name, p in passes.items()) + " per step"
+    source = "\n".join(f"{mark} The {name} step\n{p.source}" for name, p in passes.items())
+    read = code.taped_leaves(active)
+    return Explanation(
+        code.backend, None, kernels, *_tape(call, tape, call.state.specs, read), source
+    )
+
+
+def _tape(
+    call: Call, tape: Tape | None, specs: Specs, read: list[bool] | None
+) -> tuple[str, int, float]:
+    tape = options.checked(tape)
+    if not call.steps or not torch.is_grad_enabled():
+        return "none", 0, 1.0
+    plan = planning.make(tape, specs, call.steps, read)
+    named = zip(call.state.names, plan.specs, strict=False)
+    holds = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
+    holds += ["random generators"] * (len(specs) > len(call.state.specs))
+    held = f"{plan.places} of {call.steps} states, each of {', '.join(holds)}" if holds else "none"
+    held += f", rounded to {tape.dtype}" * plan.lossy
+    held += f", offloaded to {tape.offload}" * plan.offloaded
+    return held, plan.nbytes, 1 + schedule.recomputed(call.steps, plan.places - 1) / call.steps

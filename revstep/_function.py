@@ -69,7 +69,7 @@ def run(
     tick: _progress.Tick,
 ) -> Leaves:
     """Take `state` through one or more `steps`, differentiably. Returns the outcome's outputs."""
-    plan = planning.make(tape, tuple(map(Spec.of, state)), len(steps))
+    plan = planning.make(tape, tuple(map(Spec.of, state)), len(steps), program.taped_leaves())
     stacks, file = plan.allocate()
     with torch.no_grad():
         stepper = program.forward_pass(params, plan.lossy)

@@ -5,16 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from revstep import _arguments, _backends, _progress, general
+from revstep import _arguments, _backends, _progress, compiler, general
 from revstep._backends import Backend, BackendUnavailableError, untraced
 from revstep._call import Call
-from revstep._stepper import Leaves
 from revstep.tape import options
 from revstep.tape.options import Tape
 
 _State = TypeVar("_State")
-
-NOT_FUSED = "loop and scan have no fused kernels"
 
 
 def loop(
@@ -98,19 +95,33 @@ def _run(
     call = Call(step, scanning=every is not None, every=every or 1)
     inputs = call.bind(state, xs, args, steps)
     tape, progress = options.checked(tape), _arguments.flag("progress", progress)
-    select(backend, inputs[0], strong_zero)
+    general.keep_heap_between_steps()
+    attempt = compiler.Attempt(call, *inputs, _arguments.flag("strong_zero", strong_zero))
+    fused = select(attempt, backend, call, strong_zero)
     with _progress.bar(progress, "forward", call.steps) as tick:
-        return call.result(*general.run(call, *inputs, tape, progress, tick))
+        if fused is not None:
+            return call.result(*fused.run(tape, progress, tick))
+        return call.result(*general.run(call, *inputs, tape, progress, tick, attempt.taken))
 
 
-def select(backend: Backend, state: Leaves, strong_zero: bool) -> None:
-    def load(name: Backend) -> None:
-        if name != "torch":
-            raise BackendUnavailableError(NOT_FUSED)
-
-    if _arguments.flag("strong_zero", strong_zero):
-        raise NotImplementedError(
-            f"strong_zero=True needs a fused step, and {NOT_FUSED}; guard the singular operation's "
-            "input instead, as in torch.where(u > 0, u, 1).sqrt()"
-        )
-    _backends.select(backend, state[0].device if state else torch.device("cpu"), load)
+def select(
+    attempt: compiler.Attempt,
+    backend: Backend,
+    call: Call,
+    strong_zero: bool,
+    fall_back: bool = True,
+) -> compiler.Fused | None:
+    device = call.state.specs[0].device if call.state.specs else torch.device("cpu")
+    if not call.steps:
+        return _backends.select(backend, device, lambda name: None)
+    if not strong_zero:
+        return _backends.select(backend, device, attempt.load, fall_back)
+    try:
+        if (fused := _backends.select(backend, device, attempt.load, fall_back=False)) is None:
+            raise BackendUnavailableError("backend='torch' fuses nothing")
+    except BackendUnavailableError as error:
+        raise BackendUnavailableError(
+            f"strong_zero=True needs a fused step ({error}); guard the singular operation's input "
+            "instead, as in torch.where(u > 0, u, 1).sqrt()"
+        ) from None
+    return fused

@@ -50,6 +50,10 @@ class Program(ABC):
     def forward_pass(self, params: Leaves, lossy: bool) -> Advancer:
         """`lossy` says that the tape will give back rounded states."""
 
+    def taped_leaves(self) -> list[bool] | None:
+        """Which leaves the reverse pass reads, if not all. A record has the rest empty."""
+        return None
+
     def outcome(self, state: Leaves) -> Outcome:
         return Outcome(state)
 

@@ -55,7 +55,7 @@ def test_entries_are_private_reused_and_keyed(cache, answer, monkeypatch):
     monkeypatch.setattr(build, "_cpu", lambda: ["another machine"])
     assert answer(1) == 1
     assert [stat.S_IMODE(p.stat().st_mode) for p in (cache, *cache.iterdir())] == [0o700] * 5
-    monkeypatch.setattr(build, "_compile", lambda command: pytest.fail("compiled again"))
+    monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("compiled again"))
     assert answer(1) == 1
 
 

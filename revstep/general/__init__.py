@@ -19,16 +19,42 @@ from revstep.tape.store import Spec, Specs
 
 
 def run(
-    call: Call, state: Leaves, xs: Leaves, args: Leaves, tape: Tape, progress: bool, tick: Tick
+    call: Call,
+    state: Leaves,
+    xs: Leaves,
+    args: Leaves,
+    tape: Tape,
+    progress: bool,
+    tick: Tick,
+    taken: list[tuple[Leaves, Leaves]],
 ) -> tuple[Leaves, Leaves]:
-    """The last state and the kept outputs."""
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled() or not call.steps:
-        return _plain(call, state, xs, args, tick)
+    """The last state and the kept outputs. `taken` has both for any steps that are already done."""
+    tick(len(taken))
+    state = taken[-1][0] if taken else state
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled() or call.steps == len(taken):
+        state, ys = _plain(call, len(taken), state, xs, tick)
+    else:
+        state, ys = _taped(call, len(taken), state, xs, args, tape, progress, tick)
+    for t, (_, y) in enumerate(taken):
+        for stack, leaf in zip(ys, y, strict=True) if (t + 1) % call.every == 0 else ():
+            stack[t // call.every] = leaf
+    return state, ys
+
+
+def _taped(
+    call: Call,
+    start: int,
+    state: Leaves,
+    xs: Leaves,
+    args: Leaves,
+    tape: Tape,
+    progress: bool,
+    tick: Tick,
+) -> tuple[Leaves, Leaves]:
     _function.refuse_transforms(())
     if forward_ad._current_level >= 0:  # any captured tensor may carry a tangent
         raise NotImplementedError(_function.NO_FORWARD_MODE)
-    _keep_heap_between_steps()
-    first = FirstPass(call, state, xs, args)
+    first = FirstPass(call, start, state, xs, args)
     start, state = first.until_gradient(state, tick)
     if start == call.steps:
         return state, first.ys
@@ -58,20 +84,17 @@ def survey(call: Call, state: Leaves, xs: Leaves, args: Leaves) -> tuple[int, Sp
 
 
 @functools.cache
-def _keep_heap_between_steps() -> None:
+def keep_heap_between_steps() -> None:
     """glibc hands a step's freed graph back to the system, and the next step faults it in again:
     256 × 256 then takes half as long again. Once it has seen a block this large freed, it keeps
     twice as much. The block is never touched."""
     np.empty(31 * 2**20, np.uint8)
 
 
-def _plain(
-    call: Call, state: Leaves, xs: Leaves, args: Leaves, tick: Tick
-) -> tuple[Leaves, Leaves]:
-    arguments = call.arguments(args)
-    ys: Leaves = ()
-    for t in range(call.steps):
-        state, y = call(t, state, tuple(leaf[t] for leaf in xs), arguments)
+def _plain(call: Call, start: int, state: Leaves, xs: Leaves, tick: Tick) -> tuple[Leaves, Leaves]:
+    ys = call.empty_outputs()
+    for t in range(start, call.steps):
+        state, y = call(t, state, tuple(leaf[t] for leaf in xs), call.args)
         if t < call.every:
             ys = call.empty_outputs()
         for stack, leaf in zip(ys, y, strict=False):

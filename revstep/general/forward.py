@@ -5,11 +5,13 @@ step captured, and dropped. Its inputs are guarded, so a tensor that escapes can
 gradient.
 """
 
+import itertools
 import weakref
 from typing import NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from revstep._call import Call, describe
 from revstep._progress import Tick
@@ -32,19 +34,21 @@ class _Taken(NamedTuple):
 class FirstPass:
     run_length = 16
 
-    def __init__(self, call: Call, state: Leaves, xs: Leaves, args: Leaves) -> None:
+    def __init__(self, call: Call, first: int, state: Leaves, xs: Leaves, args: Leaves) -> None:
         devices = {leaf.device for leaf in state + xs + args}
         kinds = {"cpu", *(device.type for device in devices)}
-        self.log = Log(call, ambient.autocast(kinds), ambient.Randomness(devices))
+        self.log = Log(call, ambient.autocast(kinds), ambient.Randomness(devices), first)
         self.log.wanted = tuple(leaf.requires_grad for leaf in xs + args)
-        self.ys: Leaves = ()
+        self.ys = call.empty_outputs()
         self._call, self._xs = call, xs
         self._differentiable = tuple(leaf.requires_grad for leaf in state)
         self._ys_differentiable: set[int] = set()
         # Every guard leads here, and so to every input: autograd cannot prune the way to an error.
         self._anchor = graph.guarded([torch.empty(0), *state, *xs, *args])[0]
         self._args = self._guard(args, self.log.wanted[len(xs) :])
+        self._anchor = graph.guarded([self._anchor, *self._args])[0]
         self._arguments = call.arguments(self._args)
+        self._argument_leaves = pytree.tree_leaves(self._arguments)
         self._guards = {leaf.grad_fn for leaf in self._args if leaf.requires_grad}
         self._first_node = graph.next_number()
         self._indices: dict[graph.Edge, int] = {}
@@ -56,7 +60,7 @@ class FirstPass:
     def until_gradient(self, state: Leaves, tick: Tick) -> tuple[int, Leaves]:
         """Step with no tape while no result needs a gradient. Returns where the tape must start."""
         with ambient.stepping(self.log.autocast):
-            for t in range(self._call.steps):
+            for t in range(self.log.first, self._call.steps):
                 # A copy, so that a step that changes its input cannot spoil a caller's parameter.
                 given = tuple(s.detach().clone() if s.requires_grad else s for s in state)
                 taken = self._take(t, given)
@@ -88,6 +92,9 @@ class FirstPass:
     def outcome(self, state: Leaves) -> Outcome:
         if changed := changed_outside(self.log):
             refuse_change(changed)
+        pairs = itertools.zip_longest(self._argument_leaves, pytree.tree_leaves(self._arguments))
+        if self._args and any(before is not now for before, now in pairs):
+            refuse_change("a list or dict among args")
         # The caller may change the outputs, and the replay is checked against the originals.
         outputs = (*(leaf.clone() for leaf in state), *self.ys)
         flags = [*self._differentiable, *[False] * (len(state) - len(self._differentiable))]
@@ -118,8 +125,8 @@ class FirstPass:
             changed = next(n for n, a, b in zip(names, versions, now, strict=True) if a != b)
         if spy is not None:
             log.sightings += [seen for seen in spy.sightings if seen.tensor() is not None]
-            changed = changed or changed_outside(log)
-            before = log.randomness.adopt(spy.generators if t == 0 else {}, before)
+            changed = changed or spy.effect or changed_outside(log)
+            before = log.randomness.adopt(spy.generators if t == log.first else {}, before)
         note = Note(flags, tuple(map(strides_of, state)), nodes, captures)
         has_gradient = any(self._differentiable) or bool(self._ys_differentiable)
         return _Taken(state_after, note, has_gradient, before, log.randomness.get(), changed)
@@ -131,7 +138,9 @@ class FirstPass:
         call, count = self._call, len(self._differentiable)
         guards = self._guards | {leaf.grad_fn for leaf in own}
         inputs = {id(leaf) for leaf in own + self._args}  # the step may make one require a gradient
-        first, spy = graph.next_number(), Spy(own + self._args) if self.log.watches(t) else None
+        first, spy = graph.next_number(), None
+        if self.log.watches(t):
+            spy = Spy(own + self._args, contents=t == call.steps - 1)
         if spy is None:
             state, y = call(t, own[:count], own[count:], self._arguments)
         else:
@@ -139,7 +148,7 @@ class FirstPass:
                 state, y = call(t, own[:count], own[count:], self._arguments)
             self.log.last_digest = spy.digest(state + y)
             self._outside = graph.by_edge(seen.tensor() for seen in spy.sightings)
-        nodes, edges = graph.boundary(state + y, first)
+        nodes, edges = graph.boundary(state + y, first, self._indices)
         edges = {edge for edge in edges if edge[0] not in guards}
         variables = (node.variable for node, _ in edges if hasattr(node, "variable"))
         leaves = [weakref.ref(leaf) for leaf in variables if id(leaf) not in inputs]
@@ -170,7 +179,7 @@ class FirstPass:
             raise RuntimeError(
                 f"step uses a result of {edge[0].name()} that it kept from an earlier step, or "
                 "that no Python tensor holds, so its gradient would be lost; carry it in the "
-                "state, or compute it before the loop and pass it as an argument"
+                "state, or compute it before the loop (fill any lazy cache) and pass it in"
             )
         return self._outside[edge]
 
@@ -202,5 +211,6 @@ def changed_outside(log: Log) -> str | None:
 def refuse_change(name: str) -> NoReturn:
     raise RuntimeError(
         f"step changes {name} in place, so it cannot be run again for the backward pass. Change a "
-        "clone instead, carry what changes in the state, and put batch norms in eval mode."
+        "clone instead, carry what changes in the state, put norm layers in eval mode, and call a "
+        "lazy module once beforehand."
     )

@@ -5,7 +5,7 @@ TorchScript and compiled code touched.
 """
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
 import torch
@@ -22,15 +22,19 @@ next_number = torch._C._autograd._get_sequence_nr
 
 _ESCAPED = (
     "a tensor made inside a revstep step was kept outside it (in a list or an attribute, say) and "
-    "is now being differentiated. Return it as part of the state, or as scan's y."
+    "is now being differentiated. Return it as part of the state, or as scan's y. (Or the step "
+    "differentiates through earlier steps, which it cannot: detach the state for that.)"
 )
 
 
 def edge_of(tensor: Tensor) -> Edge:
+    if tensor.grad_fn is None and tensor.layout != torch.strided:  # it cannot be viewed
+        with torch.enable_grad():
+            return edge_of(tensor.clone())[0].next_functions[0][0], 0
     return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
 
 
-def boundary(outputs: Leaves, first: int) -> tuple[int, set[Edge]]:
+def boundary(outputs: Leaves, first: int, known: Container[Edge]) -> tuple[int, set[Edge]]:
     """Count the nodes behind `outputs` made since number `first`, and find the edges out."""
     stack = [edge_of(output) for output in outputs if output.requires_grad]
     made, inside, edges = range(first, next_number()), {None}, set()
@@ -39,7 +43,7 @@ def boundary(outputs: Leaves, first: int) -> tuple[int, set[Edge]]:
         node = edge[0]
         if node in inside:
             continue
-        if node._sequence_nr() in made:
+        if node._sequence_nr() in made and edge not in known:  # other threads reuse numbers
             inside.add(node)
             stack += node.next_functions
         else:

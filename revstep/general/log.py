@@ -31,6 +31,7 @@ class Log:
     call: Call
     autocast: Autocast
     randomness: Randomness
+    first: int  # the first step that this pass takes
     start: int = 0  # the first step on the tape
     # If that step draws random numbers, the generators' states ride on the tape as further leaves.
     # Otherwise they are kept here, for just the steps that draw.
@@ -48,4 +49,4 @@ class Log:
         self.sequence.append(self.notes.setdefault(note, len(self.notes)))
 
     def watches(self, t: int) -> bool:
-        return t in (0, self.call.steps - 1)
+        return t in (self.first, self.call.steps - 1)

@@ -48,6 +48,7 @@ class Replay:
             graph.edge_of(t): i for i, t in enumerate(self._captured) if t.requires_grad
         }
         self._bypassed = {graph.edge_of(captured[i]) for i in self._entangled}
+        self._known = self._bypassed.union(self._indices)
         self._totals: list[Tensor | None] = [None] * (len(params) + len(captured))
 
         kept = len(ys_bar) if log.call.steps >= log.call.every else 0
@@ -111,15 +112,19 @@ class Replay:
         log, note = self._log, self._note(t)
         with ambient.stepping(log.autocast):
             inputs, first = self._inputs(t, state), graph.next_number()
-            spy = Spy(inputs + self._args) if exact and 0 < t == self._call.steps - 1 else None
+            spy = None
+            if exact and t == self._call.steps - 1:
+                spy = Spy(inputs + self._args, contents=True)
             after, y = self._run(t, inputs, spy)
-            nodes, edges = graph.boundary(after + y, first)
+            nodes, edges = graph.boundary(after + y, first, self._known)
         if not self._bypassed.isdisjoint(edges):
             raise RuntimeError(
                 "step gives a custom Function or TorchScript a captured tensor that has a hook, or "
                 "that was computed from another captured tensor; pass it as an argument instead"
             )
         captures = frozenset(self._indices[edge] for edge in edges if edge in self._indices)
+        if not all(edge in self._indices or hasattr(edge[0], "variable") for edge in edges):
+            _refuse(t, "used other tensors")
         if exact:
             if (nodes, captures) != (note.nodes, note.captures):
                 _refuse(t, "used other tensors or operations")
@@ -196,6 +201,6 @@ def _refuse(t: int, what: str) -> NoReturn:
     raise RuntimeError(
         f"step {t} {what} when it was run again for the backward pass, so its gradient would be "
         "wrong. A step must not depend on a counter or other changing Python state, on NumPy's or "
-        "Python's random numbers, or on a variable or mode that changes before backward. Carry "
-        "such values in the state, or pass them as arguments or as scan's xs."
+        "Python's random numbers, or on a variable, mode or requires_grad that changes before "
+        "backward. Carry such values in the state, or pass them as arguments or as scan's xs."
     )

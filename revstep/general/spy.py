@@ -3,16 +3,20 @@
 import contextlib
 import sys
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from revstep._stepper import Leaves
 
 _PLAIN = (int, float, complex, str, slice, torch.dtype)
+_SAMPLE = 2**20
+_DATA = vars(torch._C.TensorBase)["data"].__get__
 
 
 def version(tensor: Tensor) -> int:
@@ -38,11 +42,30 @@ class Sighting(NamedTuple):
         return tensor if tensor is not None and version(tensor) != self.version else None
 
 
+def _checksum(tensor: Tensor) -> int:
+    """Of a constant's values, or of an even sample of a large one's."""
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if not plain or tensor.requires_grad or not tensor.numel() or not torch._C._has_storage(tensor):
+        return -2
+    sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE].cpu()
+    return zlib.crc32(
+        torch.empty(sample.shape, dtype=sample.dtype, device="cpu")
+        .copy_(sample)
+        .view(torch.uint8)
+        .numpy()
+        .data
+    )
+
+
 class Spy(TorchFunctionMode):
     """Lists the outside tensors and generators used, and digests how each result was computed."""
 
-    def __init__(self, inputs: Leaves) -> None:
+    def __init__(self, inputs: Leaves, contents: bool = False) -> None:
+        """With `contents`, digests also cover the values of outside tensors."""
         super().__init__()
+        self._contents = contents
+        self.effect: str | None = None  # what it changed, where no version would show it
+        self.aliases: list[Tensor] = []
         self.calls = 0
         self.sightings: list[Sighting] = []
         self.generators: dict[torch.Generator, Tensor] = {}  # with their states before use
@@ -50,13 +73,14 @@ class Spy(TorchFunctionMode):
 
     def digest(self, value: object) -> int:
         """Equal for values computed by the same calls, with the same constants, from the inputs."""
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not is_lazy(value):  # a lazy module is about to fill it
             known = self._digests.get(id(value))
             if known is not None and known[0]() is value:
                 return known[1]
             self.sightings.append(Sighting(weakref.ref(value), version(value)))
-            self._digests[id(value)] = (weakref.ref(value), -2)
-            return -2
+            digest = _checksum(value) if self._contents else -2
+            self._digests[id(value)] = (weakref.ref(value), digest)
+            return digest
         if isinstance(value, tuple | list):
             return hash(tuple(map(self.digest, value)))
         if isinstance(value, torch.Generator) and value not in self.generators:
@@ -76,6 +100,11 @@ class Spy(TorchFunctionMode):
         if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
             # It updates its running statistics without counting a new version.
             self.sightings.append(Sighting(weakref.ref(args[1]), -1))
+        if name == "backward":
+            self.effect = "the .grad of tensors, by calling backward,"
+        if func == _DATA and any(seen.tensor() is args[0] for seen in self.sightings):
+            self.aliases.append(result)  # it has a version of its own, which must outlive the step
+            self.sightings.append(Sighting(weakref.ref(result), version(result)))
         made = args[0] if name == "__setitem__" else result
         for i, tensor in enumerate(made if isinstance(made, tuple | list) else (made,)):
             if isinstance(tensor, Tensor):

@@ -34,8 +34,11 @@ class _CompileError(Exception):
     pass
 
 
-def load(source: Path, defines: Mapping[str, int], *options: str) -> Library:
-    """Return `source` built with `defines` and `options`, or raise BackendUnavailableError."""
+def load(source: Path | str, defines: Mapping[str, int], *options: str) -> Library:
+    """Return `source`, a file or its text, built with `defines` and `options`.
+
+    Raises BackendUnavailableError if it cannot be.
+    """
     flags = tuple(f"-D{name}={int(value)}" for name, value in defines.items())
     outcome = _load(source, flags + options, os.environ.get("CC", ""))
     if isinstance(outcome, str):
@@ -44,20 +47,23 @@ def load(source: Path, defines: Mapping[str, int], *options: str) -> Library:
 
 
 @functools.cache
-def _load(source: Path, defines: tuple[str, ...], cc: str) -> Library | str:
+def _load(source: Path | str, defines: tuple[str, ...], cc: str) -> Library | str:
     """The library, or why there is none: a failure is remembered too, as it is slow to repeat."""
     compiler = _find_compiler(cc)
     if compiler is None:
         return f"no C compiler was found{f' (CC is {cc!r})' if cc else ''}; {_CURE}"
-    sources = [file.read_bytes() for file in (source, *sorted(_HEADERS.glob("*.h")))]
+    text = source if isinstance(source, str) else source.read_text("utf-8")
+    sources = [text, *(file.read_bytes() for file in sorted(_HEADERS.glob("*.h")))]
     identity = (sources, compiler, os.stat(compiler[0]).st_mtime_ns, _cpu())
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     for openmp, tuning in itertools.product((["-fopenmp"], []), ([native], [])):
         flags = [*_FLAGS, *openmp, *tuning, *defines]
         key = cache.digest(repr((identity, flags)).encode())
-        command = [*compiler, *flags, f"-I{_HEADERS}", str(source), "-lm"]
+        command = [*compiler, *flags, f"-I{_HEADERS}"]
         try:
-            return Library(cache.load(key, functools.partial(_compile, command)), bool(openmp))
+            return Library(
+                cache.load(key, functools.partial(_compile, command, text)), bool(openmp)
+            )
         except (_CompileError, OSError) as error:
             failure = error
     return f"{compiler[0]} could not build the C kernels ({failure}); {_CURE}"
@@ -74,11 +80,12 @@ def _find_compiler(cc: str) -> list[str] | None:
     return None
 
 
-def _compile(command: list[str]) -> bytes:
+def _compile(command: list[str], text: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="revstep-") as folder:
-        output = Path(folder, "kernels.so")
+        source, output = Path(folder, "kernels.c"), Path(folder, "kernels.so")
+        source.write_text(text, "utf-8")
         done = subprocess.run(
-            [*command, "-o", str(output)],
+            [*command, str(source), "-lm", "-o", str(output)],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -73,7 +73,13 @@ class Plan:
         )
 
 
-def make(tape: Tape, specs: Specs, steps: int) -> Plan:
+def make(tape: Tape, specs: Specs, steps: int, read: list[bool] | None = None) -> Plan:
+    """Leaves that are not `read` in reverse are stored only if steps must be recomputed."""
+    if read is not None and not all(read):
+        pairs = zip(specs, read, strict=True)
+        fewer = make(tape, tuple(s if kept else s._replace(shape=(0,)) for s, kept in pairs), steps)
+        if fewer.places == steps:
+            return fewer
     stored = narrow.encoded(specs, tape.dtype)
     to_file = options.directory(tape) is not None
     offloaded = to_file or (tape.offload is not None and any(s.device != _HOST for s in specs))

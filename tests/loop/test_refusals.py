@@ -77,7 +77,7 @@ def test_python_state_that_changes_one_step_or_only_an_output(tape):
                 lambda u, c=count, e=extra: u + e if next(c) == 2 else u + 0, u, tape=tape
             )
     _, ys = scan(lambda u, _: (u.sin(), u * torch.from_numpy(np.random.rand(3))), u, None, steps=4)
-    with pytest.raises(RuntimeError, match="gave another y"):
+    with pytest.raises(RuntimeError, match="run again"):
         ys.sum().backward()
 
 
@@ -93,6 +93,34 @@ def test_changes_between_the_passes(change):
         (a if change == "in place" else mask).detach().fill_(10)
     with pytest.raises(RuntimeError, match="inplace" if "place" in change else "run again"):
         total.backward()
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_rebound_constant_that_changes_no_value(steps):
+    w, x = torch.zeros(4, requires_grad=True), torch.ones(4)
+    total = loop(lambda u: u + w * x, torch.ones(4), steps=steps).sum()
+    x = x * 5
+    with pytest.raises(RuntimeError, match="other constants"):
+        total.backward()
+
+
+def test_effects_that_leave_no_version():
+    average, w = torch.zeros(3), leaf(3)
+    for step, args in (
+        (lambda u: (average.data.add_(1), u.sin())[1], ()),
+        (lambda u: ((w * u.detach()).sum().backward(), u.sin())[1], ()),
+        (lambda u, d: d.update(last=u.detach()) or u * d["w"], ({"w": w},)),
+    ):
+        with pytest.raises(RuntimeError, match=r"^step changes"):
+            loop(step, leaf(3), *args, steps=3)
+
+
+def test_a_step_that_differentiates_through_earlier_steps():
+    def step(u, p):
+        return u - torch.autograd.grad((u * p).tanh().sum(), p, create_graph=True)[0]
+
+    with pytest.raises(RuntimeError, match="through earlier steps"):
+        loop(step, torch.ones(3).double(), leaf(3), steps=3)
 
 
 def test_an_input_overwritten_before_backward():

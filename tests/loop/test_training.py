@@ -95,6 +95,29 @@ def test_from_several_threads(tape):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("tape", [None, revstep.Tape(dtype=torch.float16)], ids=str)
+def test_each_pass_on_a_new_thread_whose_nodes_reuse_numbers(tape):
+    def on_new_thread(work):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(work).result()
+
+    def forward():
+        k = plain_loop(lambda k: k * 1.01, p, steps=20)
+        return loop(lambda u: u + 0.01 * (k - u), torch.ones(8).double(), steps=50, tape=tape)
+
+    p = leaf(8)
+    on_new_thread(on_new_thread(forward).sum().backward)
+    assert p.grad.tolist() == pytest.approx([1.01**20 * (1 - 0.99**50)] * 8)
+
+
+def test_sparse_parameters():
+    net, matrix = torch.nn.Linear(2, 2), torch.eye(4).to_sparse().requires_grad_()
+    step = lambda u: net(torch.sparse.mm(matrix, u)).tanh()  # noqa: E731
+    totals = [solve(step, torch.ones(4, 2), steps=5).sum() for solve in (loop, plain_loop)]
+    ours, theirs = (torch.autograd.grad(total, (matrix, net.weight)) for total in totals)
+    torch.testing.assert_close([g.to_dense() for g in ours], [g.to_dense() for g in theirs])
+
+
 def peak(steps, tape=None):
     u, a = leaf(101, 7), leaf(7)
     with Allocations(u, a) as seen:

@@ -1,0 +1,34 @@
+"""What a compiled pass is to the stepper, on any back end."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
+
+from torch import Tensor
+
+
+class Binding(NamedTuple):
+    """At a run's step t, an array is slice `first + (t & mask) * delta` of a contiguous stack."""
+
+    stack: Tensor
+    first: int = 0
+    delta: int = 0
+    mask: int = -1
+
+    def in_reals(self) -> tuple[int, int, int]:
+        size = self.stack.numel() // self.stack.shape[0]
+        return self.first * size, self.delta * size, self.mask
+
+
+# Finds an array by kind and number.
+Bindings: TypeAlias = Callable[[str, int], Binding]
+
+
+class Pass(Protocol):
+    source: str
+    launches: int  # per step
+    scratch_size: int  # in reals
+
+    def load(self) -> None:
+        """Build it, or raise BackendUnavailableError."""
+
+    def run(self, bindings: Bindings, scalars: Tensor, scratch: Tensor, steps: int) -> None: ...

@@ -1,0 +1,68 @@
+"""Elementary functions for generated Triton, at full precision and with PyTorch's NaNs.
+
+Triton's own are approximate in float32, so these come from the device's library. The interpreter
+lacks that library, and there PyTorch stands in for it.
+"""
+
+import types
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import tensor
+from triton.language.extra import libdevice
+
+_FUNCTIONS = (
+    "sqrt exp exp2 expm1 log log2 log10 log1p erf sin cos tan asin acos atan "
+    "sinh cosh tanh asinh acosh atanh pow atan2 hypot"
+)
+
+
+def _interpreted(name: str) -> Callable[..., tensor]:
+    from triton.runtime.interpreter import TensorHandle
+
+    def function(*args: tensor) -> tensor:
+        data = getattr(torch, name)(*(torch.tensor(arg.handle.data) for arg in args)).numpy()
+        return tl.tensor(TensorHandle(data, args[0].handle.dtype), args[0].type)
+
+    return function
+
+
+_interpreting = triton.knobs.runtime.interpret
+# The module itself, when compiling, since Triton swaps it for each target's own.
+library = (
+    types.SimpleNamespace(**{name: _interpreted(name) for name in _FUNCTIONS.split()})
+    if _interpreting
+    else libdevice
+)
+
+
+@triton.jit
+def divide(a: tensor, b: tensor) -> tensor:
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
+
+
+@triton.jit
+def relu(a: tensor) -> tensor:
+    return tl.where(a < 0, 0, a)
+
+
+@triton.jit
+def maximum(a: tensor, b: tensor) -> tensor:
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def minimum(a: tensor, b: tensor) -> tensor:
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def clamp(a: tensor, low: tensor, high: tensor) -> tensor:
+    return minimum(maximum(a, low), high)
+
+
+@triton.jit
+def sigmoid(a: tensor) -> tensor:
+    return divide(tl.zeros_like(a) + 1, 1 + library.exp(-a))

@@ -1,0 +1,98 @@
+/* Comparisons and elementary functions on simd.h's vectors, with PyTorch's treatment of NaN. */
+#include <math.h>
+#include "simd.h"
+
+#if defined(__AVX512F__)
+
+typedef __mmask16 mask;
+#define COMPARISON(name, op, code) \
+    INLINE mask is_##name(vec a, vec b) { return X86_COMPARE(a, b, code); }
+INLINE vec choose(mask m, vec a, vec b) { return X86(_mm512_mask_blend)(m, b, a); }
+
+/* n lanes from p, and the rest from `period` reals before. */
+INLINE vec load_wrapped(const real *p, int n, int64_t period) {
+    return X86(_mm512_mask_loadu)(load_part(p, n), ~((1u << n) - 1), p - period);
+}
+
+#else
+
+typedef bits mask;
+#define COMPARISON(name, op, code) \
+    INLINE mask is_##name(vec a, vec b) { return (mask)(a op b); }
+INLINE vec choose(mask m, vec a, vec b) { return blend(m, a, b); }
+
+static __attribute__((noinline)) vec load_wrapped(const real *p, int n, int64_t period) {
+    if (n == LANES) return load(p);
+    vec x;
+    for (int i = 0; i < LANES; i++) x[i] = p[i < n ? i : i - period];
+    return x;
+}
+
+#endif
+
+COMPARISON(gt, >, _CMP_GT_OQ)
+COMPARISON(ge, >=, _CMP_GE_OQ)
+COMPARISON(lt, <, _CMP_LT_OQ)
+COMPARISON(le, <=, _CMP_LE_OQ)
+COMPARISON(eq, ==, _CMP_EQ_OQ)
+COMPARISON(ne, !=, _CMP_NEQ_UQ)
+
+#define PASTE_(a, b, c, d, e) a##b##c##d##e
+#define PASTE(a, b, c, d, e) PASTE_(a, b, c, d, e)
+#if REAL_BYTES == 8
+#define SUFFIX
+#else
+#define SUFFIX f
+#endif
+#define SCALAR(name) PASTE(name, SUFFIX, , , )
+
+#define EACH(name, ...)                                            \
+    vec r;                                                         \
+    for (int i = 0; i < LANES; i++) r[i] = SCALAR(name)(__VA_ARGS__); \
+    return r
+
+/* glibc has vector forms of them all, within 4 units in the last place. Elsewhere, lane by lane. */
+#if defined(__AVX2__) && defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 35)
+#if VECTOR_BYTES == 64 && REAL_BYTES == 8
+#define ABI _ZGVeN8
+#elif VECTOR_BYTES == 64
+#define ABI _ZGVeN16
+#elif REAL_BYTES == 8
+#define ABI _ZGVdN4
+#else
+#define ABI _ZGVdN8
+#endif
+#define UNARY(name)                                                   \
+    __attribute__((const)) vec PASTE(ABI, v_, name, SUFFIX, )(vec);   \
+    INLINE vec vec_##name(vec a) { return PASTE(ABI, v_, name, SUFFIX, )(a); }
+#define BINARY(name)                                                        \
+    __attribute__((const)) vec PASTE(ABI, vv_, name, SUFFIX, )(vec, vec);   \
+    INLINE vec vec_##name(vec a, vec b) { return PASTE(ABI, vv_, name, SUFFIX, )(a, b); }
+#else
+#define UNARY(name) \
+    static inline vec vec_##name(vec a) { EACH(name, a[i]); }
+#define BINARY(name) \
+    static inline vec vec_##name(vec a, vec b) { EACH(name, a[i], b[i]); }
+#endif
+
+UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(erf)
+UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
+UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
+BINARY(pow) BINARY(atan2) BINARY(hypot)
+
+INLINE vec vec_sqrt(vec a) {
+#if defined(__AVX512F__)
+    return X86(_mm512_sqrt)(a);
+#elif defined(__AVX__)
+    return X86(_mm256_sqrt)(a);
+#else
+    EACH(sqrt, a[i]);
+#endif
+}
+
+INLINE vec vec_abs(vec a) { return (vec)((bits)a & ~(bits)splat(-0.0)); }
+INLINE vec vec_relu(vec a) { return choose(is_lt(a, splat(0)), splat(0), a); }
+INLINE vec vec_maximum(vec a, vec b) { return choose(is_gt(a, b) | is_ne(a, a), a, b); }
+INLINE vec vec_minimum(vec a, vec b) { return choose(is_lt(a, b) | is_ne(a, a), a, b); }
+INLINE vec vec_clamp(vec a, vec low, vec high) { return vec_minimum(vec_maximum(a, low), high); }
+INLINE vec vec_sigmoid(vec a) { return 1 / (1 + vec_exp(-a)); }

@@ -1,0 +1,67 @@
+"""The compressible model, fused, against independent values and eager autograd."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import compressible
+import revstep
+from tests.compiler.conftest import fused  # noqa: F401
+from tests.compiler.support import assert_fused_matches
+from tests.loop.support import DEVICES
+
+# Size, cold: J and its derivatives by height, width and wind.
+TABLE = {
+    (16, True): (4203.99121374797, 4203.99120221657, 490.203836219922, -1.41268484480599),
+    (32, True): (4196.64369671767, 4196.64368668608, 488.411473608602, -0.022969117156128),
+    (64, True): (4191.06811619094, 4191.06811600612, 488.621309484144, -0.000101704500102315),
+    (16, False): (4201.96655666371, 4201.96654505359, 490.137694939663, -1.4233991011583),
+    (32, False): (4195.62628425512, 4195.62627419964, 488.377461701966, -0.0253800790012922),
+    (64, False): (4190.55798662587, 4190.55798644085, 488.604277627269, -0.000704091662411602),
+}
+
+
+@DEVICES
+@pytest.mark.parametrize("cold", [True, False])
+def test_the_known_values_and_convergence(cold, device):
+    z = 20**2 + 2 * compressible.KAPPA
+    value = math.pi * 2**2 * 20**4 / z
+    exact = np.array([value, value, value * (4 / 20 - 2 * 20 / z), 0])
+    errors = []
+    for n in (16, 32, 64):
+        figures = compressible.value_and_gradient(n, cold, device)
+        assert figures == pytest.approx(TABLE[n, cold], rel=2e-12, abs=1e-11)
+        errors.append(np.abs(figures - exact))
+    assert (np.diff(errors, axis=0) < 0).all()
+
+
+def perturbed(device, shape=(7, 11)):
+    means = (0, 0, 0, 1, 300, 0.02, 1)
+    spreads = (9, 9, 1, 0.05, 5, 0.005, 0.5)
+    fields = (
+        m + s * torch.randn(shape, dtype=torch.float64) for m, s in zip(means, spreads, strict=True)
+    )
+    return compressible.Air(*(field.to(device).requires_grad_() for field in fields))
+
+
+def test_every_field_perturbed(fused):  # noqa: F811
+    air, steps = perturbed(fused.device), 1 if fused.interpreted else 4
+    run = lambda solve: solve(compressible.step, air, 3.0, 0.002, steps=steps)  # noqa: E731
+    assert_fused_matches(run, air, fused)
+
+
+def one_step():
+    compressible.value_and_gradient(
+        64, loop=functools.partial(revstep.loop, backend="triton"), steps=1
+    )
+
+
+@pytest.mark.compiles
+def test_few_launches_and_no_spills_on_sm_90():
+    from tests.harness.compiled import compile_launches
+
+    launches = sum(binary.launches for binary in compile_launches(one_step, targets=["sm_90"]))
+    assert launches <= 40  # forward and reverse together
