@@ -88,7 +88,7 @@ def main():
     axes.set(xlabel="memory for stored states, MiB", ylabel="value and gradient, s")
     axes.set_title(f"Advection–diffusion, {N} × {N}, {STEPS:,} steps, two CPU cores")
     axes.grid(which="major", alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2)
     figure.savefig(Path(__file__).parent.parent / "docs/budget.png", dpi=110)
 
 

@@ -103,6 +103,9 @@ def _terms(value: Node, g: Node, grid: tuple[int, ...]) -> Iterable[Node | None]
 def _plus(total: Node | None, term: Node) -> Node:
     if total is None:
         return term
+    for product, rest in ((term, total), (total, term)):
+        if product.op == "mul":
+            return apply("mul add", *product.args, rest)
     if term.op == "neg":
         return total - term.args[0]
     return term - total.args[0] if total.op == "neg" else total + term

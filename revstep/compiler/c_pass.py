@@ -10,17 +10,26 @@ from torch import Tensor
 from revstep.compiler import stages
 from revstep.compiler.binding import Bindings
 from revstep.compiler.graph import BOOLEAN, Array
-from revstep.compiler.lowering import Body, lower, strides
+from revstep.compiler.lowering import ACCUMULATED, Body, lower, strides
 from revstep.compiler.operations import OPERATIONS
 from revstep.kernels import build, native
 
 # Operations on cells that make a further thread worth its barriers.
 _WORK_PER_THREAD = 2**15
 
+# A parameter that is uniform along rows sums its gradient in this many reals per row, the widest
+# vector's lanes, and not in a whole field. It needs rows enough that no two threads share one.
+_ROW_SUMS, _FEWEST_ROWS = 16, 64
+
 _SPELLINGS = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 
 class CPass:
+    @staticmethod
+    def accumulator(param: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, ...]:
+        by_row = param[-1] == 1 and grid[-1] > _ROW_SUMS and math.prod(grid[:-1]) >= _FEWEST_ROWS
+        return (*grid[:-1], _ROW_SUMS) if by_row else grid
+
     def __init__(self, loops: list[stages.Loop], grid: tuple[int, ...], dtype: torch.dtype) -> None:
         loops = stages.depth_first(loops)
         fields, count = stages.assign_scratch([[loop] for loop in loops])
@@ -40,7 +49,10 @@ class CPass:
 
     def run(self, bindings: Bindings, scalars: Tensor, scratch: Tensor, steps: int) -> None:
         library, bound = self._library(), [bindings(*name) for name in self._external]
-        threads = native.thread_count(library, self.work // self.launches // _WORK_PER_THREAD)
+        useful, rows = self.work // self.launches // _WORK_PER_THREAD, math.prod(self._grid[:-1])
+        threads = native.thread_count(
+            library, min(useful, rows // 4) if rows >= _FEWEST_ROWS else useful
+        )
         words = [threads, steps, scalars.data_ptr(), scratch.data_ptr()]
         for binding in bound:
             words += [binding.stack.data_ptr(), *binding.in_reals()]
@@ -117,8 +129,17 @@ class CPass:
             cells.append(
                 f"const {'mask' if value.op in BOOLEAN else 'vec'} {names[value]} = {text};"
             )
+        before, after = [], []
         for target, value in body.stores:
-            cells.append(f"put(EDGE, {row(target, (0,) * len(self._grid))}, y, {names[value]});")
+            where = row(target, (0,) * len(self._grid))
+            if target.kind != ACCUMULATED:
+                cells.append(f"put(EDGE, {where}, y, {names[value]});")
+            elif target.shape == self._grid:
+                cells.append(f"put(EDGE, {where}, y, get(EDGE, {where}, y, 0) + {names[value]});")
+            else:
+                before.append(f"vec {where}_sum = load({where});")
+                cells.append(f"{where}_sum += cells_only(EDGE, y, {names[value]});")
+                after.append(f"store({where}, {where}_sum);")
         across = [value.detail[1][-1] for value in body.values if value.op == "load"] + [0]
         parameters = [f"real *{a}" for a in arrays.values()] + [
             f"real {s}" for s in scalars.values()
@@ -127,8 +148,10 @@ class CPass:
             f"LOOP void NAME({', '.join(['Part part', *parameters])}) {{",
             "    for (int64_t row = part.first_row; row < part.end_row; row++) {",
             *(f"        real *const {name} = {text};" for text, name in rows.items()),
+            *(f"        {line}" for line in before),
             f"        EACH_VECTOR({min(across)}, {max(across)},",
             *(f"            {line}" for line in cells),
-            "        )\n    }\n}\n",
+            *(f"        {line}" for line in (")", *after)),
+            "    }\n}\n",
         ]
         return "\n".join(lines), list(scalars)

@@ -43,10 +43,8 @@ def lower(loop: Loop, fields: dict[Node, int], grid: tuple[int, ...]) -> Body:
         return [done[root] for root in roots]
 
     pairs = [(Array("scratch", fields[value], grid), value) for value in loop.stores] + loop.results
-    stores = [
-        (target, load(target, origin) + value if target.kind == ACCUMULATED else value)
-        for (target, _), value in zip(pairs, at([value for _, value in pairs], origin), strict=True)
-    ]
+    values = at([value for _, value in pairs], origin)
+    stores = [(target, value) for (target, _), value in zip(pairs, values, strict=True)]
     return Body(topological(value for _, value in stores), stores)
 
 

@@ -70,6 +70,8 @@ OPERATIONS: dict[str, Operation] = {
     "div": Operation(
         "{} / {}", "m.divide({}, {})", lambda g, r, a, b: (_over(g, b), -(_over(g, b) * r)), 8
     ),
+    # Adjoints alone use it. Forward arithmetic rounds as PyTorch's does, so ties fall the same way.
+    "mul add": Operation("mul_add({}, {}, {})", "tl.fma({}, {}, {})"),
     "neg": Operation("-{}", "{} * -1", lambda g, r, a: [-g]),
     "square": Operation("{0} * {0}", "{0} * {0}", lambda g, r, a: [g * (a + a)]),
     "inverse square": Operation(

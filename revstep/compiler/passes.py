@@ -28,9 +28,15 @@ class Compiled:
         self.results |= {("y", i): value for i, value in enumerate(step.y)}
         self._order = topological(self.results.values())
         self.nodes = len(self._order)
-        xs = {value.detail for value in self._order if value.op == "array"}
-        self.x_shapes = {array.number: array.shape for array in xs if array.kind == "x"}
-        if len(self.x_shapes) < sum(array.kind == "x" for array in xs):
+        self._emitter: type[CPass | TritonPass] = CPass if backend == "c" else TritonPass
+        arrays = {value.detail for value in self._order if value.op == "array"}
+        self.accumulators = {
+            array[:2]: self._emitter.accumulator(array.shape, trace.grid)
+            for array in arrays
+            if array.kind == "param"
+        }
+        self.x_shapes = {array.number: array.shape for array in arrays if array.kind == "x"}
+        if len(self.x_shapes) < sum(array.kind == "x" for array in arrays):
             raise NotFusedError("it broadcasts one leaf of xs along different axes")
         self.forward = functools.cache(self._forward)
         self.reverse = functools.cache(self._reverse)
@@ -86,7 +92,10 @@ class Compiled:
         totals = {name: constant(0) for name in sorted(seeded) if name[0] == "state"} | totals
         if not totals:
             return None
-        results = [(Array(f"{k}_bar", n, self.trace.grid), v) for (k, n), v in totals.items()]
+        results = [
+            (Array(f"{kind}_bar", n, self.accumulators.get((kind, n), self.trace.grid)), value)
+            for (kind, n), value in totals.items()
+        ]
         # The forward stages are cut first and kept whole. Cutting the adjoint without them would
         # recompute each stage for every offset at which a later one reads it.
         forward = self._loops(any(kind == "y" for kind, _ in seeded))
@@ -98,8 +107,7 @@ class Compiled:
         return Reverse(self._emit(forward + backward), frozenset(totals))
 
     def _emit(self, loops: list[stages.Loop]) -> Pass:
-        emitter = CPass if self.backend == "c" else TritonPass
-        return emitter(loops, self.trace.grid, self.trace.dtype)
+        return self._emitter(loops, self.trace.grid, self.trace.dtype)
 
 
 @functools.lru_cache(64)

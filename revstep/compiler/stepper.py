@@ -129,7 +129,7 @@ class CompiledStepper:
                 arrays["x_bar", i] = Binding(self._fields(count), count - 1, -1)
             else:
                 if (kind, i) not in self._totals:
-                    self._totals[kind, i] = self._like.new_zeros(self._grid)
+                    self._totals[kind, i] = self._like.new_zeros(self._code.accumulators[kind, i])
                 arrays["param_bar", i] = Binding(self._totals[kind, i][None])
         self._run(reverse.code, arrays, count)
         for i in range(self._program.inputs):

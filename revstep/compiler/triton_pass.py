@@ -11,7 +11,7 @@ from torch import Tensor
 from revstep.compiler import stages
 from revstep.compiler.binding import Bindings
 from revstep.compiler.graph import Array
-from revstep.compiler.lowering import Body, lower, strides
+from revstep.compiler.lowering import ACCUMULATED, Body, lower, strides
 from revstep.compiler.operations import OPERATIONS
 from revstep.kernels import cache
 
@@ -19,7 +19,7 @@ _HEADER = """import triton.language as tl
 
 from revstep.kernels import triton_math as m
 from revstep.kernels.launch import jit_for_any_size
-from revstep.kernels.tiles import get
+from revstep.kernels.tiles import accumulate, get
 from revstep.kernels.triton_math import library
 """
 
@@ -28,6 +28,10 @@ _CELLS, _WARPS = 128, 4
 
 
 class TritonPass:
+    @staticmethod
+    def accumulator(param: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, ...]:
+        return grid
+
     def __init__(self, loops: list[stages.Loop], grid: tuple[int, ...], dtype: torch.dtype) -> None:
         levels = [list(group) for _, group in itertools.groupby(loops, lambda loop: loop.level)]
         fields, count = stages.assign_scratch(levels)
@@ -105,7 +109,10 @@ class TritonPass:
             lines.append(f"{names[value]} = {text}")
         for target, value in body.stores:
             base, offsets = self._address(target, (0,) * len(self._grid))
-            lines.append(f"tl.store({base} + {offsets}, {names[value]}, mask=inside)")
+            if target.kind == ACCUMULATED:
+                lines.append(f"accumulate({base}, {offsets}, inside, {names[value]})")
+            else:
+                lines.append(f"tl.store({base} + {offsets}, {names[value]}, mask=inside)")
         return lines
 
     def _address(self, array: Array, offset: tuple[int, ...]) -> tuple[str, str]:

@@ -45,6 +45,11 @@ INLINE void put(int edge, real *row, int64_t y, vec x) {
         store_part(row + y, x, NY - y < LANES ? NY - y : LANES);
 }
 
+/* Zero in the lanes that overhang the row. */
+INLINE vec cells_only(int edge, int64_t y, vec x) {
+    return edge && NY - y < LANES ? blend(lanes_below(NY - y), x, splat(0)) : x;
+}
+
 /* Runs the cells' code over a row that it reads from `left` to `right` of each cell. */
 #define EACH_VECTOR(left, right, ...)                                              \
     for (int64_t y = part.first_column; y < part.end_column; y += LANES)           \

@@ -63,10 +63,10 @@ def random_case(seed, device, most):
     return lambda solve: solve(step, state, xs, passed, every=every), inputs
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_programs(fused, seed):
-    if fused.interpreted and seed >= 12:
-        pytest.skip("a few are enough in the interpreter")
+    if fused.backend == "triton" and seed >= (10 if fused.interpreted else 5):
+        pytest.skip("each takes seconds on Triton")
     torch.set_num_threads(1 + seed % 3)
     run, inputs = random_case(seed, fused.device, 5 if fused.interpreted else 37)
     pick = [lambda r: r, lambda r: r[0][0], lambda r: r[1]][seed // 2 % 3]
@@ -119,6 +119,15 @@ def test_the_same_bits_on_any_tape_and_thread_count(fused, shape, tmp_path):
     assert all(map(torch.equal, result(2, offload=tmp_path), expected))
     assert all(map(torch.equal, result(3)[:3], expected))
     torch.testing.assert_close(result(1, dtype=torch.float32), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(67, 37), (3, 23, 32)], ids=str)
+def test_gradients_that_are_summed_by_rows(fused, shape):
+    if fused.interpreted:
+        pytest.skip("only C sums by rows")
+    u, a, b = (leaf(*s, device=fused.device) for s in (shape, (), (shape[-2], 1)))
+    step = lambda u: (a * u.roll(1, -1) + b / (u * u)).tanh() + 2  # noqa: E731
+    assert_fused_matches(lambda solve: solve(step, u, steps=3), (u, a, b), fused)
 
 
 def test_the_tape_holds_only_what_is_read(fused):

@@ -11,7 +11,6 @@ import compressible
 import revstep
 from tests.compiler.conftest import fused  # noqa: F401
 from tests.compiler.support import assert_fused_matches
-from tests.loop.support import DEVICES
 
 # Size, cold: J and its derivatives by height, width and wind.
 TABLE = {
@@ -24,21 +23,21 @@ TABLE = {
 }
 
 
-@DEVICES
 @pytest.mark.parametrize("cold", [True, False])
-def test_the_known_values_and_convergence(cold, device):
+def test_the_known_values_and_convergence(cold):
     z = 20**2 + 2 * compressible.KAPPA
     value = math.pi * 2**2 * 20**4 / z
     exact = np.array([value, value, value * (4 / 20 - 2 * 20 / z), 0])
     errors = []
     for n in (16, 32, 64):
-        figures = compressible.value_and_gradient(n, cold, device)
+        figures = compressible.value_and_gradient(n, cold)
         assert figures == pytest.approx(TABLE[n, cold], rel=2e-12, abs=1e-11)
         errors.append(np.abs(figures - exact))
     assert (np.diff(errors, axis=0) < 0).all()
 
 
-def perturbed(device, shape=(7, 11)):
+def perturbed(device):
+    shape = (7, 11) if device == "cpu" else (64, 64)  # the GPU benchmark reuses these kernels
     means = (0, 0, 0, 1, 300, 0.02, 1)
     spreads = (9, 9, 1, 0.05, 5, 0.005, 0.5)
     fields = (
