@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/python -m revstep
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --durations=10
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

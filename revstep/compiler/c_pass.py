@@ -112,7 +112,11 @@ class CPass:
                 terms += [f"(row / {below} % {n} + {by % n}) % {n} * {stride}"] if stride else []
             return rows.setdefault(" + ".join(terms), f"r{len(rows)}")
 
-        cells = []
+        origin = (0,) * len(self._grid)
+        offsets = [origin, *(value.detail[1] for value in body.values if value.op == "load")]
+        planar = not any(any(offset[:-2]) for offset in offsets)
+        taped = (array for array in arrays if planar and array.kind in ("state", "next"))
+        cells = [f"ask_ahead({row(array, origin)} + y);" for array in taped]
         for value in body.values:
             if value.op == "load":
                 array, offset = value.detail
@@ -131,7 +135,7 @@ class CPass:
             )
         before, after = [], []
         for target, value in body.stores:
-            where = row(target, (0,) * len(self._grid))
+            where = row(target, origin)
             if target.kind != ACCUMULATED:
                 cells.append(f"put(EDGE, {where}, y, {names[value]});")
             elif target.shape == self._grid:
@@ -140,7 +144,7 @@ class CPass:
                 before.append(f"vec {where}_sum = load({where});")
                 cells.append(f"{where}_sum += cells_only(EDGE, y, {names[value]});")
                 after.append(f"store({where}, {where}_sum);")
-        across = [value.detail[1][-1] for value in body.values if value.op == "load"] + [0]
+        across = [offset[-1] for offset in offsets]
         parameters = [f"real *{a}" for a in arrays.values()] + [
             f"real {s}" for s in scalars.values()
         ]

@@ -45,6 +45,12 @@ INLINE void put(int edge, real *row, int64_t y, vec x) {
         store_part(row + y, x, NY - y < LANES ? NY - y : LANES);
 }
 
+/* States are slices of the tape, and so come from memory. This takes a sixth off a light 2-D step,
+ * but adds a tenth to a 3-D one, whose next plane is already on its way. */
+INLINE void ask_ahead(const real *p) {
+    __builtin_prefetch(p + (NY < 1024 ? NY : 0) + 4096 / REAL_BYTES);
+}
+
 /* Zero in the lanes that overhang the row. */
 INLINE vec cells_only(int edge, int64_t y, vec x) {
     return edge && NY - y < LANES ? blend(lanes_below(NY - y), x, splat(0)) : x;
