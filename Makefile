@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/python -m revstep
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q --durations=10
+	$(BIN)/python -m pytest -q
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -80,17 +80,9 @@ def explain(
         kernels = f"{calls} PyTorch calls per step; in reverse, those again and their derivatives"
         return Explanation("torch", unfused, kernels, *_tape(call, tape, specs, None), "")
 
-    code = fused.code
-    active = code.active(fused.wanted or frozenset(code.results))
-    forward, reverse = code.forward(True), code.reverse(active, active.intersection(code.results))
-    passes = {"forward": forward, **({"reverse": reverse.code} if reverse else {})}
-    mark = "//" if code.backend == "c" else "#"
-    kernels = ", ".join(f"{p.launches} {name}" for name, p in passes.items()) + " per step"
-    source = "\n".join(f"{mark} The {name} step\n{p.source}" for name, p in passes.items())
-    read = code.taped_leaves(active)
-    return Explanation(
-        code.backend, None, kernels, *_tape(call, tape, call.state.specs, read), source
-    )
+    kernels, source, read = fused.describe()
+    tape_lines = _tape(call, tape, call.state.specs, read)
+    return Explanation(fused.backend, fused.unfused, kernels, *tape_lines, source)
 
 
 def _tape(

@@ -140,4 +140,4 @@ def _gather(
         weights = _arguments.operand("weights", weights, "x", x)
         if signed and pattern.values is not None:
             weights = weights * pattern.values
-    return _gather_function.gather(x, weights, pattern, backend)
+    return _gather_function.csr(x, weights, pattern, backend)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from revstep import _backends
 from revstep._backends import Backend
@@ -29,7 +30,12 @@ class _Operator(NamedTuple):
         return self._replace(transposed=not self.transposed)
 
 
-def gather(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -> Tensor:
+def csr(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -> Tensor:
+    if has_torch_function_unary(x):  # a loop that is tracing its step sees this as one call
+        if weights is None and pattern.values is not None:
+            weights = pattern.values.to(x.dtype)
+        whole: Tensor = handle_torch_function(csr, (x,), x, weights, pattern, backend)
+        return whole
     load = functools.partial(load_kernels, pattern, x.dtype, weights is not None)
     operator = _Operator(pattern, _backends.select(backend, x.device, load), transposed=False)
     y: Tensor = _Gather.apply(x, weights, operator)

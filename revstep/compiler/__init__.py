@@ -10,19 +10,18 @@ from collections import deque
 import torch
 from torch.autograd import forward_ad
 
-from revstep import _arguments, _function
+from revstep import _arguments
 from revstep._backends import Backend, BackendUnavailableError
 from revstep._call import Call
-from revstep._progress import Tick
 from revstep._stepper import Leaves
-from revstep.compiler import passes
-from revstep.compiler.adjoint import UnbuildableError
+from revstep.compiler.fused import Fused
+from revstep.compiler.instructions import NotFusedError, Trace
 from revstep.compiler.python_state import Snapshot
-from revstep.compiler.stepper import CompiledProgram
-from revstep.compiler.trace import NotFusedError, Recorder, Trace, describe
+from revstep.compiler.trace import Recorder
 from revstep.general.ambient import Randomness
 from revstep.general.spy import under, version
-from revstep.tape.options import Tape
+
+__all__ = ["Attempt", "Fused"]
 
 # Calls that have been seen to repeat themselves. Another just like one needs no second call.
 _repeatable: deque[object] = deque(maxlen=16)
@@ -38,7 +37,7 @@ class Attempt:
         self._call, self._state, self._xs, self._args = call, state, xs, args
         self._strong_zero, self._marked = strong_zero, False
 
-    def load(self, backend: Backend) -> "Fused | None":
+    def load(self, backend: Backend) -> Fused | None:
         if backend == "torch":
             return None
         randomness = Randomness(leaf.device for leaf in self._state + self._xs + self._args)
@@ -46,31 +45,18 @@ class Attempt:
         try:
             self._check_inputs()
             recorder, trace = self._trace(randomness, before)
-            try:
-                code = passes.compiled(trace, backend, self._strong_zero)
-            except UnbuildableError as error:
-                line = recorder.lines[error.args[0]]
-                raise NotFusedError(describe(line, " in this form")) from None
-            code.forward(self._call.every == 1 and len(trace.results) > trace.leaves).load()
+            fused = Fused(self._call, self._state, self._xs, recorder, trace, backend)
         except (NotFusedError, BackendUnavailableError) as error:
             if not self._marked:
                 self.taken.clear()
                 randomness.set(before)
             raise BackendUnavailableError(str(error)) from None
         self.taken.clear()
-        return Fused(self._call, code, self._state, self._xs, recorder)
+        return fused
 
     def _check_inputs(self) -> None:
-        kinds = {(leaf.shape, leaf.dtype, leaf.device) for leaf in self._state}
-        like = self._state[0] if self._state else None
-        if like is None or len(kinds) > 1 or like.dtype not in _arguments.FLOATS:
-            raise NotFusedError(
-                "the state's leaves are not all float32, or all float64, and of one shape"
-            )
-        if not like.ndim or not like.numel():
-            raise NotFusedError("the state has no grid")
-        if any((x.dtype, x.device) != (like.dtype, like.device) for x in self._xs):
-            raise NotFusedError("xs does not have the state's dtype and device")
+        if not any(leaf.dtype in _arguments.FLOATS and leaf.numel() for leaf in self._state):
+            raise NotFusedError("the state has no float32 or float64 values")
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             raise NotFusedError("it is called inside a transform or forward mode")
 
@@ -116,8 +102,10 @@ class Attempt:
     ) -> tuple[Recorder, Trace, Snapshot, bool]:
         """Take step t. Also returns the Python state after it, and whether that changed."""
         # Each leaf is its own tensor, even if the caller passed one twice or also captured it.
-        own, x = tuple(leaf.view_as(leaf) for leaf in state), tuple(leaf[t] for leaf in self._xs)
-        versions, recorder = list(map(version, own + x)), Recorder(own, x, self._strong_zero)
+        own = tuple(leaf.contiguous().view_as(leaf) for leaf in state)
+        x = tuple(leaf[t].contiguous() for leaf in self._xs)
+        like = max((s for s in own if s.dtype in _arguments.FLOATS), key=lambda leaf: leaf.numel())
+        versions, recorder = list(map(version, own + x)), Recorder(own, x, like, self._strong_zero)
         with under(recorder):
             after, y = self._call(t, own, x, arguments, keep=True)
         if len(self.taken) < self._call.steps:
@@ -133,34 +121,3 @@ class Attempt:
 def _at(call: Call) -> str:
     code = getattr(call.step, "__code__", None)
     return f" (the step at {code.co_filename}:{code.co_firstlineno})" if code else ""
-
-
-class Fused:
-    def __init__(
-        self, call: Call, code: passes.Compiled, state: Leaves, xs: Leaves, recorder: Recorder
-    ) -> None:
-        like = state[0]
-        self.code, self._call, self._state = code, call, state
-        self._params = (*xs, *(param.to(like) for param in recorder.params))
-        self._scalars = torch.tensor([*recorder.scalars, 0], dtype=like.dtype, device=like.device)
-        self._inputs = len(xs)
-        kinds = {"state": state, "x": xs, "param": self._params[len(xs) :]}
-        self.wanted = frozenset(
-            (kind, i)
-            for kind, leaves in kinds.items()
-            for i, leaf in enumerate(leaves)
-            if _function.wants_gradient(leaf)
-        )
-
-    def program(self, ys: Leaves = ()) -> CompiledProgram:
-        call, active = self._call, self.code.active(self.wanted)
-        return CompiledProgram(self.code, self._scalars, self._inputs, call.every, active, ys)
-
-    def run(self, tape: Tape, progress: bool, tick: Tick) -> tuple[Leaves, Leaves]:
-        steps, inputs = self._call.steps, (self._state, self._params)
-        program = self.program(self._call.empty_outputs())
-        if self.wanted:
-            outputs = _function.run(program, *inputs, range(steps), tape, progress, tick)
-        else:
-            outputs = _function.run_untaped(program, *inputs, steps, tick)
-        return outputs[: len(self._state)], outputs[len(self._state) :]

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
+from revstep.compiler.lowering import Memory
+
 
 class Binding(NamedTuple):
     """At a run's step t, an array is slice `first + (t & mask) * delta` of a contiguous stack."""
@@ -26,7 +28,8 @@ Bindings: TypeAlias = Callable[[str, int], Binding]
 class Pass(Protocol):
     source: str
     launches: int  # per step
-    scratch_size: int  # in reals
+    work: int  # operations on cells, per step
+    memory: Memory
 
     def load(self) -> None:
         """Build it, or raise BackendUnavailableError."""

@@ -1,28 +1,32 @@
 """The compiler's one immutable graph. Equal nodes are the same object.
 
-Every node is a field over the whole grid. Leaves are `array` (a named field), `scalar` (a run-time
-number) and `constant`. `shift` reads its argument at an offset, periodically. The rest are the
-pointwise operations of operations.py.
+A node is a field of some shape, or is uniform and has none. Leaves are `array` (a field in memory),
+`scalar` (a run-time number), `constant` and `within` (where a view is not void). linear.py has the
+operations that move cells about. The rest are those of operations.py, on arguments of one shape.
 """
 
 import threading
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-Offset: TypeAlias = tuple[int, ...]
+from revstep.compiler.views import Shape
+
 Operand: TypeAlias = "Node | float"
 
+# An array's kind and number.
+Name: TypeAlias = tuple[str, int]
+
 COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
-BOOLEAN = frozenset((*COMPARISONS, "and", "or", "xor", "not"))
+BOOLEAN = frozenset((*COMPARISONS, "and", "or", "xor", "not", "within"))
 
 
 class Array(NamedTuple):
-    """A field in memory. `shape` has 1 along the axes that it is broadcast over."""
+    """A contiguous field in memory."""
 
     kind: str
     number: int
-    shape: tuple[int, ...]
+    shape: Shape = ()
 
     @property
     def name(self) -> str:
@@ -30,10 +34,11 @@ class Array(NamedTuple):
 
 
 class Node:
-    __slots__ = ("__weakref__", "args", "detail", "op")
+    __slots__ = ("__weakref__", "args", "detail", "op", "shape")
     op: str
     args: tuple["Node", ...]
     detail: Any
+    shape: Shape | None
 
     def __add__(self, other: Operand) -> "Node":
         return apply("add", self, other)
@@ -79,18 +84,31 @@ _nodes: weakref.WeakValueDictionary[object, Node] = weakref.WeakValueDictionary(
 _lock = threading.RLock()
 
 
-def node(op: str, args: tuple[Node, ...] = (), detail: object = None) -> Node:
+def node(
+    op: str, args: tuple[Node, ...] = (), detail: object = None, shape: Shape | None = None
+) -> Node:
+    """Without a `shape`, it has its arguments'."""
+    if shape is None:
+        shape = next((arg.shape for arg in args if arg.shape is not None), None)
     with _lock:
-        found = _nodes.get((op, args, detail))
+        found = _nodes.get((op, args, detail, shape))
         if found is None:
-            found = _nodes[op, args, detail] = Node()
-            found.op, found.args, found.detail = op, args, detail
+            found = _nodes[op, args, detail, shape] = Node()
+            found.op, found.args, found.detail, found.shape = op, args, detail, shape
         return found
+
+
+def array(kind: str, number: int, shape: Shape) -> Node:
+    return node("array", detail=Array(kind, number, shape), shape=shape)
 
 
 def constant(value: float) -> Node:
     """Its detail is text, which tells −0 from 0 and equals itself when NaN."""
     return node("constant", detail=repr(float(value)))
+
+
+ZERO = constant(0)
+TRUE, FALSE = node("eq", (ZERO, ZERO)), node("ne", (ZERO, ZERO))
 
 
 def real(value: Operand) -> Node:
@@ -104,26 +122,41 @@ def boolean(value: Node) -> Node:
 
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
-    return node("where", (boolean(condition), real(a), real(b)))
+    return pointwise("where", (boolean(condition), real(a), real(b)))
 
 
 def apply(op: str, *args: Any) -> Node:
     logical = op in BOOLEAN and op not in COMPARISONS
-    return node(op, tuple(map(boolean if logical else real, args)))
+    return pointwise(op, tuple(map(boolean if logical else real, args)))
 
 
-def added(a: Offset, b: Offset, grid: tuple[int, ...]) -> Offset:
-    """a + b, wrapped to the nearest image."""
-    return tuple((i + j + n // 2) % n - n // 2 for i, j, n in zip(a, b, grid, strict=True))
+def pointwise(op: str, args: tuple[Node, ...]) -> Node:
+    """Drops what picking one field out of a stack leaves behind."""
+    if op in ("where", "overlay") and args[0] in (TRUE, FALSE):
+        return args[1 if args[0] is TRUE else 2]
+    if op in ("add", "sub") and args[1] is ZERO:
+        return args[0]
+    if (op == "add" and args[0] is ZERO) or (op == "overlay" and args[2] is ZERO):
+        return args[1]
+    return node(op, args)
 
 
-def shift(value: Node, offset: Offset, grid: tuple[int, ...]) -> Node:
-    """The field whose cell i is `value`'s cell i + offset."""
-    if value.op in BOOLEAN:  # only reals are ever stored
-        return boolean(shift(real(value), offset, grid))
-    inner = value.detail if value.op == "shift" else (0,) * len(grid)
-    value, offset = value.args[0] if value.op == "shift" else value, added(inner, offset, grid)
-    return node("shift", (value,), offset) if any(offset) else value
+def rewrite(roots: Iterable[Node], rule: Callable[[Node, tuple[Node, ...]], Node]) -> list[Node]:
+    """Rebuild a graph from its leaves up. `rule` takes an old node and its new arguments."""
+    roots, done = list(roots), dict[Node, Node]()
+    for value in topological(roots):
+        done[value] = rule(value, tuple(done[arg] for arg in value.args))
+    return [done[root] for root in roots]
+
+
+class Where:
+    """The nodes that pass a test, as a container."""
+
+    def __init__(self, test: Callable[[Node], bool]) -> None:
+        self._test = test
+
+    def __contains__(self, value: Any) -> bool:
+        return self._test(value)
 
 
 def topological(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:

@@ -1,60 +1,175 @@
-"""Turns a loop into straight-line code for one cell, which both emitters spell."""
+"""Gives stored values their memory, and turns each loop into straight-line code for one cell."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
-from revstep.compiler.graph import Array, Node, Offset, added, node, topological
-from revstep.compiler.stages import Loop
+from revstep.compiler import graph, linear, tables, views
+from revstep.compiler.graph import ZERO, Array, Node, node, topological
+from revstep.compiler.stages import Loop, Place
+from revstep.compiler.views import Shape, View
 
 # Arrays of this kind are added to. Others are overwritten.
-ACCUMULATED = "param_bar"
+ACCUMULATED = "total"
+
+# Arrays whose kind starts so hold 32-bit integers. The rest of it is a role of tables.py.
+TABLE = "table_"
+
+
+class Indirect(NamedTuple):
+    """The detail of a lowered `take`, `spread` or `sum`, and the target of a `collect`."""
+
+    arrays: dict[str, Array]  # by their part in it
+    lead: int  # the loop's axes that the tables do not span
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.arrays.items()))
 
 
 class Body(NamedTuple):
-    """`values` has no shifts: its leaves are `load` nodes, each of an array at an offset."""
+    """The leaves of `values` are `load`, `within`, `fold`, `take`, `spread`, `sum` and numbers."""
 
+    shape: Shape
     values: list[Node]
-    stores: list[tuple[Array, Node]]
+    stores: list[tuple[Place | Indirect, Node]]
+
+    def reads(self) -> list[Place | Indirect]:
+        details = (v.detail[0] if v.op == "fold" else v.detail for v in self.values)
+        return [detail for detail in details if isinstance(detail, Place | Indirect)]
 
     def arrays(self) -> list[Array]:
-        loaded = (value.detail[0] for value in self.values if value.op == "load")
-        return list(dict.fromkeys([*loaded, *(target for target, _ in self.stores)]))
+        accesses = self.reads() + [target for target, _ in self.stores]
+        return list(dict.fromkeys(array for access in accesses for array in arrays_of(access)))
 
 
-def lower(loop: Loop, fields: dict[Node, int], grid: tuple[int, ...]) -> Body:
-    origin, scratch = (0,) * len(grid), set(loop.reads)
+def arrays_of(access: Place | Indirect) -> list[Array]:
+    return [access.array] if isinstance(access, Place) else list(access.arrays.values())
 
-    def load(array: Array, offset: Offset) -> Node:
-        along = tuple(0 if n == 1 else i for i, n in zip(offset, array.shape, strict=True))
-        return node("load", detail=(array, along))
 
-    def at(roots: list[Node], offset: Offset) -> list[Node]:
-        """Recursion goes only as deep as shifts nest within cheap values."""
-        done: dict[Node, Node] = {}
-        for value in topological(roots, _Stops(scratch)):
-            if value in scratch:
-                done[value] = load(Array("scratch", fields[value], grid), offset)
-            elif value.op == "array":
-                done[value] = load(value.detail, offset)
-            elif value.op == "shift":
-                done[value] = at([value.args[0]], added(offset, value.detail, grid))[0]
+def cells_from(shape: Shape, lead: int) -> int:
+    return math.prod(shape[lead:])
+
+
+class Memory:
+    """A field of scratch is reused once its last reader's batch of loops is over."""
+
+    def __init__(self, batches: list[list[Loop]], pitch: Callable[[int], int]) -> None:
+        self.homes: dict[Node, Array] = {}
+        self.offsets: dict[Array, int] = {}
+        self.size = 0
+        self.zeroed: list[Array] = []  # they must start as zeros, and keep their values
+        last = {v: i for i, batch in enumerate(batches) for loop in batch for v in loop.reads}
+        free: dict[Shape, list[Array]] = defaultdict(list)
+        released: dict[int, list[Array]] = defaultdict(list)
+        for i, batch in enumerate(batches):
+            for loop in batch:
+                whole = (pair for pair in loop.results if pair[0].view.is_identity())
+                results = {v: p.array for p, v in whole if p.array.kind != ACCUMULATED}
+                for value in loop.stores:
+                    if value.op == "collect":
+                        self.homes[value] = self._new(_kept_rows(value), pitch)
+                        self.zeroed.append(self.homes[value])
+                    elif value in results:
+                        self.homes[value] = results[value]
+                    else:
+                        pool = free[loop.shape]
+                        self.homes[value] = pool.pop() if pool else self._new(loop.shape, pitch)
+                        released[last.get(value, i)].append(self.homes[value])
+            for array in released[i]:
+                free[array.shape].append(array)
+
+    def _new(self, shape: Shape, pitch: Callable[[int], int]) -> Array:
+        array = Array("scratch", len(self.offsets), shape)
+        self.offsets[array], self.size = self.size, self.size + pitch(math.prod(shape))
+        return array
+
+
+def _kept_rows(collect: Node) -> Shape:
+    (_, _, lead), target = collect.detail
+    rows = tables.slots(cells_from(collect.shape or (), lead), target[lead:])
+    return (*target[:lead], rows, target[-1])
+
+
+def lower(loop: Loop, memory: Memory) -> Body:
+    here, in_memory = views.identity(loop.shape), set(loop.reads)
+    stops = graph.Where(lambda v: v in in_memory or v.op == "remap" or v.op in linear.INDIRECT)
+    done: dict[View, dict[Node, Node]] = defaultdict(dict)
+
+    def home(value: Node) -> Array:
+        return memory.homes[value] if value in in_memory else value.detail
+
+    def at(root: Node, view: View) -> Node:
+        """Recursion goes only as deep as views nest within values that are not stored."""
+        known = done[view]
+        for value in topological([root], graph.Where(lambda v: v in known or v in stops)):
+            if value in known:
+                continue
+            if value in in_memory or value.op == "array":
+                known[value] = node("load", detail=Place(home(value), view))
+            elif value.op == "within":
+                known[value] = linear.within(views.compose(view, value.detail))
+            elif value.op == "remap":
+                inner = views.compose(view, value.detail)
+                known[value] = ZERO if inner is None else _masked(at(value.args[0], inner), inner)
+            elif value.op in linear.INDIRECT:
+                known[value] = _indirect(value, [home(arg) for arg in value.args])
             else:
-                done[value] = node(value.op, tuple(done[arg] for arg in value.args), value.detail)
-        return [done[root] for root in roots]
+                known[value] = node(value.op, tuple(known[arg] for arg in value.args), value.detail)
+        return known[root]
 
-    pairs = [(Array("scratch", fields[value], grid), value) for value in loop.stores] + loop.results
-    values = at([value for _, value in pairs], origin)
-    stores = [(target, value) for (target, _), value in zip(pairs, values, strict=True)]
-    return Body(topological(value for _, value in stores), stores)
+    stores: list[tuple[Place | Indirect, Node]] = []
+    for value in loop.stores:
+        if (array := memory.homes[value]).kind == "scratch":
+            target: Place | Indirect = Place(array, here)
+            if value.op == "collect":
+                _, number, lead = value.detail[0]
+                target = Indirect({"field": array, "places": Array(f"{TABLE}places", number)}, lead)
+            stores.append((target, at(value, here)))
+    stores += [(place, at(value, here)) for place, value in loop.results]
+    return Body(loop.shape, topological(value for _, value in stores), stores)
 
 
-def strides(shape: tuple[int, ...]) -> list[int]:
-    return [0 if n == 1 else math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape)]
+def _indirect(value: Node, args: list[Array]) -> Node:
+    if value.op == "fold":
+        return node("fold", detail=(Place(args[0], value.detail[0]), *value.detail[1:]))
+    role, number, lead = value.detail[0] if value.op == "collect" else value.detail
+    roles = {
+        "take": {"index": role},
+        "spread": {"slots": "slots"},
+        "collect": {"starts": role, "ends": "ends", "indices": "members"},
+        "gather": {
+            "starts": f"{role}_offsets",
+            "ends": f"{role}_ends",
+            "indices": f"{role}_indices",
+            **({"order": "columns_order"} if role == "columns" and args[1:] else {}),
+        },
+    }[value.op]
+    arrays = dict(zip(("field", "weights"), args, strict=False))
+    arrays |= {part: Array(TABLE + name, number) for part, name in roles.items()}
+    return node(
+        value.op if value.op in ("take", "spread") else "sum", detail=Indirect(arrays, lead)
+    )
 
 
-class _Stops:
-    def __init__(self, scratch: set[Node]) -> None:
-        self._scratch = scratch
-
-    def __contains__(self, value: object) -> bool:
-        return value in self._scratch or (isinstance(value, Node) and value.op == "shift")
+def _masked(value: Node, view: View) -> Node:
+    """`value`, made zero where `view` is void, if its void loads do not see to that."""
+    if not view.has_voids():
+        return value
+    zero: set[Node] = {ZERO}
+    for v in topological([value]):
+        finite = [a in zero or (a.op == "constant" and "n" not in a.detail) for a in v.args[:2]]
+        if (
+            v.op == "load"
+            or (v.op in ("add", "sub", "neg", "square", "filled") and zero.issuperset(v.args))
+            or (v.op in ("where", "overlay") and zero.issuperset(v.args[1:]))
+            or (v.op == "where" and v.args[0].op == "within" and v.args[2] in zero)
+            or (
+                v.op in ("mul", "mul add")
+                and all(finite)
+                and not zero.isdisjoint(v.args[:2])
+                and zero.issuperset(v.args[2:])
+            )
+        ):
+            zero.add(v)
+    return value if value in zero else graph.where(linear.within(view), value, 0)

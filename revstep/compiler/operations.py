@@ -70,8 +70,10 @@ OPERATIONS: dict[str, Operation] = {
     "div": Operation(
         "{} / {}", "m.divide({}, {})", lambda g, r, a, b: (_over(g, b), -(_over(g, b) * r)), 8
     ),
-    # Adjoints alone use it. Forward arithmetic rounds as PyTorch's does, so ties fall the same way.
-    "mul add": Operation("mul_add({}, {}, {})", "tl.fma({}, {}, {})"),
+    # Only derivatives use it. Values round as PyTorch's do, so that ties fall the same way.
+    "mul add": Operation(
+        "mul_add({}, {}, {})", "tl.fma({}, {}, {})", lambda g, r, a, b, c: (g * b, g * a, g)
+    ),
     "neg": Operation("-{}", "{} * -1", lambda g, r, a: [-g]),
     "square": Operation("{0} * {0}", "{0} * {0}", lambda g, r, a: [g * (a + a)]),
     "inverse square": Operation(
@@ -86,6 +88,14 @@ OPERATIONS: dict[str, Operation] = {
         "tl.where({}, {}, {})",
         lambda g, r, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
     ),
+    # A `where` whose second argument is void wherever it is not chosen.
+    "overlay": Operation(
+        "choose({}, {}, {})",
+        "tl.where({}, {}, {})",
+        lambda g, r, c, a, b: (None, g, where(c, 0, g)),
+    ),
+    # Its argument, as a field that can be stored.
+    "filled": Operation("{}", "{}", lambda g, r, a: [g], 0),
     **{
         name: Operation(f"is_{name}({{}}, {{}})", f"{{}} {symbol} {{}}")
         for name, symbol in zip(COMPARISONS, (">", ">=", "<", "<=", "==", "!="), strict=True)

@@ -1,115 +1,132 @@
-"""A traced step's forward and reverse passes, each generated when it is first needed."""
+"""A step's forward and reverse passes, each generated when it is first needed."""
 
 import functools
 from typing import NamedTuple, TypeAlias
 
-from revstep._backends import Backend
-from revstep.compiler import adjoint, stages
-from revstep.compiler.binding import Pass
-from revstep.compiler.c_pass import CPass
-from revstep.compiler.graph import Array, Node, constant, topological
-from revstep.compiler.trace import NotFusedError, Trace
-from revstep.compiler.triton_pass import TritonPass
+import torch
 
-# Arrays, by kind and number.
-Names: TypeAlias = frozenset[tuple[str, int]]
+from revstep._backends import Backend
+from revstep.compiler import adjoint, graph, linear, stages, views
+from revstep.compiler.binding import Pass
+from revstep.compiler.building import Step
+from revstep.compiler.c_pass import CPass
+from revstep.compiler.graph import ZERO, Array, Name, Node, topological
+from revstep.compiler.lowering import ACCUMULATED
+from revstep.compiler.stages import Place
+from revstep.compiler.triton_pass import TritonPass
+from revstep.compiler.views import Shape, View
+
+Names: TypeAlias = frozenset[Name]
 
 
 class Reverse(NamedTuple):
     code: Pass
-    gives: Names  # the state, x and parameters that get a cotangent
+    gives: Names  # the state and x that get a cotangent, and the totals that are added to
+
+
+class Total(NamedTuple):
+    """Where the gradient of one view of a parameter is summed over the steps."""
+
+    number: int
+    param: int
+    view: View
+    shape: Shape
 
 
 class Compiled:
-    def __init__(self, trace: Trace, backend: Backend, strong_zero: bool) -> None:
-        self.trace, self.backend, self._strong_zero = trace, backend, strong_zero
-        step = adjoint.build(trace)
-        self.results = {("state", i): value for i, value in enumerate(step.state)}
-        self.results |= {("y", i): value for i, value in enumerate(step.y)}
-        self._order = topological(self.results.values())
-        self.nodes = len(self._order)
-        self._emitter: type[CPass | TritonPass] = CPass if backend == "c" else TritonPass
-        arrays = {value.detail for value in self._order if value.op == "array"}
-        self.accumulators = {
-            array[:2]: self._emitter.accumulator(array.shape, trace.grid)
-            for array in arrays
-            if array.kind == "param"
+    def __init__(self, step: Step, dtype: torch.dtype, backend: Backend, strong_zero: bool) -> None:
+        self.step, self.dtype, self.backend, self.strong_zero = step, dtype, backend, strong_zero
+        self.results = step.results
+        self._parts = {
+            name: list(linear.fields(value, step.shapes[name]))
+            for name, value in step.results.items()
         }
-        self.x_shapes = {array.number: array.shape for array in arrays if array.kind == "x"}
-        if len(self.x_shapes) < sum(array.kind == "x" for array in arrays):
-            raise NotFusedError("it broadcasts one leaf of xs along different axes")
+        self._order = topological(v for parts in self._parts.values() for _, v in parts)
+        self._emitter: type[CPass | TritonPass] = CPass if backend == "c" else TritonPass
+        self.inputs = {v.detail[:2]: v for v in self._order if v.op == "array"}
+        self.totals: dict[Node, Total] = {}
+        for value in self._order:
+            viewed = value.args[0] if value.op == "remap" else value
+            if viewed.op == "array" and viewed.detail.kind == "param":
+                view = views.identity(viewed.detail.shape) if viewed is value else value.detail
+                shape = self._emitter.accumulator(view)
+                self.totals[value] = Total(len(self.totals), viewed.detail.number, view, shape)
         self.forward = functools.cache(self._forward)
         self.reverse = functools.cache(self._reverse)
         self.active = functools.cache(self._active)
-        self.taped_leaves = functools.cache(self._taped_leaves)
+        self.read_in_reverse = functools.cache(self._read_in_reverse)
         self._adjoint = functools.cache(self._differentiate)
 
     def _active(self, wanted: Names) -> Names:
         """`wanted`, with every leaf of the state and of y that some step makes depend on them."""
         while True:
             found = adjoint.dependents(self._order, wanted)
-            more = wanted.union(name for name, value in self.results.items() if value in found)
+            parts = self._parts.items()
+            more = wanted.union(name for name, ps in parts if any(v in found for _, v in ps))
             if more == wanted:
                 return wanted
             wanted = more
 
-    def _taped_leaves(self, active: Names) -> list[bool]:
-        """The leaves that the reverse step reads, whichever results the loss uses."""
-        _, totals = self._adjoint(active, active.intersection(self.results))
-        read = {v.detail[:2] for v in topological(totals.values()) if v.op == "array"}
-        return [("state", i) in read for i in range(self.trace.leaves)]
+    def _read_in_reverse(self, active: Names) -> Names:
+        """The arrays that the reverse step reads, whichever results the loss uses."""
+        _, bars = self._adjoint(active, active.intersection(self.results))
+        return frozenset(v.detail[:2] for v in topological(bars.values()) if v.op == "array")
 
     def _loops(self, with_y: bool) -> list[stages.Loop]:
-        return stages.cut(
-            [
-                (Array("next" if kind == "state" else kind, number, self.trace.grid), value)
-                for (kind, number), value in self.results.items()
-                if with_y or kind == "state"
-            ]
-        )
+        results = [
+            (Place(Array("next" if kind == "state" else kind, n, view.source), view), value)
+            for (kind, n), parts in self._parts.items()
+            for view, value in parts
+            if with_y or kind == "state"
+        ]
+        return stages.cut(_folded(results))
 
     def _forward(self, with_y: bool) -> Pass:
-        return self._emit(self._loops(with_y))
+        return self._emitter(self._loops(with_y), self.dtype)
 
-    def _differentiate(
-        self, active: Names, seeded: Names
-    ) -> tuple[Names, dict[tuple[str, int], Node]]:
+    def _differentiate(self, active: Names, seeded: Names) -> tuple[Names, dict[Node, Node]]:
         """Seeds are added until they cover every leaf of the state that a cotangent reaches."""
-        grid = self.trace.grid
         while True:
             seeds = [
-                (self.results[name], adjoint.array(f"{name[0]}_seed", name[1], grid, grid))
-                for name in sorted(seeded)
+                (value, linear.remap(graph.array(f"{kind}_seed", n, view.source), view))
+                for kind, n in sorted(seeded)
+                for view, value in self._parts[kind, n]
             ]
-            totals = adjoint.differentiate(seeds, active, grid, self._strong_zero)
-            more = seeded.union(name for name in totals if name[0] == "state")
+            bars = adjoint.differentiate(seeds, active, self.strong_zero)
+            reached = (array.detail[:2] for array in bars if array not in self.totals)
+            more = seeded.union(name for name in reached if name[0] == "state")
             if more == seeded:
-                return seeded, totals
+                return seeded, bars
             seeded = more
 
     def _reverse(self, active: Names, seeded: Names) -> Reverse | None:
-        seeded, totals = self._adjoint(active, seeded)
-        totals = {name: constant(0) for name in sorted(seeded) if name[0] == "state"} | totals
-        if not totals:
+        seeded, bars = self._adjoint(active, seeded)
+        carried = (name for name in sorted(seeded) if name[0] == "state")
+        bars = {graph.array(*name, self.step.shapes[name]): ZERO for name in carried} | bars
+        results, gives = [], set()
+        for source, bar in bars.items():
+            if (total := self.totals.get(source)) is not None:
+                array = Array(ACCUMULATED, total.number, total.shape)
+                results.append((Place(array, views.identity(total.view.shape)), bar))
+                gives.add(array[:2])
+            else:
+                kind, number, shape = source.detail
+                array = Array(f"{kind}_bar", number, shape)
+                results += [(Place(array, view), v) for view, v in linear.fields(bar, shape)]
+                gives.add((kind, number))
+        if not results:
             return None
-        results = [
-            (Array(f"{kind}_bar", n, self.accumulators.get((kind, n), self.trace.grid)), value)
-            for (kind, n), value in totals.items()
-        ]
         # The forward stages are cut first and kept whole. Cutting the adjoint without them would
         # recompute each stage for every offset at which a later one reads it.
         forward = self._loops(any(kind == "y" for kind, _ in seeded))
         ready = {value for loop in forward for value in loop.stores}
-        backward = stages.cut(results, ready)
+        backward = stages.cut(_folded(results), ready)
         forward = stages.needed(forward, (value for loop in backward for value in loop.reads))
         for loop in backward:
             loop.level += forward[-1].level + 1 if forward else 0
-        return Reverse(self._emit(forward + backward), frozenset(totals))
-
-    def _emit(self, loops: list[stages.Loop]) -> Pass:
-        return self._emitter(loops, self.trace.grid, self.trace.dtype)
+        return Reverse(self._emitter(forward + backward, self.dtype), frozenset(gives))
 
 
-@functools.lru_cache(64)
-def compiled(trace: Trace, backend: Backend, strong_zero: bool) -> Compiled:
-    return Compiled(trace, backend, strong_zero)
+def _folded(results: list[tuple[Place, Node]]) -> list[tuple[Place, Node]]:
+    values = graph.rewrite((value for _, value in results), linear.folded)
+    return [(place, value) for (place, _), value in zip(results, values, strict=True)]

@@ -1,18 +1,34 @@
 """Cuts a graph into loops over the grid.
 
-A value that is read at an offset is recomputed there if it is cheap, and otherwise stored in a
-scratch field. Stored values that can be ready at the same depth, and that share work, share a loop.
+A value that is read through a view is recomputed there if it is cheap or read in no other way, and
+otherwise stored in a scratch field. Stored values of one shape that can be ready at the same depth,
+and that share work, share a loop.
 """
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 from revstep.compiler.graph import BOOLEAN, Array, Node, topological
+from revstep.compiler.linear import INDIRECT
 from revstep.compiler.operations import OPERATIONS
+from revstep.compiler.views import Shape, View
 
 # What recomputing may cost, in additions. A small graph gets more, to make it one loop.
 _CHEAP, _CHEAP_IF_SMALL, _SMALL_NODES = 6, 28, 120
+
+
+class Place(NamedTuple):
+    """Where in an array a loop's cells lie."""
+
+    array: Array
+    view: View
+
+
+# A value, and where it goes if not to scratch.
+_Item: TypeAlias = tuple[Place | None, Node]
 
 
 @dataclass(eq=False)
@@ -20,58 +36,79 @@ class Loop:
     """Loops of one level do not depend on one another."""
 
     level: int
+    shape: Shape
     stores: list[Node] = field(default_factory=list)  # to scratch
-    results: list[tuple[Array, Node]] = field(default_factory=list)
+    results: list[tuple[Place, Node]] = field(default_factory=list)
     reads: list[Node] = field(default_factory=list)  # from scratch
 
 
-def cut(results: list[tuple[Array, Node]], ready: Container[Node] = ()) -> list[Loop]:
+def cut(results: list[tuple[Place, Node]], ready: Container[Node] = ()) -> list[Loop]:
     """Loops that compute `results`, given that the nodes in `ready` are in scratch."""
     order = topological((value for _, value in results), ready)
-    depth, stored, costly = _depths(order, ready)
+    small = sum(value.op in OPERATIONS for value in order) <= _SMALL_NODES
+    uses = Counter(arg for value in order if value not in ready for arg in value.args)
+    uses.update(value for _, value in results)
+    depth, stored, costly = _depths(order, ready, uses, _CHEAP_IF_SMALL if small else _CHEAP)
     levels = {value: depth[value] for value in stored}
     result_levels = [depth[value] for _, value in results]
     _store_what_levels_share(order, ready, costly, levels, zip(results, result_levels, strict=True))
 
-    items: dict[int, list[tuple[Array | None, Node]]] = defaultdict(list)
+    items: dict[tuple[int, Shape], list[_Item]] = defaultdict(list)
     for value in order:
         if value in levels:
-            items[levels[value]].append((None, value))
+            items[levels[value], value.shape or ()].append((None, value))
     for result, level in zip(results, result_levels, strict=True):
-        items[level].append(result)
+        items[level, result[0].view.shape].append(result)
     loops = []
-    for level in sorted(items):
+    for level, shape in sorted(items):
         earlier = {v for v in order if v in ready or levels.get(v, level) < level}
-        loops += _group(level, items[level], earlier, costly, single=len(order) <= _SMALL_NODES)
+        for members in _group(items[level, shape], earlier, costly, small):
+            behind = topological((value for _, value in members), earlier)
+            stores = [value for place, value in members if place is None]
+            written = [(place, value) for place, value in members if place is not None]
+            loops.append(Loop(level, shape, stores, written, [v for v in behind if v in earlier]))
     return loops
 
 
 def _depths(
-    order: list[Node], ready: Container[Node]
+    order: list[Node], ready: Container[Node], uses: Counter[Node], cheap: int
 ) -> tuple[dict[Node, int], set[Node], set[Node]]:
-    """Each node's earliest level; those that a shift makes us store; those costly to repeat."""
-    cheap = _CHEAP_IF_SMALL if len(order) <= _SMALL_NODES else _CHEAP
-    shifted = {value.args[0] for value in order if value.op == "shift" and value not in ready}
+    """Each node's earliest level; those that must be stored; those costly to repeat."""
+    readers = [value for value in order if value not in ready]
+    viewers = {value.args[0]: value for value in readers if value.op == "remap"}
+    needed = {arg for value in readers if value.op in INDIRECT for arg in value.args}
     depth: dict[Node, int] = {}
     cones: dict[Node, dict[object, int]] = {}  # the work behind a cheap node, with its costs
     stored: set[Node] = set()
     costly: set[Node] = set()
+    immobile: set[Node] = set()  # cannot be computed through a view
     for value in order:
-        args = () if value in ready else value.args
+        args = () if value in ready or value.shape is None else value.args
         depth[value] = max((depth[arg] + (arg in stored) for arg in args), default=0)
         inlined = [arg for arg in args if arg not in stored]
         cone = {work: n for arg in inlined for work, n in cones.get(arg, {}).items()}
-        if value.op == "shift":
+        if value.op == "remap":
             cone = {(work, value.detail): n for work, n in cone.items()}
-        elif args:
+        elif args and value.op in OPERATIONS:
             cone[value] = OPERATIONS[value.op].cost
-        if sum(cone.values()) > cheap or any(arg in costly for arg in inlined):
+        if (args and value.op in INDIRECT) or not immobile.isdisjoint(inlined):
+            immobile.add(value)
+        if sum(cone.values()) > cheap or value in immobile or not costly.isdisjoint(inlined):
             costly.add(value)
-            if value in shifted:
+            if value in viewers and (value in immobile or not _once(viewers[value], uses)):
                 stored.add(value)
         else:
             cones[value] = cone
+        if value in needed and args:
+            stored.add(value)
     return depth, stored, costly
+
+
+def _once(viewer: Node, uses: Counter[Node]) -> bool:
+    """Whether computing its argument in place repeats no work, as in writing a grid's interior."""
+    view: View = viewer.detail
+    resized = view.shape != view.source and math.prod(view.shape) <= 2 * math.prod(view.source)
+    return resized and uses[viewer.args[0]] == 1
 
 
 def _store_what_levels_share(
@@ -79,7 +116,7 @@ def _store_what_levels_share(
     ready: Container[Node],
     costly: set[Node],
     levels: dict[Node, int],
-    results: Iterable[tuple[tuple[Array, Node], int]],
+    results: Iterable[tuple[tuple[Place, Node], int]],
 ) -> None:
     wanted: dict[Node, set[int]] = defaultdict(set)
     for (_, value), level in results:
@@ -93,28 +130,16 @@ def _store_what_levels_share(
 
 
 def _group(
-    level: int,
-    items: list[tuple[Array | None, Node]],
-    earlier: set[Node],
-    costly: set[Node],
-    single: bool,
-) -> list[Loop]:
-    groups: list[tuple[set[Node], list[tuple[Array | None, Node]]]] = []
+    items: list[_Item], earlier: set[Node], costly: set[Node], single: bool
+) -> list[list[_Item]]:
+    groups: list[tuple[set[Node], list[_Item]]] = []
     for item in items:
-        work = {v for v in topological([item[1]], earlier) if v in costly} - earlier
+        work = {v for v in topological([item[1]], earlier) if v in costly} - earlier | {item[1]}
         joined = [group for group in groups if single or not work.isdisjoint(group[0])]
         groups = [group for group in groups if not any(group is other for other in joined)]
         members = [member for group in joined for member in group[1]]
         groups.append((work.union(*(group[0] for group in joined)), [*members, item]))
-    return [
-        Loop(
-            level,
-            [value for target, value in members if target is None],
-            [(target, value) for target, value in members if target is not None],
-            [v for v in topological((value for _, value in members), earlier) if v in earlier],
-        )
-        for _, members in groups
-    ]
+    return [members for _, members in groups]
 
 
 def needed(loops: list[Loop], wanted: Iterable[Node]) -> list[Loop]:
@@ -126,7 +151,7 @@ def needed(loops: list[Loop], wanted: Iterable[Node]) -> list[Loop]:
             earlier = everything.difference(loop.stores).intersection(loop.reads)
             reads = [value for value in topological(stores, earlier) if value in earlier]
             required.update(reads)
-            kept.append(Loop(loop.level, stores, [], reads))
+            kept.append(Loop(loop.level, loop.shape, stores, [], reads))
     return kept[::-1]
 
 
@@ -142,19 +167,3 @@ def depth_first(loops: list[Loop]) -> list[Loop]:
         else:
             order[stack.pop()] = None
     return list(order)
-
-
-def assign_scratch(batches: list[list[Loop]]) -> tuple[dict[Node, int], int]:
-    """A field for each stored value, reused once its last reader's batch is over, and the count."""
-    last = {v: i for i, batch in enumerate(batches) for loop in batch for v in loop.reads}
-    fields: dict[Node, int] = {}
-    free: list[int] = []
-    released: dict[int, list[int]] = defaultdict(list)
-    count = 0
-    for i, batch in enumerate(batches):
-        for value in (value for loop in batch for value in loop.stores):
-            fields[value] = free.pop() if free else count
-            count = max(count, fields[value] + 1)
-            released[last.get(value, i)].append(fields[value])
-        free += released[i]
-    return fields, count

@@ -1,4 +1,4 @@
-"""Which PyTorch calls are fused, and the nodes that each stands for.
+"""Which PyTorch calls are fused, and the nodes that the pointwise ones stand for.
 
 Builders take nodes under PyTorch's own argument names. A call that does not fit its builder's
 signature is not fused.
@@ -12,7 +12,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from revstep.compiler.graph import Node, apply, boolean, real, where
+from revstep import _gather_function
+from revstep.compiler import instructions, structures
+from revstep.compiler.graph import Node, apply, where
 from revstep.compiler.operations import OPERATIONS, sign
 
 Builder: TypeAlias = Callable[..., Node]
@@ -85,13 +87,7 @@ BUILDERS: dict[str, Builder] = {
     "isfinite": lambda input: apply("abs", input) < math.inf,
     "addcmul": lambda input, a, b, *, value=1.0: input + a * value * b,
     "addcdiv": lambda input, a, b, *, value=1.0: input + a * value / b,
-    "copy": lambda input: input,
-    "real": real,
-    "boolean": boolean,
 }
-
-# Calls that the recorder reads itself, since their arguments are not all fields.
-STRUCTURAL = ("roll", "convert", "zeros", "ones", "full", "view")
 
 _ALIASES = {
     "mul": "multiply",
@@ -115,14 +111,12 @@ _ALIASES = {
 }
 _ONLY = {
     "where method": "",
-    "copy": "",
-    "real": "",
-    "boolean": "",
+    **dict.fromkeys(("view", "assign", "take", "put", "csr"), ""),
+    "cat": "cat concat concatenate",
     "convert": "to type_as float double bool clone contiguous positive pos",
-    "zeros": "zeros_like new_zeros",
+    "zeros": "zeros_like new_zeros empty_like new_empty zero",
     "ones": "ones_like new_ones",
-    "full": "full_like new_full new_tensor",
-    "view": "view reshape unsqueeze getitem",
+    "full": "full_like new_full new_tensor fill",
 }
 
 _METHODS = "size dim numel __len__ is_floating_point is_complex"
@@ -137,12 +131,17 @@ METADATA = frozenset(
 def names() -> dict[object, str]:
     """By the function that a mode is handed."""
     table: dict[object, str] = {}
-    for name in (*BUILDERS, *STRUCTURAL):
+    for name in (*BUILDERS, *structures.BUILDERS):
         for stem in _ONLY.get(name, f"{name} {_ALIASES.get(name, '')}").split():
-            forms = [stem, f"__{stem}__"]
-            forms += [f"{stem}_", f"__i{stem}__"] if name in BUILDERS and name != "detach" else []
+            forms = [stem, f"__{stem}__", f"{stem}_", f"__i{stem}__"]
             forms += [f"__r{stem}__"] if stem in ("add", "mul", "and", "or", "xor") else []
             for owner in (torch, Tensor, torch._C.TensorBase, torch.nn.functional):
                 found = (vars(owner).get(form) for form in forms)
                 table |= {function: name for function in found if callable(function)}
-    return table | {Tensor.where: "where method"}
+    table |= {getattr(instructions, name): name for name in ("view", "assign", "take", "put")}
+    return table | {
+        Tensor.where: "where method",
+        instructions.full: "full",
+        instructions.converted: "convert",
+        _gather_function.csr: "csr",
+    }

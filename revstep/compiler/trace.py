@@ -1,74 +1,77 @@
-"""Records one real call of a step as a flat list of instructions, which is also its cache key.
+"""Records one real call of a step as a Trace.
 
 A call that involves neither the state nor x is the same at every step. It is not recorded: PyTorch
 runs it once, whatever it is, and its result becomes a parameter with its own autograd history.
 """
 
+import functools
 import numbers
 import sys
 import types
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from revstep._stepper import Leaves
-from revstep.compiler import torch_calls
+from revstep.compiler import indexing, instructions, torch_calls
+from revstep.compiler.instructions import Frozen, Instruction, Line, NotFusedError, Trace, describe
+from revstep.compiler.values import Values, tensors_in
 from revstep.general.spy import Sighting, Spy, version
+from revstep.kernels.csr.pattern import Pattern
+from revstep.tape.store import Spec
 
 _OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent) + "/")
+_CONSTANTS = (bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+_CONSTANTS += (torch.layout,)  # type: ignore[assignment]
 
-
-class NotFusedError(Exception):
-    """Says what cannot be fused, and where."""
-
-
-class Trace(NamedTuple):
-    """Instructions are (name, positional, keyword, detail); operands are earlier ones' numbers."""
-
-    instructions: tuple[tuple[Any, ...], ...]
-    results: tuple[int, ...]  # the next state, then y
-    leaves: int
-    grid: tuple[int, ...]
-    dtype: torch.dtype
+# Their results' shapes depend on values, or they reach into autograd or a tensor's memory.
+_UNTRACEABLE = frozenset(
+    "nonzero argwhere unique unique_consecutive masked_select bincount repeat_interleave one_hot "
+    "grad backward requires_grad_ detach_ set_ resize_ resize_as_ as_strided __deepcopy__".split()
+)
+_VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "unbind"})
 
 
 class Recorder(Spy):
-    """After the first call that it cannot fuse it only spies, and the step runs to its end."""
+    """After the first call that it cannot record it only spies, and the step runs to its end."""
 
-    def __init__(self, state: Leaves, x: Leaves, strong_zero: bool) -> None:
+    def __init__(self, state: Leaves, x: Leaves, like: Tensor, strong_zero: bool) -> None:
         super().__init__(state + x)
         self.failure: str | None = None
         self.params: list[Tensor] = []
         self.scalars: list[float] = []
-        self.hoisted: list[int] = []  # digests of how the parameters were computed
-        self.lines: dict[int, tuple[str, types.CodeType, int]] = {}
-        self._like, self._strong_zero = state[0], strong_zero
-        self._leaves, self._grid = len(state), tuple(state[0].shape)
-        self._gradients = torch.is_grad_enabled()
+        self.objects: list[object] = []
+        self.hoisted: list[int] = []  # digests of how the parameters and indices were computed
+        self.lines: list[Line | None] = []  # by instruction
+        self._like, self._leaves, self.strong_zero = like, len(state), strong_zero
+        self._autograd = _autograd_modes()
         self._unversioned = torch.is_inference_mode_enabled()
         self._names = torch_calls.names()
-        self._instructions: list[tuple[Any, ...]] = []
-        self._varying: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._instructions: list[Instruction] = []
+        self._values = Values(self._emit)
         self._fixed: dict[int, tuple[object, int]] = {}
-        self._shared = {id(leaf) for leaf in state + x}  # their memory has another name
         self._used: list[Sighting] = []
+        self._line: Line | None = None
         for kind, leaves in (("state", state), ("x", x)):
             for i, leaf in enumerate(leaves):
-                self._bind(leaf, self._emit(kind, detail=(i, tuple(leaf.shape))))
+                number = self._emit(Instruction(kind, (i,), spec=Spec.of(leaf)))
+                self._values.bind(leaf, number, own=False)
 
     def finish(self, results: Leaves) -> Trace:
         if self.failure is not None:
             raise NotFusedError(self.failure)
-        if any((leaf.shape, leaf.dtype) != (self._grid, self._like.dtype) for leaf in results):
-            raise NotFusedError("y does not have the state's shape and dtype")
-        numbers = tuple(self._operand(leaf, None) for leaf in results)
+        numbers = tuple(map(self.freeze, results))
         if self.effect or any(seen.changed() is not None for seen in self._used + self.sightings):
             raise NotFusedError("it changes a tensor in place that is not its own")
-        return Trace(tuple(self._instructions), numbers, self._leaves, self._grid, self._like.dtype)
+        like = self._like
+        return Trace(tuple(self._instructions), numbers, self._leaves, like.dtype, like.device)
+
+    def digest(self, value: object) -> int:
+        return 0 if isinstance(value, Tensor) and value in self._values else super().digest(value)
 
     def __torch_function__(
         self,
@@ -78,168 +81,186 @@ class Recorder(Spy):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func in torch_calls.METADATA:
+            return func(*args, **kwargs)
+        spied = functools.partial(super().__torch_function__, func, types, args, kwargs)
         if self.failure is not None:
-            return super().__torch_function__(func, types, args, kwargs)
-        name = self._names.get(func)
-        if name is None and func in torch_calls.METADATA:
-            return func(*args, **kwargs)
-        if self._unversioned and _in_place(getattr(func, "__name__", ""), kwargs):
-            self.failure = "it works in place under inference_mode, which hides what that changes"
-            return func(*args, **kwargs)
-        varies = self._varies(args) or bool(kwargs and self._varies(tuple(kwargs.values())))
-        if not varies and not (self._strong_zero and name != "view" and _differentiable(args)):
-            return super().__torch_function__(func, types, args, kwargs)
+            return spied()
+        name = getattr(func, "__name__", "a call")
+        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+        tensors = tensors_in((*args, *kwargs.values()))
+        tensors = tensors[1:] if name == "new_tensor" else tensors  # which takes only its dtype
+        in_place = _in_place(name, kwargs)
+        watched = self.strong_zero and name not in _VIEWS and any(t.requires_grad for t in tensors)
+        if not watched and not any(tensor in self._values for tensor in tensors):
+            if self._unversioned and in_place:
+                self.failure = "it works in place under inference_mode, which hides what changes"
+            return self._values.hoisted(name, tensors, spied())
+
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
             frame = frame.f_back
-        line = (getattr(func, "__name__", "a call"), frame.f_code, frame.f_lineno)
-        if line[0] == "__get__":
-            line = (func.__self__.__name__, *line[1:])  # type: ignore[attr-defined]
+        line = self._line = (name, frame.f_code, frame.f_lineno)
+        pointwise = self._names.get(func) in torch_calls.BUILDERS and name != "detach"
         try:
-            if name is None or "out" in kwargs:
-                raise NotFusedError
-            if self._gradients != torch.is_grad_enabled():
-                raise NotFusedError(" under no_grad or in a custom Function")
-            first = args[0] if args and isinstance(args[0], Tensor) else None
-            before = None if first is None else version(first)
-            result = func(*args, **kwargs)
+            self._admit(name, args, kwargs, in_place)
         except NotFusedError as error:
-            self.failure = describe(line, str(error))
-            return super().__torch_function__(func, types, args, kwargs)
+            self.failure = f"{describe(line, str(error))}, cannot be fused"
+            return spied()
+        before = [] if pointwise else [Sighting(weakref.ref(t), version(t)) for t in tensors]
+        result = func(*args, **kwargs) if pointwise else spied()
         try:
-            if first is not None and version(first) != before:
-                self._require_own(first, before)
-            number = self._record(name, args, kwargs, result, frame.f_code)
-            self.lines.setdefault(number, line)
-            self._bind(result, number)
+            if not in_place and any(seen.changed() is not None for seen in before):
+                raise NotFusedError(" in place")
+            if pointwise or not indexing.record(self, name, args, kwargs, result):
+                self._record(func, name, args, kwargs, result, pointwise, in_place)
         except NotFusedError as error:
-            self.failure = describe(line, str(error))
+            self.failure = f"{describe(line, str(error))}, cannot be fused"
         return result
 
-    def _require_own(self, changed: Tensor, before: int | None) -> None:
-        if id(changed) in self._shared or not self._varies((changed,)):
-            self.sightings.append(Sighting(weakref.ref(changed), before or 0))
+    def _admit(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
+    ) -> None:
+        lone_where = name == "where" and len(args) + len(kwargs) == 1
+        if name in _UNTRACEABLE or lone_where or "out" in kwargs or name.startswith("_foreach"):
+            raise NotFusedError
+        if self._autograd != _autograd_modes():
+            raise NotFusedError(" under no_grad or in a custom Function")
+        if in_place and not (args and self._values.claim(args[0], self._freeze_copy)):
+            self.effect = self.effect or ("a tensor" if self._unversioned else None)
             raise NotFusedError(" in place on an input, or on a tensor that outlives the step")
 
     def _record(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, code: Any
-    ) -> int:
-        like = self._like
-        if not isinstance(result, Tensor) or not args:
+        self,
+        func: Callable[..., Any],
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        pointwise: bool,
+        in_place: bool,
+    ) -> None:
+        result = args[0] if in_place else result
+        several = isinstance(result, tuple | list)
+        made = list(result) if several else [result]
+        if not all(isinstance(t, Tensor) and _plain(t) for t in made):
             raise NotFusedError
-        if result.dtype not in (like.dtype, torch.bool) or result.device != like.device:
-            raise NotFusedError(f" with a {result.dtype} result on {result.device}")
-        shape, boolean = tuple(result.shape), result.dtype == torch.bool
-        if shape != self._grid and not fits(shape, self._grid):
-            raise NotFusedError(f" with a result of shape {shape}")
-        if name in ("detach", "view"):
-            self._shared |= {id(args[0]), id(result)}
-        if name == "roll":
-            return self._roll(*args, **kwargs)
-        if name == "view":
-            return self._view(args, shape)
-        if name == "convert":
-            return self._emit("boolean" if boolean else "real", (self._operand(args[0], code),))
-        if name in ("zeros", "ones", "full"):
-            value = kwargs.get("fill_value", args[-1]) if name == "full" else float(name == "ones")
-            if not isinstance(value, numbers.Real) or result.requires_grad:
-                raise NotFusedError
-            return self._emit("boolean" if boolean else "real", (self._operand(value, code),))
-        if boolean and any(isinstance(a, Tensor) and _wider(a, like) for a in args):
-            raise NotFusedError(" on a wider dtype than the state's")
-        operands = [None if arg is None else self._operand(arg, code) for arg in args]
-        if name == "pow" and isinstance(args[-1], int):  # it decides which kernel is needed
-            operands[-1] = self._emit("constant", detail=repr(float(args[-1])))
-        named = tuple((k, self._operand(v, code)) for k, v in kwargs.items() if v is not None)
-        return self._emit(name, tuple(operands), named, boolean)
+        tensors = tensors_in((*args, *kwargs.values()))
+        if not (pointwise or in_place) and self._values.viewed(name, tensors, made):
+            return
+        # An integer power decides which kernel is needed.
+        integers = pointwise and "pow" not in name
+        frozen = tuple(self.freeze(arg, integers) for arg in args)
+        named = tuple((key, self.freeze(value, integers)) for key, value in kwargs.items())
+        spec = None if several else Spec.of(result)
+        number = self._emit(Instruction(func, frozen, named, spec, in_place))
+        if in_place:
+            self._values.write(result, number)
+            return
+        shared = [] if pointwise else self._values.sharing(tensors, made)
+        for i, tensor in enumerate(made):
+            item = Instruction(instructions.item, (number, (int, i)), spec=Spec.of(tensor))
+            self._values.bind(tensor, self._emit(item) if several else number, own=not shared)
 
-    def _roll(self, input: Tensor, shifts: Any, dims: Any = ()) -> int:
-        shifts, dims = ([v] if isinstance(v, numbers.Integral) else v for v in (shifts, dims))
-        if isinstance(shifts, Tensor) or not (dims or input.ndim == 1):
-            raise NotFusedError(" without dims, or by a tensor")
-        offset = [0] * len(self._grid)
-        for amount, axis in zip(shifts, dims or [0], strict=True):
-            if not isinstance(amount, numbers.Integral):
-                raise NotFusedError(" by a tensor")
-            offset[axis % input.ndim - input.ndim] -= int(amount)
-        return self._emit("roll", (self._operand(input, None),), detail=tuple(offset))
+    def varies(self, tensor: Tensor) -> bool:
+        return tensor in self._values
 
-    def _view(self, args: tuple[Any, ...], shape: tuple[int, ...]) -> int:
-        """Only x may be viewed, and only with axes of length one added or removed."""
-        kind, _, _, detail = self._instructions[self._operand(args[0], None)]
-        parts = args[1] if len(args) > 1 and isinstance(args[1], tuple) else args[1:]
-        plain = all(p is None or p is ... or type(p) in (int, slice) for p in parts)
-        lengths = [[n for n in s if n != 1] for s in (shape, args[0].shape)]
-        if kind != "x" or not plain or lengths[0] != lengths[1]:
-            raise NotFusedError
-        return self._emit("x", detail=(detail[0], shape))
+    def call(self, func: Callable[..., Tensor], spec: Spec, *args: Frozen) -> int:
+        """Record a function of instructions.py."""
+        return self._emit(Instruction(func, args, spec=spec))
 
-    def _varies(self, values: tuple[Any, ...] | list[Any]) -> bool:
-        for value in values:
-            known = self._varying.get(id(value))
-            if known is not None and known[0]() is value:
-                return True
-            if isinstance(value, tuple | list) and self._varies(value):
-                return True
-        return False
+    def give(self, tensor: Tensor, number: int, in_place: bool) -> None:
+        if in_place:
+            self._values.write(tensor, number)
+        else:
+            self._values.bind(tensor, number)
 
-    def _operand(self, value: object, code: types.CodeType | None) -> int:
-        varying = self._varying.get(id(value))
-        if varying is not None and varying[0]() is value:
-            return varying[1]
+    def assign(self, whole: Tensor, index: object, value: object) -> None:
+        part = whole[index]  # type: ignore[index]
+        self._values.viewed("__getitem__", [whole], [part])
+        if not self._values.same(part, value):  # as it is after whole[index] += ...
+            spec = Spec.of(part)
+            frozen = (self.freeze(value, integers=True), (Spec, spec))
+            self._values.write(part, self.call(instructions.converted, spec, *frozen))
+
+    def keep(self, data: object, made_from: object = ()) -> int:
+        """The number of run-time data that is no tensor."""
+        for tensor in tensors_in((made_from,)):
+            self._use(tensor)
+        self.objects.append(data)
+        return self._emit(Instruction("object", (len(self.objects) - 1,)))
+
+    def freeze(self, value: Any, integers: bool = False) -> Frozen:
+        """Floats not written in the step's text are run-time values, and so may `integers` be."""
         if isinstance(value, Tensor):
-            if id(value) not in self._fixed:
-                self._fixed[id(value)] = (value, self._parameter(value))
-        elif not isinstance(value, numbers.Real):
+            if (number := self._values.read(value)) is not None:
+                return number
+        elif isinstance(value, _CONSTANTS):
+            return type(value), value
+        elif isinstance(value, tuple | list | slice):
+            if isinstance(value, slice):
+                parts = (value.start, value.stop, value.step)
+                if any(map(self.varies, tensors_in(parts))):
+                    raise NotFusedError(" with a slice that depends on the state")
+                return slice, tuple(map(self.freeze, parts))
+            return list if isinstance(value, list) else tuple, tuple(map(self.freeze, value))
+        elif isinstance(value, numbers.Complex):
+            written = self._line is not None and id(value) in _literals(self._line[1])
+            if isinstance(value, numbers.Integral) and (written or not integers):
+                return int, int(value)
+            if not isinstance(value, numbers.Real):
+                return complex, complex(value)
+            if written:
+                return float, repr(float(value))
+        elif not isinstance(value, Pattern):
             raise NotFusedError(f" with the argument {value!r:.30}")
-        elif code is not None and any(value is literal for literal in code.co_consts):
-            return self._emit("constant", detail=repr(float(value)))
-        elif id(value) not in self._fixed:  # a run-time value, so that a new one compiles nothing
-            self._fixed[id(value)] = (value, self._emit("scalar", detail=len(self.scalars)))
-            self.scalars.append(float(value))
+        if id(value) not in self._fixed:
+            self._fixed[id(value)] = (value, self._input(value))
         return self._fixed[id(value)][1]
 
-    def _parameter(self, tensor: Tensor) -> int:
-        plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        if not plain or tensor.layout != torch.strided or tensor.is_complex():
-            raise NotFusedError(" on a tensor that is not dense and real")
-        if not fits(tuple(tensor.shape), self._grid):
-            raise NotFusedError(f" on a tensor of shape {tuple(tensor.shape)}")
+    def _freeze_copy(self, tensor: Tensor) -> Frozen:
+        copy = tensor.clone()
+        self._digests[id(copy)] = (weakref.ref(copy), self.digest(tensor))
+        return self.freeze(copy)
+
+    def _input(self, value: Any) -> int:
+        if isinstance(value, Pattern):
+            return self.keep(value)
+        if not isinstance(value, Tensor):
+            self.scalars.append(int(value) if isinstance(value, numbers.Integral) else float(value))
+            return self._emit(Instruction("scalar", (len(self.scalars) - 1,)))
+        if not _plain(value):
+            raise NotFusedError(" on a tensor that is not dense")
+        self._use(value)
+        self.params.append(value)
+        return self._emit(Instruction("param", (len(self.params) - 1,), spec=Spec.of(value)))
+
+    def _use(self, tensor: Tensor) -> None:
+        self._values.settle(tensor)
         self.hoisted.append(self.digest(tensor))
         self._used.append(Sighting(weakref.ref(tensor), version(tensor)))
-        self.params.append(tensor)
-        return self._emit("param", detail=(len(self.params) - 1, tuple(tensor.shape)))
 
-    def _emit(self, name: str, args: Any = (), named: Any = (), detail: object = None) -> int:
-        self._instructions.append((name, args, named, detail))
+    def _emit(self, instruction: Instruction) -> int:
+        self._instructions.append(instruction)
+        self.lines.append(self._line)
         return len(self._instructions) - 1
 
-    def _bind(self, tensor: Tensor, number: int) -> None:
-        self._varying[id(tensor)] = (weakref.ref(tensor), number)
+
+def _autograd_modes() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
 
-def describe(line: tuple[str, types.CodeType, int], how: str = "") -> str:
-    name, code, number = line
-    return f"`{name.strip('_')}`{how}, at {code.co_filename}:{number}, cannot be fused"
+def _plain(tensor: Tensor) -> bool:
+    subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (subclass or tensor.is_nested) and tensor.layout == torch.strided
 
 
-def fits(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(grid), strict=False)
-    return len(shape) <= len(grid) and all(n in (1, whole) for n, whole in pairs)
+def _literals(code: types.CodeType) -> set[int]:
+    return set(map(id, code.co_consts))
 
 
 def _in_place(name: str, kwargs: dict[str, Any]) -> bool:
     if name.endswith("__"):
-        return name.startswith(("__set", "__i")) and name not in ("__int__", "__invert__")
+        reads = ("__int__", "__invert__", "__index__", "__iter__")
+        return name.startswith(("__set", "__i")) and name not in reads
     return name.endswith("_") or "out" in kwargs or bool(kwargs.get("inplace"))
-
-
-def _wider(tensor: Tensor, like: Tensor) -> bool:
-    return tensor.dtype != torch.bool and torch.result_type(tensor, like) != like.dtype
-
-
-def _differentiable(args: tuple[Any, ...] | list[Any]) -> bool:
-    return any(
-        _differentiable(a) if isinstance(a, tuple | list) else getattr(a, "requires_grad", False)
-        for a in args
-    )

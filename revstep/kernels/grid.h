@@ -1,10 +1,9 @@
-/* What generated C stands on: a periodic grid of ROWS rows of NY cells, and its time loop.
+/* What generated C stands on: loops over rows of NY cells, their threads, and the time loop.
  *
- * The generated file defines `step`, which calls its loops in turn. Each thread takes the same Part
- * of the grid in every loop.
+ * The generated file defines `step`, which calls its loops in turn.
  */
+#include "cells.h"
 #include "threads.h"
-#include "vector_math.h"
 
 #define LOOP static __attribute__((noinline))
 
@@ -27,46 +26,53 @@ typedef struct {
 
 INLINE real *slice(Binding b, int64_t t) { return b.stack + b.first + (t & b.mask) * b.delta; }
 
-/* Cells y + dy onwards, for |dy| <= NY / 2. Only an edge vector can wrap or overhang. */
-INLINE vec get(int edge, const real *row, int64_t y, int64_t dy) {
-    if (!edge || (dy == 0 && NY % LANES == 0)) return load(row + y + dy);
-    int64_t start = y + dy;
-    start += start < 0 ? NY : start >= NY ? -NY : 0;
-    if (NY >= LANES) return load_wrapped(row + start, NY - start < LANES ? NY - start : LANES, NY);
-    vec x = {0};
-    for (int i = 0; i < NY; i++) x[i] = row[(start + i) % NY];
-    return x;
-}
-
-INLINE void put(int edge, real *row, int64_t y, vec x) {
-    if (!edge || NY % LANES == 0)
-        store(row + y, x);
-    else
-        store_part(row + y, x, NY - y < LANES ? NY - y : LANES);
+/* A thread's rows, or its columns if the rows are too few to share evenly. */
+static Part share(int64_t rows, int64_t ny, int by_rows, int thread, int team) {
+    const int64_t vectors = (ny + LANES - 1) / LANES;
+    if (by_rows || rows >= 4 * team || rows % team == 0)
+        return (Part){rows * thread / team, rows * (thread + 1) / team, 0, ny};
+    return (Part){0, rows, vectors * thread / team * LANES, vectors * (thread + 1) / team * LANES};
 }
 
 /* States are slices of the tape, and so come from memory. This takes a sixth off a light 2-D step,
  * but adds a tenth to a 3-D one, whose next plane is already on its way. */
-INLINE void ask_ahead(const real *p) {
-    __builtin_prefetch(p + (NY < 1024 ? NY : 0) + 4096 / REAL_BYTES);
-}
+#define ask_ahead(p) __builtin_prefetch((p) + (NY < 1024 ? NY : 0) + 4096 / REAL_BYTES)
 
-/* Zero in the lanes that overhang the row. */
-INLINE vec cells_only(int edge, int64_t y, vec x) {
-    return edge && NY - y < LANES ? blend(lanes_below(NY - y), x, splat(0)) : x;
-}
-
-/* Runs the cells' code over a row that it reads from `left` to `right` of each cell. */
-#define EACH_VECTOR(left, right, ...)                                              \
-    for (int64_t y = part.first_column; y < part.end_column; y += LANES)           \
-        if ((left == 0 && right == 0 && NY % LANES == 0) ||                        \
-            __builtin_expect(y + (left) >= 0 && y + (right) + LANES <= NY, 1)) {   \
-            enum { EDGE = 0 };                                                     \
-            __VA_ARGS__                                                            \
-        } else {                                                                   \
-            enum { EDGE = 1 };                                                     \
-            __VA_ARGS__                                                            \
+/* Runs the cells' code over a row. It is plain from `start` to `stop`, if the row is `plain`. */
+#define EACH_VECTOR(plain, start, stop, ...)                                         \
+    for (int64_t y = part.first_column; y < part.end_column; y += LANES)             \
+        if ((plain) && ((start == 0 && stop == NY && NY % LANES == 0) ||             \
+                        __builtin_expect(y >= start && y + LANES <= stop, 1))) {     \
+            enum { EDGE = 0 };                                                       \
+            __VA_ARGS__                                                              \
+        } else {                                                                     \
+            enum { EDGE = 1 };                                                       \
+            __VA_ARGS__                                                              \
         }
+
+/* The same with the first and last vectors apart, where their masks are constants. */
+#define EACH_LIGHT_VECTOR(plain, start, stop, ...)                                   \
+    enum { LAST = (NY - 1) / LANES * LANES };                                        \
+    if (start > LANES || stop < LAST || NY < 3 * LANES) {                            \
+        EACH_VECTOR(plain, start, stop, __VA_ARGS__)                                 \
+    } else if (plain) {                                                              \
+        enum { FROM = start ? LANES : 0, TO = stop < LAST + LANES ? LAST : NY };     \
+        if (FROM > 0 && part.first_column == 0 && part.end_column > 0) {             \
+            enum { EDGE = 1, y = 0 };                                                \
+            __VA_ARGS__                                                              \
+        }                                                                            \
+        const int64_t end = part.end_column < TO ? part.end_column : TO;             \
+        for (int64_t y = part.first_column ?: FROM; y < end; y += LANES) {           \
+            enum { EDGE = 0 };                                                       \
+            __VA_ARGS__                                                              \
+        }                                                                            \
+        if (TO == (int)LAST && part.first_column <= LAST && part.end_column > LAST) { \
+            enum { EDGE = 1, y = LAST };                                             \
+            __VA_ARGS__                                                              \
+        }                                                                            \
+    } else {                                                                         \
+        EACH_VECTOR(0, 0, 0, __VA_ARGS__)                                            \
+    }
 
 static void meet(int team) {
     if (team > 1) {
@@ -74,16 +80,12 @@ static void meet(int team) {
     }
 }
 
-static void step(const Job *job, int64_t t, Part part, int team);
+static void step(const Job *job, int64_t t, int thread, int team);
 
 static void march(const void *argument, const void *unused, int thread, int team) {
     const Job *job = argument;
-    const int64_t vectors = (NY + LANES - 1) / LANES;
-    Part part = {ROWS * thread / team, ROWS * (thread + 1) / team, 0, NY};
-    if (ROWS < 4 * team && ROWS % team)
-        part = (Part){0, ROWS, vectors * thread / team * LANES, vectors * (thread + 1) / team * LANES};
     for (int64_t t = 0; t < job->steps; t++) {
-        step(job, t, part, team);
+        step(job, t, thread, team);
         meet(team);
     }
 }

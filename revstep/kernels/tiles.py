@@ -74,3 +74,38 @@ def accumulate_partial(partials_ptr: tensor, term: tensor) -> None:
     """Add a scalar to this program's own float64 sum: no atomics, so no varying order."""
     ptr = partials_ptr + tl.program_id(0)
     tl.store(ptr, tl.load(ptr) + term.to(tl.float64))
+
+
+@triton.jit
+def add_tile(ptr: tensor, inside: tensor, term: tensor) -> None:
+    """Add a tile's sum to a number that is this program's own."""
+    tl.store(ptr, tl.load(ptr) + tl.sum(tl.where(inside, term, 0)))
+
+
+@triton.jit
+def fold(
+    ptr: tensor, offsets: tensor, inside: tensor, APART: constexpr, COUNT: constexpr
+) -> tensor:
+    total = get(ptr, offsets, inside)
+    for _ in range(1, COUNT):
+        offsets += APART
+        total += get(ptr, offsets, inside)
+    return total
+
+
+@triton.jit
+def sum_rows(
+    x: tensor, entry: tensor, end: tensor, indices: tensor, weights: tensor, order: tensor
+) -> tensor:
+    """Each lane's CSR row. The trip count is that of the tile's longest, read from the data."""
+    total = tl.zeros(entry.shape, x.dtype.element_ty)
+    left = tl.max(end - entry)
+    while left > 0:
+        live = entry < end
+        term = get(x, get(indices, entry, live), live)
+        if weights is not None:
+            term *= get(weights, entry if order is None else get(order, entry, live), live)
+        total += term
+        entry += live.to(entry.dtype)
+        left -= 1
+    return total

@@ -9,24 +9,12 @@ typedef __mmask16 mask;
     INLINE mask is_##name(vec a, vec b) { return X86_COMPARE(a, b, code); }
 INLINE vec choose(mask m, vec a, vec b) { return X86(_mm512_mask_blend)(m, b, a); }
 
-/* n lanes from p, and the rest from `period` reals before. */
-INLINE vec load_wrapped(const real *p, int n, int64_t period) {
-    return X86(_mm512_mask_loadu)(load_part(p, n), ~((1u << n) - 1), p - period);
-}
-
 #else
 
 typedef bits mask;
 #define COMPARISON(name, op, code) \
     INLINE mask is_##name(vec a, vec b) { return (mask)(a op b); }
 INLINE vec choose(mask m, vec a, vec b) { return blend(m, a, b); }
-
-static __attribute__((noinline)) vec load_wrapped(const real *p, int n, int64_t period) {
-    if (n == LANES) return load(p);
-    vec x;
-    for (int i = 0; i < LANES; i++) x[i] = p[i < n ? i : i - period];
-    return x;
-}
 
 #endif
 

@@ -18,6 +18,6 @@ def assert_fused_matches(run, inputs, target, solver=loop, pick=lambda result: r
     for a, b in zip(*map(pytree.tree_leaves, (actual, expected)), strict=True):
         if a is not None or b is not None:
             a, b = (torch.zeros_like(a if b is None else b) if t is None else t for t in (a, b))
-            scale = max(1, float(b.detach().abs().nan_to_num(0, 0).max()))
+            scale = max(1, float((b.detach() * 1.0).abs().nan_to_num(0, 0).max()))
             torch.testing.assert_close(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)
     return actual

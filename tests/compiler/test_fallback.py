@@ -59,13 +59,13 @@ def detached(u):
     ("kind", "reason"),
     [
         ("operation", r"`cumsum`, at .*test_fallback\.py:\d+"),
-        ("form", "`div` with the argument 'floor'"),
-        ("branch", "`sum`"),
+        ("form", "`div`, at"),
+        ("branch", "`bool`"),
         ("random", "random numbers"),
         ("no_grad", "`sin` under no_grad"),
         ("Function", "cannot be fused"),
         ("TorchScript", "outside PyTorch's own calls"),
-        ("dtype", "float32 result"),
+        ("dtype", "`float`, at"),
     ],
 )
 def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):

@@ -1,0 +1,140 @@
+"""Steps with walls, meshes and a network, beside torch.compile, JAX and the general stepper."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import closure
+import heat_mesh
+import revstep
+import shallow_water
+from tests.loop.support import plain_loop
+
+SYSTEMS = ["revstep", "torch.compile", "jax scan", "jax scan, checkpoint"]
+
+
+def gradient(system, step, state, params, steps, jax_step=None):
+    """A call that gives the gradient of the last state's squares by `params`."""
+    if system.startswith("jax"):
+        jax = pytest.importorskip("jax")
+        state, params = jax.tree.map(lambda t: jax.numpy.asarray(t.numpy()), (state, params))
+
+        def loss(params, state):
+            body = lambda s, _: (jax_step(jax.numpy, s, *params), None)  # noqa: E731
+            body = jax.checkpoint(body, prevent_cse=False) if "checkpoint" in system else body
+            return sum((f**2).sum() for f in jax.lax.scan(body, state, length=steps)[0])
+
+        compiled = jax.jit(jax.value_and_grad(loss))
+        return lambda: [np.asarray(g) for g in compiled(params, state)[1]]
+    params = [p.detach().requires_grad_() for p in params]
+    step = torch.compile(step, dynamic=False) if system == "torch.compile" else step
+    loop = functools.partial(revstep.loop, backend="c") if system == "revstep" else plain_loop
+
+    def run():
+        last = loop(step, state, *params, steps=steps)
+        return torch.autograd.grad(sum(f.square().sum() for f in last), params)
+
+    return run
+
+
+def side_by_side(compare, group, system, *problem, label=None):
+    run = gradient(system, *problem)
+    for actual, expected in zip(run(), gradient("eager", *problem)(), strict=True):
+        assert np.linalg.norm(np.asarray(actual) - expected.numpy()) < 1e-3 * expected.norm()
+    compare(group, label or system, run, 9)
+
+
+def jax_water(jnp, water, floor):
+    (height, u, v), courant, drag = water, shallow_water.COURANT, shallow_water.DRAG
+    depth = height - floor
+    across = jnp.pad(u * jnp.where(u > 0, depth[:-1], depth[1:]), ((1, 1), (0, 0)))
+    along = jnp.pad(v * jnp.where(v > 0, depth[:, :-1], depth[:, 1:]), ((0, 0), (1, 1)))
+    height = height - courant * (jnp.diff(across, axis=0) + jnp.diff(along, axis=1))
+    u = (1 - drag) * u - courant * jnp.diff(height, axis=0)
+    return height, u, (1 - drag) * v - courant * jnp.diff(height, axis=1)
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("cells", [shallow_water.CELLS, 256])
+def test_shallow_water(compare, cells, system):
+    water, floor = shallow_water.basin(cells, "cpu")
+    problem = (shallow_water.step, water, (floor,), shallow_water.STEPS, jax_water)
+    side_by_side(compare, f"shallow water, {cells}^2", system, *problem)
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("nodes", [heat_mesh.NODES, 50_000])
+def test_mesh(compare, nodes, system):
+    mesh = heat_mesh.disc(nodes, "cpu")
+    conductance = torch.linspace(0.5, 1.5, len(mesh.node))
+    params = (conductance, mesh.around(torch.ones(nodes), conductance))
+    start = 1 + 0.5 * (mesh.points[[0, 1, 0]] * torch.tensor([[9], [9], [5]])).sin()
+
+    def by_edges(u, weights):
+        return torch.zeros_like(u).index_add(-1, mesh.node, weights * u[:, mesh.neighbour])
+
+    def step(state, *params):
+        return (heat_mesh.step(*state, mesh.around if system == "revstep" else by_edges, *params),)
+
+    def jax_step(jnp, state, *params):
+        def around(u, weights):
+            terms = weights * u[:, mesh.neighbour.numpy()]
+            return jnp.zeros_like(u).at[:, mesh.node.numpy()].add(terms, indices_are_sorted=True)
+
+        return (heat_mesh.step(*state, around, *params),)
+
+    problem = (step, (start,), params, heat_mesh.STEPS, jax_step)
+    side_by_side(compare, f"heat on a mesh, {nodes} nodes", system, *problem)
+
+
+def neighbours(wide):
+    return wide[2:, 1:-1] + wide[:-2, 1:-1] + wide[1:-1, 2:] + wide[1:-1, :-2]
+
+
+def change(u, around, k):
+    return k * (around - 4 * u) + 0.01 * u * (1 - u)
+
+
+def periodic(u, k):
+    return u + change(u, u.roll(-1, 0) + u.roll(1, 0) + u.roll(-1, 1) + u.roll(1, 1), k)
+
+
+def fixed_walls(u, k):
+    new = u.clone()
+    new[1:-1, 1:-1] += change(u[1:-1, 1:-1], neighbours(u), k)
+    return new
+
+
+def padded(mode):
+    return lambda u, k: u + change(u, neighbours(F.pad(u[None], (1,) * 4, mode)[0]), k)
+
+
+WALLS = {"periodic": periodic, "interior assigned": fixed_walls}
+WALLS |= {f"{mode} pad": padded(mode) for mode in ("constant", "replicate", "reflect")}
+
+
+@pytest.mark.parametrize("walls", WALLS)
+def test_walls(compare, walls):
+    u = torch.rand(256, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    step = lambda state, k: (WALLS[walls](*state, k),)  # noqa: E731
+    problem = (step, (u,), (u.new_tensor(0.1),), 500)
+    side_by_side(compare, "walls, 256^2", "revstep", *problem, label=walls)
+
+
+@pytest.mark.parametrize("backend", ["c", "torch"])
+@pytest.mark.parametrize("batch", [1, 32, 1024])
+def test_partly_fused(compare, batch, backend):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(4, 24), torch.nn.Tanh(), torch.nn.Linear(24, 1))
+    start = 0.1 * torch.randn(batch, closure.COARSE)
+
+    def run(backend):
+        last, _ = revstep.scan(closure.coarse_step, start, None, network, steps=60, backend=backend)
+        return torch.autograd.grad(last.square().sum(), network[0].weight)
+
+    torch.testing.assert_close(run(backend), run("torch"), rtol=1e-3, atol=1e-4)
+    system = "partly fused" if backend == "c" else "general stepper"
+    compare(f"closure, batch {batch}", system, functools.partial(run, backend), 9)

@@ -1,0 +1,97 @@
+"""Records indexing by constants: as a write into a view, or as listed points.
+
+PyTorch itself finds the points, by doing the same indexing on a field of cell numbers. So they are
+checked, and follow all its rules.
+"""
+
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from revstep.compiler import instructions
+from revstep.compiler.instructions import NotFusedError
+from revstep.compiler.tables import MOST_CELLS, Points
+from revstep.compiler.values import tensors_in
+from revstep.tape.store import Spec
+
+if TYPE_CHECKING:
+    from revstep.compiler.trace import Recorder
+
+# An index, how to apply it, what to write (None to read), and whether to add that.
+_Access: TypeAlias = tuple[Any, Callable[[Tensor], Tensor], Any, bool]
+
+
+def _item(input: Tensor, index: Any, value: Any = None) -> _Access:
+    return index, lambda cells: cells[index], value, False
+
+
+def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> _Access:
+    return indices, lambda cells: cells[tuple(indices)], values, accumulate
+
+
+def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor | None = None) -> _Access:
+    return index, lambda cells: cells.index_select(dim, index), source, True
+
+
+def _scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor | None = None) -> _Access:
+    if src is not None and src.shape != index.shape:
+        raise TypeError
+    return index, lambda cells: cells.gather(dim, index), src, True
+
+
+_READERS: dict[str, Callable[..., _Access]] = {
+    **dict.fromkeys(("getitem", "setitem"), _item),
+    "index_put": _index_put,
+    **dict.fromkeys(("index_select", "index_add"), _index_add),
+    **dict.fromkeys(("gather", "scatter_add"), _scatter_add),
+}
+
+
+def record(
+    recorder: "Recorder", name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+) -> bool:
+    """Returns False for a call that is not such indexing."""
+    try:
+        index, pick, values, accumulate = _READERS[name.strip("_")](*args, **kwargs)
+    except (KeyError, TypeError):
+        return False
+    field, indices = args[0] if args else kwargs["input"], tensors_in((index,))
+    masks = [t for t in indices if t.dtype in (torch.bool, torch.uint8)]
+    if values is None and any(map(recorder.varies, masks)):
+        raise NotFusedError(" by a mask that depends on the state")
+    if any(map(recorder.varies, indices)) or field.numel() > MOST_CELLS:
+        return False
+    if name == "__setitem__" and _is_basic(index):
+        recorder.assign(field, index, values)
+        return True
+    filling = masks and isinstance(index, Tensor) and not getattr(values, "ndim", 0)
+    if torch._C._is_alias_of(result, field) if values is None else filling:
+        return False
+
+    cells = torch.arange(field.numel(), dtype=torch.int32, device=field.device).view(field.shape)
+    points = pick(cells).long()
+    whole, table = recorder.freeze(field), recorder.keep(Points(points, field.shape), index)
+    spec = Spec(points.shape, field.dtype, field.device)
+    if values is None:
+        recorder.give(result, recorder.call(instructions.take, spec, whole, table), in_place=False)
+        return True
+    values = recorder.call(
+        instructions.converted, spec, recorder.freeze(values, True), (Spec, spec)
+    )
+    frozen = (whole, values, table, (bool, bool(accumulate)))
+    number, in_place = recorder.call(instructions.put, Spec.of(field), *frozen), name.endswith("_")
+    recorder.give(field if in_place else result, number, in_place)
+    return True
+
+
+def _is_basic(index: Any) -> bool:
+    return all(
+        part is None
+        or part is ...
+        or isinstance(part, slice)
+        or (isinstance(part, numbers.Integral) and not isinstance(part, bool))
+        for part in (index if isinstance(index, tuple) else (index,))
+    )

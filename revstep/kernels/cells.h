@@ -1,0 +1,104 @@
+/* Reading and writing one vector of a row's cells, for generated C.
+ *
+ * Cell y of a row is p[stride * y]. Only an edge vector can overhang a row of `ny` cells, or leave
+ * the piece that is being read. Every argument but p and y is usually a constant.
+ */
+#include "vector_math.h"
+
+/* The lanes of the vector at y that lie from `start` to `stop`. */
+INLINE mask between(int64_t y, int64_t start, int64_t stop) {
+#if defined(__AVX512F__)
+    const int64_t low = start - y, high = stop - y;
+    return _bzhi_u32(~0u, high < 0 ? 0 : high > LANES ? LANES : high) &
+           ~_bzhi_u32(~0u, low < 0 ? 0 : low > LANES ? LANES : low);
+#else
+    const bits cell = (bits){EACH_LANE(0)} + (lane_bits)y;
+    return (cell >= (lane_bits)start) & (cell < (lane_bits)stop);
+#endif
+}
+
+INLINE mask everywhere(int truth) { return between(0, 0, truth * LANES); }
+
+static __attribute__((noinline)) vec lane_by_lane(vec x, const real *p, int64_t stride, int64_t y,
+                                                  int64_t start, int64_t stop) {
+    for (int64_t i = start > y ? start - y : 0; i < LANES && y + i < stop; i++)
+        x[i] = p[stride * (y + i)];
+    return x;
+}
+
+/* x, with the cells from `start` to `stop` read into their lanes. */
+INLINE vec some(vec x, const real *p, int64_t stride, int64_t y, int64_t start, int64_t stop) {
+    if (stride == 0) return choose(between(y, start, stop), splat(*p), x);
+    if (__builtin_constant_p(stop - start) && stop - start == 1)
+        return choose(between(y, start, stop), splat(p[stride * start]), x);
+#if defined(__AVX512F__)
+    if (stride == 1) return X86(_mm512_mask_loadu)(x, between(y, start, stop), p + y);
+#elif defined(__AVX__)
+    const mask lanes = between(y, start, stop);
+    if (stride == 1) return choose(lanes, X86(_mm256_maskload)(p + y, (__m256i)lanes), x);
+#endif
+    return lane_by_lane(x, p, stride, y, start, stop);
+}
+
+INLINE vec all(const real *p, int64_t stride, int64_t y) {
+    if (stride == 0 || stride == 1) return stride ? load(p + y) : splat(*p);
+    return lane_by_lane(splat(0), p, stride, y, y, y + LANES);
+}
+
+INLINE vec get(int edge, const real *p, int64_t stride, int64_t y, int64_t ny) {
+    return edge && stride && ny % LANES ? some(splat(0), p, stride, y, 0, ny) : all(p, stride, y);
+}
+
+INLINE void put(int edge, real *p, int64_t stride, int64_t y, int64_t ny, vec x) {
+    const int count = edge && ny % LANES && ny - y < LANES ? ny - y : LANES;
+    if (stride != 1)
+        for (int i = 0; i < count; i++) p[stride * (y + i)] = x[i];
+    else if (edge && ny % LANES)
+        store_part(p + y, x, count);
+    else
+        store(p + y, x);
+}
+
+/* Zero in the lanes that overhang the row. */
+INLINE vec cells_only(int edge, int64_t y, int64_t ny, vec x) {
+    return edge && ny % LANES ? choose(between(y, 0, ny), x, splat(0)) : x;
+}
+
+/* The sum of `count` rows that lie `apart`. */
+INLINE vec fold(int edge, const real *p, int64_t stride, int64_t y, int64_t ny, int64_t apart,
+                int64_t count) {
+    vec even = count % 2 ? get(edge, p + (count - 1) * apart, stride, y, ny) : splat(0), odd = {0};
+    for (int64_t k = 0; k + 1 < count; k += 2) {
+        even += get(edge, p + k * apart, stride, y, ny);
+        odd += get(edge, p + (k + 1) * apart, stride, y, ny);
+    }
+    return even + odd;
+}
+
+/* In these, lane i has the field p + i * apart and entry i * next of the tables. The first `count`
+ * lanes exist. */
+
+INLINE vec take(const real *p, int64_t apart, const int32_t *index, int next, int64_t count) {
+    vec x = {0};
+    for (int i = 0; i < LANES && i < count; i++) x[i] = p[i * apart + index[i * next]];
+    return x;
+}
+
+INLINE void place(real *p, int64_t apart, const int32_t *places, int next, int64_t count, vec x) {
+    for (int i = 0; i < LANES && i < count; i++)
+        if (places[i * next] >= 0) p[i * apart + places[i * next]] = x[i];
+}
+
+/* Entry j has the weight 1, weights[j] or weights[order[j]], as `weighted` is 0, 1 or 2. */
+INLINE vec sum_rows(const real *p, int64_t apart, const int32_t *starts, const int32_t *ends,
+                    int next, int64_t count, const int32_t *indices, const real *weights,
+                    int weighted, const int32_t *order) {
+    real sums[LANES] = {0};
+    for (int i = 0; i < LANES && i < count; i++) {
+        real sum = 0;
+        for (int64_t j = starts[i * next]; j < ends[i * next]; j++)
+            sum += p[i * apart + indices[j]] * (weighted ? weights[weighted > 1 ? order[j] : j] : 1);
+        sums[i] = sum;
+    }
+    return load(sums);
+}

@@ -1,0 +1,168 @@
+"""Walls, stacks, sums, points, meshes and calls left to PyTorch, against eager autograd."""
+
+import random
+import re
+
+import pytest
+import torch
+
+import revstep
+from tests.compiler.moves import FOREIGN, MOVES
+from tests.compiler.support import assert_fused_matches
+from tests.loop.support import leaf, loop, scan
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(encountered in|padding='same')")
+
+
+def stencil(u):
+    return (u.roll(1, -1) * u - 0.5 * u.roll(1, 1)).tanh()
+
+
+@pytest.mark.parametrize("name", [*MOVES, *FOREIGN])
+def test_each_move(fused, name):
+    n, move = 7 if fused.interpreted else 37, (MOVES | FOREIGN)[name]
+    u, p = leaf(2, 5, n, device=fused.device), leaf(5, n, device=fused.device)
+    step = lambda u, p: stencil(move(stencil(u), p))  # noqa: E731
+    step = step if name in FOREIGN else move
+    report = revstep.explain(step, u, p, steps=2, backend=fused.backend)
+    assert (report.unfused is None) == (name in MOVES)
+    assert_fused_matches(lambda solve: solve(step, u, p, steps=2), (u, p), fused)
+
+
+def random_case(seed, device, widths):
+    rng = random.Random(seed)
+    like = {"device": device, "dtype": torch.float32 if seed % 5 == 4 else torch.float64}
+    shape = (rng.choice([1, 2, 3]), 5, rng.choice(widths))
+    u, v, p, xs = (leaf(*s, **like) for s in (shape, shape[::2], shape[1:], (4, shape[0])))
+    moves = [*MOVES.values(), *(FOREIGN.values() if seed % 3 == 2 else ())]
+    chosen = [(rng.choice(moves), rng.random() < 0.5) for _ in range(rng.choice([2, 3, 5]))]
+
+    def step(state, x):
+        u, v = state
+        w = u + v[:, None] * x[:, None, None]
+        for move, again in chosen:
+            w = (move(w, p) * 0.3).tanh() + (0.5 * u if again else 0)
+        return (w, 0.5 * v + w[:, 2]), {"loss": w.square().mean(), "probe": w[:, [1, 1], [0, 3]]}
+
+    every = rng.choice([1, 1, 2])
+    return lambda solve: solve(step, (u, v), xs, every=every), (u, v, p, xs)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(fused, seed):
+    if fused.backend == "triton" and seed >= 5:
+        pytest.skip("each takes seconds on Triton")
+    torch.set_num_threads(1 + seed % 3)
+    run, inputs = random_case(seed, fused.device, [7] if fused.interpreted else [7, 16, 53, 701])
+    tape = revstep.Tape(slots=2) if seed % 2 else None
+    pick = [lambda r: r, lambda r: r[1], lambda r: r[0][1]][seed // 2 % 3]
+    assert_fused_matches(run, inputs, fused, scan, pick, tape=tape)
+
+
+def run_everything():
+    u, p = leaf(2, 5, 70), leaf(5, 70)
+    names = ["reflect pad", "interior", "sums", "sources", "mesh"]
+    step = lambda u, k: sum(MOVES[name](u, p) for name in names) * k  # noqa: E731
+    revstep.loop(step, u, leaf(), steps=1, backend="triton").sum().backward()
+
+
+@pytest.mark.compiles
+def test_every_kind_of_access_compiles_for_every_target():
+    from tests.harness.compiled import TARGETS, compile_launches
+
+    assert {binary.target for binary in compile_launches(run_everything)} == set(TARGETS)
+
+
+@pytest.mark.parametrize("shape", [(1031,), (67, 131), (3, 600, 19)], ids=str)
+def test_long_sums(fused, shape):
+    if fused.interpreted and len(shape) > 1:
+        pytest.skip("too many programs to interpret")
+    u, xs = leaf(*shape, device=fused.device), leaf(3, device=fused.device)
+    step = lambda u, x: ((u * x - u.mean(-1, True)).sin(), (u.sum(), u.sum(0)))  # noqa: E731
+    assert_fused_matches(lambda solve: solve(step, u, xs), (u, xs), fused, scan)
+
+
+def test_leaves_of_other_kinds_ride_along(fused):
+    u, z = leaf(2, 5, 7, device=fused.device), leaf(7, dtype=torch.cdouble, device=fused.device)
+    count = torch.tensor(0, device=fused.device)
+
+    def step(s):
+        u, z, count, hot = s
+        u = stencil(u.where(hot, z.abs())) * (count + 1)
+        return u, z * 1j + u[0, 0], count + 1, u > 0
+
+    assert_fused_matches(lambda solve: solve(step, (u, z, count, u > 0), steps=3), (u, z), fused)
+
+
+def test_a_network_stays_in_pytorch_with_one_warning_and_explain_shows_the_split():
+    net = torch.nn.Sequential(
+        torch.nn.Linear(7, 11), torch.nn.ReLU(inplace=True), torch.nn.Linear(11, 7)
+    ).double()
+    u, step = leaf(2, 5, 7), lambda u: stencil(u + net(stencil(u)))
+    with pytest.warns(RuntimeWarning, match=r"`linear`, at .*test_structures.py") as caught:
+        for _ in range(2):
+            revstep.loop(step, u, steps=3)
+    assert len(caught) == 1
+    expected = r"fused \(.*\), then PyTorch \(linear, relu\), then fused \(.*\)"
+    assert re.fullmatch(expected, revstep.explain(step, u, steps=3).kernels)
+
+
+def test_new_points_compile_nothing_and_bad_ones_are_refused(monkeypatch):
+    u = leaf(5, 7)
+    step = lambda u, i: u.index_put((i, i), u[i, 0], accumulate=True) * 0.5  # noqa: E731
+    loop(step, u, torch.tensor([0, 1, 2]), steps=2, backend="c")
+    monkeypatch.setattr(revstep.kernels.build, "_compile", lambda *_: pytest.fail("compiled"))
+    i = torch.tensor([4, -1, 3])
+    torch.testing.assert_close(loop(step, u, i, steps=2, backend="c"), step(step(u, i), i))
+    with pytest.raises(IndexError, match="index 5 is out of bounds"):
+        loop(step, u, torch.tensor([0, 1, 5]), steps=2, backend="c")
+
+
+def buffer_kept():
+    buffer = torch.zeros(2, 5, 7, dtype=torch.float64)
+
+    def step(u):
+        buffer[:, 1:] += u[:, 1:]
+        return stencil(buffer)
+
+    return step
+
+
+def through_numpy():
+    def step(u):
+        new = torch.zeros(2, 5, 7, dtype=torch.float64)
+        new.numpy()[0] = 1
+        new[1] = u[0]
+        return stencil(new)
+
+    return step
+
+
+def through_detach():
+    def step(u):
+        new = torch.zeros(2, 5, 7, dtype=torch.float64)
+        other = new.detach()
+        new[1] = u[0]
+        return stencil(other)
+
+    return step
+
+
+@pytest.mark.filterwarnings("ignore:revstep")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "make",
+    [
+        buffer_kept,
+        through_numpy,
+        through_detach,
+        lambda: lambda u: stencil(u) + u[u > 0].sum(),
+        lambda: lambda u: stencil(u) + u[:, : (u[0, 0] > 0).sum() % 5 + 1].sum(),
+        lambda: lambda u: stencil(u.mul_(2)),
+    ],
+)
+def test_what_a_trace_cannot_follow_gives_the_plain_loops_values(make, mode):
+    with mode():
+        u, step = leaf(2, 5, 7).detach(), make()
+        expected = step(step(step(u.clone())))
+        torch.testing.assert_close(revstep.loop(make(), u, steps=3), expected)
