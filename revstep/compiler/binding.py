@@ -22,7 +22,7 @@ class Binding(NamedTuple):
 
 
 # Finds an array by kind and number.
-Bindings: TypeAlias = Callable[[str, int], Binding]
+Bindings: TypeAlias = Callable[[str, int], Binding | None]
 
 
 class Pass(Protocol):
@@ -30,6 +30,7 @@ class Pass(Protocol):
     launches: int  # per step
     work: int  # operations on cells, per step
     memory: Memory
+    keeps: set[int]  # leaves of the state that it copies to arrays of kind "tape", where bound
 
     def load(self) -> None:
         """Build it, or raise BackendUnavailableError."""

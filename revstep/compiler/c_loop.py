@@ -12,22 +12,20 @@ from revstep.compiler.graph import BOOLEAN, Array, Node
 from revstep.compiler.lowering import ACCUMULATED, TABLE, Body, Indirect, cells_from
 from revstep.compiler.operations import OPERATIONS
 from revstep.compiler.stages import Place
-from revstep.compiler.views import Axis, Piece, View
+from revstep.compiler.views import Axis, Piece, Shape, View
 
 # The share of an axis that a piece needs for the plain code to be written for it.
 _USUAL = 0.75
-
-# A loop of no more values than this also gets a copy for each vector at a row's ends.
-_LIGHT = 200
 
 _SPELLINGS = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 _WHOLE_ROW = Axis(None, (Piece(0, 1),))
 
 
 class CLoop:
-    """`text` names nothing outside it. It takes a Part, the body's arrays, then `scalars`."""
+    """`text` names nothing outside it. It takes a Part, the body's arrays, `scalars`, and for each
+    array in `kept` where on the tape to copy it."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, kept: list[Array], light: bool) -> None:
         self._shape = body.shape or (1,)
         self.rows, self.width = math.prod(self._shape[:-1]), self._shape[-1]
         self._arrays = {array: f"a{i}" for i, array in enumerate(body.arrays())}
@@ -43,20 +41,19 @@ class CLoop:
             for v in body.values
         ]
         cells += [self._store(target, names[value]) for target, value in body.stores]
-        if len(self._shape) < 3 or not any(_moves(read, 0) for read in body.reads()):
-            whole = (
-                a for a in self._arrays if a.kind in ("state", "next") and a.shape == body.shape
-            )
-            here = views.identity(body.shape)
-            cells = [f"ask_ahead({self._row(Place(a, here))} + y);" for a in whole] + cells
+        cells = [f"ask_ahead({self._row(place)} + y);" for place in _foremost(body)] + cells
+        for i, array in enumerate(kept):
+            here = f"{self._row(Place(array, views.identity(array.shape)))} + y"
+            cells.append(f"if (tape{i}) stream(tape{i} + row * NY + y, load({here}));")
         self.scalars, self.by_rows = list(self._scalars), bool(self._after)
 
         parameters = [
             f"{'const int32_t' if array.kind.startswith(TABLE) else 'real'} *{name}"
             for array, name in self._arrays.items()
         ] + [f"real {name}" for name in self._scalars.values()]
+        parameters += [f"real *tape{i}" for i in range(len(kept))]
         below = views.strides(self._shape[:-1])
-        each = "EACH_LIGHT_VECTOR" if len(body.values) <= _LIGHT else "EACH_VECTOR"
+        each = "EACH_LIGHT_VECTOR" if light else "EACH_VECTOR"
         lines = [
             *(f"const int64_t i{a} = row / {k} % {self._shape[a]};" for a, k in enumerate(below)),
             *(f"{kind} {name} = {text};" for (kind, text), name in self._per_row.items()),
@@ -179,7 +176,8 @@ class CLoop:
         if "weights" in names:
             *batch, entries = access.arrays["weights"].shape
             weights = f"{names['weights']} + row / {self.rows // math.prod(batch)} * {entries}"
-        spans = f"{names['starts']} + {cell}, {names['ends']} + {cell}, {lane}, {count}"
+        ends = names.get("ends", f"{names['starts']} + 1")
+        spans = f"{names['starts']} + {cell}, {ends} + {cell}, {lane}, {count}"
         how = f"{int('weights' in names) + int('order' in names)}, {names.get('order', 0)}"
         return f"sum_rows({field}, {spans}, {names['indices']}, {weights}, {how})"
 
@@ -218,5 +216,15 @@ def _stop(piece: Piece, ok: str | None) -> str:
     return f"{ok} ? {piece.stop} : {piece.start}" if ok else str(piece.stop)
 
 
-def _moves(read: Place | Indirect, axis: int) -> bool:
-    return isinstance(read, Place) and any(p.first != p.start for p in read.view.axes[axis].pieces)
+def _foremost(body: Body) -> list[Place]:
+    """For each field of the tape that a loop reads or writes, the access that gets there first."""
+    places: dict[tuple[Array, Shape], tuple[list[int], Place]] = {}
+    for place in (*body.reads(), *(target for target, _ in body.stores)):
+        if isinstance(place, Place) and place.array.kind in ("state", "next"):
+            longest = (max(a.pieces, key=lambda p: p.stop - p.start) for a in place.view.axes[:-1])
+            lead, key = [p.first - p.start for p in longest], (place.array, place.view.fixed)
+            if _last(place.view).source is not None and (
+                key not in places or lead > places[key][0]
+            ):
+                places[key] = (lead, place)
+    return [place for _, place in places.values()]

@@ -10,7 +10,7 @@ from torch import Tensor
 from revstep.compiler import stages
 from revstep.compiler.binding import Bindings
 from revstep.compiler.c_loop import CLoop
-from revstep.compiler.graph import Array
+from revstep.compiler.graph import Array, Name
 from revstep.compiler.lowering import TABLE, Body, Memory, arrays_of, lower
 from revstep.compiler.stages import Place
 from revstep.compiler.views import Shape, View
@@ -22,6 +22,15 @@ _WORK_PER_THREAD = 2**15
 # A parameter that is uniform along rows sums its gradient in this many reals per row, the widest
 # vector's lanes, and not in a whole field. It needs rows enough to share among the threads.
 _ROW_SUMS, _FEWEST_ROWS = 16, 32
+
+# A pass of no more values than this can afford a copy of its code for each end of a row.
+_LIGHT = 400
+
+# The steps in a wavefront, and how much of each field it takes at a time.
+_DEPTH, _STRIDE_BYTES = 8, 8192
+
+# What a step reads, by what the step before it wrote.
+_CARRIED = {"state": "next", "state_seed": "state_bar"}
 
 
 class CPass:
@@ -43,7 +52,11 @@ class CPass:
         self.work = sum(math.prod(body.shape) * len(body.values) for body in bodies)
         every = (array[:2] for body in bodies for array in body.arrays())
         self._external = list(dict.fromkeys(a for a in every if a[0] != "scratch"))
-        self.source = self._source(bodies)
+        kept = [] if bodies[1:] else _kept(bodies[0], dtype)
+        self.keeps = {array.number for array in kept}
+        self._external += [("tape", number) for number in sorted(self.keeps)]
+        self._shape, self._halo = bodies[0].shape, None if bodies[1:] else _halo(bodies[0])
+        self.source = self._source(bodies, kept)
 
     def load(self) -> None:
         self._library()
@@ -51,23 +64,33 @@ class CPass:
     def run(self, bindings: Bindings, scalars: Tensor, scratch: Tensor, steps: int) -> None:
         library, bound = self._library(), [bindings(*name) for name in self._external]
         threads = native.thread_count(library, self.work // self._barriers // _WORK_PER_THREAD)
-        words = [threads, steps, scalars.data_ptr(), scratch.data_ptr()]
+        words = [threads, steps, *self._wavefront(threads), scalars.data_ptr(), scratch.data_ptr()]
         for binding in bound:
-            words += [binding.stack.data_ptr(), *binding.in_reals()]
+            words += [0] * 4 if binding is None else [binding.stack.data_ptr(), *binding.in_reals()]
         job = (ctypes.c_int64 * len(words))(*words)
         job.keep_alive = (bound, scalars, scratch)  # type: ignore[attr-defined]
         native.call(functools.partial(library.functions.run, job), threads)
 
+    def _wavefront(self, threads: int) -> tuple[int, ...]:
+        """Its depth, slabs, halo, rows per slab and stride, as grid.h has them."""
+        if self._halo is None or self._shape[0] < 4 * threads:
+            return 1, 0, 0, 0, 0
+        (slabs, *rows, _), cells = self._shape, math.prod(self._shape[1:])
+        depth = max(1, min(_DEPTH, slabs // threads // max(1, 4 * self._halo)))
+        stride = math.ceil(_STRIDE_BYTES / (cells * self._dtype.itemsize))
+        return depth, slabs, self._halo, math.prod(rows), stride
+
     def _library(self) -> build.Library:
         return build.load(self.source, {"REAL_BYTES": self._dtype.itemsize}, "-fno-math-errno")
 
-    def _source(self, bodies: list[Body]) -> str:
+    def _source(self, bodies: list[Body], kept: list[Array]) -> str:
+        light = sum(len(body.values) for body in bodies) <= _LIGHT
         functions: dict[str, str] = {}
         calls: list[str] = []
         # A thread takes the same cells in loops of one shape, so only other cells need waiting for.
         touched: dict[Array, set[tuple[bool, object]]] = {}
         for body in bodies:
-            loop = CLoop(body)
+            loop = CLoop(body, kept, light)
             name = functions.setdefault(loop.text, f"loop{len(functions)}")
             part = f"share({loop.rows}, {loop.width}, {int(loop.by_rows)}, thread, team)"
             accesses = [(False, read) for read in body.reads()] + [
@@ -92,7 +115,9 @@ class CPass:
             pointers = [
                 f"job->scratch + {offsets[a]}" if a in offsets else a.name for a in body.arrays()
             ]
-            calls.append(f"{name}({', '.join([part, *pointers, *loop.scalars])});")
+            part = part if self._halo is None else f"only ? *only : {part}"
+            copies = (f"tape{array.number}" for array in kept)
+            calls.append(f"{name}({', '.join([part, *pointers, *loop.scalars, *copies])});")
         arrays = [
             f"const int32_t *const {kind}{number} = (void *)job->arrays[{i}].stack;"
             if kind.startswith(TABLE)
@@ -103,8 +128,37 @@ class CPass:
             [
                 '#include "grid.h"\n',
                 *(text.replace("NAME", name) for text, name in functions.items()),
-                "static void step(const Job *job, int64_t t, int thread, int team) {",
+                "static void step(const Job *job, int64_t t, int thread, int team, const Part *only) {",
                 *(f"    {line}" for line in (*arrays, *calls)),
                 "}\n",
             ]
         )
+
+
+def _kept(body: Body, dtype: torch.dtype) -> list[Array]:
+    """The leaves of the state that a forward step's only loop can copy to the tape in whole lines."""
+    arrays, aligned = body.arrays(), (body.shape or (1,))[-1] * dtype.itemsize % 64 == 0
+    forward = aligned and any(array.kind == "next" for array in arrays)
+    return [a for a in arrays if forward and a.kind == "state" and a.shape == body.shape]
+
+
+def _halo(body: Body) -> int | None:
+    """How far along its first axis a loop reads the step before. None if that is not simple."""
+    places = [a for a in (*body.reads(), *(t for t, _ in body.stores)) if isinstance(a, Place)]
+    simple = len(places) == len(body.reads()) + len(body.stores) and len(body.shape) > 1
+    if not simple or any(v.op == "fold" for v in body.values):
+        return None
+    n, reach = body.shape[0], 0
+    written: dict[Name, set[int | None]] = {}
+    for array, view in places[len(body.reads()) :]:
+        written.setdefault(array[:2], set()).add(view.axes[0].source)
+    for array, view in places[: len(body.reads())]:
+        for axis in written.get((_CARRIED.get(array.kind, ""), array.number), ()):
+            source, pieces = view.axes[0]
+            if source != axis and axis not in view.selected():
+                return None
+            for p in pieces:
+                for i in (p.start, p.stop - 1):
+                    gap = abs(i - (p.at(i) if source == axis else view.fixed[axis]))
+                    reach = max(reach, min(gap, n - gap) if source == axis and p.step == 1 else gap)
+    return reach

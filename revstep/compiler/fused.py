@@ -32,14 +32,14 @@ class Fused:
         self._state, self._params, self._inputs = state, (*xs, *recorder.params), len(xs)
         self._constants = Constants(recorder.scalars, recorder.objects)
         try:
-            self._whole, self._stretches, foreign = split(trace, backend, recorder.strong_zero)
+            self.whole, self._stretches, foreign = split(trace, backend, recorder.strong_zero)
         except RecursionError:
             raise NotFusedError("its stencils nest too deeply") from None
         lines = (line for n in foreign if (line := recorder.lines[n]))
         self.unfused = "; ".join(dict.fromkeys(map(instructions.describe, lines))) or None
         kernels = [stretch.code for stretch in self._stretches if isinstance(stretch, Kernel)]
-        if self._whole is not None:
-            self._whole.forward(call.every == 1 and len(trace.results) > trace.leaves).load()
+        if self.whole is not None:
+            self.whole.forward(call.every == 1 and len(trace.results) > trace.leaves).load()
         elif not kernels or recorder.strong_zero:
             raise NotFusedError(
                 f"{self.unfused}, cannot be fused"
@@ -88,8 +88,8 @@ class Fused:
 
     def _program(self, wanted: Names, ys: Leaves) -> CompiledProgram | mixed.MixedProgram:
         call, constants = self._call, self._constants
-        if self._whole is not None:
-            code, active = self._whole, self._whole.active(wanted)
+        if self.whole is not None:
+            code, active = self.whole, self.whole.active(wanted)
             return CompiledProgram(
                 code, constants, call.state.specs, self._inputs, call.every, active, ys
             )

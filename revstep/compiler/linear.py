@@ -58,8 +58,9 @@ def remap(value: Node, view: View | None) -> Node:
         return where(within(view), value, 0) if view.has_voids() else value
     if value.op == "remap":
         return remap(value.args[0], views.compose(view, value.detail))
-    for axis in view.selected() if value.op in OPERATIONS else ():
-        if numbers_fields(view.source, axis):
+    for axis in view.selected():
+        separable = value.op in OPERATIONS or (value.op == "take" and axis < value.detail.lead)
+        if separable and numbers_fields(view.source, axis):
             rest = tuple(1 if a == axis else n for a, n in enumerate(view.source))
             field = _field(value, axis, view.fixed[axis])
             return remap(field, views.make(rest, view.shape, view.axes, view.fixed))
@@ -75,6 +76,10 @@ def _field(stack: Node, axis: int, index: int) -> Node:
     """One field of a stack, computed from single fields, so that the stack is never made."""
     assert stack.shape is not None
     view, done = views.window(stack.shape, {axis: (index, 1)}), dict[Node, Node]()
+    if stack.op == "take" and view is not None and (source := stack.args[0].shape):
+        field = remap(stack.args[0], views.window(source, {axis: (index, 1)}))
+        lookup = stack.detail._replace(lead=stack.detail.lead - 1)
+        return take(field, squeezed(_with(source, [axis], 1)), view.shape, lookup)
     leaves = graph.Where(lambda value: value.op not in OPERATIONS)
     for value in topological([stack], leaves):
         if value in leaves:

@@ -16,6 +16,9 @@ ACCUMULATED = "total"
 # Arrays whose kind starts so hold 32-bit integers. The rest of it is a role of tables.py.
 TABLE = "table_"
 
+# Arrays whose kind is this and a pattern's number are a parameter, in its transpose's order.
+ORDERED = "ordered"
+
 
 class Indirect(NamedTuple):
     """The detail of a lowered `take`, `spread` or `sum`, and the target of a `collect`."""
@@ -134,15 +137,18 @@ def _indirect(value: Node, args: list[Array]) -> Node:
     if value.op == "fold":
         return node("fold", detail=(Place(args[0], value.detail[0]), *value.detail[1:]))
     role, number, lead = value.detail[0] if value.op == "collect" else value.detail
+    if role == "columns" and args[1:] and args[1].kind == "param":
+        args, ordered = [args[0], args[1]._replace(kind=f"{ORDERED}{number}_")], True
+    else:
+        ordered = role != "columns" or not args[1:]
     roles = {
         "take": {"index": role},
         "spread": {"slots": "slots"},
         "collect": {"starts": role, "ends": "ends", "indices": "members"},
         "gather": {
             "starts": f"{role}_offsets",
-            "ends": f"{role}_ends",
             "indices": f"{role}_indices",
-            **({"order": "columns_order"} if role == "columns" and args[1:] else {}),
+            **({"order": "columns_order"} if not ordered else {}),
         },
     }[value.op]
     arrays = dict(zip(("field", "weights"), args, strict=False))

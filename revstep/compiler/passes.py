@@ -1,6 +1,7 @@
 """A step's forward and reverse passes, each generated when it is first needed."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -31,6 +32,7 @@ class Total(NamedTuple):
     param: int
     view: View
     shape: Shape
+    frame: View | None  # places the cotangent in `view`'s cells
 
 
 class Compiled:
@@ -49,8 +51,9 @@ class Compiled:
             viewed = value.args[0] if value.op == "remap" else value
             if viewed.op == "array" and viewed.detail.kind == "param":
                 view = views.identity(viewed.detail.shape) if viewed is value else value.detail
-                shape = self._emitter.accumulator(view)
-                self.totals[value] = Total(len(self.totals), viewed.detail.number, view, shape)
+                frame, view = _framed(view, step.shapes.values())
+                number, shape = viewed.detail.number, self._emitter.accumulator(view)
+                self.totals[value] = Total(len(self.totals), number, view, shape, frame)
         self.forward = functools.cache(self._forward)
         self.reverse = functools.cache(self._reverse)
         self.active = functools.cache(self._active)
@@ -107,7 +110,9 @@ class Compiled:
         for source, bar in bars.items():
             if (total := self.totals.get(source)) is not None:
                 array = Array(ACCUMULATED, total.number, total.shape)
-                results.append((Place(array, views.identity(total.view.shape)), bar))
+                results.append(
+                    (Place(array, views.identity(total.view.shape)), linear.remap(bar, total.frame))
+                )
                 gives.add(array[:2])
             else:
                 kind, number, shape = source.detail
@@ -130,3 +135,18 @@ class Compiled:
 def _folded(results: list[tuple[Place, Node]]) -> list[tuple[Place, Node]]:
     values = graph.rewrite((value for _, value in results), linear.folded)
     return [(place, value) for (place, _), value in zip(results, values, strict=True)]
+
+
+def _framed(view: View, grids: Iterable[Shape]) -> tuple[View | None, View]:
+    """A parameter read in a grid's interior has its gradient summed in the whole grid's loop."""
+    grids = [grid for grid in grids if len(grid) == len(view.shape)]
+    for grid in () if view.shape in grids else grids:
+        margins = [whole - n for whole, n in zip(grid, view.shape, strict=True)]
+        if all(0 <= 4 * m <= n and m % 2 == 0 for m, n in zip(margins, grid, strict=True)):
+            ranges = {axis: (-margin // 2, grid[axis]) for axis, margin in enumerate(margins)}
+            frame = views.window(view.shape, ranges)
+            framed = frame and views.compose(frame, view)
+            if not view.source and not view.has_voids():
+                framed = views.broadcast((), grid)
+            return frame, framed or view
+    return views.identity(view.shape), view

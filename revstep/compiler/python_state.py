@@ -28,11 +28,14 @@ class Snapshot:
         self.opaque: str | None = None  # something with state that cannot be read
         self.reached: dict[int, object] = {}
         self._marks: list[object] = []
+        self.outline: list[object] = []  # the same, but for which objects they are
         pending = deque(roots)
         while pending and len(self.reached) < _MOST_OBJECTS:
             value = pending.popleft()
-            self._marks.append(value if type(value) in _ATOMS else id(value))
-            if type(value) not in _ATOMS and id(value) not in self.reached:
+            atom = type(value) in _ATOMS
+            self._marks.append(value if atom else id(value))
+            self.outline.append(value if atom or type(value) is types.CodeType else type(value))
+            if not atom and id(value) not in self.reached:
                 self.reached[id(value)] = value
                 pending += self._parts(value)
 
@@ -40,7 +43,7 @@ class Snapshot:
         return isinstance(other, Snapshot) and self._marks == other._marks
 
     def _parts(self, value: object) -> list[object]:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor | types.CodeType):
             return []
         if isinstance(value, np.ndarray):
             return [value.flat[:_MOST_ITEMS].tobytes()]
@@ -68,7 +71,8 @@ class Snapshot:
         return [type(value), *getattr(value, "__dict__", {}).values(), *slots]
 
     def _function(self, function: types.FunctionType) -> list[object]:
-        parts: list[object] = [function.__defaults__, function.__kwdefaults__, vars(function)]
+        parts: list[object] = [function.__code__, function.__defaults__, function.__kwdefaults__]
+        parts += vars(function).values()
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # not yet bound
                 parts.append(cell.cell_contents)

@@ -11,7 +11,7 @@ from revstep._tensors import dense
 from revstep.compiler import tables
 from revstep.compiler.binding import Binding, Pass
 from revstep.compiler.graph import Name
-from revstep.compiler.lowering import ACCUMULATED, TABLE
+from revstep.compiler.lowering import ACCUMULATED, ORDERED, TABLE
 from revstep.compiler.passes import Compiled, Total
 from revstep.compiler.views import Piece, Shape
 
@@ -60,13 +60,19 @@ class Runner:
                 found[total.param] = found[total.param] + term if total.param in found else term
         return found
 
-    def _find(self, name: Name) -> Binding:
+    def _find(self, name: Name) -> Binding | None:
+        if name[0] == "tape":
+            return None
         if name not in self._fixed:
             kind, number = name
             if kind == "param":
                 tensor = self.native(self._params[number])
             elif kind == ACCUMULATED:
                 tensor = self._scalars.new_zeros(self._totals[number].shape)
+            elif kind.startswith(ORDERED):
+                pattern, weights = int(kind[len(ORDERED) : -1]), self.native(self._params[number])
+                order = tables.find(self._objects, "columns_order", pattern)[: weights.shape[-1]]
+                tensor = weights.index_select(-1, order)
             else:
                 tensor = tables.find(self._objects, kind.removeprefix(TABLE), number)
             self._fixed[name] = Binding(tensor[None])

@@ -48,9 +48,15 @@ def cut(results: list[tuple[Place, Node]], ready: Container[Node] = ()) -> list[
     small = sum(value.op in OPERATIONS for value in order) <= _SMALL_NODES
     uses = Counter(arg for value in order if value not in ready for arg in value.args)
     uses.update(value for _, value in results)
-    depth, stored, costly = _depths(order, ready, uses, _CHEAP_IF_SMALL if small else _CHEAP)
+    grids = {place.view.shape for place, _ in results}
+    most = max(map(math.prod, grids), default=0)
+    one_loop = small and sum(2 * math.prod(grid) > most for grid in grids) == 1
+    depth, stored, costly = _depths(order, ready, uses, _CHEAP_IF_SMALL if one_loop else _CHEAP)
     levels = {value: depth[value] for value in stored}
     result_levels = [depth[value] for _, value in results]
+    if small:  # a result can wait for the last loop of its shape, and share that
+        last = {grid: max(depth[v] for p, v in results if p.view.shape == grid) for grid in grids}
+        result_levels = [levels.get(value, last[place.view.shape]) for place, value in results]
     _store_what_levels_share(order, ready, costly, levels, zip(results, result_levels, strict=True))
 
     items: dict[tuple[int, Shape], list[_Item]] = defaultdict(list)

@@ -17,6 +17,9 @@ from revstep.tape.store import Specs
 # Operations on cells in about a fifth of a second, forward; the reverse step does four times more.
 _WORK_PER_RUN, _MOST_STEPS = 2**31, 2**16
 
+# A record this large will not stay in cache, and is written past it.
+_STREAMED_BYTES = 8 * 2**20
+
 
 @dataclass
 class CompiledProgram(Program):
@@ -65,12 +68,13 @@ class CompiledStepper:
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         for first, count, kept in self._segments(start, steps, bool(self._ys)):
-            stacks = []
+            code, stacks, streamed = self._code.forward(kept), [], {}
             for i, leaf in enumerate(state):
-                taped = record is not None and record[i].numel() > 0
-                stack = record[i][first - start :] if record and taped else self._pair(i)
-                stack[0] = leaf
-                stacks.append((stack, -1 if taped else 1))
+                stack = record[i][first - start :] if record and record[i].numel() else None
+                if stack is not None and i in code.keeps and _worth_streaming(stack):
+                    streamed[i], stack = stack, None
+                stacks.append((self._pair(i), 1) if stack is None else (stack, -1))
+                stacks[i][0][0] = leaf
             results = [self._runner.empty(*leaf.shape) for leaf in state]
             # The last step writes new tensors, since the record has no place for its result.
             for done, run in ((0, count - 1), (count - 1, 1)):
@@ -83,7 +87,8 @@ class CompiledStepper:
                     )
                 for i, stack in enumerate(self._ys if kept else ()):
                     arrays["y", i] = Binding(stack, (first + done) // self._program.every, 1)
-                self._runner.run(self._code.forward(kept), arrays, run)
+                arrays |= {("tape", i): Binding(stack, done, 1) for i, stack in streamed.items()}
+                self._runner.run(code, arrays, run)
             state = tuple(results)
         return state
 
@@ -147,3 +152,7 @@ class CompiledStepper:
 
     def _pair(self, leaf: int) -> Tensor:
         return self._runner.empty(2, *self._program.state[leaf].shape)
+
+
+def _worth_streaming(stack: Tensor) -> bool:
+    return stack.nbytes >= _STREAMED_BYTES and stack.data_ptr() % 64 == 0

@@ -5,13 +5,17 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from revstep.compiler.views import Shape, squeezed
 from revstep.kernels.csr.pattern import Pattern
 
 # Tables hold 32-bit indices.
-MOST_CELLS = 2**31 - 1
+MOST_CELLS = 2**31 - 64
+
+# C reads a pattern's tables in whole vectors.
+_OVERHANG = 16
 
 
 class Points:
@@ -55,7 +59,9 @@ def find(objects: Sequence[object], role: str, number: int) -> Tensor:
     if isinstance(source, Points):
         return source.table(role)
     assert isinstance(source, Pattern)
-    return source.once(("table", role), lambda: _of_pattern(source, role).int().contiguous())
+    return source.once(
+        ("table", role), lambda: F.pad(_of_pattern(source, role).int(), (0, _OVERHANG))
+    )
 
 
 def _of_pattern(pattern: Pattern, role: str) -> Tensor:
@@ -63,5 +69,5 @@ def _of_pattern(pattern: Pattern, role: str) -> Tensor:
         return pattern.entry_rows() if role == "row_of" else pattern.indices
     direction, _, part = role.partition("_")
     pattern = pattern.transpose() if direction == "columns" else pattern
-    table: Tensor = pattern.offsets[1:] if part == "ends" else getattr(pattern, part)
+    table: Tensor = getattr(pattern, part)
     return table

@@ -11,7 +11,7 @@ import types
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -33,14 +33,33 @@ _UNTRACEABLE = frozenset(
     "nonzero argwhere unique unique_consecutive masked_select bincount repeat_interleave one_hot "
     "grad backward requires_grad_ detach_ set_ resize_ resize_as_ as_strided __deepcopy__".split()
 )
+_NEVER_VIEWS = frozenset({"roll", "pad", "cat", "stack", "conv1d", "conv2d", "conv3d", "csr"})
 _VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "unbind"})
 
 
-class Recorder(Spy):
-    """After the first call that it cannot record it only spies, and the step runs to its end."""
+class Script(NamedTuple):
+    """What a step did before."""
 
-    def __init__(self, state: Leaves, x: Leaves, like: Tensor, strong_zero: bool) -> None:
+    instructions: tuple[Instruction, ...]
+    layouts: dict[int, tuple[int, ...]]  # of the results that were new tensors
+
+
+class OffScript(BaseException):
+    """Ends a rehearsal, past any handler in the step."""
+
+
+class Recorder(Spy):
+    """After the first call that it cannot record it only spies, and the step runs to its end.
+
+    With a `script` it rehearses: as long as the step follows that, results are left unwritten.
+    """
+
+    def __init__(
+        self, state: Leaves, x: Leaves, like: Tensor, strong_zero: bool, script: Script | None
+    ) -> None:
         super().__init__(state + x)
+        self.layouts: dict[int, tuple[int, ...]] = {}
+        self._script = script
         self.failure: str | None = None
         self.params: list[Tensor] = []
         self.scalars: list[float] = []
@@ -56,6 +75,7 @@ class Recorder(Spy):
         self._fixed: dict[int, tuple[object, int]] = {}
         self._used: list[Sighting] = []
         self._line: Line | None = None
+        self._literals: set[int] = set()  # the ids of the constants in that line's function
         for kind, leaves in (("state", state), ("x", x)):
             for i, leaf in enumerate(leaves):
                 number = self._emit(Instruction(kind, (i,), spec=Spec.of(leaf)))
@@ -83,32 +103,44 @@ class Recorder(Spy):
         kwargs = kwargs or {}
         if func in torch_calls.METADATA:
             return func(*args, **kwargs)
-        spied = functools.partial(super().__torch_function__, func, types, args, kwargs)
         if self.failure is not None:
-            return spied()
+            if self._script:
+                raise OffScript
+            return super().__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "a call")
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        tensors = tensors_in((*args, *kwargs.values()))
+        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         tensors = tensors[1:] if name == "new_tensor" else tensors  # which takes only its dtype
-        in_place = _in_place(name, kwargs)
+        in_place = _in_place(name) or "out" in kwargs or bool(kwargs.get("inplace"))
         watched = self.strong_zero and name not in _VIEWS and any(t.requires_grad for t in tensors)
-        if not watched and not any(tensor in self._values for tensor in tensors):
+        if not watched and not any(map(self._values.__contains__, tensors)):
             if self._unversioned and in_place:
                 self.failure = "it works in place under inference_mode, which hides what changes"
-            return self._values.hoisted(name, tensors, spied())
+            result = super().__torch_function__(func, types, args, kwargs)
+            return self._values.hoisted(name, tensors, result)
 
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
             frame = frame.f_back
+        if self._line is None or self._line[1] is not frame.f_code:
+            self._literals = set(map(id, frame.f_code.co_consts))
         line = self._line = (name, frame.f_code, frame.f_lineno)
-        pointwise = self._names.get(func) in torch_calls.BUILDERS and name != "detach"
+        kind = self._names.get(func)
+        pointwise = kind in torch_calls.BUILDERS and kind != "detach"
         try:
             self._admit(name, args, kwargs, in_place)
+            if self._script and not in_place and (pointwise or kind in _NEVER_VIEWS):
+                return self._rehearse(
+                    self._script, func, *self._frozen(name, args, kwargs, pointwise)
+                )
         except NotFusedError as error:
             self.failure = f"{describe(line, str(error))}, cannot be fused"
-            return spied()
+            return self.__torch_function__(func, types, args, kwargs)
         before = [] if pointwise else [Sighting(weakref.ref(t), version(t)) for t in tensors]
-        result = func(*args, **kwargs) if pointwise else spied()
+        if pointwise:
+            result = func(*args, **kwargs)
+        else:
+            result = super().__torch_function__(func, types, args, kwargs)
         try:
             if not in_place and any(seen.changed() is not None for seen in before):
                 raise NotFusedError(" in place")
@@ -117,6 +149,24 @@ class Recorder(Spy):
         except NotFusedError as error:
             self.failure = f"{describe(line, str(error))}, cannot be fused"
         return result
+
+    def _rehearse(self, script: Script, *call: Any) -> Tensor:
+        number = len(self._instructions)
+        if number not in script.layouts or (expected := script.instructions[number])[:3] != call:
+            raise OffScript
+        self._instructions.append(expected)
+        self.lines.append(self._line)
+        spec, layout = cast(Spec, expected.spec), script.layouts[number]
+        result = torch.empty_strided(spec.shape, layout, dtype=spec.dtype, device=spec.device)
+        self._values.bind(result, number, spec)
+        return result
+
+    def _frozen(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], pointwise: bool
+    ) -> tuple[tuple[Frozen, ...], tuple[tuple[str, Frozen], ...]]:
+        integers = pointwise and "pow" not in name  # a power decides which kernel is needed
+        frozen = tuple([self.freeze(arg, integers) for arg in args])
+        return frozen, tuple([(key, self.freeze(value, integers)) for key, value in kwargs.items()])
 
     def _admit(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
@@ -148,10 +198,7 @@ class Recorder(Spy):
         tensors = tensors_in((*args, *kwargs.values()))
         if not (pointwise or in_place) and self._values.viewed(name, tensors, made):
             return
-        # An integer power decides which kernel is needed.
-        integers = pointwise and "pow" not in name
-        frozen = tuple(self.freeze(arg, integers) for arg in args)
-        named = tuple((key, self.freeze(value, integers)) for key, value in kwargs.items())
+        frozen, named = self._frozen(name, args, kwargs, pointwise)
         spec = None if several else Spec.of(result)
         number = self._emit(Instruction(func, frozen, named, spec, in_place))
         if in_place:
@@ -161,6 +208,8 @@ class Recorder(Spy):
         for i, tensor in enumerate(made):
             item = Instruction(instructions.item, (number, (int, i)), spec=Spec.of(tensor))
             self._values.bind(tensor, self._emit(item) if several else number, own=not shared)
+        if not several:
+            self.layouts[number] = result.stride()
 
     def varies(self, tensor: Tensor) -> bool:
         return tensor in self._values
@@ -204,14 +253,15 @@ class Recorder(Spy):
                     raise NotFusedError(" with a slice that depends on the state")
                 return slice, tuple(map(self.freeze, parts))
             return list if isinstance(value, list) else tuple, tuple(map(self.freeze, value))
+        elif type(value) is float:
+            if id(value) in self._literals:
+                return float, repr(value)
         elif isinstance(value, numbers.Complex):
-            written = self._line is not None and id(value) in _literals(self._line[1])
+            written = id(value) in self._literals
             if isinstance(value, numbers.Integral) and (written or not integers):
                 return int, int(value)
             if not isinstance(value, numbers.Real):
                 return complex, complex(value)
-            if written:
-                return float, repr(float(value))
         elif not isinstance(value, Pattern):
             raise NotFusedError(f" with the argument {value!r:.30}")
         if id(value) not in self._fixed:
@@ -241,9 +291,12 @@ class Recorder(Spy):
         self._used.append(Sighting(weakref.ref(tensor), version(tensor)))
 
     def _emit(self, instruction: Instruction) -> int:
+        number = len(self._instructions)
+        if self._script and self._script.instructions[number : number + 1] != (instruction,):
+            raise OffScript
         self._instructions.append(instruction)
         self.lines.append(self._line)
-        return len(self._instructions) - 1
+        return number
 
 
 def _autograd_modes() -> tuple[bool, bool]:
@@ -255,12 +308,9 @@ def _plain(tensor: Tensor) -> bool:
     return not (subclass or tensor.is_nested) and tensor.layout == torch.strided
 
 
-def _literals(code: types.CodeType) -> set[int]:
-    return set(map(id, code.co_consts))
-
-
-def _in_place(name: str, kwargs: dict[str, Any]) -> bool:
+@functools.cache
+def _in_place(name: str) -> bool:
     if name.endswith("__"):
         reads = ("__int__", "__invert__", "__index__", "__iter__")
         return name.startswith(("__set", "__i")) and name not in reads
-    return name.endswith("_") or "out" in kwargs or bool(kwargs.get("inplace"))
+    return name.endswith("_")

@@ -112,6 +112,7 @@ class TritonLoop:
             *batch, entries = access.arrays["weights"].shape
             span = cells_from(self._shape, len(batch))
             weights = f"{names['weights']} + {self._cell} // {span} * {entries}"
+        names.setdefault("ends", f"{names['starts']} + 1")
         spans = (f"get({names[end]}, {at}, {inside})" for end in ("starts", "ends"))
         tables = f"{names['indices']}, {weights}, {names.get('order')}"
         return f"sum_rows({field}, {', '.join(spans)}, {tables})"

@@ -37,6 +37,7 @@ class TritonPass:
         levels = [list(group) for _, group in itertools.groupby(loops, lambda loop: loop.level)]
         self.memory = Memory(levels, lambda cells: cells)
         self._real, self.launches, self.work = f"tl.float{8 * dtype.itemsize}", len(levels), 0
+        self.keeps: set[int] = set()
         self._levels: list[tuple[int, list[Name]]] = []
         kernels = [self._kernel([lower(loop, self.memory) for loop in level]) for level in levels]
         self.source = "\n\n".join([_HEADER, *kernels])
@@ -57,7 +58,7 @@ class TritonPass:
         self.load()
         launches = []
         for kernel, (programs, external) in zip(self._kernels, self._levels, strict=True):
-            bound = (bindings(*name) for name in external)
+            bound = filter(None, (bindings(*name) for name in external))
             arrays = (part for binding in bound for part in (binding.stack, *binding.in_reals()))
             launches.append(Launch(kernel, programs, (scalars, scratch, *arrays), CELLS // 32))
         launch_in_turn(launches, ((t,) for t in range(steps)), scratch.device)

@@ -72,19 +72,21 @@ class Values:
         value = self._values.get(id(tensor))
         return value is not None and value.tensor() is tensor
 
-    def bind(self, tensor: Tensor, number: int, own: bool = True) -> None:
-        whole = _Whole(number, Spec.of(tensor), tensor.stride(), tensor.storage_offset(), own)
+    def bind(self, tensor: Tensor, number: int, spec: Spec | None = None, own: bool = True) -> None:
+        whole = _Whole(
+            number, spec or Spec.of(tensor), tensor.stride(), tensor.storage_offset(), own
+        )
         self._values[id(tensor)] = _Value(weakref.ref(tensor), whole)
 
     def read(self, tensor: Tensor) -> int | None:
         """None for a parameter."""
-        if tensor not in self:
+        value = self._values.get(id(tensor))
+        if value is None or value.tensor() is not tensor:
             fresh = self._family(tensor)
             if fresh is None or fresh.zero_at != version(tensor):
                 return None
             spec = Spec.of(tensor)
             return self._emit(Instruction(instructions.full, ((Spec, spec), (int, 0)), spec=spec))
-        value = self._values[id(tensor)]
         number = value.whole.number
         if value.last_read[0] != number:
             if value.window is not None:

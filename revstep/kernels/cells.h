@@ -75,10 +75,19 @@ INLINE vec fold(int edge, const real *p, int64_t stride, int64_t y, int64_t ny, 
     return even + odd;
 }
 
+/* LANES listed cells. Zen's own gather instruction is slower than this. */
+INLINE vec listed(const real *p, const int32_t *index) {
+    vec x;
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) x[i] = p[index[i]];
+    return x;
+}
+
 /* In these, lane i has the field p + i * apart and entry i * next of the tables. The first `count`
  * lanes exist. */
 
 INLINE vec take(const real *p, int64_t apart, const int32_t *index, int next, int64_t count) {
+    if (next && count >= LANES) return listed(p, index);
     vec x = {0};
     for (int i = 0; i < LANES && i < count; i++) x[i] = p[i * apart + index[i * next]];
     return x;
@@ -89,16 +98,47 @@ INLINE void place(real *p, int64_t apart, const int32_t *places, int next, int64
         if (places[i * next] >= 0) p[i * apart + places[i * next]] = x[i];
 }
 
-/* Entry j has the weight 1, weights[j] or weights[order[j]], as `weighted` is 0, 1 or 2. */
+/* Lane i is the sum of the lanes of rows[i]. */
+INLINE vec lane_sums(vec rows[LANES]) {
+#pragma GCC unroll 4
+    for (int n = LANES / 2; n; n /= 2)
+#pragma GCC unroll 8
+        for (int i = 0; i < n; i++)
+            rows[i] = ALTERNATE(rows[2 * i], rows[2 * i + 1], 0) +
+                      ALTERNATE(rows[2 * i], rows[2 * i + 1], 1);
+    return rows[0];
+}
+
+/* Entry j has the weight 1, weights[j] or weights[order[j]], as `weighted` is 0, 1 or 2.
+ *
+ * A mesh's rows are short and unequal, and a loop over each would
+ * mispredict its end. So all their terms are listed at once, and each row is one masked load. */
 INLINE vec sum_rows(const real *p, int64_t apart, const int32_t *starts, const int32_t *ends,
                     int next, int64_t count, const int32_t *indices, const real *weights,
                     int weighted, const int32_t *order) {
-    real sums[LANES] = {0};
-    for (int i = 0; i < LANES && i < count; i++) {
-        real sum = 0;
-        for (int64_t j = starts[i * next]; j < ends[i * next]; j++)
-            sum += p[i * apart + indices[j]] * (weighted ? weights[weighted > 1 ? order[j] : j] : 1);
-        sums[i] = sum;
+    enum { MOST = 32 * LANES };
+    if (next && count >= LANES && ends == starts + 1 && ends[LANES - 1] - starts[0] <= MOST) {
+        const int64_t first = starts[0], last = ends[LANES - 1];
+        real terms[MOST + LANES];
+        vec rows[LANES];
+        for (int64_t j = first; j < last; j += LANES) { /* tables.py pads the tables */
+            vec x = listed(p, indices + j);
+            if (weighted == 1) x *= some(splat(0), weights, 1, j, 0, last);
+            if (weighted == 2) x *= listed(weights, order + j);
+            store(terms + j - first, x);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) {
+            rows[i] = some(splat(0), terms - first, 1, starts[i], 0, ends[i]);
+            for (int64_t j = starts[i] + LANES; j < ends[i]; j += LANES)
+                rows[i] += some(splat(0), terms - first, 1, j, 0, ends[i]);
+        }
+        return lane_sums(rows);
     }
+    real sums[LANES] = {0};
+    for (int i = 0; i < LANES && i < count; i++)
+        for (int64_t j = starts[i * next]; j < ends[i * next]; j++)
+            sums[i] += p[i * apart + indices[j]] *
+                       (weighted ? weights[weighted > 1 ? order[j] : j] : 1);
     return load(sums);
 }

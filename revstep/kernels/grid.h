@@ -15,6 +15,7 @@ typedef struct {
 
 typedef struct {
     int64_t threads, steps;
+    int64_t depth, slabs, halo, rows_per_slab, stride; /* see `wavefront` */
     const real *scalars;
     real *scratch;
     Binding arrays[];
@@ -34,13 +35,12 @@ static Part share(int64_t rows, int64_t ny, int by_rows, int thread, int team) {
     return (Part){0, rows, vectors * thread / team * LANES, vectors * (thread + 1) / team * LANES};
 }
 
-/* States are slices of the tape, and so come from memory. This takes a sixth off a light 2-D step,
- * but adds a tenth to a 3-D one, whose next plane is already on its way. */
-#define ask_ahead(p) __builtin_prefetch((p) + (NY < 1024 ? NY : 0) + 4096 / REAL_BYTES)
+/* States are slices of the tape, and so come from memory. */
+INLINE void ask_ahead(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES); }
 
 /* Runs the cells' code over a row. It is plain from `start` to `stop`, if the row is `plain`. */
 #define EACH_VECTOR(plain, start, stop, ...)                                         \
-    for (int64_t y = part.first_column; y < part.end_column; y += LANES)             \
+    for (int64_t y = part.first_column; y < part.end_column && y < NY; y += LANES)   \
         if ((plain) && ((start == 0 && stop == NY && NY % LANES == 0) ||             \
                         __builtin_expect(y >= start && y + LANES <= stop, 1))) {     \
             enum { EDGE = 0 };                                                       \
@@ -80,14 +80,44 @@ static void meet(int team) {
     }
 }
 
-static void step(const Job *job, int64_t t, int thread, int team);
+/* Takes each loop's share, or `only` those cells. */
+static void step(const Job *job, int64_t t, int thread, int team, const Part *only);
+
+static void slabs(const Job *job, int64_t t, int64_t first, int64_t end) {
+    const Part part = {first * job->rows_per_slab, end * job->rows_per_slab, 0, INT32_MAX};
+    if (first < end) step(job, t, 0, 1, &part);
+}
+
+/* Several steps of a single loop, whose slabs along the first axis read no further than `halo`.
+ *
+ * A thread sweeps its strip once, `stride` slabs at a time, with each step a halo behind the one
+ * before, so the state stays in cache. That leaves a wedge at each end, which is filled next. Every
+ * cell is computed once, and in the order of the steps.
+ */
+static void wavefront(const Job *job, int64_t t, int64_t depth, int thread, int team) {
+    const int64_t first = job->slabs * thread / team, end = job->slabs * (thread + 1) / team;
+    for (int64_t front = first; front < end; front += job->stride)
+        for (int64_t level = 0, lag = 0; level < depth; level++, lag += job->halo) {
+            const int64_t stop = front + job->stride < end ? front + job->stride : end;
+            slabs(job, t + level, front - lag > first + lag ? front - lag : first + lag, stop - lag);
+        }
+    meet(team);
+    for (int64_t level = 1; level < depth; level++) {
+        slabs(job, t + level, end - level * job->halo, end);
+        slabs(job, t + level, end % job->slabs, end % job->slabs + level * job->halo);
+    }
+}
 
 static void march(const void *argument, const void *unused, int thread, int team) {
     const Job *job = argument;
-    for (int64_t t = 0; t < job->steps; t++) {
-        step(job, t, thread, team);
+    for (int64_t t = 0; t < job->steps; t += job->depth) {
+        if (job->depth == 1)
+            step(job, t, thread, team, 0);
+        else
+            wavefront(job, t, job->steps - t < job->depth ? job->steps - t : job->depth, thread, team);
         meet(team);
     }
+    stream_fence();
 }
 
 void run(const Job *job) { on_threads(job->threads, march, job, 0); }

@@ -35,24 +35,29 @@ typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES)));
 typedef lane_bits bits __attribute__((vector_size(VECTOR_BYTES)));
 
+#define TWO_LANES(n, by) n, n + by
+#define FOUR_LANES(n, by) TWO_LANES(n, by), TWO_LANES(n + 2 * by, by)
+#define EIGHT_LANES(n, by) FOUR_LANES(n, by), FOUR_LANES(n + 4 * by, by)
 #if LANES == 2
-#define EACH_LANE(n) n, n + 1
+#define COUNTING TWO_LANES
 #elif LANES == 4
-#define EACH_LANE(n) n, n + 1, n + 2, n + 3
+#define COUNTING FOUR_LANES
 #elif LANES == 8
-#define EACH_LANE(n) n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7
+#define COUNTING EIGHT_LANES
 #else
-#define EACH_LANE(n)                                                                        \
-    n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7, n + 8, n + 9, n + 10, n + 11, n + 12, \
-        n + 13, n + 14, n + 15
+#define COUNTING(n, by) EIGHT_LANES(n, by), EIGHT_LANES(n + 8 * by, by)
+#endif
+#define EACH_LANE(n) COUNTING(n, 1)
+
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (bits){__VA_ARGS__})
 #endif
 
-/* LANES consecutive lanes of a followed by b, from lane n on. */
-#if defined(__clang__)
-#define WINDOW(a, b, n) __builtin_shufflevector(a, b, EACH_LANE(n))
-#else
-#define WINDOW(a, b, n) __builtin_shuffle(a, b, (bits){EACH_LANE(n)})
-#endif
+/* Lanes of a followed by b, from lane n on: consecutive ones, or every other. */
+#define WINDOW(a, b, n) SHUFFLE(a, b, COUNTING(n, 1))
+#define ALTERNATE(a, b, n) SHUFFLE(a, b, COUNTING(n, 2))
 
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec load(const real *p) { return *(const unaligned_vec *)p; }

@@ -5,6 +5,8 @@ that fills it. So the most recently freed block is kept for the next tape, if it
 KEEP_BYTES. A GPU needs none of this: PyTorch's allocator does the same there.
 """
 
+import contextlib
+import ctypes
 import weakref
 from collections import deque
 
@@ -34,6 +36,12 @@ def release_memory() -> None:
     `torch.cuda.empty_cache()` empties.
     """
     _kept.clear()
+
+
+def trim_heap() -> None:
+    """Make glibc hand back what it holds free, which a tape is too large to reuse."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def kept_bytes() -> int:

@@ -95,7 +95,8 @@ def make(tape: Tape, specs: Specs, steps: int, read: list[bool] | None = None) -
             f"memory={tape.memory!r} is too small for a state of {format_bytes(place)}: the least "
             f"that works is memory={least} ({format_bytes(least)})"
         )
-    if limit is None and tape.slots is None and steps * place > _SURELY_FITS:
+    at_hand = host.kept_bytes() if not to_file and _home(tape, specs) == _HOST else 0
+    if limit is None and tape.slots is None and steps * place > max(_SURELY_FITS, at_hand):
         room = _room(tape, specs)
         limit = None if room is None else max(least, room // 2)
 

@@ -133,3 +133,16 @@ def test_steps_taken_while_tracing_keep_their_outputs_and_gradients(every):
     run = lambda solve: solve(step, u, None, steps=7, every=every)  # noqa: E731
     with pytest.warns(RuntimeWarning, match="changes from one call to the next"):
         assert_drop_in(run, (u,), scan, backend="auto")
+
+
+def test_a_rehearsed_step_that_changes_course_is_traced_afresh():
+    u, switch = leaf(7), torch.tensor(0)
+    ways = [lambda u: u.sin() * 2, lambda u: u.sin() * 3, lambda u: u.sin() / u.sum().item()]
+    step = lambda u: ways[int(switch)](u)  # noqa: E731
+    with warnings.catch_warnings(action="ignore"):
+        for way in (0, 0, 1, 0, 1, 2, 0):
+            switch.fill_(way)
+            torch.testing.assert_close(revstep.loop(step, u, steps=3), plain_loop(step, u, steps=3))
+        switch.fill_(1)
+        for other in (leaf(7, dtype=torch.float32), leaf(3, 7), leaf(7)):
+            torch.testing.assert_close(revstep.loop(step, other, steps=1), step(other))
