@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/python -m revstep
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal -p no:benchmark
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

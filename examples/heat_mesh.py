@@ -38,7 +38,8 @@ def disc(nodes: int, device: str) -> Mesh:
 
 def step(u: Tensor, around: revstep.CSR, conductance: Tensor, outward: Tensor) -> Tensor:
     """`outward` is each node's total conductance. The last term is radiation."""
-    return u + DT * (around(u, conductance) - outward * u - 0.01 * u**4)
+    inward: Tensor = around(u, conductance)
+    return u + DT * (inward - outward * u - 0.01 * u**4)
 
 
 def temperatures(mesh: Mesh, start: Tensor, conductivity: Tensor) -> Tensor:

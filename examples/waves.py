@@ -92,7 +92,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if device.type == "cuda":
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        if not distributed.is_initialized():
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         rank, ranks = distributed.get_rank(), distributed.get_world_size()
     if SHOTS % ranks:
         raise SystemExit(f"the {SHOTS} shots cannot be shared evenly among {ranks} processes")

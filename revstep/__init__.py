@@ -7,6 +7,7 @@ from revstep._advection import advection_diffusion
 from revstep._explain import explain
 from revstep._gather import CSR, csr_gather
 from revstep._loop import loop, scan
+from revstep._operators import custom_op
 from revstep.tape.host import release_memory
 from revstep.tape.options import Tape
 
@@ -15,6 +16,7 @@ __all__ = [
     "Tape",
     "advection_diffusion",
     "csr_gather",
+    "custom_op",
     "explain",
     "loop",
     "release_memory",

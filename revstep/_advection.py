@@ -1,16 +1,18 @@
 """The public call of the hand-written advection–diffusion stepper."""
 
-import functools
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from revstep import _arguments, _backends, _function, _progress
-from revstep._backends import Backend, untraced
-from revstep.kernels.advection import load_stepper
-from revstep.kernels.advection.stepper import AdvectionProgram, Problem, Wanted
+from revstep import _arguments, _backends, _operators
+from revstep._advection_system import AdvectionSystem
+from revstep._backends import Backend
+from revstep._stepper import Leaves
 from revstep.tape import options
 from revstep.tape.options import Tape
+from revstep.tape.store import Spec
+from revstep.transforms import functions, wrappers
 
 
 def advection_diffusion(
@@ -35,7 +37,7 @@ def advection_diffusion(
         c' = (c - dt * ((fx - fx[x-]) + (fy - fy[y-]))
                 + dt * kappa * (c[x+] + c[x-] + c[y+] + c[y-] - 4 * c))
 
-    The result is differentiable, once, in `c`, `u`, `kappa` and `dt`. If none of them requires a
+    The result is differentiable in `c`, `u`, `kappa` and `dt`. If none of them requires a
     gradient, there is no tape.
 
     Args:
@@ -53,7 +55,27 @@ def advection_diffusion(
     Returns:
         The final state, with the batch dimensions of all the arguments broadcast together.
     """
-    return untraced(_advance)(c, u, kappa, dt, steps, coupling, tape, backend, progress)
+    if not torch.compiler.is_compiling():
+        return _advance(c, u, kappa, dt, steps, coupling, tape, backend, progress)
+    params = [
+        value if isinstance(value, Tensor) else c.new_full((), value) for value in (u, kappa, dt)
+    ]
+    settings = f"{backend} {progress} {options.as_text(tape)}"
+    return _operators.call(_operator, [c, *params], [steps], [float(coupling)], settings)[0]
+
+
+def _from_operator(tensors: Leaves, integers: list[int], reals: list[float], text: str) -> Leaves:
+    backend, progress, tape = text.split(" ", 2)
+    settings = (options.from_text(tape), cast(Backend, backend), progress == "True")
+    c, u, kappa, dt = tensors
+    return (_advance(c, u, kappa, dt, integers[0], reals[0], *settings),)
+
+
+def _shape(tensors: Leaves, *settings: object) -> Leaves:
+    return (tensors[0].new_empty(torch.broadcast_shapes(*(tensor.shape for tensor in tensors))),)
+
+
+_operator = _operators.define("revstep::advection_diffusion", _from_operator, _shape)
 
 
 def _advance(
@@ -79,28 +101,27 @@ def _advance(
     }
     steps = _arguments.step_count(steps)
     tape, progress = options.checked(tape), _arguments.flag("progress", progress)
-    _function.refuse_transforms((c, *params.values()))
     shape = c.shape
     for name, param in params.items():
         shape = _broadcast(name, param.shape, shape)
 
-    problem = Problem(
-        shape=shape,
-        dtype=c.dtype,
+    tensors = (c if c.shape == shape else c.expand(shape), *params.values())
+    system = AdvectionSystem(
+        leaves=1,
+        inputs=0,
+        steps=steps,
+        every=1,
+        tape=tape,
+        progress=progress,
+        specs=tuple(map(Spec.of, tensors)),
         coupling=_arguments.real_number("coupling", coupling),
-        fields=any(n != 1 for name in ("kappa", "dt") for n in params[name].shape[-2:]),
-        wanted=Wanted(*map(_function.wants_gradient, params.values())),
+        backend=backend,
     )
-    stepper = _backends.select(backend, c.device, functools.partial(load_stepper, problem))
-    state, tensors = (c if c.shape == shape else c.expand(shape),), tuple(params.values())
-    if not steps or not shape.numel():
+    if not steps or not shape.numel() or _operators.wants_shapes_only():
+        _backends.select(backend, c.device, lambda name: None)
         # A sum of nothing gives each parameter its gradient of zero.
-        return state[0] + sum(tensor[None][:0].sum() for tensor in tensors)
-    program = AdvectionProgram(stepper, problem)
-    with _progress.bar(progress, "forward", steps) as tick:
-        if not any(map(_function.wants_gradient, state + tensors)):
-            return _function.run_untaped(program, state, tensors, steps, tick)[0]
-        return _function.run(program, state, tensors, range(steps), tape, progress, tick)[0]
+        return tensors[0] + sum(tensor[None][:0].sum() for tensor in tensors[1:])
+    return (functions.run(system, tensors) if wrappers.active() else system.run(tensors))[0]
 
 
 def _broadcast(name: str, shape: torch.Size, state: torch.Size) -> torch.Size:

@@ -8,19 +8,19 @@ The forward pass runs before the Function is applied, because only then are all 
 may first touch a tensor at any step.
 """
 
+import functools
 import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from revstep import _progress
 from revstep._driver import Driver
-from revstep._stepper import Leaves, Outcome, Program
+from revstep._stepper import Cotangents, Leaves, Outcome, Program
 from revstep._tensors import refuse_batched
 from revstep.tape import plan as planning
 from revstep.tape import schedule
@@ -28,35 +28,25 @@ from revstep.tape.memory import MemoryStore
 from revstep.tape.options import Tape
 from revstep.tape.spill import SpillFile
 from revstep.tape.store import Spec
-
-NO_FORWARD_MODE = (
-    "revstep has no forward-mode derivatives. Use backward() or torch.autograd.grad on tensors "
-    "that carry no tangent, or a plain PyTorch loop."
-)
+from revstep.transforms import functions, wrappers
+from revstep.transforms.system import System
 
 
 def wants_gradient(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def refuse_transforms(tensors: Iterable[Tensor]) -> None:
-    """Steppers see plain values, and would silently drop what these wrap around them."""
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(
-            "revstep's loops do not work inside functorch transforms (torch.func, vmap). Use "
-            "torch.autograd.grad, and leading batch dimensions."
-        )
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise NotImplementedError(NO_FORWARD_MODE)
-
-
-def run_untaped(
-    program: Program, state: Leaves, params: Leaves, steps: int, tick: _progress.Tick
-) -> Leaves:
-    with torch.no_grad():
-        driver = Driver(program.forward_pass(params, False), MemoryStore(()), 1, 0, tick, state)
-        driver.run([schedule.Advance(0, steps)])
-        return program.outcome(driver.state).outputs
+def run_system(system: System, program: Program, inputs: Leaves) -> Leaves:
+    """All of a system's steps. With no gradient wanted there is no tape."""
+    state, params, steps = inputs[: system.leaves], inputs[system.leaves :], system.steps
+    with _progress.bar(system.progress, "forward", steps) as tick:
+        if any(map(wants_gradient, inputs)):
+            options = (system.tape, system.progress, tick)
+            return run(program, state, params, range(steps), *options, lambda: system)
+        with torch.no_grad():
+            driver = Driver(program.forward_pass(params, False), MemoryStore(()), 1, 0, tick, state)
+            driver.run([schedule.Advance(0, steps)])
+            return program.outcome(driver.state).outputs
 
 
 def run(
@@ -67,8 +57,12 @@ def run(
     tape: Tape,
     progress: bool,
     tick: _progress.Tick,
+    system: Callable[[], System],
 ) -> Leaves:
-    """Take `state` through one or more `steps`, differentiably. Returns the outcome's outputs."""
+    """Take `state` through one or more `steps`, differentiably. Returns the outcome's outputs.
+
+    `system` gives the same loop, should its backward pass be transformed or differentiated.
+    """
     plan = planning.make(tape, tuple(map(Spec.of, state)), len(steps), program.taped_leaves())
     stacks, file = plan.allocate()
     with torch.no_grad():
@@ -76,7 +70,7 @@ def run(
         driver = Driver(stepper, plan.open(stacks, file), plan.chunk, steps.start, tick, state)
         driver.run(schedule.forward(plan.steps, plan.places - 1))
         outcome = program.outcome(driver.state)
-    history = _History(program, plan, file, steps.start, progress, len(params), len(stacks))
+    history = _History(program, system, plan, file, steps.start, progress, len(params), len(stacks))
     outputs: Leaves = _TimeLoop.apply(
         (history, stacks, outcome), *state, *params, *outcome.captured
     )
@@ -88,6 +82,7 @@ class _History:
     """All that the reverse pass needs but the saved tensors."""
 
     program: Program
+    system: Callable[[], System]
     plan: planning.Plan
     file: SpillFile | None
     first: int
@@ -103,6 +98,8 @@ class _TimeLoop(torch.autograd.Function):
     def forward(ctx: Any, done: tuple[_History, Leaves, Outcome], *inputs: Tensor) -> Leaves:
         history, stacks, outcome = done
         ctx.history = history
+        # Only higher derivatives read these, so changing the first state is no error before then.
+        ctx.inputs = [(leaf, 0 if leaf.is_inference() else leaf._version) for leaf in inputs]
         params = inputs[len(history.plan.specs) :][: history.params]
         # Saved, the tape is freed with the graph, and a changed parameter is an error.
         ctx.save_for_backward(*stacks, *params, *outcome.saved)
@@ -112,36 +109,43 @@ class _TimeLoop(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError(
-                "revstep's loops have first derivatives only, and cannot honour create_graph=True. "
-                "Leave that argument out, or use a plain PyTorch loop for higher derivatives."
-            )
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         refuse_batched(*given)
-        refuse_transforms(given)
+        wanted = ctx.needs_input_grad[1:]
         if not given:
-            return (None,) * len(ctx.needs_input_grad)
-        history: _History = ctx.history
-        plan, saved = history.plan, iter(ctx.saved_tensors)
-        # A saved-tensor hook may hand the tape back in another layout. Through .data, reusing a
-        # slot does not count as changing a saved tensor.
-        stacks = tuple(leaf.contiguous().data for leaf in itertools.islice(saved, history.stacks))
-        params, leaves = tuple(itertools.islice(saved, history.params)), len(plan.specs)
-        size = (plan.steps, plan.places - 1)
-        with history.lock:
-            stepper = history.program.reverse_pass(params, tuple(saved), cotangents[leaves:])
-            actions, total = schedule.backward(*size), plan.steps + schedule.recomputed(*size)
-            if history.overwritten:
-                actions = itertools.chain([schedule.Load(0)], schedule.forward(*size), actions)
-                total += plan.steps
-            history.overwritten = plan.places < plan.steps
-            with _progress.bar(history.progress, "backward", total) as tick:
-                store = plan.open(stacks, history.file)
-                driver = Driver(stepper, store, plan.chunk, history.first, tick)
-                driver.cotangent = cotangents[:leaves]
-                driver.run(actions)
-        if history.file and not torch._C._autograd._get_current_graph_task_keep_graph():
-            history.file.close()
-        gradients = (None, *driver.cotangent, *stepper.gradients())
-        return tuple(g if w else None for g, w in zip(gradients, ctx.needs_input_grad, strict=True))
+            return (None,) * (1 + len(wanted))
+        reverse = functools.partial(_reverse, ctx.history, ctx.saved_tensors)
+        inputs, ctx.inputs = ctx.inputs, ctx.inputs if wrappers.graph_is_kept() else ()
+        if torch.is_grad_enabled() or wrappers.active():
+            if any(not leaf.is_inference() and leaf._version != then for leaf, then in inputs):
+                raise RuntimeError(
+                    "an input of the loop that higher derivatives need has been modified by an "
+                    "inplace operation; change it after them, or give the loop a clone"
+                )
+            done = functions.Run((), tuple(leaf for leaf, _ in inputs), wanted, reverse)
+            return None, *functions.reverse(ctx.history.system(), done, cotangents)
+        return None, *(g if w else None for g, w in zip(reverse(cotangents), wanted, strict=True))
+
+
+def _reverse(history: _History, tensors: Leaves, cotangents: Cotangents) -> Cotangents:
+    plan, saved = history.plan, iter(tensors)
+    # A saved-tensor hook may hand the tape back in another layout. Through .data, reusing a
+    # slot does not count as changing a saved tensor.
+    stacks = tuple(leaf.contiguous().data for leaf in itertools.islice(saved, history.stacks))
+    params, leaves = tuple(itertools.islice(saved, history.params)), len(plan.specs)
+    size = (plan.steps, plan.places - 1)
+    with history.lock:
+        stepper = history.program.reverse_pass(params, tuple(saved), cotangents[leaves:])
+        actions, total = schedule.backward(*size), plan.steps + schedule.recomputed(*size)
+        if history.overwritten:
+            actions = itertools.chain([schedule.Load(0)], schedule.forward(*size), actions)
+            total += plan.steps
+        history.overwritten = plan.places < plan.steps
+        with _progress.bar(history.progress, "backward", total) as tick:
+            store = plan.open(stacks, history.file)
+            driver = Driver(stepper, store, plan.chunk, history.first, tick)
+            driver.cotangent = cotangents[:leaves]
+            driver.run(actions)
+    if history.file and not wrappers.graph_is_kept():
+        history.file.close()
+    return (*driver.cotangent, *stepper.gradients())

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from revstep import _arguments, _gather_function
-from revstep._backends import Backend, untraced
+from revstep import _gather_function, _gather_operators
+from revstep._backends import Backend
+from revstep._gather_operators import remember
 from revstep.kernels.csr.checks import checked_pattern
 from revstep.kernels.csr.pattern import Pattern
 
@@ -36,7 +37,13 @@ def csr_gather(
         backend: "triton", "c" or "torch" runs that back end or raises. "auto" takes Triton on a
             GPU and C on a CPU, and warns once if it must use PyTorch instead.
     """
-    return untraced(_gather_once)(x, offsets, indices, weights, signed, backend)
+    if torch.compiler.is_compiling():
+        arrays = (torch.as_tensor(offsets), torch.as_tensor(indices), x.shape[-1])
+        y: Tensor = _gather_operators.gather(x, weights, *arrays, signed, False, backend)
+        return y
+    size = _gather_function.source(x).shape[-1]
+    pattern = checked_pattern(offsets, indices, size, signed, reused=False)
+    return _gather(x, pattern.to(x.device), weights, signed, backend)
 
 
 class CSR(torch.nn.Module):
@@ -54,7 +61,7 @@ class CSR(torch.nn.Module):
         signed: bool = False,
     ) -> None:
         super().__init__()
-        self._pattern = checked_pattern(offsets, indices, size, signed, reused=True)
+        self._pattern = remember(checked_pattern(offsets, indices, size, signed, reused=True))
         self._signed = signed
 
     @classmethod
@@ -86,7 +93,19 @@ class CSR(torch.nn.Module):
     def forward(
         self, x: Tensor, weights: Tensor | None = None, *, backend: Backend = "auto"
     ) -> Tensor:
-        return untraced(_gather)(x, self._pattern, weights, self._signed, backend)
+        p = self._pattern
+        if not torch.compiler.is_compiling():
+            return _gather(x, p, weights, self._signed, backend)
+        if p.values is not None and (weights is None or self._signed):
+            weights = p.values.to(x.dtype) * (1 if weights is None else weights)
+        y: Tensor = _gather_operators.gather(
+            x, weights, p.offsets, p.indices, p.size, False, False, backend
+        )
+        return y
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        remember(self._pattern)
 
     def extra_repr(self) -> str:
         p = self._pattern
@@ -96,48 +115,15 @@ class CSR(torch.nn.Module):
         # As buffers, checked indices could be replaced by to_empty, type or a DDP broadcast.
         device = fn(torch.empty(0, dtype=torch.int32, device=self._pattern.device)).device
         if device.type != "meta":
-            self._pattern = self._pattern.to(device)
+            self._pattern = remember(self._pattern.to(device))
         super()._apply(fn, recurse)
         return self
-
-
-def _gather_once(
-    x: Tensor,
-    offsets: Tensor | ArrayLike,
-    indices: Tensor | ArrayLike,
-    weights: Tensor | None,
-    signed: bool,
-    backend: Backend,
-) -> Tensor:
-    pattern = checked_pattern(offsets, indices, _source(x).shape[-1], signed, reused=False)
-    return _gather(x, pattern.to(x.device), weights, signed, backend)
-
-
-def _source(x: Tensor) -> Tensor:
-    if _arguments.float_tensor("x", x).ndim == 0:
-        raise ValueError("x must have shape (..., size), got a scalar; use x[None]")
-    return x
 
 
 def _gather(
     x: Tensor, pattern: Pattern, weights: Tensor | None, signed: bool, backend: Backend
 ) -> Tensor:
-    if _source(x).shape[-1] != pattern.size:
-        raise ValueError(
-            f"x has shape {tuple(x.shape)} but the CSR was made for size {pattern.size}; "
-            "it gathers along the last axis, so move that axis there with x.movedim(axis, -1)"
-        )
-    if x.device != pattern.device:
-        raise ValueError(
-            f"x is on {x.device} but the CSR is on {pattern.device}; move it with .to(x.device)"
-        )
-    if weights is not None:
-        if _arguments.dense_tensor("weights", weights).shape != (pattern.entries,):
-            raise ValueError(
-                f"weights must have shape ({pattern.entries},), one for each index, "
-                f"got {tuple(weights.shape)}"
-            )
-        weights = _arguments.operand("weights", weights, "x", x)
-        if signed and pattern.values is not None:
-            weights = weights * pattern.values
+    weights = _gather_function.checked_weights(x, weights, pattern)
+    if signed and weights is not None and pattern.values is not None:
+        weights = weights * pattern.values
     return _gather_function.csr(x, weights, pattern, backend)

@@ -8,26 +8,37 @@ are the gradients of one trilinear form. So each one's derivatives are the other
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from revstep import _backends
+from revstep import _arguments, _backends
 from revstep._backends import Backend
 from revstep._tensors import dense, readable, refuse_batched
 from revstep.kernels.csr import Kernels, load_kernels
 from revstep.kernels.csr.pattern import Pattern
+from revstep.transforms import wrappers
 
 
-class _Operator(NamedTuple):
+@dataclass(frozen=True)
+class Operator:
     pattern: Pattern
-    kernels: Kernels
-    transposed: bool
+    backend: Backend
+    transposed: bool = False
 
-    def transpose(self) -> "_Operator":
-        return self._replace(transposed=not self.transposed)
+    def transpose(self) -> "Operator":
+        return Operator(self.pattern, self.backend, not self.transposed)
+
+    def turned(self) -> Pattern:
+        return self.pattern.transpose() if self.transposed else self.pattern
+
+    def kernels(self, x: Tensor, weighted: bool) -> Kernels:
+        load = functools.partial(load_kernels, self.pattern, x.dtype, weighted)
+        return _backends.select(self.backend, x.device, load)
 
 
 def csr(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -> Tensor:
@@ -36,10 +47,35 @@ def csr(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -
             weights = pattern.values.to(x.dtype)
         whole: Tensor = handle_torch_function(csr, (x,), x, weights, pattern, backend)
         return whole
-    load = functools.partial(load_kernels, pattern, x.dtype, weights is not None)
-    operator = _Operator(pattern, _backends.select(backend, x.device, load), transposed=False)
-    y: Tensor = _Gather.apply(x, weights, operator)
+    y: Tensor = Gather.apply(x, weights, Operator(pattern, backend))
     return y
+
+
+def checked_weights(x: Tensor, weights: Tensor | None, pattern: Pattern) -> Tensor | None:
+    """Also checks x."""
+    if source(x).shape[-1] != pattern.size:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)} but the CSR was made for size {pattern.size}; "
+            "it gathers along the last axis, so move that axis there with x.movedim(axis, -1)"
+        )
+    if x.device != pattern.device:
+        raise ValueError(
+            f"x is on {x.device} but the CSR is on {pattern.device}; move it with .to(x.device)"
+        )
+    if weights is not None:
+        if _arguments.dense_tensor("weights", weights).shape != (pattern.entries,):
+            raise ValueError(
+                f"weights must have shape ({pattern.entries},), one for each index, "
+                f"got {tuple(weights.shape)}"
+            )
+        weights = _arguments.operand("weights", weights, "x", x)
+    return weights
+
+
+def source(x: Tensor) -> Tensor:
+    if _arguments.float_tensor("x", x).ndim == 0:
+        raise ValueError("x must have shape (..., size), got a scalar; use x[None]")
+    return x
 
 
 def _three_axes(tensor: Tensor) -> Tensor:
@@ -57,19 +93,40 @@ def _empty_result(x: Tensor, rows: int) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
-class _Gather(torch.autograd.Function):
+def _product_rule(apply: Callable[..., Tensor], ctx: Any, slopes: tuple[Any, ...]) -> Tensor:
+    with wrappers.tangent_rule(ctx.saved_tensors) as (a, b):
+        pairs = [(slopes[0], b)] * (slopes[0] is not None) + [(a, slopes[1])] * (
+            slopes[1] is not None
+        )
+        return functools.reduce(torch.add, (apply(*pair, ctx.operator) for pair in pairs))
+
+
+def _side_by_side(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+    """A vmap's batch, end to end along the last axis."""
+    if axis is None:
+        return tensor.tile(size)
+    return tensor.movedim(axis, -2).flatten(-2)
+
+
+class Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor | None, operator: _Operator) -> Tensor:
-        ctx.operator = operator
-        wants_x, wants_weights, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if wants_weights else None, weights if wants_x else None)
-        pattern = operator.pattern.transpose() if operator.transposed else operator.pattern
+    def forward(x: Tensor, weights: Tensor | None, operator: Operator) -> Tensor:
+        kernels, pattern = operator.kernels(x, weights is not None), operator.turned()
         y = _empty_result(x, pattern.rows)
         if not (y.numel() and pattern.entries):
             return y.zero_()
         weights = None if weights is None else dense(weights)
-        operator.kernels.gather(pattern, _three_axes(x), weights, _three_axes(y))
+        kernels.gather(pattern, _three_axes(x), weights, _three_axes(y))
         return y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, weights, ctx.operator = inputs
+        wants_x, wants_weights, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if wants_weights else None, weights if wants_x else None)
+        if wrappers.in_func() or torch.autograd.forward_ad._current_level >= 0:
+            ctx.save_for_backward(x, weights)
+            ctx.save_for_forward(x, weights)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,23 +134,42 @@ class _Gather(torch.autograd.Function):
         x, weights = ctx.saved_tensors
         wants_x, wants_weights, _ = ctx.needs_input_grad
         return (
-            _Gather.apply(g, weights, ctx.operator.transpose()) if wants_x else None,
-            _Products.apply(g, x, ctx.operator) if wants_weights else None,
+            Gather.apply(g, weights, ctx.operator.transpose()) if wants_x else None,
+            Products.apply(g, x, ctx.operator) if wants_weights else None,
             None,
         )
 
-
-class _Products(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, g: Tensor, x: Tensor, operator: _Operator) -> Tensor:
-        ctx.operator = operator
-        ctx.save_for_backward(g, x)
+    def jvp(ctx: Any, *slopes: Tensor | None) -> Tensor:
+        return _product_rule(Gather.apply, ctx, slopes)
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: Any, x: Tensor, weights: Any, operator: Operator
+    ) -> tuple[Tensor, int]:
+        if axes[1] is None:
+            return Gather.apply(x.movedim(axes[0], 0), weights, operator), 0
+        size, rows = info.batch_size, operator.turned().rows
+        x, weights = _side_by_side(x, axes[0], size), _side_by_side(weights, axes[1], size)
+        y = Gather.apply(x, weights, replace(operator, pattern=operator.pattern.repeated(size)))
+        return y.unflatten(-1, (size, rows)), y.ndim - 1
+
+
+class Products(torch.autograd.Function):
+    @staticmethod
+    def forward(g: Tensor, x: Tensor, operator: Operator) -> Tensor:
         products = x.new_empty(operator.pattern.entries)
         if not (g.numel() and products.numel()):
             return products.zero_()
         by_row, by_index = map(_three_axes, (x, g) if operator.transposed else (g, x))
-        operator.kernels.products(operator.pattern, by_row, by_index, products)
+        operator.kernels(x, True).products(operator.pattern, by_row, by_index, products)
         return products
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.operator = inputs[2]
+        ctx.save_for_backward(*inputs[:2])
+        ctx.save_for_forward(*inputs[:2])
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
@@ -101,7 +177,18 @@ class _Products(torch.autograd.Function):
         g, x = ctx.saved_tensors
         wants_g, wants_x, _ = ctx.needs_input_grad
         return (
-            _Gather.apply(x, weights, ctx.operator) if wants_g else None,
-            _Gather.apply(g, weights, ctx.operator.transpose()) if wants_x else None,
+            Gather.apply(x, weights, ctx.operator) if wants_g else None,
+            Gather.apply(g, weights, ctx.operator.transpose()) if wants_x else None,
             None,
         )
+
+    @staticmethod
+    def jvp(ctx: Any, *slopes: Tensor | None) -> Tensor:
+        return _product_rule(Products.apply, ctx, slopes)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, g: Tensor, x: Tensor, operator: Operator) -> tuple[Tensor, int]:
+        size, pattern = info.batch_size, operator.pattern
+        g, x = _side_by_side(g, axes[0], size), _side_by_side(x, axes[1], size)
+        products = Products.apply(g, x, replace(operator, pattern=pattern.repeated(size)))
+        return products.view(size, pattern.entries), 0

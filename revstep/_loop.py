@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from revstep import _arguments, _backends, _progress, compiler, general
+from revstep import _arguments, _backends, _operators, _progress, compiler, general
 from revstep._backends import Backend, BackendUnavailableError, untraced
 from revstep._call import Call
+from revstep.general import transformed as general_transformed
 from revstep.tape import options
 from revstep.tape.options import Tape
+from revstep.transforms import functions, wrappers
 
 _State = TypeVar("_State")
 
@@ -95,6 +97,8 @@ def _run(
     call = Call(step, scanning=every is not None, every=every or 1)
     inputs = call.bind(state, xs, args, steps)
     tape, progress = options.checked(tape), _arguments.flag("progress", progress)
+    if _operators.wants_shapes_only():
+        return call.result(*general.outline(call, *inputs[:2]))
     general.keep_heap_between_steps()
     attempt = compiler.Attempt(call, *inputs, _arguments.flag("strong_zero", strong_zero))
     fused = select(attempt, backend, call, strong_zero)
@@ -103,9 +107,16 @@ def _run(
             f"part of this step runs in plain PyTorch, and the rest is fused (naming the back end "
             f"asks for that without this warning): {fused.unfused}"
         )
+    transformed = wrappers.active()
+    if fused is not None:
+        system = fused.system(tape, progress)
+        outputs = functions.run(system, fused.inputs) if transformed else system.run(fused.inputs)
+        return call.result(outputs[: system.leaves], outputs[system.leaves :])
+    if transformed:
+        if attempt.disturbed:
+            general_transformed.refuse_effects()
+        return call.result(*general_transformed.run(call, *inputs, tape, progress))
     with _progress.bar(progress, "forward", call.steps) as tick:
-        if fused is not None:
-            return call.result(*fused.run(tape, progress, tick))
         return call.result(*general.run(call, *inputs, tape, progress, tick, attempt.taken))
 
 

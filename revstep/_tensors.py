@@ -16,9 +16,13 @@ def dense(tensor: Tensor) -> Tensor:
     return readable(tensor).contiguous()
 
 
+def is_smooth(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def refuse_batched(*cotangents: Tensor) -> None:
-    if not all(map(torch._C._has_storage, cotangents)):
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, cotangents)):
         raise NotImplementedError(
-            "revstep cannot take a batch of cotangents (is_grads_batched=True, vectorize=True "
-            "or vmap). Call backward once for each, with retain_graph=True."
+            "revstep cannot take a batch of cotangents from is_grads_batched=True or "
+            "vectorize=True. Use torch.func.jacrev, or torch.vmap around torch.autograd.grad."
         )

@@ -9,7 +9,6 @@ from collections import deque
 from typing import NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
 from revstep import _arguments
 from revstep._backends import Backend, BackendUnavailableError
@@ -17,11 +16,13 @@ from revstep._call import Call
 from revstep._stepper import Leaves
 from revstep.compiler.fused import Fused
 from revstep.compiler.instructions import NotFusedError, Trace
-from revstep.compiler.python_state import Snapshot
 from revstep.compiler.trace import OffScript, Recorder, Script
+from revstep.compiler.unwrapping import UnwrappingRecorder
 from revstep.general import ambient
+from revstep.general.python_state import Snapshot
 from revstep.general.spy import under, version
 from revstep.tape import host
+from revstep.transforms import wrappers
 
 
 class _Known(NamedTuple):
@@ -60,6 +61,7 @@ class Attempt:
         self, call: Call, state: Leaves, xs: Leaves, args: Leaves, strong_zero: bool
     ) -> None:
         self.taken: list[tuple[Leaves, Leaves]] = []  # each one's next state and y
+        self.disturbed = False  # it has left a mark under a transform, where no step is kept
         self._call, self._state, self._xs = call, state, xs
         self._strong_zero, self._devices = strong_zero, {t.device for t in state + xs + args}
 
@@ -94,8 +96,6 @@ class Attempt:
     def _check_inputs(self) -> None:
         if not any(leaf.dtype in _arguments.FLOATS and leaf.numel() for leaf in self._state):
             raise NotFusedError("the state has no float32 or float64 values")
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            raise NotFusedError("it is called inside a transform or forward mode")
 
     def _snapshot(self) -> Snapshot:
         return Snapshot((self._call.step, *self._call.args))
@@ -131,14 +131,23 @@ class Attempt:
         host.trim_heap()  # of two steps' autograd graphs
 
     def _take(self, t: int, state: Leaves, world: Snapshot, script: Script | None = None) -> _Take:
-        # Each leaf is its own tensor, even if the caller passed one twice or also captured it.
-        own = tuple(leaf.contiguous().view_as(leaf) for leaf in state)
-        x = tuple(leaf[t].contiguous() for leaf in self._xs)
+        wrapped, xs = wrappers.in_func(), self._xs
+        if wrapped:
+            state, xs = tuple(map(wrappers.sample, state)), tuple(map(wrappers.sample, xs))
+        with wrappers.lowered():
+            # Each leaf is its own tensor, even if the caller passed one twice or also captured it.
+            own = tuple(leaf.contiguous().view_as(leaf) for leaf in state)
+            x = tuple(leaf[t].contiguous() for leaf in xs)
         like = max((s for s in own if s.dtype in _arguments.FLOATS), key=torch.numel)
-        versions = list(map(version, own + x))
-        recorder = Recorder(own, x, like, self._strong_zero, script)
-        with under(recorder):
-            after, y = self._call(t, own, x, self._call.args, keep=True)
+        versions, kind = list(map(version, own + x)), UnwrappingRecorder if wrapped else Recorder
+        recorder = kind(own, x, like, self._strong_zero, script)
+        try:
+            with under(recorder):
+                after, y = self._call(t, own, x, self._call.args, keep=True)
+        except (OffScript, Exception) as error:
+            if not wrapped:
+                raise
+            raise NotFusedError(f"{recorder.failure or error}") from None
         now = self._snapshot()
         marks = [
             any(seen.changed() is not None for seen in recorder.sightings),
@@ -147,7 +156,14 @@ class Attempt:
             now != world or now.opaque is not None,
             torch.is_inference_mode_enabled(),  # where changes leave no version
         ]
-        if (any(marks) or self.taken) and t == len(self.taken) and not script:
+        if any(marks[:-1]) and wrappers.active() and now.opaque is None and not script:
+            self.disturbed = True
+        elif (
+            (any(marks) or self.taken)
+            and not wrappers.active()
+            and t == len(self.taken)
+            and not script
+        ):
             self.taken.append((after, y))
         state = after if self.taken else tuple(leaf.detach() for leaf in after)  # frees the graph
         return _Take(recorder, recorder.finish(after + y), now, now != world, state)

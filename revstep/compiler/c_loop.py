@@ -164,8 +164,8 @@ class CLoop:
     def _indirect(self, op: str, access: Indirect) -> str:
         names = {part: self._arrays[array] for part, array in access.arrays.items()}
         if op == "spread":
-            rows, field = cells_from(self._shape[:-1], access.lead), access.arrays["field"]
-            slot = f"row / {rows} * {field.shape[-2]} + {names['slots']}[row % {rows}]"
+            rows, kept = cells_from(self._shape[:-1], access.lead), access.arrays["field"].shape[-2]
+            slot = f"row / {rows} * {kept} + {names['slots']}[row % {rows}]"
             row = self._once("real *const", f"{names['field']} + ({slot}) * NY", "r")
             return f"get(EDGE, {row}, 1, y, NY)"
         field, cell, lane = self._lanes(access, access.arrays["field"])

@@ -128,7 +128,8 @@ class CPass:
             [
                 '#include "grid.h"\n',
                 *(text.replace("NAME", name) for text, name in functions.items()),
-                "static void step(const Job *job, int64_t t, int thread, int team, const Part *only) {",
+                "static void step(const Job *job, int64_t t, int thread, int team,",
+                "                 const Part *only) {",
                 *(f"    {line}" for line in (*arrays, *calls)),
                 "}\n",
             ]
@@ -136,7 +137,7 @@ class CPass:
 
 
 def _kept(body: Body, dtype: torch.dtype) -> list[Array]:
-    """The leaves of the state that a forward step's only loop can copy to the tape in whole lines."""
+    """The leaves of the state that a step's only loop can copy to the tape in whole lines."""
     arrays, aligned = body.arrays(), (body.shape or (1,))[-1] * dtype.itemsize % 64 == 0
     forward = aligned and any(array.kind == "next" for array in arrays)
     return [a for a in arrays if forward and a.kind == "state" and a.shape == body.shape]
@@ -159,6 +160,6 @@ def _halo(body: Body) -> int | None:
                 return None
             for p in pieces:
                 for i in (p.start, p.stop - 1):
-                    gap = abs(i - (p.at(i) if source == axis else view.fixed[axis]))
+                    gap = abs(i - (p.at(i) if source == axis else view.fixed[axis or 0]))
                     reach = max(reach, min(gap, n - gap) if source == axis and p.step == 1 else gap)
     return reach

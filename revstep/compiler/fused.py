@@ -1,23 +1,27 @@
-"""One call of a loop whose step has been traced: its program, its inputs and its description."""
+"""One call of a loop whose step has been traced: its system, its inputs and its description."""
 
-from revstep import _function
+from typing import Any
+
 from revstep._backends import Backend
 from revstep._call import Call
-from revstep._progress import Tick
 from revstep._stepper import Leaves
 from revstep.compiler import instructions, mixed
 from revstep.compiler.instructions import NotFusedError, Trace
 from revstep.compiler.passes import Compiled, Names
 from revstep.compiler.runner import Constants
 from revstep.compiler.split import Kernel, split
-from revstep.compiler.stepper import CompiledProgram
+from revstep.compiler.systems import FusedSystem, MixedSystem, TracedSystem
 from revstep.compiler.trace import Recorder
 from revstep.general import ambient
 from revstep.tape.options import Tape
+from revstep.transforms import wrappers
 
 
 class Fused:
-    """Raises NotFusedError if no part of the step is worth a kernel."""
+    """Raises NotFusedError if no part of the step is worth a kernel.
+
+    Under a transform any trace will do, since it knows all that the step captures.
+    """
 
     def __init__(
         self,
@@ -29,7 +33,7 @@ class Fused:
         backend: Backend,
     ) -> None:
         self.backend, self._call, self._trace = backend, call, trace
-        self._state, self._params, self._inputs = state, (*xs, *recorder.params), len(xs)
+        self.inputs = (*state, *xs, *recorder.parameters())
         self._constants = Constants(recorder.scalars, recorder.objects)
         try:
             self.whole, self._stretches, foreign = split(trace, backend, recorder.strong_zero)
@@ -40,7 +44,7 @@ class Fused:
         kernels = [stretch.code for stretch in self._stretches if isinstance(stretch, Kernel)]
         if self.whole is not None:
             self.whole.forward(call.every == 1 and len(trace.results) > trace.leaves).load()
-        elif not kernels or recorder.strong_zero:
+        elif recorder.strong_zero or not (kernels or wrappers.active()):
             raise NotFusedError(
                 f"{self.unfused}, cannot be fused"
                 if self.unfused
@@ -48,30 +52,30 @@ class Fused:
             )
         for code in kernels:
             code.forward(True).load()
-        kinds = {"state": state, "x": xs, "param": recorder.params}
-        self._wanted = frozenset(
-            (kind, i)
-            for kind, leaves in kinds.items()
-            for i, leaf in enumerate(leaves)
-            if _function.wants_gradient(leaf)
-        )
 
-    def run(self, tape: Tape, progress: bool, tick: Tick) -> tuple[Leaves, Leaves]:
-        steps, inputs = self._call.steps, (self._state, self._params)
-        program = self._program(self._wanted, self._call.empty_outputs())
-        if self._wanted:
-            outputs = _function.run(program, *inputs, range(steps), tape, progress, tick)
-        else:
-            outputs = _function.run_untaped(program, *inputs, steps, tick)
-        return outputs[: len(self._state)], outputs[len(self._state) :]
+    def system(self, tape: Tape, progress: bool) -> TracedSystem:
+        call, trace = self._call, self._trace
+        settings: dict[str, Any] = {
+            "leaves": trace.leaves,
+            "inputs": len(call.xs.specs),
+            "steps": call.steps,
+            "every": call.every,
+            "tape": tape,
+            "progress": progress,
+            "constants": self._constants,
+            "y": call.y.specs if call.y else (),
+        }
+        if self.whole is not None:
+            return FusedSystem(**settings, code=self.whole)
+        autocast = ambient.autocast({"cpu", trace.device.type})
+        return MixedSystem(**settings, trace=trace, stretches=self._stretches, autocast=autocast)
 
     def describe(self) -> tuple[str, str, list[bool] | None]:
         """The kernels of a step, their source, and which leaves of the state the tape holds."""
-        everything = (
-            ("state", i) for i, leaf in enumerate(self._state) if leaf.is_floating_point()
-        )
-        program = self._program(self._wanted or frozenset(everything), ())
-        if isinstance(program, CompiledProgram):
+        system, specs = self.system(Tape(), False), self._call.state.specs
+        state = (("state", i) for i, spec in enumerate(specs) if spec.dtype.is_floating_point)
+        program = system.program(specs, system.wanted(self.inputs) or frozenset(state), ())
+        if not isinstance(program, mixed.MixedProgram):
             counts, source = _described(program.code, program.active)
             return f"{counts} per step", source, program.taped_leaves()
         parts, sources = [], []
@@ -85,19 +89,6 @@ class Fused:
                 names = dict.fromkeys(func.__name__.strip("_") for func in funcs)
                 parts.append(f"PyTorch ({', '.join(names)})")
         return ", then ".join(parts), "\n".join(sources), None
-
-    def _program(self, wanted: Names, ys: Leaves) -> CompiledProgram | mixed.MixedProgram:
-        call, constants = self._call, self._constants
-        if self.whole is not None:
-            code, active = self.whole, self.whole.active(wanted)
-            return CompiledProgram(
-                code, constants, call.state.specs, self._inputs, call.every, active, ys
-            )
-        values = mixed.active_values(self._trace, wanted)
-        autocast = ambient.autocast({"cpu", self._trace.device.type})
-        return mixed.MixedProgram(
-            self._trace, self._stretches, constants, self._inputs, call.every, values, autocast, ys
-        )
 
 
 def _described(code: Compiled, active: Names) -> tuple[str, str]:

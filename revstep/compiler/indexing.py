@@ -14,7 +14,7 @@ from torch import Tensor
 from revstep.compiler import instructions
 from revstep.compiler.instructions import NotFusedError
 from revstep.compiler.tables import MOST_CELLS, Points
-from revstep.compiler.values import tensors_in
+from revstep.compiler.values import is_alias, tensors_in
 from revstep.tape.store import Spec
 
 if TYPE_CHECKING:
@@ -43,10 +43,13 @@ def _scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor | None = No
 
 
 _READERS: dict[str, Callable[..., _Access]] = {
-    **dict.fromkeys(("getitem", "setitem"), _item),
+    "getitem": _item,
+    "setitem": _item,
     "index_put": _index_put,
-    **dict.fromkeys(("index_select", "index_add"), _index_add),
-    **dict.fromkeys(("gather", "scatter_add"), _scatter_add),
+    "index_select": _index_add,
+    "index_add": _index_add,
+    "gather": _scatter_add,
+    "scatter_add": _scatter_add,
 }
 
 
@@ -68,7 +71,7 @@ def record(
         recorder.assign(field, index, values)
         return True
     filling = masks and isinstance(index, Tensor) and not getattr(values, "ndim", 0)
-    if torch._C._is_alias_of(result, field) if values is None else filling:
+    if is_alias(result, field) if values is None else filling:
         return False
 
     cells = torch.arange(field.numel(), dtype=torch.int32, device=field.device).view(field.shape)

@@ -188,7 +188,8 @@ def _assign(shape: Shape, whole: Field, part: Field, window: Window) -> Node:
 
 def _fill(shape: Shape, input: Field, mask: Field, value: Field | float) -> Node:
     """input[mask] = value"""
-    if type(mask) is not Field or mask.node.op not in graph.BOOLEAN or getattr(value, "shape", ()):
+    shaped = isinstance(value, Field) and value.shape
+    if shaped or type(mask) is not Field or mask.node.op not in graph.BOOLEAN:
         raise TypeError
     mask = Field(mask.node, mask.shape + (1,) * (len(shape) - len(mask.shape)))
     return graph.where(stretched(mask, shape), stretched(value, shape), input.node)

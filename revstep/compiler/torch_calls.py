@@ -85,6 +85,7 @@ BUILDERS: dict[str, Builder] = {
     "masked_fill": lambda input, mask, value: where(mask, value, input),
     "isnan": lambda input: apply("ne", input, input),
     "isfinite": lambda input: apply("abs", input) < math.inf,
+    "lerp": lambda input, end, weight: input + weight * (end - input),
     "addcmul": lambda input, a, b, *, value=1.0: input + a * value * b,
     "addcdiv": lambda input, a, b, *, value=1.0: input + a * value / b,
 }

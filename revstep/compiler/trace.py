@@ -7,7 +7,6 @@ runs it once, whatever it is, and its result becomes a parameter with its own au
 import functools
 import numbers
 import sys
-import types
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -30,8 +29,9 @@ _CONSTANTS += (torch.layout,)  # type: ignore[assignment]
 
 # Their results' shapes depend on values, or they reach into autograd or a tensor's memory.
 _UNTRACEABLE = frozenset(
-    "nonzero argwhere unique unique_consecutive masked_select bincount repeat_interleave one_hot "
-    "grad backward requires_grad_ detach_ set_ resize_ resize_as_ as_strided __deepcopy__".split()
+    {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount", "one_hot"}
+    | {"repeat_interleave", "grad", "backward", "requires_grad_", "detach_", "set_", "resize_"}
+    | {"resize_as_", "as_strided", "__deepcopy__"}
 )
 _NEVER_VIEWS = frozenset({"roll", "pad", "cat", "stack", "conv1d", "conv2d", "conv3d", "csr"})
 _VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "unbind"})
@@ -45,7 +45,7 @@ class Script(NamedTuple):
 
 
 class OffScript(BaseException):
-    """Ends a rehearsal, past any handler in the step."""
+    """Ends a call whose results mean nothing, past any handler in the step."""
 
 
 class Recorder(Spy):
@@ -89,6 +89,9 @@ class Recorder(Spy):
             raise NotFusedError("it changes a tensor in place that is not its own")
         like = self._like
         return Trace(tuple(self._instructions), numbers, self._leaves, like.dtype, like.device)
+
+    def parameters(self) -> list[Tensor]:
+        return self.params
 
     def digest(self, value: object) -> int:
         return 0 if isinstance(value, Tensor) and value in self._values else super().digest(value)
@@ -204,7 +207,7 @@ class Recorder(Spy):
         if in_place:
             self._values.write(result, number)
             return
-        shared = [] if pointwise else self._values.sharing(tensors, made)
+        shared = not pointwise and self._values.sharing(tensors, made)
         for i, tensor in enumerate(made):
             item = Instruction(instructions.item, (number, (int, i)), spec=Spec.of(tensor))
             self._values.bind(tensor, self._emit(item) if several else number, own=not shared)

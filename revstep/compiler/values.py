@@ -17,6 +17,8 @@ from revstep.compiler.instructions import Instruction, NotFusedError, Window
 from revstep.general.spy import version
 from revstep.tape.store import Spec
 
+is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 _ZEROS = frozenset({"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"})
 _BORROWING = frozenset({"as_tensor", "asarray", "frombuffer", "from_dlpack", "grad", "_base"})
 _DETACHING = frozenset({"detach", "data"})
@@ -74,7 +76,7 @@ class Values:
 
     def bind(self, tensor: Tensor, number: int, spec: Spec | None = None, own: bool = True) -> None:
         whole = _Whole(
-            number, spec or Spec.of(tensor), tensor.stride(), tensor.storage_offset(), own
+            number, spec or Spec.of(tensor), tensor.stride(), int(tensor.storage_offset()), own
         )
         self._values[id(tensor)] = _Value(weakref.ref(tensor), whole)
 
@@ -150,7 +152,7 @@ class Values:
         shared = False
         for i, result in enumerate(results):
             for other in operands + results[:i]:
-                if torch._C._is_alias_of(result, other):
+                if is_alias(result, other):
                     if result is other and other not in self:
                         raise NotFusedError
                     shared = True
@@ -165,7 +167,7 @@ class Values:
         for operand in operands if not made else ():
             self.settle(operand)  # it may have gone to NumPy
         for tensor in made:
-            shared = [other for other in operands if torch._C._is_alias_of(tensor, other)]
+            shared = [other for other in operands if is_alias(tensor, other)]
             fresh = self._family(shared[0]) if shared else None
             if not shared and name not in _BORROWING and len(made) == 1:
                 zero = name in _ZEROS and not tensor.requires_grad
@@ -189,7 +191,7 @@ class Values:
 
     @staticmethod
     def _window(whole: _Whole, tensor: Tensor) -> Window | None:
-        place = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - whole.offset)
+        place = (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - whole.offset)
         return (
             None if place == (whole.spec.shape, whole.layout, 0) else Window(whole.layout, *place)
         )
@@ -197,4 +199,4 @@ class Values:
 
 def _is_view(tensor: Tensor, of: Tensor) -> bool:
     alike = (tensor.dtype, tensor.is_conj(), tensor.is_neg()) == (of.dtype, False, False)
-    return alike and not of.is_conj() and not of.is_neg() and torch._C._is_alias_of(tensor, of)
+    return alike and not of.is_conj() and not of.is_neg() and is_alias(tensor, of)

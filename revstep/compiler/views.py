@@ -13,7 +13,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class Piece(NamedTuple):
-    """Cells `start` to `stop` of an axis read the source from `first` on, in steps of −1, 0 or 1."""
+    """Cells `start` to `stop` read the source from `first` on, in steps of −1, 0 or 1."""
 
     start: int
     stop: int

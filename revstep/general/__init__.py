@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from revstep import _function
 from revstep._call import Call
@@ -12,8 +11,10 @@ from revstep._progress import Tick
 from revstep._stepper import Leaves
 from revstep.general.ambient import Randomness
 from revstep.general.forward import FirstPass
+from revstep.general.log import Log
 from revstep.general.program import GeneralProgram
 from revstep.general.spy import Spy, under
+from revstep.general.system import PlainSystem, flattened
 from revstep.tape.options import Tape
 from revstep.tape.store import Spec, Specs
 
@@ -31,19 +32,16 @@ def run(
     """The last state and the kept outputs. `taken` has both for any steps that are already done."""
     tick(len(taken))
     state = taken[-1][0] if taken else state
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled() or call.steps == len(taken):
-        state, ys = _plain(call, len(taken), state, xs, tick)
-    else:
-        state, ys = _taped(call, len(taken), state, xs, args, tape, progress, tick)
+    state, ys = run_from(len(taken), call, state, xs, args, tape, progress, tick)
     for t, (_, y) in enumerate(taken):
         for stack, leaf in zip(ys, y, strict=True) if (t + 1) % call.every == 0 else ():
             stack[t // call.every] = leaf
     return state, ys
 
 
-def _taped(
-    call: Call,
+def run_from(
     start: int,
+    call: Call,
     state: Leaves,
     xs: Leaves,
     args: Leaves,
@@ -51,16 +49,32 @@ def _taped(
     progress: bool,
     tick: Tick,
 ) -> tuple[Leaves, Leaves]:
-    _function.refuse_transforms(())
-    if forward_ad._current_level >= 0:  # any captured tensor may carry a tangent
-        raise NotImplementedError(_function.NO_FORWARD_MODE)
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled() or start == call.steps:
+        return _plain(call, start, state, xs, tick)
     first = FirstPass(call, start, state, xs, args)
     start, state = first.until_gradient(state, tick)
     if start == call.steps:
         return state, first.ys
     program, steps = GeneralProgram(first), range(start, call.steps)
-    outputs = _function.run(program, state, xs + args, steps, tape, progress, tick)
+    system = functools.partial(_system, first.log, len(state), tape, progress)
+    outputs = _function.run(program, state, xs + args, steps, tape, progress, tick, system)
     return outputs[: len(call.state.specs)], outputs[len(state) :]
+
+
+def _system(log: Log, leaves: int, tape: Tape, progress: bool) -> PlainSystem:
+    call = log.call
+    return PlainSystem(
+        leaves=leaves,
+        inputs=len(call.xs.specs),
+        steps=call.steps,
+        every=call.every,
+        tape=tape,
+        progress=progress,
+        step=flattened(call, leaves, tuple(log.captured)),
+        autocast=log.autocast,
+        first=log.start,
+        draws=(log.randomness, log.random_at_start),
+    )
 
 
 def survey(call: Call, state: Leaves, xs: Leaves, args: Leaves) -> tuple[int, Specs]:
@@ -81,6 +95,13 @@ def survey(call: Call, state: Leaves, xs: Leaves, args: Leaves) -> tuple[int, Sp
     finally:
         randomness.set(before)
     return spy.calls, call.state.specs + tuple(map(Spec.of, before if drew else ()))
+
+
+def outline(call: Call, state: Leaves, xs: Leaves) -> tuple[Leaves, Leaves]:
+    """Results of the right shapes, from one step."""
+    if call.steps:
+        state, _ = call(0, state, tuple(leaf[0] for leaf in xs), call.args, keep=True)
+    return state, tuple(stack.zero_() for stack in call.empty_outputs())
 
 
 @functools.cache

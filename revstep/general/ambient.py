@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from revstep._stepper import Leaves
+from revstep.transforms import wrappers
 
 # By device type: whether it is on, and its dtype.
 Autocast: TypeAlias = dict[str, tuple[bool, torch.dtype]]
@@ -46,11 +47,13 @@ class Randomness:
         self.generators += [torch.cuda.default_generators[index] for index in gpus]
 
     def get(self) -> Leaves:
-        return tuple(generator.get_state() for generator in self.generators)
+        with wrappers.lowered():
+            return tuple(generator.get_state() for generator in self.generators)
 
     def set(self, states: Leaves) -> None:
-        for generator, state in zip(self.generators, states, strict=True):
-            generator.set_state(state.clone())  # it misreads a view that has an offset
+        with wrappers.lowered():
+            for generator, state in zip(self.generators, states, strict=True):
+                generator.set_state(state.clone())  # it misreads a view that has an offset
 
     def adopt(self, seen: dict[torch.Generator, Tensor], before: Leaves) -> Leaves:
         """Add generators that a step passed by name. Returns `before` with their earlier states."""

@@ -66,6 +66,7 @@ class FirstPass:
                 taken = self._take(t, given)
                 if taken.has_gradient:
                     self.log.start, self._taken = t, taken
+                    self.log.random_at_start = taken.random_before
                     self.log.random_leaves = _drew(taken) or not state  # a tape needs a leaf
                     return t, state + (taken.random_before if self.log.random_leaves else ())
                 state = taken.state

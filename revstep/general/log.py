@@ -37,6 +37,7 @@ class Log:
     # Otherwise they are kept here, for just the steps that draw.
     random_leaves: bool = False
     draws: dict[int, Leaves] = field(default_factory=dict)
+    random_at_start: Leaves = ()
     captured: list[Tensor] = field(default_factory=list)
     wanted: tuple[bool, ...] = ()  # by leaf of xs, then of args
     sightings: list[Sighting] = field(default_factory=list)

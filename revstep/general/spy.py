@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from revstep._stepper import Leaves
+from revstep.transforms import wrappers
 
 _PLAIN = (int, float, complex, str, slice, torch.dtype)
 _SAMPLE = 2**20
@@ -45,16 +46,12 @@ class Sighting(NamedTuple):
 def _checksum(tensor: Tensor) -> int:
     """Of a constant's values, or of an even sample of a large one's."""
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-    if not plain or tensor.requires_grad or not tensor.numel() or not torch._C._has_storage(tensor):
+    if not plain or tensor.requires_grad or not tensor.numel() or wrappers.is_wrapped(tensor):
         return -2
-    sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE].cpu()
-    return zlib.crc32(
-        torch.empty(sample.shape, dtype=sample.dtype, device="cpu")
-        .copy_(sample)
-        .view(torch.uint8)
-        .numpy()
-        .data
-    )
+    with wrappers.lowered():
+        sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE]
+        copy = torch.empty(sample.shape, dtype=sample.dtype, device="cpu").copy_(sample)
+        return zlib.crc32(copy.view(torch.uint8).numpy().data)
 
 
 class Spy(TorchFunctionMode):

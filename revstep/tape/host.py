@@ -1,8 +1,8 @@
 """Host memory for tapes, reused between calls.
 
 The system zeroes every fresh page on first touch, which costs about as much as the forward pass
-that fills it. So the most recently freed block is kept for the next tape, if it is no larger than
-KEEP_BYTES. A GPU needs none of this: PyTorch's allocator does the same there.
+that fills it. So the last blocks to be freed are kept for the next tapes, up to KEEP_BYTES in all.
+A GPU needs none of this: PyTorch's allocator does the same there.
 """
 
 import contextlib
@@ -26,11 +26,11 @@ ALIGNMENT = 64
 _SMALL_BYTES = 2**20
 
 # Finalisers run on any thread at any time, so there is no lock: a deque's operations are atomic.
-_kept: deque[NDArray[np.uint8]] = deque(maxlen=1)
+_kept: deque[NDArray[np.uint8]] = deque(maxlen=2)  # a second derivative has two tapes
 
 
 def release_memory() -> None:
-    """Free the host memory that revstep keeps between calls: one tape, of at most 512 MiB.
+    """Free the host memory that revstep keeps between calls: at most 512 MiB of tapes.
 
     Tapes that a graph still needs are untouched. GPU tapes belong to PyTorch's allocator, which
     `torch.cuda.empty_cache()` empties.
@@ -64,14 +64,23 @@ def take(size: int) -> Tensor:
     # The tensor's storage holds the only reference to this view, whatever becomes of the tensor.
     view = block[start : start + size]
     if block.size - ALIGNMENT <= KEEP_BYTES:
-        weakref.finalize(view, _kept.append, block).atexit = False
+        weakref.finalize(view, _keep, block).atexit = False
     return torch.from_numpy(view)
 
 
+def _keep(block: NDArray[np.uint8]) -> None:
+    if kept_bytes() + block.size > KEEP_BYTES:
+        _kept.clear()
+    _kept.append(block)
+
+
 def _reuse(size: int) -> NDArray[np.uint8] | None:
-    """The kept block if it suits. One that does not is freed before its successor is made."""
-    try:
-        block = _kept.pop()
-    except IndexError:
-        return None
-    return block if size <= block.size - ALIGNMENT <= 2 * size else None
+    """The smallest kept block that suits. If none does, they are freed before a new one is made."""
+    blocks = []
+    with contextlib.suppress(IndexError):
+        while True:
+            blocks.append(_kept.pop())
+    suitable = (block for block in blocks if size <= block.size - ALIGNMENT <= 2 * size)
+    found = min(suitable, key=len, default=None)
+    _kept.extend(block for block in blocks if found is not None and block is not found)
+    return found

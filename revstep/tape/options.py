@@ -56,6 +56,19 @@ def checked(tape: object) -> Tape:
     return tape or _DEFAULT
 
 
+def as_text(tape: Tape | None) -> str:
+    """For an operator's arguments."""
+    tape = checked(tape)
+    return f"{tape.memory}|{tape.slots}|{tape.dtype}|{'' if tape.offload is None else tape.offload}"
+
+
+def from_text(text: str) -> Tape:
+    memory, slots, dtype, offload = text.split("|", 3)
+    size = None if memory == "None" else memory if parse_bytes(memory) else float(memory)
+    narrow = next((kind for kind in _NARROW if str(kind) == dtype), None)
+    return Tape(size, None if slots == "None" else int(slots), offload or None, narrow)
+
+
 def budget(tape: Tape) -> int | None:
     memory = tape.memory
     if memory is None:

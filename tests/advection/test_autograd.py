@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import revstep
@@ -114,43 +113,3 @@ def test_in_a_child_forked_after_threads_ran():
         assert os.wait()[1] == 0
         """
     )
-
-
-def test_second_derivatives_are_refused(inputs):
-    with pytest.raises(NotImplementedError, match="create_graph"):
-        torch.autograd.grad(loss(*inputs), inputs, create_graph=True)
-
-
-@pytest.mark.parametrize("which", range(4))
-def test_forward_mode_is_refused(inputs, which):
-    inputs = [tensor.detach() for tensor in inputs]
-    with forward_ad.dual_level():
-        inputs[which] = forward_ad.make_dual(inputs[which], torch.ones_like(inputs[which]))
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            loss(*inputs)
-
-
-def test_transforms_are_refused(inputs):
-    c, *rest = inputs
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.func.grad(loss)(*inputs)
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.vmap(lambda one: loss(one, *rest))(c[None])
-    with pytest.raises(NotImplementedError, match="is_grads_batched"):
-        torch.autograd.grad(loss(*inputs), c, torch.ones(3).to(c), is_grads_batched=True)
-
-
-@pytest.mark.gpu
-def test_value_and_gradient_replay_from_a_cuda_graph():
-    inputs = leaves(advection_arrays((37, 67)), "cuda")
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        torch.autograd.grad(loss(*inputs), inputs)
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side):
-        captured = torch.autograd.grad(loss(*inputs), inputs)
-    for tensor, new in zip(inputs, advection_arrays((37, 67), seed=1), strict=True):
-        tensor.detach().copy_(torch.tensor(new))
-    graph.replay()
-    assert all(map(torch.equal, captured, torch.autograd.grad(loss(*inputs), inputs)))

@@ -1,5 +1,7 @@
 """Ways to move a field's cells about, as people write them. Each keeps the shape (B, 5, n)."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -23,7 +25,9 @@ def padded(mode, *widths, **options):
 
 def interior(u, p):
     new = u.clone()
-    new[:, 1:-1, 1:-1] += p[1:-1, 1:-1] * (u[:, 2:, 1:-1] * u[:, :-2, 1:-1] - u[:, 1:-1, :-2]).sin()
+    new[:, 1:-1, 1:-1] += (
+        p[1:-1, 1:-1] * (u[:, 2:, 1:-1] * u[:, :-2, 1:-1] - u[:, 1:-1, :-2]).tanh()
+    )
     new[:, 0] = new[:, 1]
     new[..., -1] = 0.25
     new[0, 2, 3] -= p[0, 0]
@@ -76,7 +80,9 @@ def hard_sources(u, p):
     new = u.clone()
     new[:, index(u, 1, 3), index(u, 0, 2)] += p[1, :2]
     new[0, [0, 2], [1, 1]] = u[0, 4, :2]
-    force = torch.zeros_like(p).index_put_((index(u, 2), index(u, 3)), u[0, 0, 0], accumulate=True)
+    force = torch.zeros_like(u[0]).index_put_(
+        (index(u, 2), index(u, 3)), u[0, 0, 0], accumulate=True
+    )
     return new.roll(1, 2) * (1 + force)
 
 
@@ -87,14 +93,17 @@ def edges(u, p):
     return u.index_add(-1, end, flow).scatter_add(-1, start.expand(flow.shape), flow)
 
 
-def mesh(u, p):
-    n = u.shape[-1]
-    lengths = torch.arange(n) % 4
-    columns = torch.arange(int(lengths.sum())) * 5 % n
+@functools.cache
+def patterns(n, device):
+    lengths = torch.arange(n) % 4 + 19 * (torch.arange(n) == 20)
+    columns = (torch.arange(int(lengths.sum())) * 5 % n).to(device)
     offsets = F.pad(lengths.cumsum(0), (1, 0))
-    plain, signed = revstep.CSR(offsets, columns, n), revstep.CSR(offsets, ~columns, n, True)
-    plain, signed = plain.to(u.device), signed.to(u.device)
-    fixed, varying = p.flatten()[: len(columns)], u[0, 0][columns.to(u.device)]
+    return revstep.CSR(offsets, columns, n), revstep.CSR(offsets, ~columns, n, True), columns
+
+
+def mesh(u, p):
+    plain, signed, columns = patterns(u.shape[-1], u.device)
+    fixed, varying = p.flatten()[: len(columns)], u[0, 0][columns]
     return plain(u * u, fixed) * signed(u).tanh() + plain(u, varying) + plain(u)
 
 

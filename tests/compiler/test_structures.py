@@ -100,8 +100,7 @@ def test_a_network_stays_in_pytorch_with_one_warning_and_explain_shows_the_split
     ).double()
     u, step = leaf(2, 5, 7), lambda u: stencil(u + net(stencil(u)))
     with pytest.warns(RuntimeWarning, match=r"`linear`, at .*test_structures.py") as caught:
-        for _ in range(2):
-            revstep.loop(step, u, steps=3)
+        revstep.loop(step, revstep.loop(step, u, steps=3), steps=3)
     assert len(caught) == 1
     expected = r"fused \(.*\), then PyTorch \(linear, relu\), then fused \(.*\)"
     assert re.fullmatch(expected, revstep.explain(step, u, steps=3).kernels)

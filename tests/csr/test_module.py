@@ -6,7 +6,6 @@ import io
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import revstep
 from revstep.kernels import build
@@ -142,5 +141,3 @@ def test_no_derivative_is_silently_wrong():
     weights.detach().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        revstep.csr_gather(**{**GOOD, "x": forward_ad.make_dual(x, x)})

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 
 import revstep
 from tests.loop.support import TAPES, leaf, loop, scan
@@ -215,15 +214,3 @@ def test_a_step_that_is_not_fused_says_so():
         loop(step, u, steps=2, backend="c")
     with pytest.raises(RuntimeError, match="strong_zero"):
         loop(step, u, steps=2, strong_zero=True)
-
-
-def test_other_derivatives_are_refused():
-    u, a = leaf(3), torch.ones(3)
-    with pytest.raises(NotImplementedError, match="create_graph"):
-        torch.autograd.grad(loop(torch.sin, u, steps=2).sum(), u, create_graph=True)
-    with pytest.raises(NotImplementedError, match="functorch"):
-        torch.func.grad(lambda a: loop(lambda u: u * a, u, steps=2).sum())(a)
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(a, a)
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            loop(lambda u: u * dual, u, steps=2)

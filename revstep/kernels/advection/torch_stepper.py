@@ -22,6 +22,18 @@ def _laplacian(f: Tensor) -> Tensor:
     return _divergence(_ahead(f, _X), _ahead(f, _Y))
 
 
+def _upwind(c: Tensor, u: Tensor, coupling: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    w = 1 + coupling * c
+    v = u * w
+    positive = v > 0
+    return w, v, c.where(positive, c.roll(-1, _X)), c.where(positive, c.roll(-1, _Y))
+
+
+def step(c: Tensor, u: Tensor, kappa: Tensor, dt: Tensor, coupling: float) -> Tensor:
+    _, v, up_x, up_y = _upwind(c, u, coupling)
+    return c + dt * (kappa * _laplacian(c) - _divergence(v * up_x, v * up_y))
+
+
 class TorchStepper(AdvectionStepper):
     name = "torch"
     cells_per_run = 2**23
@@ -31,21 +43,20 @@ class TorchStepper(AdvectionStepper):
         self._sums: dict[int, Tensor] = {}
 
     def forward_run(self, c: Tensor, steps: int, tape: Tensor | None) -> Tensor:
-        _, kappa, dt = self.params
-        for step in range(steps):
+        u, kappa, dt = self.params
+        for t in range(steps):
             if tape is not None:
-                tape[step] = c
-            _, v, up_x, up_y = self._upwind(c)
-            c = c + dt * (kappa * _laplacian(c) - _divergence(v * up_x, v * up_y))
+                tape[t] = c
+            c = step(c, u, kappa, dt, self.problem.coupling)
         return c.contiguous()
 
     def reverse_run(self, g: Tensor, tape: Tensor) -> Tensor:
         g = dense(g)
         u, kappa, dt = self.params
         wanted = self.problem.wanted
-        for step in reversed(range(len(tape))):
-            c = tape[step]
-            w, v, up_x, up_y = self._upwind(c)
+        for t in reversed(range(len(tape))):
+            c = tape[t]
+            w, v, up_x, up_y = _upwind(c, u, self.problem.coupling)
             h = dt * g
             ax, ay = _ahead(h, _X), _ahead(h, _Y)
             v_bar = ax * up_x + ay * up_y
@@ -72,12 +83,6 @@ class TorchStepper(AdvectionStepper):
                 zip(self.params, self.problem.wanted, strict=True)
             )
         ]
-
-    def _upwind(self, c: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        w = 1 + self.problem.coupling * c
-        v = self.params[0] * w
-        positive = v > 0
-        return w, v, c.where(positive, c.roll(-1, _X)), c.where(positive, c.roll(-1, _Y))
 
     def _add(self, index: int, term: Tensor) -> None:
         if index in self._sums:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from revstep import _arguments
 from revstep.kernels.csr.pattern import Pattern
+from revstep.transforms import wrappers
 
 # Beyond this, with room for a tile's overhang, positions take 64 bits.
 NARROW_LIMIT = 2**31 - 2**16
@@ -17,6 +18,22 @@ def checked_pattern(
 ) -> Pattern:
     """Copies come first, so nothing that happens to the caller's arrays can undo a check."""
     size, signed = _arguments.integer("size", size), _arguments.flag("signed", signed)
+    offsets, indices = _unwrapped("offsets", offsets), _unwrapped("indices", indices)
+    with wrappers.lowered():
+        return _checked(offsets, indices, size, signed, reused)
+
+
+def _unwrapped(name: str, value: Tensor | ArrayLike) -> Tensor | ArrayLike:
+    if not isinstance(value, Tensor) or not wrappers.is_wrapped(value):
+        return value
+    if wrappers.is_batched(value):
+        raise NotImplementedError(f"vmap cannot map over {name}; map over x and weights alone")
+    return wrappers.sample(value)
+
+
+def _checked(
+    offsets: Tensor | ArrayLike, indices: Tensor | ArrayLike, size: int, signed: bool, reused: bool
+) -> Pattern:
     indices = _copy("indices", indices)
     offsets = _copy("offsets", offsets).to(indices.device)
     _check_offsets(offsets, len(indices))

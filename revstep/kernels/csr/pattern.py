@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from revstep.transforms import wrappers
+
 _T = TypeVar("_T")
 
 
@@ -53,15 +55,15 @@ class Pattern:
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:
             return self
-        values = None if self.values is None else self.values.to(device)
-        return replace(
-            self, offsets=self.offsets.to(device), indices=self.indices.to(device), values=values
-        )
+        with wrappers.lowered():
+            values = None if self.values is None else self.values.to(device)
+            offsets, indices = self.offsets.to(device), self.indices.to(device)
+        return replace(self, offsets=offsets, indices=indices, values=values)
 
     def once(self, key: Hashable, derive: Callable[[], _T]) -> _T:
         if key not in self._derived:
             # A caller's modes would record this work, or send new tensors to another device.
-            with torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction(), wrappers.lowered():
                 derived = derive()
             if self.device.type == "cuda":  # its next user may be on another stream
                 torch.cuda.current_stream(self.device).synchronize()
@@ -74,6 +76,18 @@ class Pattern:
 
     def transpose(self) -> "Pattern":
         return self.once("transpose", self._transpose)
+
+    def repeated(self, count: int) -> "Pattern":
+        """`count` copies down the diagonal, with no default weights."""
+
+        def derive() -> Pattern:
+            wide = count * max(self.size, self.rows + self.entries) >= 2**30
+            dtype = torch.int64 if wide else self.indices.dtype
+            starts = torch.arange(count, dtype=dtype, device=self.device)[:, None] * self.size
+            offsets = offsets_of(self.offsets.diff().to(dtype).tile(count))
+            return Pattern(offsets, (self.indices + starts).flatten(), count * self.size, False)
+
+        return self.once(("repeated", count), derive)
 
     def levels(self, longest: int) -> list[Level]:
         return self.once(("levels", longest), lambda: _cut(self.offsets, None, longest))

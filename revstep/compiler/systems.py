@@ -1,0 +1,120 @@
+"""Traced steps as Systems. A wholly fused one stays fused under any transform."""
+
+import functools
+from abc import abstractmethod
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from revstep import _function
+from revstep._stepper import Leaves
+from revstep.compiler import derived, mixed
+from revstep.compiler.graph import Name
+from revstep.compiler.instructions import Trace
+from revstep.compiler.passes import Compiled, Names
+from revstep.compiler.runner import Constants
+from revstep.compiler.split import Calls, Kernel
+from revstep.compiler.stepper import CompiledProgram
+from revstep.general import ambient
+from revstep.general.system import PlainSystem
+from revstep.tape.store import Spec, Specs
+from revstep.transforms.system import Mask, System
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedSystem(System):
+    constants: Constants
+    y: Specs
+
+    @abstractmethod
+    def program(
+        self, state: Specs, wanted: Names, ys: Leaves
+    ) -> CompiledProgram | mixed.MixedProgram:
+        """`ys` are to be filled."""
+
+    def names(self, count: int) -> list[Name]:
+        kinds = zip(("state", "x", "param"), self.kinds(range(count)), strict=True)
+        return [(kind, i) for kind, members in kinds for i in range(len(members))]
+
+    def wanted(self, inputs: Leaves) -> Names:
+        pairs = zip(self.names(len(inputs)), inputs, strict=True)
+        return frozenset(name for name, leaf in pairs if _function.wants_gradient(leaf))
+
+    def run(self, inputs: Leaves) -> Leaves:
+        state = tuple(map(Spec.of, inputs[: self.leaves]))
+        ys = tuple(spec.stack(self.steps // self.every) for spec in self.y)
+        return _function.run_system(self, self.program(state, self.wanted(inputs), ys), inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedSystem(TracedSystem):
+    code: Compiled
+
+    def program(self, state: Specs, wanted: Names, ys: Leaves) -> CompiledProgram:
+        active = self.code.active(wanted)
+        return CompiledProgram(
+            self.code, self.constants, state, self.inputs, self.every, active, ys
+        )
+
+    def tangent(self, moving: Mask) -> System:
+        pairs: list[tuple[Name, Name]] = []
+        for names, flags in zip(*map(self.kinds, (self.names(len(moving)), moving)), strict=True):
+            chosen = [name for name, flag in zip(names, flags, strict=True) if flag]
+            pairs += [(name, (name[0], len(names) + i)) for i, name in enumerate(chosen)]
+        leaves, inputs = self.tangent_counts(moving)
+        code = _tangent(self.code, tuple(pairs))
+        return replace(self, code=code, leaves=leaves, inputs=inputs, y=2 * self.y)
+
+    def batched(self, mapped: Mask, size: int) -> System:
+        names = frozenset(
+            n for n, flag in zip(self.names(len(mapped)), mapped, strict=True) if flag
+        )
+        y = tuple(spec._replace(shape=(size, *spec.shape)) for spec in self.y)
+        return replace(self, code=_batched(self.code, names, size), y=y)
+
+
+@functools.lru_cache(64)
+def _tangent(code: Compiled, pairs: tuple[tuple[Name, Name], ...]) -> Compiled:
+    step = derived.tangent(code.step, dict(pairs), code.strong_zero)
+    return Compiled(step, code.dtype, code.backend, code.strong_zero)
+
+
+@functools.lru_cache(64)
+def _batched(code: Compiled, mapped: Names, size: int) -> Compiled:
+    step = derived.batched(code.step, mapped, size)
+    return Compiled(step, code.dtype, code.backend, code.strong_zero)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedSystem(TracedSystem):
+    """Its tangent and batched loops run all of the trace in PyTorch."""
+
+    trace: Trace
+    stretches: list[Kernel | Calls]
+    autocast: ambient.Autocast
+
+    def program(self, state: Specs, wanted: Names, ys: Leaves) -> mixed.MixedProgram:
+        active = mixed.active_values(self.trace, wanted)
+        settings = (self.constants, self.inputs, self.every, active, self.autocast)
+        return mixed.MixedProgram(self.trace, self.stretches, *settings, ys)
+
+    def tangent(self, moving: Mask) -> System:
+        return self._plain().tangent(moving)
+
+    def batched(self, mapped: Mask, size: int) -> System:
+        return self._plain().batched(mapped, size)
+
+    def _plain(self) -> PlainSystem:
+        settings = {field.name: getattr(self, field.name) for field in fields(System)}
+        return PlainSystem(**settings, step=self._step, autocast=self.autocast)
+
+    def _step(self, inputs: Leaves) -> Leaves:
+        sources: dict[str, Any] = dict(
+            zip(("state", "x", "param"), self.kinds(inputs), strict=True)
+        )
+        sources |= {"scalar": self.constants.scalars, "object": self.constants.objects}
+        values: list[Any] = []
+        for call in self.trace.instructions:
+            values.append(
+                sources[call.func][call.args[0]] if call.is_input else call.run(values.__getitem__)
+            )
+        return tuple(values[n] for n in self.trace.results)

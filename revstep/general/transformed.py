@@ -1,0 +1,79 @@
+"""Runs a step that cannot be traced under `torch.func` or forward mode."""
+
+from typing import NoReturn
+
+import torch
+
+from revstep._call import Call
+from revstep._progress import bar
+from revstep._stepper import Leaves
+from revstep.general import ambient
+from revstep.general.python_state import Snapshot
+from revstep.general.spy import Spy, under
+from revstep.general.system import PlainSystem, flattened, is_traced
+from revstep.tape.options import Tape
+from revstep.transforms import functions, wrappers
+
+
+def run(
+    call: Call, state: Leaves, xs: Leaves, args: Leaves, tape: Tape, progress: bool
+) -> tuple[Leaves, Leaves]:
+    devices = {leaf.device for leaf in state + xs + args}
+    world = Snapshot((call.step, *call.args))
+    found = [value for value in world.reached.values() if isinstance(value, torch.Tensor)]
+    wanted = any(map(wrappers.wants_gradient, (*state, *xs, *found)))
+    if not call.steps or not (wanted or (wrappers.differentiating() and torch.is_grad_enabled())):
+        return _plain(call, state, xs, progress)
+
+    randomness, x = ambient.Randomness(devices), tuple(leaf[0] for leaf in xs)
+    before, spy = randomness.get(), Spy(state + x + args)
+    with under(spy):
+        spy.digest(call(0, state, x, call.args, keep=True))
+    randomness.set(before := randomness.adopt(spy.generators, before))
+    if Snapshot((call.step, *call.args)) != world or any(
+        s.changed() is not None for s in spy.sightings
+    ):
+        refuse_effects()
+    # A tensor that is both passed and captured is two inputs.
+    passed = set(map(id, args)).difference(Snapshot((call.step,)).reached)
+    found += [tensor for seen in spy.sightings if (tensor := seen.tensor()) is not None]
+    captured = tuple({id(t): t for t in found if is_traced(t) and id(t) not in passed}.values())
+    drawn: list[Leaves] = []
+    system = PlainSystem(
+        leaves=len(state),
+        inputs=len(xs),
+        steps=call.steps,
+        every=call.every,
+        tape=tape,
+        progress=progress,
+        step=flattened(call, len(state), captured),
+        autocast=ambient.autocast({"cpu", *(device.type for device in devices)}),
+        draws=(randomness, before),
+        drawn=drawn,
+    )
+    outputs = functions.run(system, state + xs + args + captured)
+    randomness.set(drawn[0])
+    if wrappers.draws_differ() and not all(map(torch.equal, before, drawn[0])):
+        raise NotImplementedError(
+            "under vmap, a step that draws random numbers can be differentiated only with "
+            "randomness='same'; for noise that differs across the batch, pass it as scan's xs"
+        )
+    return outputs[: len(state)], outputs[len(state) :]
+
+
+def refuse_effects() -> NoReturn:
+    raise NotImplementedError(
+        "a step that changes its inputs or Python state cannot be run under a transform or in "
+        "forward mode; carry what changes in the state"
+    )
+
+
+def _plain(call: Call, state: Leaves, xs: Leaves, progress: bool) -> tuple[Leaves, Leaves]:
+    """With no gradient wanted, the transforms can see every step, and nothing is kept."""
+    kept = []
+    with bar(progress, "forward", call.steps) as tick:
+        for t in range(call.steps):
+            state, y = call(t, state, tuple(leaf[t] for leaf in xs), call.args)
+            kept += [y] * bool(y)
+            tick(1)
+    return state, tuple(map(torch.stack, zip(*kept, strict=True))) or call.empty_outputs()

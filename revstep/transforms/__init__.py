@@ -1,0 +1,1 @@
+"""Loops under `torch.func`, forward mode and higher derivatives."""

@@ -1,0 +1,130 @@
+"""What transforms keep in memory, what they refuse, and steps that cannot be traced."""
+
+import pytest
+import torch
+from torch.func import functional_call, grad, jacrev, jvp, vmap
+
+import revstep
+from tests.harness.allocations import Allocations
+from tests.loop.support import leaf, plain_loop, plain_scan
+from tests.transforms.test_transforms import TRANSFORMS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(revstep|torch.jit)")
+
+
+def diffuse(u, p):
+    return u + 0.1 * p * (u.roll(1, 0) - u).tanh()
+
+
+@pytest.mark.parametrize("backend", ["c", "torch"])
+@pytest.mark.parametrize(
+    ("name", "states"),
+    [("jvp", 0), ("grad", 1), ("vmap of grad", 3), ("jvp of grad", 3), ("second", 3)],
+)
+def test_only_tapes_grow(name, states, backend):
+    u, p = leaf(11, 7).detach(), leaf(11, 7).detach()
+
+    def peak(steps):
+        f = lambda u, p: revstep.loop(diffuse, u, p, steps=steps, backend=backend)  # noqa: E731
+        TRANSFORMS[name](f, u, p)
+        with Allocations(u, p) as seen:
+            TRANSFORMS[name](f, u, p)
+        return seen.peak / u.nbytes
+
+    assert peak(60) - peak(40) == pytest.approx(20 * states, abs=1)
+
+
+def same(run):
+    results = []
+    for loop, scan in ((revstep.loop, revstep.scan), (plain_loop, plain_scan)):
+        torch.manual_seed(3)
+        results.append((run(loop, scan), torch.rand(2)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["grad", "jacrev", "jvp", "jvp of grad", "second"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda u, p: u.sin() * p * torch.rand(5),
+        lambda u, p: (u * p).cos() if u.sum() > 0 else u + p,
+    ],
+    ids=["random", "branch"],
+)
+def test_steps_that_cannot_be_traced(step, name):
+    u, p = leaf(3, 5).detach(), leaf(3, 5).detach()
+    same(
+        lambda loop, _: TRANSFORMS[name](lambda u, p: loop(lambda v: step(v, p), u, steps=4), u, p)
+    )
+
+
+def test_a_gradient_that_starts_late_has_a_second_derivative():
+    u, p, xs = leaf(5).detach(), leaf(5), torch.arange(5)
+
+    def run(_, scan):
+        step = lambda u, t: ((u * p).sin() if t > 2 else u.cos(),) * 2  # noqa: E731
+        (first,) = torch.autograd.grad(
+            scan(step, u, xs, every=2)[1].square().sum(), p, create_graph=True
+        )
+        return torch.autograd.grad(first.square().sum(), p)
+
+    same(run)
+
+
+def test_an_ensemble_of_modules():
+    class Model(torch.nn.Module):
+        def __init__(self, loop):
+            super().__init__()
+            self.layer, self.loop = torch.nn.Linear(5, 5), loop
+
+        def forward(self, u):
+            return self.loop(lambda u: self.layer(u).tanh(), u, steps=3).square().sum()
+
+    def run(loop, _):
+        models = [Model(loop) for _ in range(3)]
+        gradient = grad(lambda params: functional_call(models[0], params, torch.ones(5)))
+        return vmap(gradient)(torch.func.stack_module_state(models)[0])
+
+    same(run)
+
+
+def test_a_batch_of_source_cells():
+    u, cells = leaf(7).detach(), torch.tensor([[1], [4]])
+
+    def run(loop, _):
+        def loss(u, i):
+            step = lambda u: diffuse(u, 1).index_add(0, i, u[:1])  # noqa: E731
+            return loop(step, u, steps=3).square().sum()
+
+        return vmap(grad(loss), (None, 0))(u, cells)
+
+    same(run)
+
+
+def test_what_cannot_work_says_so():
+    u, p = leaf(3, 5), leaf(5).detach()
+    last = revstep.loop(diffuse, u, p, steps=2)
+    with pytest.raises(NotImplementedError, match="jacrev"):
+        torch.autograd.grad(last, u, last.expand(2, 3, 5), retain_graph=True, is_grads_batched=True)
+    u.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(last.sum(), u, create_graph=True)
+
+    noisy = lambda u: revstep.loop(lambda u: u * torch.rand(5), u, steps=2).sum()  # noqa: E731
+    with pytest.raises(NotImplementedError, match="randomness='same'"):
+        vmap(grad(noisy), randomness="different")(u)
+
+    calls = []
+    counting = lambda u: calls.append(0) or u * len(calls)  # noqa: E731
+    with pytest.raises(NotImplementedError, match="Python state"):
+        jvp(lambda u: revstep.loop(counting, u, steps=3), (u,), (u,))
+
+    def hidden_until_later(p):
+        find = iter([p]).__reduce__  # no snapshot of the step can see through this
+        step = lambda u, t: (u * find()[1][0][0] if t else u, None)  # noqa: E731
+        return revstep.scan(step, u, torch.arange(2))[0].sum()
+
+    with pytest.raises(NotImplementedError, match="as an argument"):
+        jacrev(hidden_until_later)(p)
+    with pytest.raises(NotImplementedError, match="cannot map over indices"):
+        vmap(lambda i: revstep.csr_gather(p, [0, 1], i))(torch.tensor([[0], [1]]))
