@@ -39,9 +39,10 @@ class Explanation:
             "tape": self.tape,
             "tape bytes": f"{self.tape_bytes} ({format_bytes(self.tape_bytes)})",
             "recomputation": f"{self.recomputation:.2f} forward passes",
-            "source": f"\n{self.source}" if self.source else "none generated",
+            "source": "above" if self.source else "none generated",
         }
-        return "\n".join(f"{label:<15}{text}" for label, text in lines.items())
+        summary = "\n".join(f"{label:<15}{text}" for label, text in lines.items())
+        return f"{self.source}\n{summary}".lstrip()  # the long part first, to scroll away
 
 
 def explain(
@@ -96,6 +97,8 @@ def _tape(
     holds = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
     holds += ["random generators"] * (len(specs) > len(call.state.specs))
     held = f"{plan.places} of {call.steps} states, each of {', '.join(holds)}" if holds else "none"
+    unread = any(not spec.nbytes for spec in plan.specs) and read is not None
+    held += " (the gradients read no other leaf)" * (unread and bool(holds))
     held += f", rounded to {tape.dtype}" * plan.lossy
     held += f", offloaded to {tape.offload}" * plan.offloaded
     return held, plan.nbytes, 1 + schedule.recomputed(call.steps, plan.places - 1) / call.steps

@@ -50,6 +50,12 @@ def custom_op(name: str) -> Callable[[_F], _F]:
     if len(parts) != 2 or not all(part.isidentifier() and part.isascii() for part in parts):
         raise ValueError(f"name must look like 'my_project::simulate', got {name!r:.60}")
 
+    def checked(result: Any) -> Any:
+        several = isinstance(result, tuple) and len(result) > 1
+        if not all(isinstance(leaf, Tensor) for leaf in (result if several else [result])):
+            raise TypeError(f"{name} must return a tensor, or a tuple of two or more")
+        return result
+
     def decorate(function: _F) -> _F:
         def implementation(
             tensors: Leaves, ints: list[int], reals: list[float], kinds: str
@@ -59,18 +65,15 @@ def custom_op(name: str) -> Callable[[_F], _F]:
                 "i": iter(ints),
                 "f": iter(reals),
             }
-            result = function(*(next(sources[kind]) for kind in kinds))
-            several = isinstance(result, tuple) and len(result) > 1
-            if not all(isinstance(leaf, Tensor) for leaf in (result if several else [result])):
-                raise TypeError(f"{name} must return a tensor, or a tuple of two or more")
-            return tuple(result) if several else (result,)
+            result = checked(function(*(next(sources[kind]) for kind in kinds)))
+            return tuple(result) if isinstance(result, tuple) else (result,)
 
         operator = define(name, implementation, _shapes_by_running(implementation))
 
         @functools.wraps(function)
         def wrapper(*args: Any) -> Any:
             if not torch.compiler.is_compiling():
-                return function(*args)
+                return checked(function(*args))
             kinds = [
                 "t" if isinstance(a, Tensor) else "i" if isinstance(a, int) else "f" for a in args
             ]

@@ -16,7 +16,8 @@ from revstep._call import Call
 from revstep._stepper import Leaves
 from revstep.compiler.fused import Fused
 from revstep.compiler.instructions import NotFusedError, Trace
-from revstep.compiler.trace import OffScript, Recorder, Script
+from revstep.compiler.ledger import OffScript, Script
+from revstep.compiler.trace import Recorder
 from revstep.compiler.unwrapping import UnwrappingRecorder
 from revstep.general import ambient
 from revstep.general.python_state import Snapshot
@@ -45,7 +46,7 @@ class _Take(NamedTuple):
 
     @property
     def behaviour(self) -> object:
-        return self.recorder.hoisted, self.recorder.scalars, self.trace
+        return self.recorder.ledger.hoisted, self.recorder.ledger.scalars, self.trace
 
     def outside(self) -> list[torch.Tensor | None]:
         return [seen.tensor() for seen in self.recorder.sightings]
@@ -87,7 +88,7 @@ class Attempt:
                 randomness.set(before)
             raise BackendUnavailableError(str(error)) from None
         if not rehearsed:
-            script = Script(take.trace.instructions, take.recorder.layouts)
+            script = Script(take.trace.instructions, take.recorder.ledger.layouts)
             simple = take.accounted_for() and fused.whole is not None
             _known.appendleft(_Known(take.behaviour, setting if simple else None, script))
         self.taken.clear()
@@ -149,22 +150,15 @@ class Attempt:
                 raise
             raise NotFusedError(f"{recorder.failure or error}") from None
         now = self._snapshot()
-        marks = [
-            any(seen.changed() is not None for seen in recorder.sightings),
-            versions != list(map(version, own + x)),
-            bool(recorder.generators or recorder.effect),
-            now != world or now.opaque is not None,
-            torch.is_inference_mode_enabled(),  # where changes leave no version
-        ]
-        if any(marks[:-1]) and wrappers.active() and now.opaque is None and not script:
-            self.disturbed = True
-        elif (
-            (any(marks) or self.taken)
-            and not wrappers.active()
-            and t == len(self.taken)
-            and not script
-        ):
-            self.taken.append((after, y))
+        changed = versions != list(map(version, own + x)) or now != world
+        changed |= any(seen.changed() is not None for seen in recorder.sightings)
+        changed |= bool(recorder.effect)
+        if wrappers.active():
+            self.disturbed |= changed and not script
+        elif t == len(self.taken) and not script:
+            # Under inference_mode a change leaves no version.
+            unsure = recorder.generators or now.opaque or torch.is_inference_mode_enabled()
+            self.taken += [(after, y)] * bool(changed or unsure or self.taken)
         state = after if self.taken else tuple(leaf.detach() for leaf in after)  # frees the graph
         return _Take(recorder, recorder.finish(after + y), now, now != world, state)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from revstep.compiler import graph, structures, torch_calls
+from revstep.compiler import graph, torch_calls
 from revstep.compiler.graph import Name, Node
 from revstep.compiler.instructions import Instruction, Trace
 from revstep.compiler.structures import Field, stretched
@@ -65,8 +65,8 @@ class Builder:
         if name is None or spec is None or not self._suits(name, instruction, spec):
             raise TypeError
         shape, (args, kwargs) = tuple(spec.shape), instruction.arguments(self._values.__getitem__)
-        if name in structures.BUILDERS:
-            value = structures.BUILDERS[name](shape, *args, **kwargs)
+        if name in torch_calls.STRUCTURAL:
+            value = torch_calls.STRUCTURAL[name](shape, *args, **kwargs)
         else:
             operands = (None if arg is None else stretched(arg, shape) for arg in args)
             named = {key: stretched(arg, shape) for key, arg in kwargs.items() if arg is not None}
@@ -84,6 +84,8 @@ class Builder:
         if name == "csr" and self._strong_zero and len(specs) > 1:
             return False
         others = [spec for spec in specs if spec.dtype not in (trace.dtype, torch.bool)]
+        if instruction.in_place and any(s.shape and s.dtype == torch.float64 for s in others):
+            return False  # it is done in the wider dtype, and then rounded
         if result.dtype == torch.bool:
             promoted = any(spec.dtype == trace.dtype and spec.shape for spec in specs)
             return not others or (promoted and not any(spec.shape for spec in others))

@@ -9,6 +9,9 @@ from revstep.compiler.graph import BOOLEAN, ZERO, Name, Node, node, topological
 from revstep.compiler.operations import OPERATIONS
 from revstep.compiler.views import Axis, Piece, Shape, View
 
+# Finite where their slopes are not.
+_SINGULAR = frozenset({"sqrt", "pow", "asin", "acos", "acosh", "hypot"})
+
 
 def tangent(step: Step, tangents: Mapping[Name, Name], strong_zero: bool) -> Step:
     """`tangents` names the tangent of some arrays. Each kind of result is followed by its own."""
@@ -33,7 +36,13 @@ def tangent(step: Step, tangents: Mapping[Name, Name], strong_zero: bool) -> Ste
 def _slope(value: Node, position: int, slope: Node, strong_zero: bool) -> Node | None:
     """A pointwise derivative is its own transpose, and the other operations are linear."""
     if value.op in OPERATIONS:
-        return adjoint.scaled(value, slope, position, strong_zero)
+        term = adjoint.scaled(value, slope, position, strong_zero=False)
+        if term is None or not (strong_zero or value.op in _SINGULAR):
+            return term
+        # Every leaf has a tangent here, where PyTorch has none for one that is constant so far.
+        # Only NaN is replaced, since a tangent that is zero may still have a derivative.
+        spoilt = graph.apply("eq", slope, 0) & graph.apply("ne", term, term)
+        return graph.where(spoilt, 0, term)
     if value.op == "remap":
         return linear.remap(slope, value.detail)
     args = list(value.args)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from revstep._backends import Backend
 from revstep._call import Call
 from revstep._stepper import Leaves
@@ -34,13 +36,13 @@ class Fused:
     ) -> None:
         self.backend, self._call, self._trace = backend, call, trace
         self.inputs = (*state, *xs, *recorder.parameters())
-        self._constants = Constants(recorder.scalars, recorder.objects)
+        self._constants = Constants(recorder.ledger.scalars, recorder.ledger.objects)
         try:
             self.whole, self._stretches, foreign = split(trace, backend, recorder.strong_zero)
         except RecursionError:
             raise NotFusedError("its stencils nest too deeply") from None
-        lines = (line for n in foreign if (line := recorder.lines[n]))
-        self.unfused = "; ".join(dict.fromkeys(map(instructions.describe, lines))) or None
+        reasons = (_reason(trace, n, line) for n in foreign if (line := recorder.ledger.lines[n]))
+        self.unfused = "; ".join(dict.fromkeys(reasons)) or None
         kernels = [stretch.code for stretch in self._stretches if isinstance(stretch, Kernel)]
         if self.whole is not None:
             self.whole.forward(call.every == 1 and len(trace.results) > trace.leaves).load()
@@ -89,6 +91,15 @@ class Fused:
                 names = dict.fromkeys(func.__name__.strip("_") for func in funcs)
                 parts.append(f"PyTorch ({', '.join(names)})")
         return ", then ".join(parts), "\n".join(sources), None
+
+
+def _reason(trace: Trace, number: int, line: instructions.Line) -> str:
+    call = trace.instructions[number]
+    specs = (call.spec, *(trace.instructions[n].spec for n in call.operands()))
+    other = next((s.dtype for s in specs if s and s.dtype not in (trace.dtype, torch.bool)), None)
+    return instructions.describe(
+        line, f" with {str(other).removeprefix('torch.')}" if other else ""
+    )
 
 
 def _described(code: Compiled, active: Names) -> tuple[str, str]:

@@ -6,19 +6,17 @@ checked, and follow all its rules.
 
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from revstep.compiler import instructions
 from revstep.compiler.instructions import NotFusedError
+from revstep.compiler.ledger import Ledger
 from revstep.compiler.tables import MOST_CELLS, Points
 from revstep.compiler.values import is_alias, tensors_in
 from revstep.tape.store import Spec
-
-if TYPE_CHECKING:
-    from revstep.compiler.trace import Recorder
 
 # An index, how to apply it, what to write (None to read), and whether to add that.
 _Access: TypeAlias = tuple[Any, Callable[[Tensor], Tensor], Any, bool]
@@ -54,7 +52,7 @@ _READERS: dict[str, Callable[..., _Access]] = {
 
 
 def record(
-    recorder: "Recorder", name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ledger: Ledger, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
 ) -> bool:
     """Returns False for a call that is not such indexing."""
     try:
@@ -63,30 +61,32 @@ def record(
         return False
     field, indices = args[0] if args else kwargs["input"], tensors_in((index,))
     masks = [t for t in indices if t.dtype in (torch.bool, torch.uint8)]
-    if values is None and any(map(recorder.varies, masks)):
+    if values is None and any(map(ledger.values.__contains__, masks)):
         raise NotFusedError(" by a mask that depends on the state")
-    if any(map(recorder.varies, indices)) or field.numel() > MOST_CELLS:
+    by_mask = name == "__setitem__" and isinstance(index, Tensor) and index.dtype == torch.bool
+    if by_mask and not getattr(values, "ndim", 0):
+        parts = (ledger.freeze(field), ledger.freeze(index), ledger.freeze(values, integers=True))
+        ledger.give(field, ledger.call(instructions.fill_where, Spec.of(field), *parts), True)
+        return True
+    if any(map(ledger.values.__contains__, indices)) or field.numel() > MOST_CELLS:
         return False
     if name == "__setitem__" and _is_basic(index):
-        recorder.assign(field, index, values)
+        ledger.assign(field, index, values)
         return True
-    filling = masks and isinstance(index, Tensor) and not getattr(values, "ndim", 0)
-    if is_alias(result, field) if values is None else filling:
+    if values is None and is_alias(result, field):
         return False
 
     cells = torch.arange(field.numel(), dtype=torch.int32, device=field.device).view(field.shape)
     points = pick(cells).long()
-    whole, table = recorder.freeze(field), recorder.keep(Points(points, field.shape), index)
+    whole, table = ledger.freeze(field), ledger.keep(Points(points, field.shape), index)
     spec = Spec(points.shape, field.dtype, field.device)
     if values is None:
-        recorder.give(result, recorder.call(instructions.take, spec, whole, table), in_place=False)
+        ledger.give(result, ledger.call(instructions.take, spec, whole, table), in_place=False)
         return True
-    values = recorder.call(
-        instructions.converted, spec, recorder.freeze(values, True), (Spec, spec)
-    )
+    values = ledger.call(instructions.converted, spec, ledger.freeze(values, True), (Spec, spec))
     frozen = (whole, values, table, (bool, bool(accumulate)))
-    number, in_place = recorder.call(instructions.put, Spec.of(field), *frozen), name.endswith("_")
-    recorder.give(field if in_place else result, number, in_place)
+    number, in_place = ledger.call(instructions.put, Spec.of(field), *frozen), name.endswith("_")
+    ledger.give(field if in_place else result, number, in_place)
     return True
 
 

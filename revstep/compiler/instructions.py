@@ -13,6 +13,7 @@ from torch import Tensor
 from revstep.compiler.tables import Points
 from revstep.compiler.views import Shape
 from revstep.tape.store import Spec
+from revstep.transforms import wrappers
 
 # An earlier instruction's number, or a type and what a constant of that type is made from.
 Frozen: TypeAlias = Any
@@ -53,7 +54,7 @@ class Instruction(NamedTuple):
         args, kwargs = self.arguments(find)
         if not self.in_place:
             return self.func(*args, **kwargs)
-        args[0] = args[0].clone()
+        args[0] = _writable(args[0], [*args, *kwargs.values()])
         self.func(*args, **kwargs)
         return args[0]
 
@@ -99,9 +100,15 @@ def view(whole: Tensor, window: Window) -> Tensor:
 
 
 def assign(whole: Tensor, part: Tensor, window: Window) -> Tensor:
-    whole = _laid_out(whole, window)
+    whole = _laid_out(_writable(whole, [part]) if wrappers.in_func() else whole, window)
     whole.as_strided(*window[1:]).copy_(part)
     return whole
+
+
+def _writable(tensor: Tensor, values: list[Any]) -> Tensor:
+    """A copy that has every batch axis that vmap has given to `values`."""
+    batched = [v for v in values if isinstance(v, Tensor) and wrappers.is_batched(v)]
+    return sum((value.new_zeros((), dtype=tensor.dtype) for value in batched), tensor.clone())
 
 
 def _laid_out(whole: Tensor, window: Window) -> Tensor:
@@ -118,6 +125,12 @@ def converted(value: Tensor | float, spec: Spec) -> Tensor:
         return full(spec, value)
     value = value.reshape(value.shape[max(0, value.ndim - len(spec.shape)) :])
     return value.to(spec.device, spec.dtype).expand(spec.shape)
+
+
+def fill_where(field: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
+    """field[mask] = value"""
+    mask = mask.reshape(*mask.shape, *[1] * (field.ndim - mask.ndim))
+    return torch.where(mask, converted(value, Spec.of(field)), field)
 
 
 def take(field: Tensor, points: Points) -> Tensor:

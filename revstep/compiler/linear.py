@@ -24,7 +24,7 @@ from revstep.compiler.views import Axis, Shape, View, squeezed
 INDIRECT = frozenset({"fold", "take", "collect", "spread", "gather"})
 
 # An axis this short is taken to number fields, not cells, if the rest is much longer.
-_MOST_FIELDS = 8
+_MOST_FIELDS = 9
 
 # The terms in one cell of a fold, and the cells that a long last axis is first folded to.
 _FOLD_TERMS, _FOLD_WIDTH = 512, 16

@@ -126,6 +126,8 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "hypot": _call("hypot({}, {})", lambda g, r, a, b: (g * (a / r), g * (b / r)), 30),
     "sqrt": _function("sqrt", lambda g, r, a: g / (r + r), 12),
+    # The square root in a norm, whose slope at zero is taken to be zero.
+    "root": _function("sqrt", lambda g, r, a: where(apply("eq", r, 0), 0, g / (r + r)), 12),
     "exp": _function("exp", lambda g, r, a: g * r),
     "exp2": _function("exp2", lambda g, r, a: g * r * math.log(2)),
     "expm1": _function("expm1", lambda g, r, a: g * (r + 1)),

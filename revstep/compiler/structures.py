@@ -1,4 +1,4 @@
-"""The graphs of PyTorch calls that are not pointwise.
+"""The graphs of PyTorch calls that move cells about.
 
 A builder takes the result's shape, then the call's arguments under PyTorch's names. It raises
 TypeError or ValueError for a form that it does not fuse.
@@ -47,15 +47,15 @@ def _integers(value: Any, count: int = 1) -> list[int]:
     return items * count if len(items) == 1 else items
 
 
-def _axes(value: Any, field: Field) -> list[int]:
+def axes_of(value: Any, field: Field) -> list[int]:
     return [axis % len(field.shape) for axis in _integers(value)] if field.shape else []
 
 
 def _roll(shape: Shape, input: Field, shifts: Any, dims: Any = ()) -> Node:
-    if not _axes(dims, input) and len(shape) != 1:
+    if not axes_of(dims, input) and len(shape) != 1:
         raise ValueError
     value = input.node
-    for amount, axis in zip(_integers(shifts), _axes(dims, input) or [0], strict=True):
+    for amount, axis in zip(_integers(shifts), axes_of(dims, input) or [0], strict=True):
         n, by = shape[axis], amount % shape[axis]
         pieces = [Piece(0, by, n - by, 1), Piece(by, n, 0, 1)]
         value = remap(value, views.along(shape, {axis: (n, pieces)}))
@@ -63,7 +63,7 @@ def _roll(shape: Shape, input: Field, shifts: Any, dims: Any = ()) -> Node:
 
 
 def _flip(shape: Shape, input: Field, *axes: Any, dims: Any = None) -> Node:
-    chosen = _axes(dims or (axes[0] if len(axes) == 1 else axes), input)
+    chosen = axes_of(dims or (axes[0] if len(axes) == 1 else axes), input)
     backwards = {a: (shape[a], [Piece(0, shape[a], shape[a] - 1, -1)]) for a in chosen}
     return remap(input.node, views.along(shape, dict(backwards)))
 
@@ -90,7 +90,7 @@ def _pad(
 
 
 def _cat(shape: Shape, tensors: Sequence[Field], dim: int = 0, *, axis: int | None = None) -> Node:
-    (dim,) = _axes(dim if axis is None else axis, tensors[0])
+    (dim,) = axes_of(dim if axis is None else axis, tensors[0])
     starts = itertools.accumulate((part.shape[dim] for part in tensors), initial=0)
     pairs = zip(tensors, starts, strict=False)
     return linear.added(part.window({dim: (-start, shape[dim])}) for part, start in pairs)
@@ -112,7 +112,9 @@ def _diff(
     prepend: Field | None = None,
     append: Field | None = None,
 ) -> Node:
-    (dim,) = _axes(dim, input)
+    if input.node.op in graph.BOOLEAN:
+        raise ValueError
+    (dim,) = axes_of(dim, input)
 
     def sized(length: int) -> Shape:
         return (*shape[:dim], length, *shape[dim + 1 :])
@@ -123,17 +125,6 @@ def _diff(
         ahead, behind = (field.window({dim: (first, length)}) for first in (1, 0))
         field = Field(ahead - behind, sized(length))
     return field.node
-
-
-def _sum(
-    shape: Shape, input: Field, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> Node:
-    axes = _axes(() if dim is None else dim, input) or range(len(input.shape))
-    return linear.total(input.node, input.shape, axes)
-
-
-def _mean(shape: Shape, input: Field, *args: Any, **kwargs: Any) -> Node:
-    return _sum(shape, input, *args, **kwargs) / (math.prod(input.shape) // math.prod(shape))
 
 
 def _convolution(rank: int) -> Callable[..., Node]:
@@ -186,11 +177,7 @@ def _assign(shape: Shape, whole: Field, part: Field, window: Window) -> Node:
     return linear.overlay(whole.node, part.node, view)
 
 
-def _fill(shape: Shape, input: Field, mask: Field, value: Field | float) -> Node:
-    """input[mask] = value"""
-    shaped = isinstance(value, Field) and value.shape
-    if shaped or type(mask) is not Field or mask.node.op not in graph.BOOLEAN:
-        raise TypeError
+def _fill_where(shape: Shape, input: Field, mask: Field, value: Field | float) -> Node:
     mask = Field(mask.node, mask.shape + (1,) * (len(shape) - len(mask.shape)))
     return graph.where(stretched(mask, shape), stretched(value, shape), input.node)
 
@@ -223,6 +210,17 @@ def _gather(shape: Shape, x: Field, weights: Field | None, pattern: int, backend
     return graph.node("gather", args, lookup, squeezed(shape))
 
 
+def _full(
+    shape: Shape, *args: Any, fill_value: Any = None, data: Any = None, **options: Any
+) -> Node:
+    given = next(value for value in (fill_value, data, args[-1]) if value is not None)
+    return (
+        graph.apply("detach", stretched(given, shape))
+        if isinstance(given, Field)
+        else stretched(given, shape)
+    )
+
+
 def _uniform(value: float) -> Callable[..., Node]:
     return lambda *args, **options: graph.constant(value)
 
@@ -234,12 +232,10 @@ BUILDERS: dict[str, Callable[..., Node]] = {
     "cat": _cat,
     "stack": _stack,
     "diff": _diff,
-    "sum": _sum,
-    "mean": _mean,
     **{f"conv{rank}d": _convolution(rank) for rank in (1, 2, 3)},
     "view": _view,
     "assign": _assign,
-    "setitem": _fill,
+    "fill_where": _fill_where,
     "take": _take,
     "put": _put,
     "csr": _gather,
@@ -247,7 +243,6 @@ BUILDERS: dict[str, Callable[..., Node]] = {
     "copy": lambda shape, input, src, non_blocking=False: stretched(src, shape),
     "zeros": _uniform(0),
     "ones": _uniform(1),
-    "full": lambda shape, *args, fill_value=None, **options: stretched(
-        args[-1] if fill_value is None else fill_value, shape
-    ),
+    "full": _full,
+    "fill": lambda shape, input, value: stretched(value, shape),
 }

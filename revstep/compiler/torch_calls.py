@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from revstep import _gather_function
-from revstep.compiler import instructions, structures
+from revstep.compiler import algebra, instructions, structures
 from revstep.compiler.graph import Node, apply, where
 from revstep.compiler.operations import OPERATIONS, sign
 
@@ -29,7 +29,9 @@ def _binary(op: str) -> Builder:
 
 
 def _scaled(op: str) -> Builder:
-    return lambda input, other, *, alpha=None: apply(op, input, other * alpha if alpha else other)
+    return lambda input, other, *, alpha=None: apply(
+        op, input, other * apply("detach", alpha) if alpha else other
+    )
 
 
 def _pow(input: Node, exponent: Node) -> Node:
@@ -60,6 +62,12 @@ def _clamp(input: Node, min: Node | None = None, max: Node | None = None) -> Nod
     return apply("clamp", input, min, max)
 
 
+def _lerp(input: Node, end: Node, weight: Node) -> Node:
+    """From the nearer end, as in PyTorch, so that both are met exactly."""
+    gap = end - input
+    return where(apply("abs", weight) < 0.5, input + weight * gap, end - gap * (1 - weight))
+
+
 _PLAIN = "neg square detach abs sqrt exp exp2 expm1 log log2 log10 log1p erf sigmoid not"
 _PAIRED = "mul div gt ge lt le eq ne and or xor maximum minimum atan2 hypot"
 
@@ -85,10 +93,12 @@ BUILDERS: dict[str, Builder] = {
     "masked_fill": lambda input, mask, value: where(mask, value, input),
     "isnan": lambda input: apply("ne", input, input),
     "isfinite": lambda input: apply("abs", input) < math.inf,
-    "lerp": lambda input, end, weight: input + weight * (end - input),
+    "lerp": _lerp,
     "addcmul": lambda input, a, b, *, value=1.0: input + a * value * b,
     "addcdiv": lambda input, a, b, *, value=1.0: input + a * value / b,
 }
+
+STRUCTURAL = structures.BUILDERS | algebra.BUILDERS
 
 _ALIASES = {
     "mul": "multiply",
@@ -112,12 +122,12 @@ _ALIASES = {
 }
 _ONLY = {
     "where method": "",
-    **dict.fromkeys(("view", "assign", "take", "put", "csr"), ""),
+    **dict.fromkeys(("view", "assign", "take", "put", "csr", "linalg norm", "cross"), ""),
     "cat": "cat concat concatenate",
     "convert": "to type_as float double bool clone contiguous positive pos",
     "zeros": "zeros_like new_zeros empty_like new_empty zero",
     "ones": "ones_like new_ones",
-    "full": "full_like new_full new_tensor fill",
+    "full": "full_like new_full new_tensor",
 }
 
 _METHODS = "size dim numel __len__ is_floating_point is_complex"
@@ -132,16 +142,22 @@ METADATA = frozenset(
 def names() -> dict[object, str]:
     """By the function that a mode is handed."""
     table: dict[object, str] = {}
-    for name in (*BUILDERS, *structures.BUILDERS):
+    for name in (*BUILDERS, *STRUCTURAL):
         for stem in _ONLY.get(name, f"{name} {_ALIASES.get(name, '')}").split():
             forms = [stem, f"__{stem}__", f"{stem}_", f"__i{stem}__"]
             forms += [f"__r{stem}__"] if stem in ("add", "mul", "and", "or", "xor") else []
             for owner in (torch, Tensor, torch._C.TensorBase, torch.nn.functional):
                 found = (vars(owner).get(form) for form in forms)
                 table |= {function: name for function in found if callable(function)}
-    table |= {getattr(instructions, name): name for name in ("view", "assign", "take", "put")}
+    table |= {
+        getattr(instructions, name): name
+        for name in ("view", "assign", "take", "put", "fill_where")
+    }
     return table | {
         Tensor.where: "where method",
+        torch.linalg.vector_norm: "norm",
+        torch.linalg.norm: "linalg norm",
+        torch.linalg.cross: "cross",
         instructions.full: "full",
         instructions.converted: "convert",
         _gather_function.csr: "csr",

@@ -4,16 +4,17 @@ Calls on constants run under the transforms, as they would in a plain loop. Reco
 beneath them, on plain samples, and the wrapped originals become the trace's parameters.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from revstep._stepper import Leaves
 from revstep._tensors import is_smooth
 from revstep.compiler import torch_calls
-from revstep.compiler.instructions import Frozen, NotFusedError
-from revstep.compiler.trace import OffScript, Recorder
+from revstep.compiler.instructions import NotFusedError, Trace
+from revstep.compiler.ledger import OffScript
+from revstep.compiler.trace import Recorder
 from revstep.compiler.values import tensors_in
 from revstep.general.spy import Spy
 from revstep.transforms import wrappers
@@ -28,7 +29,7 @@ class UnwrappingRecorder(Recorder):
         self._originals: dict[int, Tensor] = {}
 
     def parameters(self) -> list[Tensor]:
-        return [self._originals.get(id(param), param) for param in self.params]
+        return [self._originals.get(id(param), param) for param in self.ledger.params]
 
     def __torch_function__(
         self,
@@ -45,7 +46,7 @@ class UnwrappingRecorder(Recorder):
         tensors = tensors_in((*args, *kwargs.values()))
         blank = name.removeprefix("new_").removesuffix("_like") in _BLANKS
         plain = bool(tensors) and not any(map(wrappers.is_wrapped, tensors))
-        if not (blank or plain or any(map(self.varies, tensors))):
+        if not (blank or plain or any(map(self._values.__contains__, tensors))):
             if self.strong_zero and any(map(wrappers.wants_gradient, tensors)):
                 raise OffScript("under a transform it cannot guard work on parameters alone")
             return Spy.__torch_function__(self, func, types, args, kwargs)
@@ -54,21 +55,16 @@ class UnwrappingRecorder(Recorder):
             result = super().__torch_function__(func, types, args, kwargs)
         # A call such as p.to(u) can hand back p, or a view of it that no transform has seen.
         for made in tensors_in((result,)) if not blank else ():
-            if not self.varies(made) and any(id(t) in self._originals for t in tensors_in(args)):
+            if made not in self._values and any(id(t) in self._originals for t in tensors_in(args)):
                 if id(made) not in self._originals:
                     raise OffScript(f"under a transform, `{name}` gives a view of a parameter")
                 return self._originals[id(made)]
         return result
 
-    def freeze(self, value: Any, integers: bool = False) -> Frozen:
-        return super().freeze(self._plain(value), integers)
-
-    def keep(self, data: object, made_from: object = ()) -> int:
-        if any(
-            wrappers.is_batched(self._originals.get(id(t), t)) for t in tensors_in((made_from,))
-        ):
-            raise NotFusedError(" by a mask that vmap maps over")
-        return super().keep(data, made_from)
+    def finish(self, results: Leaves) -> Trace:
+        if any(wrappers.is_batched(self._originals.get(id(t), t)) for t in self.ledger.indices):
+            raise NotFusedError("it indexes by a mask that vmap maps over")
+        return super().finish(self._plain(results))
 
     def _plain(self, value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -80,5 +76,5 @@ class UnwrappingRecorder(Recorder):
                 raise OffScript("it uses integers that vmap maps over")
             sample = self._samples[id(value)] = wrappers.sample(value)
             self._originals[id(sample)] = value
-            self._digests[id(sample)] = (weakref.ref(sample), self.digest(value))
+            self.equate(sample, value)
         return self._samples[id(value)]

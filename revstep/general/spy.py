@@ -84,6 +84,9 @@ class Spy(TorchFunctionMode):
             self.generators[value] = value.get_state()
         return hash(repr(value)) if isinstance(value, _PLAIN) else 0
 
+    def equate(self, copy: Tensor, original: Tensor) -> None:
+        self._digests[id(copy)] = (weakref.ref(copy), self.digest(original))
+
     def __torch_function__(
         self,
         func: Callable[..., Any],

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -88,21 +88,23 @@ class _Lifting(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._stand_ins, self._known = stand_ins, {id(leaf): leaf for leaf in inputs}
         self._outside_functions = torch._C._is_fwd_grad_enabled()
+        self._level = wrappers.level()
 
     def swap(self, value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(self.swap, value))
         if not isinstance(value, Tensor) or id(value) in self._known:
             return value
+        inner = wrappers.beneath(value, self._level)
+        if inner is not value:  # the step has opened a transform of its own
+            if id(inner) in self._known or not (id(inner) in self._stand_ins or is_traced(inner)):
+                return value
+            _refuse()
         hidden = self._outside_functions and not torch._C._is_fwd_grad_enabled()
         if id(value) in self._stand_ins and not hidden:
             return self._stand_ins[id(value)]
         if id(value) in self._stand_ins or is_traced(value):
-            raise NotImplementedError(
-                "this step cannot be transformed or differentiated twice: it uses a differentiable "
-                "tensor that its first call did not, or that goes through a custom Function or "
-                "TorchScript. Pass that tensor to the loop as an argument."
-            )
+            _refuse()
         return value
 
     def __torch_function__(
@@ -114,8 +116,17 @@ class _Lifting(torch.overrides.TorchFunctionMode):
     ) -> Any:
         result = func(*self.swap(args), **{k: self.swap(v) for k, v in (kwargs or {}).items()})
         for made in result if isinstance(result, tuple | list) else (result,):
-            self._known[id(made)] = made
+            if isinstance(made, Tensor):
+                self._known |= {id(layer): layer for layer in wrappers.layers(made)}
         return result
+
+
+def _refuse() -> NoReturn:
+    raise NotImplementedError(
+        "this step cannot be transformed or differentiated twice: it uses a differentiable "
+        "tensor that its first call did not, or that goes through a custom Function or "
+        "TorchScript. Pass that tensor to the loop as an argument."
+    )
 
 
 def is_traced(tensor: Tensor) -> bool:

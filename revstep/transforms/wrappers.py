@@ -43,6 +43,15 @@ def layers(tensor: Tensor) -> Iterator[Tensor]:
         yield (tensor := _functorch.get_unwrapped(tensor))
 
 
+def level() -> int:
+    return _functorch.maybe_current_level() or 0
+
+
+def beneath(tensor: Tensor, outer: int) -> Tensor:
+    """`tensor` without the wrappers of transforms that were opened since `level()` was `outer`."""
+    return next(t for t in layers(tensor) if not outer < _functorch.maybe_get_level(t) <= level())
+
+
 def wants_gradient(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and any(layer.requires_grad for layer in layers(tensor))
 

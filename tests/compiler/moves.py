@@ -115,6 +115,14 @@ def convolved(u, p):
     return line + F.conv2d(two, w[:2].view(1, 2, 1, 1), w[:1])[:, 0] + box
 
 
+def vectors(u, p):
+    d = u[:, :3] * (u[:, :1] > 0)  # some have no length
+    lengths = d.norm(dim=1, keepdim=True) + torch.linalg.norm(u, dim=-1)[..., None]
+    turned = torch.linalg.cross(F.normalize(u[:, :3]), p[None, 2:], dim=1)
+    moments = torch.einsum("qd, bdx -> bqx", p[:, :3], turned)
+    return lengths + moments / torch.linalg.vector_norm(u) * torch.norm(u, 2, 0)
+
+
 MOVES = {
     "constant pad": padded("constant", 1, 2, 2, 0),
     "pad with a value": padded("constant", 1, 1, 1, 1, value=0.7),
@@ -128,7 +136,7 @@ MOVES = {
         move.__name__: move
         for move in (interior, into_new, stale_view, staggered, stacked, masked, convolved)
     },
-    **{move.__name__: move for move in (sources, hard_sources, edges, mesh)},
+    **{move.__name__: move for move in (sources, hard_sources, edges, mesh, vectors)},
 }
 
 # Each leaves PyTorch something to do.

@@ -65,7 +65,7 @@ def detached(u):
         ("no_grad", "`sin` under no_grad"),
         ("Function", "cannot be fused"),
         ("TorchScript", "outside PyTorch's own calls"),
-        ("dtype", "`float`, at"),
+        ("dtype", "`float` with float32"),
     ],
 )
 def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):

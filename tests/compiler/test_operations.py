@@ -23,6 +23,7 @@ FORMS = {
     **{f"** {p}": lambda a, b, p=p: a**p for p in (0, 1, 2, 3, 4, 5, -1, -2, 1.5)},
     "** literal": lambda a, b: a**0.5 + b**-0.5,
     "reflected": lambda a, b: (3 - a) * 2**b + 2 / (1 + a),
+    "lerp": lambda a, b: torch.lerp(a.tanh(), b.tanh(), 0.3),
     "keywords": lambda a, b: torch.add(a, other=b, alpha=3).sub(b, alpha=0.5).addcmul(a, b),
     "clamp": lambda a, b: a.clamp(-1, 1) + 2 * b.clamp(min=0) + 4 * a.clamp_max(0.4),
     "clamp by fields": lambda a, b: a.clamp(b, b * 0 + 1),

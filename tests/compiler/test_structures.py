@@ -165,3 +165,31 @@ def test_what_a_trace_cannot_follow_gives_the_plain_loops_values(make, mode):
         u, step = leaf(2, 5, 7).detach(), make()
         expected = step(step(step(u.clone())))
         torch.testing.assert_close(revstep.loop(make(), u, steps=3), expected)
+
+
+def filled(u):
+    new = stencil(u)
+    new[:1].fill_(value=5.0)
+    return new
+
+
+def own_autocast(u):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        y = u @ torch.eye(7)
+    return stencil(y.float())
+
+
+@pytest.mark.filterwarnings("ignore:revstep")
+@pytest.mark.parametrize(
+    "step",
+    [
+        filled,
+        own_autocast,
+        lambda u: stencil(u) + torch.diff(u > 0, 2, 0, u[:1] > 0, u[:1] > 1),
+        lambda u: torch.lerp(u + 1e9, u, 1.0),
+        lambda u: stencil((u + 1e8).sub_(torch.full((7,), 1e8 + 1, dtype=torch.float64))),
+    ],
+)
+def test_forms_that_look_like_others(step):
+    u = torch.randn(2, 5, 7)
+    torch.testing.assert_close(revstep.loop(step, u, steps=1), step(u))

@@ -58,6 +58,56 @@ def test_steps_that_cannot_be_traced(step, name):
     )
 
 
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.view_as(x))
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = jvp = staticmethod(lambda ctx, g: -g)
+
+
+def into_a_buffer(u, p):
+    z, more = u.new_zeros(3, 5), torch.zeros(5, dtype=u.dtype)
+    z[1:] = p[1:] * u.cumsum(0)[1:]
+    z[z > 0.5] = 0.1
+    more += 1
+    return (z + 0.5 * u * more).sin()
+
+
+AWKWARD = {
+    "a Function that returns its input": lambda u, p: (Reversed.apply(u) * p).sin(),
+    "jvp inside": lambda u, p: u - 0.1 * p * jvp(torch.sin, (u,), (torch.ones_like(u),))[1],
+    "grad inside": lambda u, p: u - 0.1 * p * grad(lambda v: v.sin().square().sum())(u),
+    "dropped derivatives": lambda u, p: (
+        u * p + u.new_tensor(u) + torch.full_like(u, u[0, 0].detach())
+    ),
+    "a buffer": into_a_buffer,
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("name", ["grad", "jvp", "hessian"])
+@pytest.mark.parametrize("step", AWKWARD)
+def test_awkward_steps(step, name):
+    u, p = leaf(3, 5).detach(), leaf(3, 5).detach()
+    same(lambda loop, _: TRANSFORMS[name](lambda u, p: loop(AWKWARD[step], u, p, steps=2), u, p))
+
+
+@pytest.mark.parametrize("strong_zero", [False, True])
+@pytest.mark.parametrize("name", ["jvp", "hessian"])
+def test_tangents_that_are_zero(name, strong_zero):
+    """They meet an infinite slope at the first step, and have a derivative at the second."""
+    p, step = leaf(3, 5).detach().abs(), lambda u, q: u + q * (2 - u.sqrt())
+    p[0, 0] = 0.5
+    u = torch.zeros_like(p).index_fill(1, torch.tensor([0]), 1)
+
+    def run(loop, _):
+        options = {"strong_zero": strong_zero} if loop is revstep.loop else {}
+        f = lambda _, p: loop(step, u, (p.clamp(0.3, 0.9) - 0.5) ** 2 + (u == 0), steps=3, **options)  # noqa: E731
+        return TRANSFORMS[name](f, p.cos(), p)
+
+    same(run)
+
+
 def test_a_gradient_that_starts_late_has_a_second_derivative():
     u, p, xs = leaf(5).detach(), leaf(5), torch.arange(5)
 

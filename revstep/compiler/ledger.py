@@ -1,0 +1,177 @@
+"""The instructions of a step as they are recorded, and the inputs that they turn out to need."""
+
+import functools
+import numbers
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from revstep.compiler import instructions
+from revstep.compiler.instructions import Frozen, Instruction, Line, NotFusedError
+from revstep.compiler.values import Values, tensors_in
+from revstep.general.spy import Sighting, Spy, version
+from revstep.kernels.csr.pattern import Pattern
+from revstep.tape.store import Spec
+
+_CONSTANTS = (
+    bool,
+    str,
+    types.NoneType,
+    types.EllipsisType,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
+
+
+class Script(NamedTuple):
+    """What a step did before."""
+
+    instructions: tuple[Instruction, ...]
+    layouts: dict[int, tuple[int, ...]]  # of the results that were new tensors
+
+
+class OffScript(BaseException):
+    """Ends a call whose results mean nothing, past any handler in the step."""
+
+
+class Ledger:
+    """With a `script`, any other instruction than its next raises OffScript."""
+
+    def __init__(self, spy: Spy, script: Script | None) -> None:
+        self.script, self._spy = script, weakref.proxy(spy)
+        self.instructions: list[Instruction] = []
+        self.lines: list[Line | None] = []  # by instruction
+        self.layouts: dict[int, tuple[int, ...]] = {}
+        self.values = Values(functools.partial(Ledger.emit, weakref.proxy(self)))
+        self.params: list[Tensor] = []
+        self.scalars: list[float] = []
+        self.objects: list[object] = []
+        self.indices: list[Tensor] = []  # that the objects were made from
+        self.hoisted: list[int] = []  # digests of how the parameters and indices were computed
+        self.used: list[Sighting] = []
+        self.line: Line | None = None
+        self._literals: set[int] = set()  # the ids of the constants in that line's function
+        self._fixed: dict[int, tuple[object, int]] = {}
+
+    def move_to(self, line: Line) -> None:
+        if self.line is None or self.line[1] is not line[1]:
+            self._literals = set(map(id, line[1].co_consts))
+        self.line = line
+
+    def blank(self, *call: Any) -> Tensor:
+        """The unwritten result of a call that the script has next."""
+        script = cast(Script, self.script)
+        number = len(self.instructions)
+        if number not in script.layouts or (expected := script.instructions[number])[:3] != call:
+            raise OffScript
+        self.instructions.append(expected)
+        self.lines.append(self.line)
+        spec, layout = cast(Spec, expected.spec), script.layouts[number]
+        result = torch.empty_strided(spec.shape, layout, dtype=spec.dtype, device=spec.device)
+        self.values.bind(result, number, spec)
+        return result
+
+    def frozen(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], pointwise: bool
+    ) -> tuple[tuple[Frozen, ...], tuple[tuple[str, Frozen], ...]]:
+        integers = pointwise and "pow" not in name  # a power decides which kernel is needed
+        if name in ("norm", "normalize", "linalg_vector_norm"):  # as does a norm's order
+            self._literals |= {id(kwargs.get("p")), id(kwargs.get("ord")), *map(id, args[1:2])}
+        frozen = tuple([self.freeze(arg, integers) for arg in args])
+        return frozen, tuple([(key, self.freeze(value, integers)) for key, value in kwargs.items()])
+
+    def call(self, func: Callable[..., Tensor], spec: Spec, *args: Frozen) -> int:
+        """Record a function of instructions.py."""
+        return self.emit(Instruction(func, args, spec=spec))
+
+    def give(self, tensor: Tensor, number: int, in_place: bool) -> None:
+        if in_place:
+            self.values.write(tensor, number)
+        else:
+            self.values.bind(tensor, number)
+
+    def assign(self, whole: Tensor, index: object, value: object) -> None:
+        part = whole[index]  # type: ignore[index]
+        self.values.viewed("__getitem__", [whole], [part])
+        if not self.values.same(part, value):  # as it is after whole[index] += ...
+            spec = Spec.of(part)
+            frozen = (self.freeze(value, integers=True), (Spec, spec))
+            self.values.write(part, self.call(instructions.converted, spec, *frozen))
+
+    def keep(self, data: object, made_from: object = ()) -> int:
+        """The number of run-time data that is no tensor."""
+        for tensor in tensors_in((made_from,)):
+            self._use(tensor)
+            self.indices.append(tensor)
+        self.objects.append(data)
+        return self.emit(Instruction("object", (len(self.objects) - 1,)))
+
+    def freeze(self, value: Any, integers: bool = False) -> Frozen:
+        """Floats not written in the step's text are run-time values, and so may `integers` be."""
+        if isinstance(value, Tensor):
+            if (number := self.values.read(value)) is not None:
+                return number
+        elif isinstance(value, _CONSTANTS):
+            return type(value), value
+        elif isinstance(value, tuple | list | slice):
+            if isinstance(value, slice):
+                parts = (value.start, value.stop, value.step)
+                if any(map(self.values.__contains__, tensors_in(parts))):
+                    raise NotFusedError(" with a slice that depends on the state")
+                return slice, tuple(map(self.freeze, parts))
+            return list if isinstance(value, list) else tuple, tuple(map(self.freeze, value))
+        elif type(value) is float:
+            if id(value) in self._literals:
+                return float, repr(value)
+        elif isinstance(value, numbers.Complex):
+            written = id(value) in self._literals
+            if isinstance(value, numbers.Integral) and (written or not integers):
+                return int, int(value)
+            if not isinstance(value, numbers.Real):
+                return complex, complex(value)
+        elif not isinstance(value, Pattern):
+            raise NotFusedError(f" with the argument {value!r:.30}")
+        if id(value) not in self._fixed:
+            self._fixed[id(value)] = (value, self._input(value))
+        return self._fixed[id(value)][1]
+
+    def freeze_copy(self, tensor: Tensor) -> Frozen:
+        copy = tensor.clone()
+        self._spy.equate(copy, tensor)
+        return self.freeze(copy)
+
+    def _input(self, value: Any) -> int:
+        if isinstance(value, Pattern):
+            return self.keep(value)
+        if not isinstance(value, Tensor):
+            self.scalars.append(int(value) if isinstance(value, numbers.Integral) else float(value))
+            return self.emit(Instruction("scalar", (len(self.scalars) - 1,)))
+        if not is_plain(value):
+            raise NotFusedError(" on a tensor that is not dense")
+        self._use(value)
+        self.params.append(value)
+        return self.emit(Instruction("param", (len(self.params) - 1,), spec=Spec.of(value)))
+
+    def _use(self, tensor: Tensor) -> None:
+        self.values.settle(tensor)
+        self.hoisted.append(self._spy.digest(tensor))
+        self.used.append(Sighting(weakref.ref(tensor), version(tensor)))
+
+    def emit(self, instruction: Instruction) -> int:
+        number = len(self.instructions)
+        if self.script and self.script.instructions[number : number + 1] != (instruction,):
+            raise OffScript
+        self.instructions.append(instruction)
+        self.lines.append(self.line)
+        return number
+
+
+def is_plain(tensor: Tensor) -> bool:
+    subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (subclass or tensor.is_nested) and tensor.layout == torch.strided
