@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
@@ -24,12 +25,29 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Make torch.compile stand aside, or it would compile a mode into the user's step."""
-    if "torch._dynamo" not in sys.modules:
-        return contextlib.nullcontext()
-    stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-    return stance
+class _Uncompiled:
+    """Makes torch.compile stand aside, or it would compile a mode into the user's step.
+
+    The stance is the whole process's, so the last thread to leave puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users and "torch._dynamo" in sys.modules:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+_uncompiled = _Uncompiled()
 
 
 class Sighting(NamedTuple):
@@ -139,6 +157,6 @@ class Substitution(TorchFunctionMode):
 def under(*modes: TorchFunctionMode | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for mode in filter(None, modes):
-            stack.enter_context(uncompiled())
+            stack.enter_context(_uncompiled)
             stack.enter_context(mode)
         yield

@@ -84,9 +84,10 @@ def run(system: System, inputs: Leaves) -> Leaves:
     """Run a loop whose inputs may be wrapped, or carry tangents."""
     job = _Job(system, tuple(map(wrappers.wants_gradient, inputs)))
     primals, tangents = wrappers.unpacked(inputs)
-    if all(tangent is None for tangent in tangents):
+    if all(tangent is None for tangent in tangents) or any(leaf.requires_grad for leaf in inputs):
         return tuple(_Loop.apply(job, *inputs))
-    # The tangent loop gives the values too, where the jvp rule would run the loop first.
+    # The tangent loop gives the values too, where the jvp rule would run the loop first. But a
+    # backward pass at this level would then not see the tangents.
     job, paired, _ = job.tangent(primals, tangents)
     outputs = _Loop.apply(job, *paired)
     values = (

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import revstep
-from tests.compiler.moves import FOREIGN, MOVES
+from tests.compiler.moves import FOREIGN, MOVES, patterns
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, loop, scan
 
@@ -22,6 +22,7 @@ def stencil(u):
 def test_each_move(fused, name):
     n, move = 7 if fused.interpreted else 37, (MOVES | FOREIGN)[name]
     u, p = leaf(2, 5, n, device=fused.device), leaf(5, n, device=fused.device)
+    patterns(n, u.device)  # made during a step, they would count as a change in its behaviour
     step = lambda u, p: stencil(move(stencil(u), p))  # noqa: E731
     step = step if name in FOREIGN else move
     report = revstep.explain(step, u, p, steps=2, backend=fused.backend)
@@ -34,6 +35,7 @@ def random_case(seed, device, widths):
     like = {"device": device, "dtype": torch.float32 if seed % 5 == 4 else torch.float64}
     shape = (rng.choice([1, 2, 3]), 5, rng.choice(widths))
     u, v, p, xs = (leaf(*s, **like) for s in (shape, shape[::2], shape[1:], (4, shape[0])))
+    patterns(shape[-1], u.device)
     moves = [*MOVES.values(), *(FOREIGN.values() if seed % 3 == 2 else ())]
     chosen = [(rng.choice(moves), rng.random() < 0.5) for _ in range(rng.choice([2, 3, 5]))]
 
@@ -61,6 +63,7 @@ def test_random_programs(fused, seed):
 
 def run_everything():
     u, p = leaf(2, 5, 70), leaf(5, 70)
+    patterns(70, u.device)
     names = ["reflect pad", "interior", "sums", "sources", "mesh"]
     step = lambda u, k: sum(MOVES[name](u, p) for name in names) * k  # noqa: E731
     revstep.loop(step, u, leaf(), steps=1, backend="triton").sum().backward()

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import threading
 
 import pytest
 import torch
@@ -100,6 +101,33 @@ def test_the_tape_is_used_once_and_goes_with_the_graph(monkeypatch):
     del y
     gc.collect()
     assert not _operators._runs
+
+
+def test_threads_leave_the_compiler_on():
+    graphs = []
+    compiled = torch.compile(lambda u: u.sin(), backend=lambda graph, _: graphs.append(0) or graph)
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    def run(entered, awaited):
+        def step(u):
+            entered.set()
+            awaited.wait(10)
+            return u
+
+        revstep.loop(step, leaf(3), steps=1, backend="torch")
+
+    threads = [
+        threading.Thread(target=run, args=pair)
+        for pair in ((first_in, second_in), (second_in, first_out))
+    ]
+    threads[0].start()
+    first_in.wait(10)
+    threads[1].start()
+    threads[0].join()
+    first_out.set()
+    threads[1].join()
+    compiled(leaf(3))
+    assert graphs
 
 
 def test_opcheck():

@@ -81,6 +81,13 @@ def duals(f, u, p):
         return tuple(forward_ad.unpack_dual(f(u, p)))
 
 
+def duals_of_backward(f, u, p):
+    def gradient(u, p):
+        return torch.autograd.grad(scalar(f)(u, p), p, create_graph=True)[0]
+
+    return duals(gradient, u, p.clone().requires_grad_())
+
+
 def derivatives(order):
     def transform(f, u, p):
         inputs = (u.clone().requires_grad_(), p.clone().requires_grad_())
@@ -121,6 +128,7 @@ TRANSFORMS = {
     "jacfwd": lambda f, u, p: jacfwd(f, BOTH)(u, p),
     "duals": duals,
     "backward of duals": backward_through(lambda *args: duals(*args)[1]),
+    "duals of backward": duals_of_backward,
     "jvp of jvp": lambda f, u, p: jvp(lambda u: jvp(f, (u, p), (p, u))[1], (u,), (p.cos(),)),
     "jvp of grad": lambda f, u, p: jvp(grad(scalar(f), BOTH), (u, p), (p, u)),
     "grad of jvp": lambda f, u, p: grad(scalar(lambda *a: jvp(f, a, a[::-1])[1]), BOTH)(u, p),

@@ -19,7 +19,7 @@ def checked_pattern(
     """Copies come first, so nothing that happens to the caller's arrays can undo a check."""
     size, signed = _arguments.integer("size", size), _arguments.flag("signed", signed)
     offsets, indices = _unwrapped("offsets", offsets), _unwrapped("indices", indices)
-    with wrappers.lowered():
+    with wrappers.lowered(), torch.inference_mode(False):  # a compiled graph saves the arrays
         return _checked(offsets, indices, size, signed, reused)
 
 

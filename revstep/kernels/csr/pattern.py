@@ -55,7 +55,7 @@ class Pattern:
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:
             return self
-        with wrappers.lowered():
+        with wrappers.lowered(), torch.inference_mode(False):
             values = None if self.values is None else self.values.to(device)
             offsets, indices = self.offsets.to(device), self.indices.to(device)
         return replace(self, offsets=offsets, indices=indices, values=values)
