@@ -15,7 +15,7 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run_and_print_finite_numbers(page, capsys):
-    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "example"})
+    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": __name__})
     printed = capsys.readouterr().out
     assert re.search(r"\d", printed)
     assert not re.search(r"\b(nan|inf|None)\b", printed)

@@ -47,7 +47,7 @@ def _normalize(
     shape: Shape, input: Field, p: Any, dim: int, eps: Field | float, out: None = None
 ) -> Node:
     kept = tuple(1 if axis in axes_of(dim, input) else n for axis, n in enumerate(shape))
-    length = graph.apply("at least", _norm(kept, input, p, dim), stretched(eps, kept))
+    length = graph.apply("maximum", _norm(kept, input, p, dim), stretched(eps, kept))
     return input.node / stretched(Field(length, kept), shape)
 
 

@@ -70,13 +70,17 @@ class Builder:
         else:
             operands = (None if arg is None else stretched(arg, shape) for arg in args)
             named = {key: stretched(arg, shape) for key, arg in kwargs.items() if arg is not None}
-            value = torch_calls.BUILDERS[name](*operands, **named)
+            bounds = {"fields": len(self._specs(instruction)) > 1} if "clamp" in name else {}
+            value = torch_calls.BUILDERS[name](*operands, **named, **bounds)
         return Field(graph.boolean(value) if spec.dtype == torch.bool else graph.real(value), shape)
+
+    def _specs(self, instruction: Instruction) -> list[Spec]:
+        """Of its tensor operands."""
+        return [spec for n in instruction.operands() if (spec := self._trace.instructions[n].spec)]
 
     def _suits(self, name: str, instruction: Instruction, result: Spec) -> bool:
         """Whether computing in the state's dtype gives what PyTorch does."""
-        trace = self._trace
-        specs = [spec for n in instruction.operands() if (spec := trace.instructions[n].spec)]
+        trace, specs = self._trace, self._specs(instruction)
         if result.dtype not in (trace.dtype, torch.bool) or result.device != trace.device:
             return False
         if any(0 in spec.shape or spec.dtype.is_complex for spec in (result, *specs)):

@@ -39,6 +39,16 @@ def _clamp(g: Node, r: Node, a: Node, low: Node, high: Node) -> Sequence[Node]:
     return where(inside, g, 0), where(below, g, 0), where(above, g, 0)
 
 
+def _shared_clamp(g: Node, r: Node, a: Node, low: Node, high: Node) -> Sequence[Node]:
+    at_low, at_high = (apply("eq", a, bound) & (low < high) for bound in (low, high))
+    below, above = (a < low) & (low <= high), ((a > high) & (low <= high)) | (high < low)
+    return (
+        _extremum(g, (a < low) | (a > high), at_low | at_high),
+        where(below, g, where(at_low, g * 0.5, 0)),
+        where(above, g, where(at_high, g * 0.5, 0)),
+    )
+
+
 def _pow(g: Node, r: Node, a: Node, b: Node) -> Sequence[Node]:
     flat = apply("eq", a, 0) & (b >= 0)
     by_base = where(apply("eq", b, 0), 0, g * (b * apply("pow", a, b - 1)))
@@ -58,7 +68,7 @@ def _infix(symbol: str, derivative: Callable[..., Sequence[Node]] | None = None)
     return Operation(f"{{}} {symbol} {{}}", f"{{}} {symbol} {{}}", derivative)
 
 
-def _call(call: str, derivative: Callable[..., Sequence[Node]], cost: int) -> Operation:
+def _call(call: str, derivative: Callable[..., Sequence[Node | None]], cost: int) -> Operation:
     ours = call.startswith(("relu", "maximum", "minimum", "clamp", "sigmoid"))
     return Operation(f"vec_{call}", f"{'m' if ours else 'library'}.{call}", derivative, cost)
 
@@ -115,6 +125,10 @@ OPERATIONS: dict[str, Operation] = {
         "minimum({}, {})", lambda g, r, a, b: (where(a <= b, g, 0), where(a > b, g, 0)), 3
     ),
     "clamp": _call("clamp({}, {}, {})", _clamp, 6),
+    # Later releases of PyTorch give a tie nothing if the bounds are numbers, and otherwise half.
+    "above": _call("maximum({}, {})", lambda g, r, a, b: (where(a > b, g, 0), None), 3),
+    "below": _call("minimum({}, {})", lambda g, r, a, b: (where(a < b, g, 0), None), 3),
+    "shared clamp": _call("clamp({}, {}, {})", _shared_clamp, 6),
     "pow": _call("pow({}, {})", _pow, 60),
     "atan2": _call(
         "atan2({}, {})",

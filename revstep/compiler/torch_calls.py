@@ -16,6 +16,7 @@ from revstep import _gather_function
 from revstep.compiler import algebra, instructions, structures
 from revstep.compiler.graph import Node, apply, where
 from revstep.compiler.operations import OPERATIONS, sign
+from revstep.transforms import wrappers
 
 Builder: TypeAlias = Callable[..., Node]
 
@@ -56,10 +57,23 @@ def _pow(input: Node, exponent: Node) -> Node:
     return apply("pow", input, exponent)
 
 
-def _clamp(input: Node, min: Node | None = None, max: Node | None = None) -> Node:
-    if min is None or max is None:
-        return apply("at least" if max is None else "at most", input, min or max)
-    return apply("clamp", input, min, max)
+@functools.cache
+def _share_of_a_tie(fields: bool) -> float:
+    """What this release of PyTorch passes to the input of `clamp` where it meets a bound."""
+    with wrappers.lowered(), torch.inference_mode(False), torch.enable_grad():
+        tie = torch.zeros((), device="cpu", requires_grad=True)
+        return float(torch.autograd.grad(tie.clamp_min(tie.detach() if fields else 0), tie)[0])
+
+
+def _clamp(input: Node, min: Node | None = None, max: Node | None = None, *, fields: bool) -> Node:
+    """`fields` says whether the bounds are tensors."""
+    share = _share_of_a_tie(fields)
+    if share and min and max:
+        return apply("clamp" if share == 1 else "shared clamp", input, min, max)
+    names = {1: ("at least", "at most"), 0.5: ("maximum", "minimum"), 0: ("above", "below")}[share]
+    for name, bound in zip(names, (min, max), strict=True):
+        input = apply(name, input, bound) if bound else input
+    return input
 
 
 def _lerp(input: Node, end: Node, weight: Node) -> Node:
@@ -86,8 +100,8 @@ BUILDERS: dict[str, Builder] = {
     "sign": lambda input: apply("flat", input, sign(input)),
     "relu": lambda input, inplace=None: apply("relu", input),
     "clamp": _clamp,
-    "clamp_min": lambda input, min: _clamp(input, min),
-    "clamp_max": lambda input, max: _clamp(input, None, max),
+    "clamp_min": _clamp,
+    "clamp_max": lambda input, max, fields: _clamp(input, None, max, fields=fields),
     "where": lambda condition, input, other: where(condition, input, other),
     "where method": lambda input, condition, other: where(condition, input, other),
     "masked_fill": lambda input, mask, value: where(mask, value, input),

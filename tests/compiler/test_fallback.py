@@ -9,7 +9,7 @@ import torch
 
 import revstep
 from revstep.kernels import build
-from tests.loop.support import assert_drop_in, leaf, loop, plain_loop, scan
+from tests.loop.support import assert_drop_in, leaf, loop, plain_loop, scan, torchscript
 from tests.loop.test_drop_in import Scale
 from tests.support import run_python
 
@@ -70,7 +70,7 @@ def detached(u):
 )
 def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):
     u, a = leaf(3, 5), leaf(3, 5)
-    script = torch.jit.trace(lambda u: u.sin(), u) if kind == "TorchScript" else None
+    script = torchscript(lambda u: u.sin(), u) if kind == "TorchScript" else None
     step = {
         "operation": lambda u: u.cumsum(0) * a,
         "form": lambda u: u * a + u.detach().div(0.5, rounding_mode="floor"),

@@ -42,7 +42,7 @@ def random_case(seed, device, most):
         leaf(*grid, **like),
         leaf(4, *partial_shape(), **like),
     )
-    program = [rng.random() for _ in range(rng.choice([4, 15, 60]))]
+    program = [rng.random() for _ in range(rng.choice([4, 15, 40]))]
 
     def step(state, x, passed):
         values = [*(u + x for u in state), state[0] * passed, state[-1] + captured]

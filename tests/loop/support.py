@@ -15,6 +15,12 @@ TAPES = pytest.mark.parametrize("tape", [None, revstep.Tape(slots=2)], ids=["ful
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
+def torchscript(function, *inputs):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this release of PyTorch has no TorchScript")
+    return torch.jit.trace(function, inputs)
+
+
 def leaf(*shape, **options):
     return torch.randn(shape, **{"dtype": torch.float64, "requires_grad": True, **options})
 

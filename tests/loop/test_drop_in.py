@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import revstep
-from tests.loop.support import DEVICES, TAPES, assert_drop_in, leaf, loop, scan
+from tests.loop.support import DEVICES, TAPES, assert_drop_in, leaf, loop, scan, torchscript
 
 Pair = collections.namedtuple("Pair", "now before")
 
@@ -116,7 +116,7 @@ def test_captures_that_pass_through_opaque_code(kind):
     gather = revstep.CSR(range(0, 16, 3), torch.randint(5, (15,)), 5)
     inner = {
         "Function": lambda: Scale.apply,
-        "TorchScript": lambda: torch.jit.trace(diffuse, (u, a)),
+        "TorchScript": lambda: torchscript(diffuse, u, a),
         "compiled": lambda: torch.compile(diffuse, backend="aot_eager"),
         "CSR": lambda: lambda u, b: gather(u, b.view(-1)),
         "loop": lambda: lambda u, b: loop(lambda v: diffuse(v, b), u, steps=3),

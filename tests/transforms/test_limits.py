@@ -102,9 +102,10 @@ def test_tangents_that_are_zero(name, strong_zero):
 
     def run(loop, _):
         options = {"strong_zero": strong_zero} if loop is revstep.loop else {}
-        f = lambda _, p: loop(
-            step, u, (p.clamp(0.3, 0.9) - 0.5) ** 2 + (u == 0), steps=3, **options
-        )
+
+        def f(_, p):
+            return loop(step, u, (p.clamp(0.3, 0.9) - 0.5) ** 2 + (u == 0), steps=3, **options)
+
         return TRANSFORMS[name](f, p.cos(), p)
 
     same(run)
