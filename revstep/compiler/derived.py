@@ -10,7 +10,7 @@ from revstep.compiler.operations import OPERATIONS
 from revstep.compiler.views import Axis, Piece, Shape, View
 
 # Finite where their slopes are not.
-_SINGULAR = frozenset({"sqrt", "pow", "asin", "acos", "acosh", "hypot"})
+_SINGULAR = frozenset({"sqrt", "pow", "lower power", "asin", "acos", "acosh", "hypot"})
 
 
 def tangent(step: Step, tangents: Mapping[Name, Name], strong_zero: bool) -> Step:

@@ -70,11 +70,35 @@ class Ledger:
         number = len(self.instructions)
         if number not in script.layouts or (expected := script.instructions[number])[:3] != call:
             raise OffScript
+        return self._next_blank(expected, script.layouts[number])
+
+    def follows(self, func: object, args: tuple[Any, ...]) -> Tensor | None:
+        """`blank`, in half the time, for the commonest call: on whole fields and written numbers."""
+        script, number = cast(Script, self.script), len(self.instructions)
+        if (
+            number not in script.layouts
+            or (expected := script.instructions[number]).func is not func
+        ):
+            return None
+        if expected.kwargs or len(args) != len(expected.args):
+            return None
+        for arg, frozen in zip(args, expected.args, strict=False):
+            if type(frozen) is int:
+                if self.values.whole_number(arg) != frozen:
+                    return None
+            elif frozen != (
+                type(arg),
+                arg if type(arg) is int else type(arg) is float and repr(arg),
+            ):
+                return None
+        return self._next_blank(expected, script.layouts[number])
+
+    def _next_blank(self, expected: Instruction, layout: tuple[int, ...]) -> Tensor:
+        spec = cast(Spec, expected.spec)
+        result = torch.empty_strided(spec.shape, layout, dtype=spec.dtype, device=spec.device)
+        self.values.bind(result, len(self.instructions), spec)
         self.instructions.append(expected)
         self.lines.append(self.line)
-        spec, layout = cast(Spec, expected.spec), script.layouts[number]
-        result = torch.empty_strided(spec.shape, layout, dtype=spec.dtype, device=spec.device)
-        self.values.bind(result, number, spec)
         return result
 
     def frozen(

@@ -51,7 +51,7 @@ def _shared_clamp(g: Node, r: Node, a: Node, low: Node, high: Node) -> Sequence[
 
 def _pow(g: Node, r: Node, a: Node, b: Node) -> Sequence[Node]:
     flat = apply("eq", a, 0) & (b >= 0)
-    by_base = where(apply("eq", b, 0), 0, g * (b * apply("pow", a, b - 1)))
+    by_base = where(apply("eq", b, 0), 0, g * (b * apply("lower power", a, b, r)))
     return by_base, g * where(flat, 0, r * apply("log", a))
 
 
@@ -130,6 +130,13 @@ OPERATIONS: dict[str, Operation] = {
     "below": _call("minimum({}, {})", lambda g, r, a, b: (where(a < b, g, 0), None), 3),
     "shared clamp": _call("clamp({}, {}, {})", _shared_clamp, 6),
     "pow": _call("pow({}, {})", _pow, 60),
+    # a ** (b − 1), given a ** b. In C it is one division, unless that is out of range.
+    "lower power": Operation(
+        "vec_lower_power({}, {}, {})",
+        "library.pow({0}, {1} - 1)",
+        lambda g, r, a, b, power: (*_pow(g, r, a, b - 1), None),
+        60,
+    ),
     "atan2": _call(
         "atan2({}, {})",
         lambda g, r, a, b: [

@@ -90,6 +90,10 @@ class Recorder(Spy):
             if self.ledger.script:
                 raise OffScript
             return super().__torch_function__(func, types, args, kwargs)
+        if self.ledger.script and not kwargs and self._modes == _modes(self._device):
+            arithmetic = self._names.get(func) in torch_calls.BUILDERS
+            if arithmetic and (blank := self.ledger.follows(func, args)) is not None:
+                return blank
         name = getattr(func, "__name__", "a call")
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)

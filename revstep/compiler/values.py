@@ -80,6 +80,12 @@ class Values:
         )
         self._values[id(tensor)] = _Value(weakref.ref(tensor), whole)
 
+    def whole_number(self, tensor: object) -> int | None:
+        """`read`, for a tensor that is no view of another."""
+        value = self._values.get(id(tensor))
+        plain = value and value.tensor() is tensor and value.window is None and not value.detached
+        return value.whole.number if value and plain else None
+
     def read(self, tensor: Tensor) -> int | None:
         """None for a parameter."""
         value = self._values.get(id(tensor))

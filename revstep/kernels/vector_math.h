@@ -1,4 +1,5 @@
 /* Comparisons and elementary functions on simd.h's vectors, with PyTorch's treatment of NaN. */
+#include <float.h>
 #include <math.h>
 #include "simd.h"
 
@@ -8,6 +9,7 @@ typedef __mmask16 mask;
 #define COMPARISON(name, op, code) \
     INLINE mask is_##name(vec a, vec b) { return X86_COMPARE(a, b, code); }
 INLINE vec choose(mask m, vec a, vec b) { return X86(_mm512_mask_blend)(m, b, a); }
+INLINE int all_set(mask m) { return m == (1 << LANES) - 1; }
 
 #else
 
@@ -15,6 +17,11 @@ typedef bits mask;
 #define COMPARISON(name, op, code) \
     INLINE mask is_##name(vec a, vec b) { return (mask)(a op b); }
 INLINE vec choose(mask m, vec a, vec b) { return blend(m, a, b); }
+INLINE int all_set(mask m) {
+    lane_bits all = -1;
+    for (int i = 0; i < LANES; i++) all &= m[i];
+    return all != 0;
+}
 
 #endif
 
@@ -84,3 +91,11 @@ INLINE vec vec_maximum(vec a, vec b) { return choose(is_gt(a, b) | is_ne(a, a), 
 INLINE vec vec_minimum(vec a, vec b) { return choose(is_lt(a, b) | is_ne(a, a), a, b); }
 INLINE vec vec_clamp(vec a, vec low, vec high) { return vec_minimum(vec_maximum(a, low), high); }
 INLINE vec vec_sigmoid(vec a) { return 1 / (1 + vec_exp(-a)); }
+
+INLINE vec vec_lower_power(vec a, vec b, vec power) {
+    const vec size = vec_abs(power);
+    const mask normal = is_ge(size, splat(REAL_BYTES == 8 ? DBL_MIN : FLT_MIN)) &
+                        is_lt(size, splat(INFINITY)) & is_lt(vec_abs(a), splat(INFINITY)) &
+                        is_ne(a, splat(0));
+    return choose(normal, power / a, all_set(normal) ? power : vec_pow(a, b - 1));
+}
