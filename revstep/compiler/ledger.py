@@ -73,7 +73,7 @@ class Ledger:
         return self._next_blank(expected, script.layouts[number])
 
     def follows(self, func: object, args: tuple[Any, ...]) -> Tensor | None:
-        """`blank`, in half the time, for the commonest call: on whole fields and written numbers."""
+        """A quicker `blank` for the commonest call: on whole fields and written numbers."""
         script, number = cast(Script, self.script), len(self.instructions)
         if (
             number not in script.layouts

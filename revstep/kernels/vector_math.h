@@ -96,6 +96,6 @@ INLINE vec vec_lower_power(vec a, vec b, vec power) {
     const vec size = vec_abs(power);
     const mask normal = is_ge(size, splat(REAL_BYTES == 8 ? DBL_MIN : FLT_MIN)) &
                         is_lt(size, splat(INFINITY)) & is_lt(vec_abs(a), splat(INFINITY)) &
-                        is_ne(a, splat(0));
+                        is_ne(a, splat(0)) & is_lt(vec_abs(b), splat(1 << 23));
     return choose(normal, power / a, all_set(normal) ? power : vec_pow(a, b - 1));
 }
