@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 from tqdm import trange
 
@@ -49,6 +48,8 @@ def save(
     path: str, label: str, fields: dict[str, Tensor], history: list[float], **style: object
 ) -> None:
     """Draw `fields` on the first one's scale, beside the loss. A mesh is given as `triangles=`."""
+    from matplotlib.figure import Figure  # the benchmarks use these examples without it
+
     figure = Figure(figsize=(3.4 * len(fields) + 3.8, 3), layout="constrained")
     *panels, curve = figure.subplots(1, len(fields) + 1)
     first, mesh = next(iter(fields.values())), style.pop("triangles", None)

@@ -1,16 +1,16 @@
 """The inversion examples, cut short."""
 
+import importlib
+
 import pytest
 
-import closure
-import heat_mesh
-import shallow_water
-import waves
 
-
-@pytest.mark.parametrize("example", [waves, shallow_water, closure, heat_mesh])
+@pytest.mark.parametrize("example", ["waves", "shallow_water", "closure", "heat_mesh"])
 def test_the_error_falls_and_a_picture_is_saved(example, tmp_path, capsys):
     """Warnings are errors, so each step also fuses as far as it should."""
-    example.main(["--iterations", "20", "--picture", str(tmp_path / "result.png")])
+    pytest.importorskip("matplotlib")
+    importlib.import_module(example).main(
+        ["--iterations", "20", "--picture", str(tmp_path / "result.png")]
+    )
     assert float(capsys.readouterr().out.split()[1]) < 0.9
     assert (tmp_path / "result.png").read_bytes().startswith(b"\x89PNG")
