@@ -21,6 +21,7 @@ from revstep._backends import Backend
 from revstep._tensors import dense, readable, refuse_batched
 from revstep.kernels.csr import Kernels, load_kernels
 from revstep.kernels.csr.pattern import Pattern
+from revstep.tape.host import with_huge_pages
 from revstep.transforms import wrappers
 
 
@@ -112,7 +113,7 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, weights: Tensor | None, operator: Operator) -> Tensor:
         kernels, pattern = operator.kernels(x, weights is not None), operator.turned()
-        y = _empty_result(x, pattern.rows)
+        y = with_huge_pages(_empty_result(x, pattern.rows))
         if not (y.numel() and pattern.entries):
             return y.zero_()
         weights = None if weights is None else dense(weights)

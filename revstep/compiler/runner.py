@@ -14,6 +14,7 @@ from revstep.compiler.graph import Name
 from revstep.compiler.lowering import ACCUMULATED, ORDERED, TABLE
 from revstep.compiler.passes import Compiled, Total
 from revstep.compiler.views import Piece, Shape
+from revstep.tape.host import with_huge_pages
 
 
 class Constants(NamedTuple):
@@ -34,7 +35,7 @@ class Runner:
         self._scratch: dict[Pass, Tensor] = {}
 
     def empty(self, *shape: int) -> Tensor:
-        return self._scalars.new_empty(shape)
+        return with_huge_pages(self._scalars.new_empty(shape))
 
     def native(self, tensor: Tensor) -> Tensor:
         """`tensor` as kernels read it."""

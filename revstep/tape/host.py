@@ -7,6 +7,7 @@ A GPU needs none of this: PyTorch's allocator does the same there.
 
 import contextlib
 import ctypes
+import mmap
 import weakref
 from collections import deque
 
@@ -25,6 +26,9 @@ ALIGNMENT = 64
 # Blocks below this are neither checked against free memory nor kept: malloc recycles them.
 _SMALL_BYTES = 2**20
 
+# Blocks this large come fresh from the system every time.
+_HUGE_BYTES = 32 * 2**20
+
 # Finalisers run on any thread at any time, so there is no lock: a deque's operations are atomic.
 _kept: deque[NDArray[np.uint8]] = deque(maxlen=2)  # a second derivative has two tapes
 
@@ -42,6 +46,18 @@ def trim_heap() -> None:
     """Make glibc hand back what it holds free, which a tape is too large to reuse."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def with_huge_pages(tensor: Tensor) -> Tensor:
+    """Ask for them for a large unwritten tensor, as NumPy does, so that it faults in sooner."""
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = (
+            ctypes.c_void_p(tensor.data_ptr() + skip),
+            ctypes.c_size_t(tensor.nbytes - skip),
+        )
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def kept_bytes() -> int:
