@@ -1,7 +1,7 @@
 """Advection–diffusion as a System. A batch is the hand-written kernels' own; a tangent is fused."""
 
 import functools
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -33,7 +33,7 @@ class AdvectionSystem(System):
             dtype=c.dtype,
             coupling=self.coupling,
             fields=any(n != 1 for param in params[1:] for n in param.shape[-2:]),
-            wanted=Wanted(*map(_function.wants_gradient, params)),
+            wanted=Wanted(*map(wrappers.wants_gradient, params)),
         )
         stepper = _backends.select(self.backend, c.device, functools.partial(load_stepper, problem))
         return _function.run_system(self, AdvectionProgram(stepper, problem), (c, *params))
@@ -71,5 +71,4 @@ class AdvectionSystem(System):
             c, u, kappa, dt = self._shaped(inputs)
             return (step(c, u, kappa, dt, self.coupling),)
 
-        settings = {field.name: getattr(self, field.name) for field in fields(System)}
-        return PlainSystem(**settings, step=flat, autocast={})
+        return PlainSystem(**self.settings(), step=flat, autocast={})

@@ -21,7 +21,7 @@ from torch import Tensor
 from revstep import _progress
 from revstep._driver import Driver
 from revstep._stepper import Cotangents, Leaves, Outcome, Program
-from revstep._tensors import refuse_batched
+from revstep._tensors import refuse_batched, version
 from revstep.tape import plan as planning
 from revstep.tape import schedule
 from revstep.tape.memory import MemoryStore
@@ -32,15 +32,11 @@ from revstep.transforms import functions, wrappers
 from revstep.transforms.system import System
 
 
-def wants_gradient(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
-
-
 def run_system(system: System, program: Program, inputs: Leaves) -> Leaves:
     """All of a system's steps. With no gradient wanted there is no tape."""
     state, params, steps = inputs[: system.leaves], inputs[system.leaves :], system.steps
     with _progress.bar(system.progress, "forward", steps) as tick:
-        if any(map(wants_gradient, inputs)):
+        if any(map(wrappers.wants_gradient, inputs)):
             options = (system.tape, system.progress, tick)
             return run(program, state, params, range(steps), *options, lambda: system)
         with torch.no_grad():
@@ -99,7 +95,7 @@ class _TimeLoop(torch.autograd.Function):
         history, stacks, outcome = done
         ctx.history = history
         # Only higher derivatives read these, so changing the first state is no error before then.
-        ctx.inputs = [(leaf, 0 if leaf.is_inference() else leaf._version) for leaf in inputs]
+        ctx.inputs = [(leaf, version(leaf)) for leaf in inputs]
         params = inputs[len(history.plan.specs) :][: history.params]
         # Saved, the tape is freed with the graph, and a changed parameter is an error.
         ctx.save_for_backward(*stacks, *params, *outcome.saved)
@@ -117,7 +113,7 @@ class _TimeLoop(torch.autograd.Function):
         reverse = functools.partial(_reverse, ctx.history, ctx.saved_tensors)
         inputs, ctx.inputs = ctx.inputs, ctx.inputs if wrappers.graph_is_kept() else ()
         if torch.is_grad_enabled() or wrappers.active():
-            if any(not leaf.is_inference() and leaf._version != then for leaf, then in inputs):
+            if any(version(leaf) != then for leaf, then in inputs):
                 raise RuntimeError(
                     "an input of the loop that higher derivatives need has been modified by an "
                     "inplace operation; change it after them, or give the loop a clone"

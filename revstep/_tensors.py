@@ -16,6 +16,10 @@ def dense(tensor: Tensor) -> Tensor:
     return readable(tensor).contiguous()
 
 
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_smooth(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 

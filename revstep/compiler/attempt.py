@@ -14,6 +14,7 @@ from revstep import _arguments
 from revstep._backends import Backend, BackendUnavailableError
 from revstep._call import Call
 from revstep._stepper import Leaves
+from revstep._tensors import version
 from revstep.compiler.fused import Fused
 from revstep.compiler.instructions import NotFusedError, Trace
 from revstep.compiler.ledger import OffScript, Script
@@ -21,7 +22,7 @@ from revstep.compiler.trace import Recorder
 from revstep.compiler.unwrapping import UnwrappingRecorder
 from revstep.general import ambient
 from revstep.general.python_state import Snapshot
-from revstep.general.spy import under, version
+from revstep.general.spy import under
 from revstep.tape import host
 from revstep.transforms import wrappers
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from revstep._tensors import version
 from revstep.compiler import instructions
 from revstep.compiler.instructions import Frozen, Instruction, Line, NotFusedError
 from revstep.compiler.values import Values, tensors_in
-from revstep.general.spy import Sighting, Spy, version
+from revstep.general.spy import Sighting, Spy
 from revstep.kernels.csr.pattern import Pattern
 from revstep.tape.store import Spec
 

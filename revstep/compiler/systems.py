@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from revstep import _function
@@ -17,6 +17,7 @@ from revstep.compiler.stepper import CompiledProgram
 from revstep.general import ambient
 from revstep.general.system import PlainSystem
 from revstep.tape.store import Spec, Specs
+from revstep.transforms import wrappers
 from revstep.transforms.system import Mask, System
 
 
@@ -37,7 +38,7 @@ class TracedSystem(System):
 
     def wanted(self, inputs: Leaves) -> Names:
         pairs = zip(self.names(len(inputs)), inputs, strict=True)
-        return frozenset(name for name, leaf in pairs if _function.wants_gradient(leaf))
+        return frozenset(name for name, leaf in pairs if wrappers.wants_gradient(leaf))
 
     def run(self, inputs: Leaves) -> Leaves:
         state = tuple(map(Spec.of, inputs[: self.leaves]))
@@ -104,8 +105,7 @@ class MixedSystem(TracedSystem):
         return self._plain().batched(mapped, size)
 
     def _plain(self) -> PlainSystem:
-        settings = {field.name: getattr(self, field.name) for field in fields(System)}
-        return PlainSystem(**settings, step=self._step, autocast=self.autocast)
+        return PlainSystem(**self.settings(), step=self._step, autocast=self.autocast)
 
     def _step(self, inputs: Leaves) -> Leaves:
         sources: dict[str, Any] = dict(

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from revstep._stepper import Leaves
+from revstep._tensors import version
 from revstep.compiler import indexing, instructions, torch_calls
 from revstep.compiler.instructions import Instruction, NotFusedError, Trace, describe
 from revstep.compiler.ledger import Ledger, OffScript, Script, is_plain
 from revstep.compiler.values import tensors_in
-from revstep.general.spy import Sighting, Spy, version
+from revstep.general.spy import Sighting, Spy
 from revstep.tape.store import Spec
 
 _OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent) + "/")

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revstep._tensors import version
 from revstep.compiler import instructions
 from revstep.compiler.instructions import Instruction, NotFusedError, Window
-from revstep.general.spy import version
 from revstep.tape.store import Spec
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]

@@ -16,9 +16,10 @@ from torch.utils import _pytree as pytree
 from revstep._call import Call, describe
 from revstep._progress import Tick
 from revstep._stepper import Leaves, Outcome
+from revstep._tensors import version
 from revstep.general import ambient, graph
 from revstep.general.log import Log, Note, strides_of
-from revstep.general.spy import Sighting, Spy, under, version
+from revstep.general.spy import Sighting, Spy, under
 from revstep.tape.store import Spec
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from revstep._stepper import Cotangents, Leaves
+from revstep._tensors import is_smooth
 from revstep.general import ambient, graph
 from revstep.general.forward import changed_outside
 from revstep.general.log import Log, Note
@@ -190,7 +191,7 @@ def _laid_out(leaf: Tensor, strides: tuple[int, ...] | None) -> Tensor:
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
-    if not (expected.is_floating_point() or expected.is_complex()):
+    if not is_smooth(expected):
         return False
     scale = float(expected.abs().nan_to_num(0, posinf=0).max())
     allowed = min(_ROUNDINGS * torch.finfo(expected.dtype).eps, 1 / 64) * scale

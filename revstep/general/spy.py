@@ -14,15 +14,12 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from revstep._stepper import Leaves
+from revstep._tensors import version
 from revstep.transforms import wrappers
 
 _PLAIN = (int, float, complex, str, slice, torch.dtype)
 _SAMPLE = 2**20
 _DATA = vars(torch._C.TensorBase)["data"].__get__
-
-
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class _Uncompiled:

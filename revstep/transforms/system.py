@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from dataclasses import dataclass, fields
+from typing import Any, TypeAlias, TypeVar
 
 from revstep._stepper import Leaves
 from revstep.tape.options import Tape
@@ -41,6 +41,10 @@ class System(ABC):
 
         All of the state is `mapped`, and all outputs are.
         """
+
+    def settings(self) -> dict[str, Any]:
+        """For the same loop as another kind of System."""
+        return {field.name: getattr(self, field.name) for field in fields(System)}
 
     def kinds(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T], Sequence[_T]]:
         end = self.leaves + self.inputs
