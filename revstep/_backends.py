@@ -51,13 +51,18 @@ def select(
         _check_device(name, device)
         return load(name)
     except BackendUnavailableError as error:
-        if backend != "auto" or not fall_back:
-            raise BackendUnavailableError(f"backend={backend!r} cannot run: {error}") from None
-        warn_once(
-            f"running in plain PyTorch, which is many times slower (backend='torch' asks for that "
-            f"without this warning), because {error}"
-        )
+        give_way(backend, str(error), fall_back)
     return load("torch")
+
+
+def give_way(backend: Backend, reason: str, fall_back: bool = True) -> None:
+    """Say that PyTorch is to run in the place of kernels: an error, if they were named."""
+    if backend != "auto" or not fall_back:
+        raise BackendUnavailableError(f"backend={backend!r} cannot run: {reason}") from None
+    warn_once(
+        f"running in plain PyTorch, which is many times slower (backend='torch' asks for that "
+        f"without this warning), because {reason}"
+    )
 
 
 def _check_device(name: Backend, device: torch.device) -> None:

@@ -102,7 +102,9 @@ def _run(
     general.keep_heap_between_steps()
     attempt = compiler.Attempt(call, *inputs, _arguments.flag("strong_zero", strong_zero))
     fused = select(attempt, backend, call, strong_zero)
-    if fused is not None and fused.unfused and backend == "auto":
+    if fused is not None and fused.no_kernels:
+        _backends.give_way(backend, fused.no_kernels)
+    elif fused is not None and fused.unfused and backend == "auto":
         _backends.warn_once(
             f"part of this step runs in plain PyTorch, and the rest is fused (naming the back end "
             f"asks for that without this warning): {fused.unfused}"

@@ -44,14 +44,18 @@ class Fused:
         reasons = (_reason(trace, n, line) for n in foreign if (line := recorder.ledger.lines[n]))
         self.unfused = "; ".join(dict.fromkeys(reasons)) or None
         kernels = [stretch.code for stretch in self._stretches if isinstance(stretch, Kernel)]
+        self.no_kernels: str | None = None  # why all of it runs in PyTorch, if it does
         if self.whole is not None:
             self.whole.forward(call.every == 1 and len(trace.results) > trace.leaves).load()
-        elif recorder.strong_zero or not (kernels or wrappers.active()):
-            raise NotFusedError(
+        elif recorder.strong_zero or not kernels:
+            reason = (
                 f"{self.unfused}, cannot be fused"
                 if self.unfused
                 else "the state and y are not all of one dtype and device"
             )
+            if recorder.strong_zero or not wrappers.active():
+                raise NotFusedError(reason)
+            self.no_kernels = reason
         for code in kernels:
             code.forward(True).load()
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from revstep._backends import warn_once
 from revstep._stepper import Cotangents, Leaves
 from revstep._tensors import is_smooth, refuse_batched
 from revstep.transforms import wrappers
@@ -239,9 +240,10 @@ class _Adjoint(torch.autograd.Function):
         count = len(job.wanted)
         try:
             return _batched_adjoint(job, tensors, axes[1:], info.batch_size)
-        except RuntimeError:
+        except RuntimeError as error:
             if any(axis is not None for axis in axes[1 : 1 + count]):
                 raise
+            warn_once(f"taking a batch of cotangents one by one, because of: {error!s:.120}")
         # A step that branches on its values cannot be batched, but its one tape serves every row.
         pairs = list(zip(tensors, axes[1:], strict=True))
         rows = [

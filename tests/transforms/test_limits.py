@@ -181,3 +181,18 @@ def test_what_cannot_work_says_so():
         jacrev(hidden_until_later)(p)
     with pytest.raises(NotImplementedError, match="cannot map over indices"):
         vmap(lambda i: revstep.csr_gather(p, [0, 1], i))(torch.tensor([[0], [1]]))
+
+
+def test_the_slow_ways_are_announced():
+    u = leaf(5).detach()
+
+    def unfused(u, backend):
+        return revstep.loop(lambda u: u.cumsum(0), u, steps=2, backend=backend).sum()
+
+    with pytest.warns(RuntimeWarning, match="running in plain PyTorch.*cumsum"):
+        grad(unfused)(u, "auto")
+    with pytest.raises(RuntimeError, match=r"backend='c' cannot run.*cumsum"):
+        grad(unfused)(u, "c")
+    step = lambda u: u.sin() if u.sum() > 0 else u.cos()  # noqa: E731
+    with pytest.warns(RuntimeWarning, match="one by one"):
+        jacrev(lambda u: revstep.loop(step, u, steps=2, backend="torch"))(u)

@@ -10,6 +10,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 import revstep
 from revstep import _workload
 from tests.compiler.moves import MOVES
+from tests.harness import KernelFaultError
 from tests.loop.support import leaf, plain_loop, plain_scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(encountered in|torch.jit|performance drop)")
@@ -170,6 +171,29 @@ def test_batches_and_tangents_of_each_kind_of_access(move):
 
     MOVES[move](leaf(2, 5, 7), leaf(5, 7))  # a mesh is made outside the transforms
     assert_same(transform, f, Ours("c"), "cpu", ((2, 5, 7), (5, 7)))
+
+
+def run_batched_tangent():
+    MOVES["mesh"](u := leaf(2, 5, 7).detach(), p := leaf(5, 7).detach())
+
+    def f(u, p):
+        step = lambda u: MOVES["mesh"](MOVES["sources"](u, p), p) * u.mean()  # noqa: E731
+        return revstep.loop(step, u, steps=1, backend="triton")
+
+    vmap(grad(lambda u, p: jvp(scalar(f), (u, p), (u, p))[1], BOTH))(batch(u), batch(p))
+
+
+@pytest.mark.compiles
+def test_batched_and_tangent_kernels_compile_for_every_target():
+    from tests.harness.compiled import TARGETS, compile_launches
+
+    try:
+        binaries = compile_launches(run_batched_tangent)
+    except KernelFaultError as fault:
+        if "spills registers on sm_90" in str(fault):
+            pytest.xfail("ptxas holds one kernel to 40 registers, and it spills 16 bytes")
+        raise
+    assert {binary.target for binary in binaries} == set(TARGETS)
 
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
