@@ -12,11 +12,17 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels import build, sweep
+from revstep.kernels import build, precompiled, sweep
 from tests.conftest import Target
 from tests.support import advection_arrays, check_advection, run_python
 
 C, AUTO = Target("c", "cpu"), Target("auto", "cpu")
+
+
+def forget_builds():
+    build._load.cache_clear()
+    build._working_toolchain.cache_clear()
+    precompiled._misses.clear()
 
 
 @pytest.fixture
@@ -24,9 +30,9 @@ def cache(tmp_path, monkeypatch):
     """An empty cache, as a new process meets it."""
     monkeypatch.setenv("REVSTEP_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    build._load.cache_clear()
+    forget_builds()
     yield tmp_path / "cache"
-    build._load.cache_clear()
+    forget_builds()
 
 
 @pytest.fixture
@@ -36,7 +42,7 @@ def answer(tmp_path):
 
     def load(value=1, text="int answer(void) { return VALUE; }"):
         source.write_text(text)
-        build._load.cache_clear()
+        forget_builds()
         return build.load(source, {"VALUE": value}).functions.answer()
 
     return load
@@ -54,7 +60,8 @@ def test_entries_are_private_reused_and_keyed(cache, answer, monkeypatch):
     assert (answer(1), answer(2), answer(2, "int answer(void) { return -VALUE; }")) == (1, 2, -2)
     monkeypatch.setattr(build, "_cpu", lambda: ["another machine"])
     assert answer(1) == 1
-    assert [stat.S_IMODE(p.stat().st_mode) for p in (cache, *cache.iterdir())] == [0o700] * 5
+    # Four libraries, and the probe of the compiler's flags for each machine.
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (cache, *cache.iterdir())] == [0o700] * 7
     monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("compiled again"))
     assert answer(1) == 1
 
@@ -68,8 +75,8 @@ def test_a_damaged_entry_is_rebuilt(cache, tmp_path, keep):
         print(build.load(pathlib.Path({str(tmp_path / "a.c")!r}), {{}}).functions.answer())
         """
     run_python(code)
-    (entry,) = cache.iterdir()
-    entry.write_bytes(entry.read_bytes()[:keep])
+    for entry in cache.iterdir():
+        entry.write_bytes(entry.read_bytes()[:keep])
     assert run_python(code).stdout == "7\n"
 
 
@@ -83,13 +90,53 @@ def test_concurrent_processes_share_an_empty_cache(cache):
     assert {entry.suffix for entry in cache.iterdir()} == {".so"}
 
 
+def with_intrinsics(value):
+    """Builds a library that needs the system's headers, and returns what it computes."""
+    text = '#include "vector_math.h"\nint answer(void) { return vec_sqrt(splat(VALUE))[1]; }'
+    return build.load(text, {"REAL_BYTES": 4, "VALUE": value**2}).functions.answer()
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_system_headers_are_parsed_once(cache, tmp_path, monkeypatch, compiler):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    parsed = tmp_path / "parsed"
+    use_compiler(monkeypatch, tmp_path, f'exec {compiler} -H "$@" 2>"{parsed}"')
+    assert with_intrinsics(1) == 1
+    assert "mathcalls.h" in parsed.read_text()
+    assert not list(cache.glob("*.gch"))
+    assert with_intrinsics(2) == 2
+    forget_builds()
+    assert with_intrinsics(3) == 3
+    assert "mathcalls.h" not in parsed.read_text()
+    (header,) = cache.glob("*.gch")
+    assert stat.S_IMODE(header.stat().st_mode) == 0o700
+
+    header.write_bytes(header.read_bytes()[:-1000])
+    assert with_intrinsics(4) == 4
+    assert not header.exists()
+    shutil.rmtree(cache)
+    assert with_intrinsics(5) == 5
+
+
+@pytest.mark.parametrize("refused", ["c-header", "-include"])
+def test_a_precompiled_header_that_fails_is_dropped(cache, tmp_path, monkeypatch, refused):
+    tries = tmp_path / "tries"
+    script = f'case "$*" in *" {refused} "*) echo >>"{tries}"; exit 1;; esac; exec cc "$@"'
+    use_compiler(monkeypatch, tmp_path, script)
+    text = "int answer(void) { return VALUE; }"
+    assert [build.load(text, {"VALUE": n}).functions.answer() for n in range(4)] == [0, 1, 2, 3]
+    assert tries.read_text() == "\n"
+    assert not list(cache.glob("*.gch"))
+
+
 def test_a_home_that_cannot_be_written(cache, answer, tmp_path, monkeypatch):
     (tmp_path / "home").write_text("a file, which even root cannot make a directory in")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.delenv("REVSTEP_CACHE_DIR")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     assert answer(3) == 3
-    assert len(list((tmp_path / f"revstep-{os.geteuid()}").iterdir())) == 1
+    assert list((tmp_path / f"revstep-{os.geteuid()}").glob("*.so"))
 
 
 def test_a_directory_that_others_can_write_is_not_used(cache, answer):

@@ -5,23 +5,20 @@ import functools
 import itertools
 import os
 import platform
-import shlex
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from revstep._backends import BackendUnavailableError
-from revstep.kernels import cache
+from revstep._backends import BackendUnavailableError, warn_once
+from revstep.kernels import cache, precompiled, toolchain
+from revstep.kernels.toolchain import BuildError, CrashError, ResourceError, Toolchain
 
 _HEADERS = Path(__file__).parent
 
-# No -ffast-math: it reorders sums, drops NaNs, and changes the whole process's floating-point mode.
-_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fPIC", "-shared")
-
-_CURE = "install gcc or clang, or set CC to one"
+# Builds and loads only if the compiler takes the flags, and the OpenMP runtime is there.
+_PROBE = """#include "threads.h"
+void probe(int64_t threads, Work work) { on_threads(threads, work, 0, 0); }
+"""
 
 
 @dataclass(frozen=True)
@@ -30,70 +27,95 @@ class Library:
     openmp: bool
 
 
-class _CompileError(Exception):
-    pass
-
-
 def load(source: Path | str, defines: Mapping[str, int], *options: str) -> Library:
     """Return `source`, a file or its text, built with `defines` and `options`.
 
     Raises BackendUnavailableError if it cannot be.
     """
-    flags = tuple(f"-D{name}={int(value)}" for name, value in defines.items())
-    outcome = _load(source, flags + options, os.environ.get("CC", ""))
+    macros = tuple(f"-D{name}={int(value)}" for name, value in defines.items())
+    try:
+        outcome = _load(source, macros, options, os.environ.get("CC", ""))
+    except ResourceError as error:
+        outcome = str(error)
     if isinstance(outcome, str):
         raise BackendUnavailableError(outcome)
     return outcome
 
 
 @functools.cache
-def _load(source: Path | str, defines: tuple[str, ...], cc: str) -> Library | str:
-    """The library, or why there is none: a failure is remembered too, as it is slow to repeat."""
-    compiler = _find_compiler(cc)
-    if compiler is None:
-        return f"no C compiler was found{f' (CC is {cc!r})' if cc else ''}; {_CURE}"
+def _load(
+    source: Path | str, macros: tuple[str, ...], options: tuple[str, ...], cc: str
+) -> Library | str:
+    """The library, or why there is none: a failure is remembered too, as it is slow to repeat.
+
+    A ResourceError is raised instead, so that the next call tries again.
+    """
     text = source if isinstance(source, str) else source.read_text("utf-8")
-    sources = [text, *(file.read_bytes() for file in sorted(_HEADERS.glob("*.h")))]
-    identity = (sources, compiler, os.stat(compiler[0]).st_mtime_ns, _cpu())
-    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    for openmp, tuning in itertools.product((["-fopenmp"], []), ([native], [])):
-        flags = [*_FLAGS, *openmp, *tuning, *defines]
-        key = cache.digest(repr((identity, flags)).encode())
-        command = [*compiler, *flags, f"-I{_HEADERS}"]
-        try:
-            return Library(
-                cache.load(key, functools.partial(_compile, command, text)), bool(openmp)
-            )
-        except (_CompileError, OSError) as error:
-            failure = error
-    return f"{compiler[0]} could not build the C kernels ({failure}); {_CURE}"
-
-
-def _find_compiler(cc: str) -> list[str] | None:
     try:
-        candidates = [shlex.split(cc)] if cc.strip() else [["cc"], ["gcc"], ["clang"]]
-    except ValueError:
-        return None
-    for name, *arguments in candidates:
-        if os.name == "posix" and (path := shutil.which(name)):
-            return [path, *arguments]
-    return None
+        tools = _working_toolchain(cc)
+        try:
+            functions = _build(tools, text, macros, options)
+        except CrashError as crash:
+            functions = _build(tools, text, macros, (*options, "-O1"))
+            warn_once(f"a kernel was built with -O1 and may be slow, because at -O2 {crash}")
+    except ResourceError:
+        raise
+    except BuildError as error:
+        return str(error)
+    return Library(functions, tools.openmp)
 
 
-def _compile(command: list[str], text: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="revstep-") as folder:
-        source, output = Path(folder, "kernels.c"), Path(folder, "kernels.so")
-        source.write_text(text, "utf-8")
-        done = subprocess.run(
-            [*command, str(source), "-lm", "-o", str(output)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if done.returncode:
-            raise _CompileError(done.stderr.strip()[-400:] or f"exit status {done.returncode}")
-        return output.read_bytes()
+@functools.cache
+def _working_toolchain(cc: str) -> Toolchain:
+    """The best flags that the compiler takes. They are chosen once, on a trivial source, so that a
+    kernel's own failure never passes for a lack of OpenMP or of vector instructions."""
+    for tools in toolchain.candidates(toolchain.find_compiler(cc)):
+        try:
+            _build(tools, _PROBE, (), ())
+        except (CrashError, ResourceError):
+            raise
+        except BuildError as error:
+            failure = error
+        else:
+            return tools
+    raise failure
+
+
+def _build(
+    tools: Toolchain, text: str, macros: tuple[str, ...], options: tuple[str, ...]
+) -> ctypes.CDLL:
+    headers = [file.read_bytes() for file in sorted(_HEADERS.glob("*.h"))]
+    key = cache.digest(repr((text, headers, tools, macros, options, _machine(tools))).encode())
+    try:
+        return cache.load(key, functools.partial(_compile, tools, text, macros, options))
+    except OSError as error:
+        if error.errno is not None:
+            raise toolchain.no_space(error.strerror or str(error)) from None
+        # The dynamic loader's errors have no number, and start with the file's name.
+        said = str(error).rpartition(".so: ")[2]
+        if "failed to map" in said or "annot allocate" in said:
+            raise ResourceError(
+                f"a C kernel could not be loaded ({said}); raise ulimit -v, or set "
+                "REVSTEP_CACHE_DIR to a directory that is not mounted noexec"
+            ) from None
+        raise BuildError(
+            f"what {tools.compiler[0]} built cannot be loaded ({said}); {toolchain.INSTALL}"
+        ) from None
+
+
+def _compile(
+    tools: Toolchain, text: str, macros: tuple[str, ...], options: tuple[str, ...]
+) -> bytes:
+    compiler = [*tools.compiler, *tools.flags, *options]
+    header = None if text is _PROBE else precompiled.header(compiler, _machine(tools))
+    source = f"{toolchain.SCRATCH}/kernels.c"
+    command = [*compiler, *macros, f"-I{_HEADERS}", source, *tools.link_flags]
+    return precompiled.run(command, {"kernels.c": text}, header)
+
+
+def _machine(tools: Toolchain) -> tuple[int, list[str]]:
+    """What a build depends on besides its command and its sources."""
+    return os.stat(tools.compiler[0]).st_mtime_ns, _cpu()
 
 
 @functools.cache

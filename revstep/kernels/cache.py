@@ -1,12 +1,13 @@
-"""The disk cache of compiled libraries.
+"""The disk cache of compiled libraries and precompiled headers.
 
-An entry is `<key>-<digest of its bytes>.so`. It appears by an atomic rename, so concurrent
-processes need no lock, and it is loaded only if its bytes match its name, because the dynamic
-loader crashes on a truncated file. Entries are disposable.
+An entry is `<key>-<digest of its bytes><suffix>`. It appears by an atomic rename, so concurrent
+processes need no lock, and it is used only if its bytes match its name, because the dynamic loader
+crashes on a truncated file. Entries are disposable.
 """
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import stat
@@ -15,6 +16,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from revstep._backends import warn_once
+
+_LIBRARY = ".so"
 
 
 def digest(data: bytes) -> str:
@@ -27,57 +30,89 @@ def load(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
     Raises OSError if no directory lets it be written and loaded.
     """
     library: bytes | None = None
-    for folder in _folders():
+    for folder in folders():
         # A read-only, full or noexec directory gives way to the next.
         with contextlib.suppress(OSError):
-            _require_private(folder)
-            entry = _find(folder, key)
+            entry = _find(folder, key, _LIBRARY)
             if entry is None:
                 library = library or build()
-                entry = _store(folder, key, library)
+                entry = _store(folder, key, _LIBRARY, library)
             return ctypes.CDLL(str(entry))
     with tempfile.TemporaryDirectory(prefix="revstep-") as temporary:
-        return ctypes.CDLL(str(_store(Path(temporary), key, library or build())))
+        return ctypes.CDLL(str(_store(Path(temporary), key, _LIBRARY, library or build())))
 
 
-def _folders() -> Iterator[Path]:
+def find(key: str, suffix: str) -> Path | None:
+    """The intact entry under `key` in the first usable directory, if it has one."""
+    folder = next(folders(), None)
+    return None if folder is None else _find(folder, key, suffix)
+
+
+def store(key: str, suffix: str, data: bytes) -> Path | None:
+    """Add an entry to the first usable directory, if there is one."""
+    folder = next(folders(), None)
+    return None if folder is None else _store(folder, key, suffix, data)
+
+
+def folders() -> Iterator[Path]:
+    """The cache's directories that exist or can be made, and that only this user can write to."""
+    for folder in _candidates():
+        try:
+            private = _is_private(folder)
+        except OSError:
+            continue
+        if private:
+            yield folder
+        else:
+            warn_once(
+                f"not caching kernels in {folder}, which another user could write to; run chmod "
+                "700 on it, or set REVSTEP_CACHE_DIR to a directory of your own"
+            )
+
+
+def _candidates() -> Iterator[Path]:
+    if not hasattr(os, "geteuid"):  # then there is no telling who owns a directory
+        return
     if chosen := os.environ.get("REVSTEP_CACHE_DIR"):
         yield Path(chosen).expanduser().absolute()
     else:
         base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         if base.is_absolute():
             yield base / "revstep"
-    yield Path(tempfile.gettempdir(), f"revstep-{os.geteuid()}")
+    try:
+        temporary = tempfile.gettempdir()
+    except OSError:  # every candidate is full
+        return
+    yield Path(temporary, f"revstep-{os.geteuid()}")
 
 
-def _require_private(folder: Path) -> None:
+def _is_private(folder: Path) -> bool:
     """Whoever can write here can run code in this process."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     owners = {status.st_uid, folder.lstat().st_uid}
-    if owners != {os.geteuid()} or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        warn_once(
-            f"not caching kernels in {folder}, which another user could write to; run chmod 700 "
-            "on it, or set REVSTEP_CACHE_DIR to a directory of your own"
-        )
-        raise PermissionError(folder)
+    return owners == {os.geteuid()} and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _find(folder: Path, key: str) -> Path | None:
-    for entry in folder.glob(f"{key}-*.so"):
+def _find(folder: Path, key: str, suffix: str) -> Path | None:
+    for entry in folder.glob(f"{key}-*{suffix}"):
         with contextlib.suppress(OSError):
-            if entry.name == _name(key, entry.read_bytes()):
+            status = entry.stat()
+            if _is_intact(entry, status.st_ino, status.st_size, status.st_ctime_ns):
                 return entry
+            entry.unlink()
     return None
 
 
-def _store(folder: Path, key: str, library: bytes) -> Path:
+@functools.lru_cache(maxsize=16)
+def _is_intact(entry: Path, *version: int) -> bool:
+    """Remembered for each `version` of the file: hashing a header would add a sixth to a build."""
+    return entry.stem.endswith(f"-{digest(entry.read_bytes())}")
+
+
+def _store(folder: Path, key: str, suffix: str, data: bytes) -> Path:
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         draft = Path(temporary, "draft")
         draft.touch(mode=0o700)
-        draft.write_bytes(library)
-        return draft.replace(folder / _name(key, library))
-
-
-def _name(key: str, library: bytes) -> str:
-    return f"{key}-{digest(library)}.so"
+        draft.write_bytes(data)
+        return draft.replace(folder / f"{key}-{digest(data)}{suffix}")

@@ -2,7 +2,12 @@
 #include <fenv.h>
 #include <stdint.h>
 #ifdef _OPENMP
+#if __has_include(<omp.h>)
 #include <omp.h>
+#else /* Apple's clang compiles the pragmas, but comes without the header. */
+int omp_get_thread_num(void);
+int omp_get_num_threads(void);
+#endif
 #endif
 
 typedef void Work(const void *job, const void *model, int thread, int team);

@@ -1,0 +1,174 @@
+"""The system's C compiler: finding it, the flags to try, running it, and why it failed."""
+
+import errno
+import os
+import platform
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from revstep.kernels import cache
+
+INSTALL = "install gcc or clang, or set CC to one"
+
+SCRATCH = "<scratch>"
+
+# No -ffast-math: it reorders sums, drops NaNs, and changes the whole process's floating-point mode.
+_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fPIC")
+
+# What gcc, clang, their linkers and the C library print, in the C locale.
+_NO_SPACE = re.compile(
+    "no space left|quota exceeded|file size limit|file too large|no usable temporary", re.I
+)
+_NO_MEMORY = re.compile(
+    "out of memory|memory exhausted|cannot allocate|failed to map segment|bad_alloc", re.I
+)
+_KILLED = re.compile(r"\b(killed|terminated)( signal terminated|$)", re.I | re.M)
+_CRASHED = re.compile(
+    "internal compiler error|signal terminated|due to signal|segmentation fault", re.I
+)
+
+
+class BuildError(Exception):
+    """There is no library. The message gives the cause and the cure."""
+
+
+class CrashError(BuildError):
+    """The compiler crashed, was killed or ran out of memory. It may survive an easier job."""
+
+
+class ResourceError(BuildError):
+    """The system refused a file or a process. It may not the next time."""
+
+
+class Toolchain(NamedTuple):
+    compiler: tuple[str, ...]
+    flags: tuple[str, ...]
+    link_flags: tuple[str, ...]
+    openmp: bool
+
+
+def find_compiler(cc: str) -> tuple[str, ...]:
+    """The command in `cc`, which is $CC, or else the first of the usual ones."""
+    if sys.platform == "win32":
+        raise BuildError("revstep has no C kernels for Windows; run it under WSL to get them")
+    try:
+        candidates = [shlex.split(cc)] if cc.strip() else [["cc"], ["gcc"], ["clang"]]
+    except ValueError:
+        candidates = []
+    for name, *arguments in candidates:
+        if path := shutil.which(name):
+            return (path, *arguments)
+    raise BuildError(f"no C compiler was found{f' (CC is {cc!r})' if cc else ''}; {INSTALL}")
+
+
+def candidates(compiler: tuple[str, ...]) -> Iterator[Toolchain]:
+    """The ways to call `compiler`, from the one that gives the fastest code."""
+    x86 = platform.machine() in ("x86_64", "amd64")
+    native = "-march=native" if x86 else "-mcpu=native"
+    openmp: tuple[str, ...] = ("-fopenmp",)
+    link_flags: tuple[str, ...] = ("-shared", "-lm")
+    if sys.platform == "darwin":
+        # -fopenmp would link a second libomp beside PyTorch's, and that aborts the process. So the
+        # pragmas are compiled, no runtime is linked, and the loader binds the calls to PyTorch's.
+        openmp = ("-Xpreprocessor", "-fopenmp")
+        link_flags += ("-Wl,-undefined,dynamic_lookup",)
+    for threading in (openmp, ()):
+        for tuning in ((native,), ()):
+            yield Toolchain(compiler, (*_FLAGS, *threading, *tuning), link_flags, bool(threading))
+
+
+def run(command: Sequence[str], files: Mapping[str, str | Path]) -> bytes:
+    """Run `command` and return the file that it makes.
+
+    It works in a new directory, which SCRATCH stands for in `command`. That holds `files`, each
+    given as its text or as a path to link to. It is under the temporary directory or, if that is
+    full, under the cache.
+    """
+    try:
+        return _run_under(None, command, files)
+    except ResourceError:
+        if (folder := next(cache.folders(), None)) is None:
+            raise
+    return _run_under(folder, command, files)
+
+
+def _run_under(
+    parent: Path | None, command: Sequence[str], files: Mapping[str, str | Path]
+) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="revstep-", dir=parent) as folder:
+            for name, content in files.items():
+                if isinstance(content, Path):
+                    Path(folder, name).symlink_to(content)
+                else:
+                    Path(folder, name).write_text(content, "utf-8")
+            output = Path(folder, "output")
+            done = subprocess.run(
+                [*(word.replace(SCRATCH, folder) for word in command), "-o", str(output)],
+                stdin=subprocess.DEVNULL,
+                env={**os.environ, "TMPDIR": folder, "LC_ALL": "C"},
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+            )
+            if done.returncode:
+                raise _diagnose(command[0], done.returncode, done.stderr.replace(f"{folder}/", ""))
+            if not output.exists():
+                raise BuildError(f"{command[0]} wrote no output; {INSTALL}")
+            return output.read_bytes()
+    except OSError as error:
+        if error.errno in (errno.ENOMEM, errno.EAGAIN):
+            raise ResourceError(
+                f"{command[0]} could not be started ({error.strerror}); free some memory, or raise "
+                "ulimit -v and -u"
+            ) from None
+        if error.filename == command[0]:
+            raise BuildError(f"{command[0]} cannot be run ({error.strerror}); {INSTALL}") from None
+        raise no_space(error.strerror or str(error)) from None
+
+
+def no_space(reason: str) -> ResourceError:
+    return ResourceError(
+        f"a C kernel could not be written to the cache or the temporary directory ({reason}); free "
+        "some space, or set REVSTEP_CACHE_DIR to a directory that has some"
+    )
+
+
+def _diagnose(compiler: str, status: int, stderr: str) -> BuildError:
+    """Turn a compiler's exit status and messages into the error that names the true cause."""
+    if status < 0:
+        stderr += f"\n{signal.strsignal(-status)}"
+    if found := _NO_SPACE.search(stderr):
+        return no_space(_line_with(found).rpartition(": ")[2])
+    if _NO_MEMORY.search(stderr):
+        return CrashError(
+            f"{compiler} ran out of memory while building a kernel; free some, raise ulimit -v, or "
+            "pass backend='torch'"
+        )
+    if _KILLED.search(stderr):
+        return CrashError(
+            f"{compiler} was killed while building a kernel, as happens when memory runs out; free "
+            "some, or pass backend='torch'"
+        )
+    if (found := _CRASHED.search(stderr)) or status < 0:
+        said = _line_with(found) if found else signal.strsignal(-status)
+        return CrashError(
+            f"{compiler} crashed while building a kernel ({said}); set CC to another gcc or clang, "
+            "or pass backend='torch'"
+        )
+    found = re.search("error", stderr)
+    said = _line_with(found) if found else stderr.strip()[-200:] or f"exit status {status}"
+    return BuildError(f"{compiler} could not build the C kernels ({said}); {INSTALL}")
+
+
+def _line_with(found: re.Match[str]) -> str:
+    start = found.string.rfind("\n", 0, found.start()) + 1
+    return found.string[start:].partition("\n")[0].strip()[:200]
