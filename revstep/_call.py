@@ -1,6 +1,7 @@
 """A user's step with its arguments, as a function of flat tuples of tensors."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -90,6 +91,18 @@ class Call:
                     self.arg_names.append(f"args[{index}]{pytree.keystr(path)}")
                     tensors.append(leaf)
         return self.state.leaves(state), self.xs.leaves(xs), tuple(tensors)
+
+    @property
+    def device(self) -> torch.device:
+        """Where kernels run: with the state's largest float32 or float64 leaf, as the trace has it.
+
+        Other leaves, `xs` and `args` may be elsewhere. Kernels get copies of those that they read.
+        """
+        floats = [spec for spec in self.state.specs if spec.dtype in _arguments.FLOATS]
+        candidates = floats or self.state.specs
+        if not candidates:
+            return torch.device("cpu")
+        return max(candidates, key=lambda spec: math.prod(spec.shape)).device
 
     def arguments(self, tensors: Leaves) -> list[object]:
         """`args`, with these tensors in the place of its own."""

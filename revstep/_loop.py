@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
 from revstep import _arguments, _backends, _operators, _progress, compiler, general
 from revstep._backends import Backend, BackendUnavailableError, untraced
 from revstep._call import Call
@@ -129,7 +127,7 @@ def select(
     strong_zero: bool,
     fall_back: bool = True,
 ) -> compiler.Fused | None:
-    device = call.state.specs[0].device if call.state.specs else torch.device("cpu")
+    device = call.device
     if not call.steps:
         return _backends.select(backend, device, lambda name: None)
     if not strong_zero:
