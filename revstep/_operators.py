@@ -18,6 +18,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
+from revstep import _nodes
 from revstep._stepper import Leaves
 from revstep.general.ambient import Randomness
 from revstep.tape.store import Spec, Specs
@@ -178,17 +179,12 @@ def _with_autograd() -> Iterator[None]:
 
 
 def _refuse_captures(name: str, results: Leaves, arguments: Leaves) -> None:
-    pending: list[Any] = [result.grad_fn for result in results]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += (upstream for upstream, _ in node.next_functions)
-            if hasattr(node, "variable") and not any(node.variable is leaf for leaf in arguments):
-                raise RuntimeError(
-                    f"{name} uses a tensor of shape {tuple(node.variable.shape)} that requires a "
-                    "gradient and is not among its arguments; pass it as one, or detach it"
-                )
+    for node in _nodes.upstream(result.grad_fn for result in results):
+        if hasattr(node, "variable") and not any(node.variable is leaf for leaf in arguments):
+            raise RuntimeError(
+                f"{name} uses a tensor of shape {tuple(node.variable.shape)} that requires a "
+                "gradient and is not among its arguments; pass it as one, or detach it"
+            )
 
 
 def wants_shapes_only() -> bool:

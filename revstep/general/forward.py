@@ -7,12 +7,14 @@ gradient.
 
 import itertools
 import weakref
+from collections.abc import Container
 from typing import NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from revstep import _nodes
 from revstep._call import Call, describe
 from revstep._progress import Tick
 from revstep._stepper import Leaves, Outcome
@@ -30,6 +32,17 @@ class _Taken(NamedTuple):
     random_before: Leaves
     random_after: Leaves
     changed: str | None  # what the step changed in place
+
+
+class _Graph(NamedTuple):
+    """What is left of one call of the step, once its graph has been dropped."""
+
+    state: Leaves
+    nodes: int
+    leaves: list[weakref.ref[Tensor]]  # that it reached
+    edges: set[graph.Edge]  # to outside tensors that are no leaves
+    spy: Spy | None
+    survivors: graph.Survivors | None  # for a graph of a new form
 
 
 class FirstPass:
@@ -51,7 +64,10 @@ class FirstPass:
         self._arguments = call.arguments(self._args)
         self._argument_leaves = pytree.tree_leaves(self._arguments)
         self._guards = {leaf.grad_fn for leaf in self._args if leaf.requires_grad}
+        self._anchors = {self._anchor.grad_fn, *self._guards}
         self._first_node = graph.next_number()
+        self._forms: set[tuple[int, int, int]] = set()
+        self._searched = False
         self._indices: dict[graph.Edge, int] = {}
         self._outside: dict[graph.Edge, Tensor] = {}
         self._taken: _Taken | None = None
@@ -115,12 +131,20 @@ class FirstPass:
         own = (*(leaf.detach() for leaf in state), *(leaf.detach()[t] for leaf in self._xs))
         own = self._guard(own, flags + log.wanted[: len(self._xs)])
         versions, before = list(map(version, own + self._args)), log.randomness.get()
-        state_after, nodes, leaves, others, spy = self._run(t, own)
+        found = self._run(t, own, self._indices)
+        unchanged = versions == list(map(version, own + self._args))
+        if unchanged and found.survivors is not None and _maybe_foreign(found.survivors, found.spy):
+            # The nodes that a second call reaches too are outside the step.
+            log.randomness.set(before)
+            if found.spy is not None:
+                for generator, start in found.spy.generators.items():
+                    generator.set_state(start)
+            found = self._run(t, own, _Either(self._indices, found.survivors))
+        spy = found.spy
 
         # The graph is gone. So a leaf that is still alive was not made by the step itself.
-        captures = frozenset(
-            map(self._index, [*others, *filter(_is_tensor, (r() for r in leaves))])
-        )
+        leaves = filter(_is_tensor, (reference() for reference in found.leaves))
+        captures = frozenset(map(self._index, [*map(self._owner, found.edges), *leaves]))
         changed = None
         if versions != (now := list(map(version, own + self._args))):
             names = [*call.state.names, *call.xs.names, *call.arg_names]
@@ -129,14 +153,12 @@ class FirstPass:
             log.sightings += [seen for seen in spy.sightings if seen.tensor() is not None]
             changed = changed or spy.effect or changed_outside(log)
             before = log.randomness.adopt(spy.generators if t == log.first else {}, before)
-        note = Note(flags, tuple(map(strides_of, state)), nodes, captures)
+        note = Note(flags, tuple(map(strides_of, state)), found.nodes, captures)
         has_gradient = any(self._differentiable) or bool(self._ys_differentiable)
-        return _Taken(state_after, note, has_gradient, before, log.randomness.get(), changed)
+        return _Taken(found.state, note, has_gradient, before, log.randomness.get(), changed)
 
-    def _run(
-        self, t: int, own: Leaves
-    ) -> tuple[Leaves, int, list[weakref.ref[Tensor]], list[Tensor], Spy | None]:
-        """Returns the next state, the graph's size, and the leaves and others it reached."""
+    def _run(self, t: int, own: Leaves, outside: Container[graph.Edge]) -> _Graph:
+        """Call the step. The edges in `outside` are known to be no part of it."""
         call, count = self._call, len(self._differentiable)
         guards = self._guards | {leaf.grad_fn for leaf in own}
         inputs = {id(leaf) for leaf in own + self._args}  # the step may make one require a gradient
@@ -149,15 +171,20 @@ class FirstPass:
             with under(spy):
                 state, y = call(t, own[:count], own[count:], self._arguments)
             self.log.last_digest = spy.digest(state + y)
-            self._outside = graph.by_edge(seen.tensor() for seen in spy.sightings)
-        nodes, edges = graph.boundary(state + y, first, self._indices)
+            self._outside |= graph.by_edge(seen.tensor() for seen in spy.sightings)
+        inside, edges = graph.boundary(state + y, first, outside)
         edges = {edge for edge in edges if edge[0] not in guards}
         variables = (node.variable for node, _ in edges if hasattr(node, "variable"))
         leaves = [weakref.ref(leaf) for leaf in variables if id(leaf) not in inputs]
-        others = [self._owner(edge, first) for edge in edges if not hasattr(edge[0], "variable")]
+        others = {edge for edge in edges if not hasattr(edge[0], "variable")}
+        form, survivors = (len(inside), len(edges), hash(frozenset(others))), None
+        if form not in self._forms:
+            self._forms.add(form)
+            survivors = graph.Survivors(inside, others, guards)
         self._differentiable = tuple(leaf.requires_grad for leaf in state)
         self._keep(t, y)
-        return tuple(leaf.detach() for leaf in state), nodes, leaves, others, spy
+        after = tuple(leaf.detach() for leaf in state)
+        return _Graph(after, len(inside), leaves, others, spy, survivors)
 
     def _keep(self, t: int, y: Leaves) -> None:
         every = self._call.every
@@ -170,13 +197,17 @@ class FirstPass:
         if y and t + every >= self._call.steps:
             self._last_y = tuple(leaf.detach().clone() for leaf in y)
 
-    def _owner(self, edge: graph.Edge, first: int) -> Tensor:
+    def _owner(self, edge: graph.Edge) -> Tensor:
         """The captured tensor, not a leaf, that an edge belongs to."""
         if edge in self._indices:
             return self.log.captured[self._indices[edge]]
-        from_earlier_step = self._first_node <= edge[0]._sequence_nr() < first
+        # A number from this pass proves nothing, since each thread counts for itself.
+        recent = self._first_node <= edge[0]._sequence_nr() < graph.next_number()
+        from_earlier_step = recent and not self._anchors.isdisjoint(_nodes.upstream([edge[0]]))
+        if recent and self._searched and edge not in self._outside:
+            from_earlier_step = True  # it did not exist at the last search
         if edge not in self._outside and not from_earlier_step:
-            self._outside = graph.search()
+            self._outside, self._searched = graph.search(), True
         if from_earlier_step or edge not in self._outside:
             raise RuntimeError(
                 f"step uses a result of {edge[0].name()} that it kept from an earlier step, or "
@@ -192,7 +223,32 @@ class FirstPass:
             self.log.captured.append(tensor)
             self.log.sightings.append(Sighting(weakref.ref(tensor), version(tensor)))
             self._anchor = graph.guarded([self._anchor, tensor])[0]
+            self._anchors.add(self._anchor.grad_fn)
         return self._indices[edge]
+
+
+class _Either:
+    """The union of two containers."""
+
+    def __init__(self, *parts: Container[graph.Edge]) -> None:
+        self._parts = parts
+
+    def __contains__(self, edge: object) -> bool:
+        return any(edge in part for part in self._parts)
+
+
+def _maybe_foreign(survivors: graph.Survivors, spy: Spy | None) -> bool:
+    """Whether nodes that outlived the step's graph may be another thread's, not kept by the step.
+
+    A backward pass has its own thread on a GPU, and runs only steps that can be repeated. Elsewhere
+    a second call could repeat a side effect, so it needs the evidence of an outside tensor.
+    """
+    if not survivors.exist():
+        return False
+    if torch._C._current_graph_task_id() != -1:
+        return True
+    sighted = graph.by_edge(seen.tensor() for seen in spy.sightings) if spy else {}
+    return any(survivors.tagged(node) for node, _ in sighted)
 
 
 def _is_tensor(value: Tensor | None) -> TypeGuard[Tensor]:

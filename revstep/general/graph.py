@@ -5,6 +5,7 @@ TorchScript and compiled code touched.
 """
 
 import gc
+import weakref
 from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from revstep import _nodes
 from revstep._stepper import Leaves
 
 # A node, and which of its outputs.
@@ -19,6 +21,8 @@ Edge: TypeAlias = tuple[Any, int]
 
 # Nodes are numbered as they are made, by each thread.
 next_number = torch._C._autograd._get_sequence_nr
+
+_TAGS = "revstep tags"
 
 _ESCAPED = (
     "a tensor made inside a revstep step was kept outside it (in a list or an attribute, say) and "
@@ -34,21 +38,60 @@ def edge_of(tensor: Tensor) -> Edge:
     return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
 
 
-def boundary(outputs: Leaves, first: int, known: Container[Edge]) -> tuple[int, set[Edge]]:
-    """Count the nodes behind `outputs` made since number `first`, and find the edges out."""
+def boundary(outputs: Leaves, first: int, known: Container[Edge]) -> tuple[set[Any], set[Edge]]:
+    """The nodes behind `outputs` that were made since number `first`, and the edges out of them.
+
+    Another thread's node can have a number in that range too. It is told apart only if `known`.
+    """
     stack = [edge_of(output) for output in outputs if output.requires_grad]
-    made, inside, edges = range(first, next_number()), {None}, set()
+    made = range(first, next_number())
+    inside: set[Any] = set()
+    edges: set[Edge] = set()
     while stack:
         edge = stack.pop()
         node = edge[0]
-        if node in inside:
+        if node is None or node in inside:
             continue
-        if node._sequence_nr() in made and edge not in known:  # other threads reuse numbers
+        if node._sequence_nr() in made and edge not in known:
             inside.add(node)
             stack += node.next_functions
         else:
             edges.add(edge)
-    return len(inside), edges
+    if len(inside) > _nodes.SHALLOW:
+        for node in inside:
+            _nodes.free_iteratively(node)
+    return inside, edges
+
+
+class Survivors:
+    """Tags the nodes of a step's graph that do not depend on its inputs.
+
+    Only those can be another thread's. One that is will outlive the graph, and the tags show that
+    without keeping any node alive. It contains the tagged nodes' edges, and the given `edges`.
+    """
+
+    def __init__(self, inside: set[Any], edges: set[Edge], inputs: set[Any]) -> None:
+        self._edges = edges
+        tag, dependent = _Tag(), inputs - {None}
+        self._tag = weakref.ref(tag)
+        for node in sorted(inside, key=lambda node: node._sequence_nr()):
+            if any(source in dependent for source, _ in node.next_functions):
+                dependent.add(node)
+            else:
+                node.metadata.setdefault(_TAGS, []).append(tag)
+
+    def exist(self) -> bool:
+        return self._tag() is not None
+
+    def tagged(self, node: Any) -> bool:
+        return self._tag() in node.metadata.get(_TAGS, ())
+
+    def __contains__(self, edge: Any) -> bool:
+        return edge in self._edges or self.tagged(edge[0])
+
+
+class _Tag:
+    """Lives as long as any node that holds it."""
 
 
 def guarded(tensors: Iterable[Tensor]) -> Leaves:
@@ -77,13 +120,10 @@ def entangled(captured: Leaves) -> set[int]:
     """
     found = {i for i, t in enumerate(captured) if t._backward_hooks or t.retains_grad}
     index = {edge_of(tensor): i for i, tensor in enumerate(captured)}
-    for edge, descendant in index.items() if len(index) > 1 else ():
-        stack, seen = [edge[0]], set()
-        while stack and descendant not in found:
-            for upstream in stack.pop().next_functions:
-                if upstream in index:
-                    found.add(descendant)
-                elif upstream[0] is not None and upstream[0] not in seen:
-                    seen.add(upstream[0])
-                    stack.append(upstream[0])
+    if len(index) == 1:
+        return found
+    for edge, descendant in index.items():
+        sources = (source for node in _nodes.upstream([edge[0]]) for source in node.next_functions)
+        if any(source in index for source in sources):
+            found.add(descendant)
     return found

@@ -117,7 +117,7 @@ class Replay:
             if exact and t == self._call.steps - 1:
                 spy = Spy(inputs + self._args, contents=True)
             after, y = self._run(t, inputs, spy)
-            nodes, edges = graph.boundary(after + y, first, self._known)
+            inside, edges = graph.boundary(after + y, first, self._known)
         if not self._bypassed.isdisjoint(edges):
             raise RuntimeError(
                 "step gives a custom Function or TorchScript a captured tensor that has a hook, or "
@@ -127,7 +127,7 @@ class Replay:
         if not all(edge in self._indices or hasattr(edge[0], "variable") for edge in edges):
             _refuse(t, "used other tensors")
         if exact:
-            if (nodes, captures) != (note.nodes, note.captures):
+            if (len(inside), captures) != (note.nodes, note.captures):
                 _refuse(t, "used other tensors or operations")
             if spy is not None and spy.digest(after + y) != log.last_digest:
                 _refuse(t, "used other constants or operations")
