@@ -1,4 +1,5 @@
-"""Compute the value and gradient of a Gaussian pulse's advection and diffusion, and time them."""
+"""Compute the value and gradient of a Gaussian pulse's advection and diffusion, and time them.
+Or, with --check, test each kind of kernel on this machine."""
 
 import argparse
 import functools
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from revstep import Tape, _backends, _workload, advection_diffusion
+from revstep import Tape, _backends, _workload, advection_diffusion, check
 from revstep.kernels.advection import load_stepper
 from revstep.kernels.advection.stepper import Problem, Wanted
 from revstep.tape import plan
@@ -30,13 +31,13 @@ def _at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
-def _device(text: str) -> torch.device:
+def _device(parser: argparse.ArgumentParser, text: str) -> torch.device:
     try:
         probe = torch.zeros(1, device=text)
         probe.item()
     except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0][:200]
-        raise argparse.ArgumentTypeError(f"cannot use {text!r} ({reason}); try cpu") from None
+        parser.error(f"argument --device: cannot use {text!r} ({reason}); try cpu")
     return probe.device
 
 
@@ -52,8 +53,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=_at_least(0), default=229, help="time steps")
     add("--dtype", choices=("float32", "float64"), default="float64", help="precision")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
-    add("--device", type=_device, default=default_device, help="a PyTorch device")
+    add("--device", default=default_device, help="a PyTorch device")
     add("--backend", choices=_backends.BACKENDS, default="auto", help="kernels to run")
+    add(
+        "--check",
+        action="store_true",
+        help="instead, hold each kind of kernel to eager autograd on --device with --backend, and "
+        "print a report for a bug tracker",
+    )
     return parser
 
 
@@ -85,7 +92,13 @@ def _report(args: argparse.Namespace) -> dict[str, str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.check:  # it leaves the device to a child process, as a GPU may admit only one
+        if not check.run(args.device, args.backend):
+            sys.exit(1)
+        return
+    args.device = _device(parser, args.device)
     try:
         report = _report(args)
     except (RuntimeError, ValueError) as error:

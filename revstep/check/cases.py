@@ -1,0 +1,305 @@
+"""One small problem for each kind of kernel, written against the public calls.
+
+Extents are prime and unequal, and large enough for several threads or programs. Compiling is most
+of the cost, so the cases that vary the tape or the run share the stencil's kernels.
+"""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import revstep
+from revstep._workload import plain_step
+from revstep.check.compare import (
+    Named,
+    SkippedError,
+    Target,
+    assert_close,
+    plain_loop,
+    with_gradients,
+)
+from revstep.check.worker import Job
+
+_GRID, _STEPS = (131, 67), 11
+
+
+def advection(target: Target, dtype: torch.dtype, fields: bool) -> str:
+    inputs = _advection_inputs(target, dtype, _GRID if fields else ())
+    c, u, kappa, dt = inputs.values()
+    ours = revstep.advection_diffusion(c, u, kappa, dt, _STEPS, backend=target.backend)
+    expected = plain_loop(plain_step, c, u, kappa, dt, steps=_STEPS)
+    return assert_close([_both({"c": ours}, {"c": expected}, inputs)])
+
+
+def gather(target: Target, dtype: torch.dtype, weighted: bool) -> str:
+    """With weights, their gradient is the products kernel. Without, the indices carry signs."""
+    lengths = torch.randint(0, 9, (307,))
+    lengths[5] = 1500  # cut into pieces
+    offsets, rows, columns = _pattern(lengths, 211, target)
+    inputs = {"x": target.uniform(-1, 1, 3, 211, dtype=dtype)}
+    if weighted:
+        weights = inputs["weights"] = target.uniform(-1, 1, len(columns), dtype=dtype)
+        csr = revstep.CSR(offsets, columns, 211)
+        ours = csr(inputs["x"], weights, backend=target.backend)
+    else:
+        weights = (1 - 2 * (columns % 2)).to(dtype)
+        signed = torch.where(weights < 0, -1 - columns, columns)
+        ours = revstep.csr_gather(inputs["x"], offsets, signed, signed=True, backend=target.backend)
+    expected = ours.new_zeros(3, 307).index_add(1, rows, weights * inputs["x"][:, columns])
+    return assert_close([_both({"y": ours}, {"y": expected}, inputs)])
+
+
+def stencil(
+    target: Target,
+    dtype: torch.dtype = torch.float64,
+    tape: revstep.Tape | None = None,
+    tolerance: float | None = None,
+) -> str:
+    inputs = _advection_inputs(target, dtype)
+    return assert_close([_loops(target, plain_step, inputs, tape=tape)], tolerance)
+
+
+def stencil_on_disk(target: Target) -> str:
+    with tempfile.TemporaryDirectory(prefix="revstep-") as folder:
+        return stencil(target, tape=revstep.Tape(slots=4, offload=folder))
+
+
+def long_runs(target: Target) -> str:
+    """New tensors each time, which a block of steps replayed from a CUDA graph must pick up."""
+    if target == ("cpu", "triton"):
+        raise SkippedError("too slow in Triton's interpreter")
+    pairs = []
+    for _ in range(3):
+        inputs = _advection_inputs(target, torch.float64)
+        pairs.append(_loops(target, plain_step, inputs, steps=229))
+        c, u, kappa, dt = inputs.values()
+        ours = revstep.advection_diffusion(c, u, kappa, dt, 229, backend=target.backend)
+        pairs.append((with_gradients({"result": ours}, inputs), pairs[-1][1]))
+    return assert_close(pairs)
+
+
+def walls(target: Target) -> str:
+    def step(u: Tensor, kappa: Tensor) -> Tensor:
+        p = F.pad(u[None], (1, 1, 1, 1), mode="replicate")[0]
+        new = u + kappa * (p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2] - 4 * u)
+        new[0] = 0
+        new[1:-1, -1] = new[1:-1, -2] * 0.5
+        return new
+
+    inputs = {"u": target.uniform(-1, 1, *_GRID), "kappa": target.uniform(0.1, 0.2, *_GRID)}
+    return assert_close([_loops(target, step, inputs)])
+
+
+def sums(target: Target) -> str:
+    def step(u: Tensor, rate: Tensor) -> Tensor:
+        return u + rate * (u.roll(1, 0) * u.square().mean() - u.mean(1, keepdim=True))
+
+    inputs = {"u": target.uniform(0, 1, *_GRID), "rate": target.uniform(0.1, 0.2)}
+    return assert_close([_loops(target, step, inputs)])
+
+
+def points(target: Target) -> str:
+    rows, columns = torch.tensor([[3, 77, 3, 130], [5, 0, 5, 66]], device=target.device)
+
+    def step(u: Tensor, pulse: Tensor) -> tuple[Tensor, Tensor]:
+        new = (0.5 * (u + u.roll(1, 1))).index_put((rows, columns), pulse, accumulate=True)
+        return new, u[rows, columns]
+
+    inputs = {"u": target.uniform(-1, 1, *_GRID), "xs": target.uniform(-1, 1, _STEPS, 4)}
+    return assert_close([_scans(target, step, inputs, every=1)])
+
+
+def scan_every(target: Target) -> str:
+    def step(u: Tensor, force: Tensor) -> tuple[Tensor, Tensor]:
+        new = u + 0.1 * (u.roll(-1, 0) - u * u) + force
+        return new, new * u
+
+    inputs = {"u": target.uniform(0, 1, *_GRID), "xs": target.uniform(0, 0.1, _STEPS, *_GRID)}
+    return assert_close([_scans(target, step, inputs, every=3)])
+
+
+def mesh(target: Target) -> str:
+    offsets, rows, columns = _pattern(torch.randint(0, 7, (1009,)), 1009, target)
+    csr = revstep.CSR(offsets, columns, 1009)
+
+    def step(u: Tensor, weights: Tensor) -> Tensor:
+        result: Tensor = u + 0.1 * (csr(u, weights) - u * u)
+        return result
+
+    def plain(u: Tensor, weights: Tensor) -> Tensor:
+        return u + 0.1 * (torch.zeros_like(u).index_add(0, rows, weights * u[columns]) - u * u)
+
+    inputs = {"u": target.uniform(0, 1, 1009), "weights": target.uniform(0, 0.3, len(columns))}
+    return assert_close([_loops(target, step, inputs, plain=plain)])
+
+
+_UNARY = (
+    "sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p erf sigmoid sin cos tan asin acos "
+    "atan sinh cosh tanh asinh atanh"
+)
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **{name: getattr(torch, name) for name in _UNARY.split()},
+    "acosh": lambda x: torch.acosh(x + 1),
+    "pow": lambda x: (x + 2) ** x,
+    "atan2": lambda x: torch.atan2(x, 2 - x),
+    "hypot": lambda x: torch.hypot(x, x + 1),
+    "sqrt of denormals": torch.sqrt,
+}
+
+
+def functions(target: Target, dtype: torch.dtype) -> str:
+    """Each function has a leaf of its own, held cell by cell to a few units in the last place."""
+
+    def step(state: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: _FUNCTIONS[name](x) for name, x in state.items()}
+
+    state = {name: target.uniform(0.05, 0.95, 67, dtype=dtype) for name in _FUNCTIONS}
+    denormals = torch.finfo(dtype).tiny * torch.logspace(-6, 1, 67, dtype=dtype)
+    state["sqrt of denormals"] = denormals.to(target.device).requires_grad_()
+    target.require_fused(step, state, steps=1)
+    ours = revstep.loop(step, state, steps=1, backend=target.backend)
+    pair = _both(ours, step(state), state)
+    return assert_close([pair], 32 * torch.finfo(dtype).eps, cellwise=True)
+
+
+def partly_fused(target: Target) -> str:
+    def step(u: Tensor, rate: Tensor) -> Tensor:
+        v = u + rate * (u.roll(1, 0) - u).tanh()
+        smooth: Tensor = torch.fft.irfft(torch.fft.rfft(v)[:, :9], _GRID[1])
+        return v + rate * (smooth - v.roll(-1, 1) * v)
+
+    inputs = {"u": target.uniform(0, 1, *_GRID), "rate": target.uniform(0.1, 0.2)}
+    return assert_close([_loops(target, step, inputs, wholly=False)])
+
+
+def eager_stepper(target: Target) -> str:
+    """The step draws random numbers, which its recomputation must draw again."""
+
+    def step(u: Tensor, rate: Tensor) -> Tensor:
+        return u + rate * torch.rand_like(u) * u.roll(1, 0).sin()
+
+    single = functools.partial(target.uniform, dtype=torch.float32)
+    inputs = {"u": single(0, 1, *_GRID), "rate": single(0.1, 0.2)}
+    u, rate = inputs.values()
+    torch.manual_seed(2)
+    ours = revstep.loop(step, u, rate, steps=_STEPS, backend="torch", tape=revstep.Tape(slots=3))
+    torch.manual_seed(2)
+    expected = plain_loop(step, u, rate, steps=_STEPS)
+    return assert_close([_both({"u": ours}, {"u": expected}, inputs)])
+
+
+def tangents(target: Target) -> str:
+    primals = tuple(leaf.detach() for leaf in _advection_inputs(target, torch.float64).values())
+    directions = tuple(torch.rand_like(leaf) for leaf in primals)
+
+    def derivative(loop: Callable[..., Tensor]) -> Named:
+        solve = functools.partial(loop, plain_step, steps=_STEPS)
+        value, tangent = torch.func.jvp(solve, primals, directions)[:2]
+        return {"result": value, "tangent": tangent}
+
+    target.require_fused(plain_step, *primals, steps=_STEPS)
+    ours = derivative(functools.partial(revstep.loop, backend=target.backend))
+    return assert_close([(ours, derivative(plain_loop))])
+
+
+def batches(target: Target) -> str:
+    c, u, _, dt = (leaf.detach() for leaf in _advection_inputs(target, torch.float64).values())
+    kappas = target.uniform(0.1, 0.5, 3).detach()
+
+    def ensemble(loop: Callable[..., Tensor]) -> Named:
+        def loss(kappa: Tensor) -> Tensor:
+            return loop(plain_step, c, u, kappa, dt, steps=_STEPS).square().sum()
+
+        gradients, losses = torch.func.vmap(torch.func.grad_and_value(loss))(kappas)
+        return {"losses": losses, "gradient of kappa": gradients}
+
+    target.require_fused(plain_step, c, u, kappas[0], dt, steps=_STEPS)
+    ours = ensemble(functools.partial(revstep.loop, backend=target.backend))
+    return assert_close([(ours, ensemble(plain_loop))])
+
+
+def _advection_inputs(target: Target, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Named:
+    """`shape` is kappa's and dt's. u has both signs, and c is too small to change either."""
+    return {
+        "c": target.uniform(-1, 1, *_GRID, dtype=dtype),
+        "u": target.uniform(-1, 1, *_GRID, dtype=dtype),
+        "kappa": target.uniform(0.3, 0.5, *shape, dtype=dtype),
+        "dt": target.uniform(0.02, 0.05, *shape, dtype=dtype),
+    }
+
+
+def _pattern(lengths: Tensor, size: int, target: Target) -> tuple[Tensor, ...]:
+    """Offsets for rows of these lengths, then each entry's row and its random column."""
+    rows = torch.repeat_interleave(lengths)
+    arrays = (F.pad(lengths.cumsum(0), (1, 0)), rows, torch.randint(size, rows.shape))
+    return tuple(array.to(target.device) for array in arrays)
+
+
+def _both(ours: Named, expected: Named, inputs: Named) -> tuple[Named, Named]:
+    return with_gradients(ours, inputs), with_gradients(expected, inputs)
+
+
+def _loops(
+    target: Target,
+    step: Callable[..., Tensor],
+    inputs: Named,
+    steps: int = _STEPS,
+    plain: Callable[..., Tensor] | None = None,
+    wholly: bool = True,
+    tape: revstep.Tape | None = None,
+) -> tuple[Named, Named]:
+    """`loop` beside the plain loop. `inputs` are the state and then the step's other arguments."""
+    state, *args = inputs.values()
+    target.require_fused(step, state, *args, steps=steps, wholly=wholly)
+    ours = revstep.loop(step, state, *args, steps=steps, tape=tape, backend=target.backend)
+    expected = plain_loop(plain or step, state, *args, steps=steps)
+    return _both({"result": ours}, {"result": expected}, inputs)
+
+
+def _scans(
+    target: Target, step: Callable[..., Any], inputs: Named, every: int
+) -> tuple[Named, Named]:
+    """`scan` beside the plain loop. `inputs` are the state and xs."""
+    state, xs = inputs.values()
+    target.require_fused(step, state, xs=xs, every=every)
+    last, kept = revstep.scan(step, state, xs, every=every, backend=target.backend)
+    ys = []
+    for x in xs:
+        state, y = step(state, x)
+        ys.append(y)
+    expected = {"result": state, "ys": torch.stack(ys[every - 1 :: every])}
+    return _both({"result": last, "ys": kept}, expected, inputs)
+
+
+CASES: dict[str, Job] = {
+    "advection, float64": functools.partial(advection, dtype=torch.float64, fields=False),
+    "advection, float32 fields": functools.partial(advection, dtype=torch.float32, fields=True),
+    "gather and products, float64": functools.partial(gather, dtype=torch.float64, weighted=True),
+    "signed gather, float32": functools.partial(gather, dtype=torch.float32, weighted=False),
+    "stencil, float64": stencil,
+    "stencil, float32": functools.partial(stencil, dtype=torch.float32),
+    "walls": walls,
+    "sums": sums,
+    "points": points,
+    "mesh": mesh,
+    "functions, float64": functools.partial(functions, dtype=torch.float64),
+    "functions, float32": functools.partial(functions, dtype=torch.float32),
+    "partly fused step": partly_fused,
+    "eager stepper": eager_stepper,
+    "scan with every": scan_every,
+    "tape of few slots": functools.partial(stencil, tape=revstep.Tape(slots=2)),
+    "tape on the host": functools.partial(stencil, tape=revstep.Tape(offload="cpu")),
+    "tape on disk": stencil_on_disk,
+    "rounded tape": functools.partial(
+        stencil, tape=revstep.Tape(dtype=torch.float32), tolerance=1e-5
+    ),
+    "tangents": tangents,
+    "batches": batches,
+    "long runs, repeated": long_runs,
+}
