@@ -114,6 +114,10 @@ class Call:
             for spec, leaves in self._args
         ]
 
+    def objects(self) -> list[object]:
+        """What `args` holds besides its tensors."""
+        return [leaf for _, leaves in self._args for leaf in leaves if leaf is not _TENSOR]
+
     def __call__(
         self, t: int, state: Leaves, x: Leaves, args: list[object], keep: bool = False
     ) -> tuple[Leaves, Leaves]:

@@ -7,6 +7,8 @@ from revstep import _arguments, _backends, _operators, _progress, compiler, gene
 from revstep._backends import Backend, BackendUnavailableError, untraced
 from revstep._call import Call
 from revstep.general import transformed as general_transformed
+from revstep.general import unrolled
+from revstep.general.system import is_lifting
 from revstep.tape import options
 from revstep.tape.options import Tape
 from revstep.transforms import functions, wrappers
@@ -97,6 +99,9 @@ def _run(
     tape, progress = options.checked(tape), _arguments.flag("progress", progress)
     if _operators.wants_shapes_only():
         return call.result(*general.outline(call, *inputs[:2]))
+    if is_lifting() and not strong_zero:
+        # The outer step is being transformed, and only PyTorch's own calls get its stand-ins.
+        return call.result(*unrolled.run(call, *inputs[:2], progress))
     general.keep_heap_between_steps()
     attempt = compiler.Attempt(call, *inputs, _arguments.flag("strong_zero", strong_zero))
     fused = select(attempt, backend, call, strong_zero)

@@ -93,6 +93,8 @@ class MixedSystem(TracedSystem):
     stretches: list[Kernel | Calls]
     autocast: ambient.Autocast
 
+    always_batches = False
+
     def program(self, state: Specs, wanted: Names, ys: Leaves) -> mixed.MixedProgram:
         active = mixed.active_values(self.trace, wanted)
         settings = (self.constants, self.inputs, self.every, active, self.autocast)

@@ -70,7 +70,7 @@ def _system(log: Log, leaves: int, tape: Tape, progress: bool) -> PlainSystem:
         every=call.every,
         tape=tape,
         progress=progress,
-        step=flattened(call, leaves, tuple(log.captured)),
+        step=flattened(call, leaves, tuple(log.captured), log.bindings),
         autocast=log.autocast,
         first=log.start,
         draws=(log.randomness, log.random_at_start),

@@ -20,6 +20,7 @@ from revstep._progress import Tick
 from revstep._stepper import Leaves, Outcome
 from revstep._tensors import version
 from revstep.general import ambient, graph
+from revstep.general.bindings import Bindings
 from revstep.general.log import Log, Note, strides_of
 from revstep.general.spy import Sighting, Spy, under
 from revstep.tape.store import Spec
@@ -51,7 +52,8 @@ class FirstPass:
     def __init__(self, call: Call, first: int, state: Leaves, xs: Leaves, args: Leaves) -> None:
         devices = {leaf.device for leaf in state + xs + args}
         kinds = {"cpu", *(device.type for device in devices)}
-        self.log = Log(call, ambient.autocast(kinds), ambient.Randomness(devices), first)
+        bindings = Bindings((call.step, *call.objects()))
+        self.log = Log(call, ambient.autocast(kinds), ambient.Randomness(devices), bindings, first)
         self.log.wanted = tuple(leaf.requires_grad for leaf in xs + args)
         self.ys = call.empty_outputs()
         self._call, self._xs = call, xs
@@ -113,6 +115,7 @@ class FirstPass:
         pairs = itertools.zip_longest(self._argument_leaves, pytree.tree_leaves(self._arguments))
         if self._args and any(before is not now for before, now in pairs):
             refuse_change("a list or dict among args")
+        self.log.bindings.settle({id(seen.tensor()) for seen in self.log.sightings})
         # The caller may change the outputs, and the replay is checked against the originals.
         outputs = (*(leaf.clone() for leaf in state), *self.ys)
         flags = [*self._differentiable, *[False] * (len(state) - len(self._differentiable))]

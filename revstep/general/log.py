@@ -10,6 +10,7 @@ from torch import Tensor
 from revstep._call import Call
 from revstep._stepper import Leaves
 from revstep.general.ambient import Autocast, Randomness
+from revstep.general.bindings import Bindings
 from revstep.general.spy import Sighting
 
 
@@ -31,6 +32,7 @@ class Log:
     call: Call
     autocast: Autocast
     randomness: Randomness
+    bindings: Bindings
     first: int  # the first step that this pass takes
     start: int = 0  # the first step on the tape
     # If that step draws random numbers, the generators' states ride on the tape as further leaves.

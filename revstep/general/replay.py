@@ -101,10 +101,11 @@ class Replay:
         state, x = inputs[: self._count], inputs[self._count :]
         if spy is None and self._log.watches(t):  # a compiled step ran eagerly here
             spy = Spy(())
-        if spy is None and self._substitution is None:
-            return self._call(t, state, x, self._arguments)
-        with under(self._substitution, spy):
-            return self._call(t, state, x, self._arguments)
+        with self._log.bindings.restored():
+            if spy is None and self._substitution is None:
+                return self._call(t, state, x, self._arguments)
+            with under(self._substitution, spy):
+                return self._call(t, state, x, self._arguments)
 
     def _replay(
         self, t: int, state: Leaves, exact: bool

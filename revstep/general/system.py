@@ -14,6 +14,7 @@ from revstep._call import Call
 from revstep._stepper import Leaves
 from revstep._tensors import is_smooth
 from revstep.general import ambient
+from revstep.general.bindings import Bindings
 from revstep.transforms import wrappers
 from revstep.transforms.system import Mask, System
 
@@ -29,6 +30,8 @@ class PlainSystem(System):
     first: int = 0  # earlier steps have been taken, and their outputs are zero
     draws: tuple[ambient.Randomness, Leaves] | None = None  # the generators, as they start
     drawn: list[Leaves] | None = None  # gets their states at the end of each run
+
+    always_batches = False
 
     def run(self, inputs: Leaves) -> Leaves:
         def step(state: Leaves, x: Leaves, params: Leaves) -> tuple[Leaves, Leaves]:
@@ -70,7 +73,10 @@ class PlainSystem(System):
             primals, tangents = (tuple(given[i ^ flip] for i in places) for flip in (0, -1))
             _, found, outputs = wrappers.jvp(smooth, primals, tangents, has_aux=True)
             rest = iter(found)
-            slopes = [next(rest) if is_smooth(t) else torch.zeros_like(t) for t in outputs]
+            # PyTorch gives a float32 scalar times a Python number a float64 tangent.
+            slopes = [
+                next(rest).to(t.dtype) if is_smooth(t) else torch.zeros_like(t) for t in outputs
+            ]
             return self.paired_outputs(outputs, slopes)
 
         leaves, inputs = self.tangent_counts(moving)
@@ -86,7 +92,7 @@ class _Lifting(torch.overrides.TorchFunctionMode):
 
     def __init__(self, inputs: Leaves, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
-        self._stand_ins, self._known = stand_ins, {id(leaf): leaf for leaf in inputs}
+        self.stand_ins, self._known = stand_ins, {id(leaf): leaf for leaf in inputs}
         self._outside_functions = torch._C._is_fwd_grad_enabled()
         self._level = wrappers.level()
 
@@ -97,13 +103,13 @@ class _Lifting(torch.overrides.TorchFunctionMode):
             return value
         inner = wrappers.beneath(value, self._level)
         if inner is not value:  # the step has opened a transform of its own
-            if id(inner) in self._known or not (id(inner) in self._stand_ins or is_traced(inner)):
+            if id(inner) in self._known or not (id(inner) in self.stand_ins or is_traced(inner)):
                 return value
             _refuse()
         hidden = self._outside_functions and not torch._C._is_fwd_grad_enabled()
-        if id(value) in self._stand_ins and not hidden:
-            return self._stand_ins[id(value)]
-        if id(value) in self._stand_ins or is_traced(value):
+        if id(value) in self.stand_ins and not hidden:
+            return self.stand_ins[id(value)]
+        if id(value) in self.stand_ins or is_traced(value):
             _refuse()
         return value
 
@@ -133,18 +139,32 @@ def is_traced(tensor: Tensor) -> bool:
     return wrappers.is_wrapped(tensor) or tensor.requires_grad or wrappers.has_tangent(tensor)
 
 
-def flattened(call: Call, leaves: int, captured: Leaves) -> FlatStep:
+def is_lifting() -> bool:
+    """Whether the caller is inside a step whose captured tensors have stand-ins."""
+    if not torch._C._len_torch_function_stack():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(isinstance(mode, _Lifting) and mode.stand_ins for mode in modes)
+
+
+def flattened(
+    call: Call, leaves: int, captured: Leaves, bindings: Bindings | None = None
+) -> FlatStep:
     """Its parameters are the call's arguments, then `captured`.
 
-    Beyond the call's own, the state's `leaves` are passed through.
+    Beyond the call's own, the state's `leaves` are passed through. The step's variables have
+    their values in `bindings`, or else their present ones.
     """
+    if bindings is None:
+        bindings = Bindings((call.step, *call.objects()))
+        bindings.settle(set(map(id, captured)))
     own, xs = len(call.state.specs), len(call.xs.specs)
     bounds = (0, own, leaves, leaves + xs, leaves + xs + len(call.arg_names), None)
 
     def step(inputs: Leaves) -> Leaves:
         state, spare, x, args, lifted = (inputs[a:b] for a, b in itertools.pairwise(bounds))
         mode = _Lifting(inputs, dict(zip(map(id, captured), lifted, strict=True)))
-        with mode:
+        with bindings.restored(), mode:
             after, y = call(1, state, x, call.arguments(args), keep=True)
         return (*mode.swap(after), *spare, *mode.swap(y))
 

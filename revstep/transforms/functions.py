@@ -13,6 +13,7 @@ run among those of its call, and repeats it if there is none.
 """
 
 import itertools
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -176,8 +177,13 @@ class _Loop(torch.autograd.Function):
         inside = [
             w and not wrappers.wants_gradient(t) for t, w in zip(inputs, job.wanted, strict=True)
         ]
-        job, moved = job.batched(inputs, axes[1:], inside, info.batch_size)
-        outputs = _Loop.apply(job, *moved)
+        batch, moved = job.batched(inputs, axes[1:], inside, info.batch_size)
+        try:
+            outputs = _Loop.apply(batch, *moved)
+        except RuntimeError as error:
+            if job.system.always_batches:
+                raise
+            return _one_by_one(_Loop.apply, job, inputs, axes[1:], info.batch_size, error)
         return outputs, tuple(int(i >= job.system.leaves) for i in range(len(outputs)))
 
 
@@ -237,20 +243,36 @@ class _Adjoint(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], job: _Job, *tensors: Any) -> Any:
-        count = len(job.wanted)
         try:
             return _batched_adjoint(job, tensors, axes[1:], info.batch_size)
         except RuntimeError as error:
-            if any(axis is not None for axis in axes[1 : 1 + count]):
+            shared_tape = all(axis is None for axis in axes[1 : 1 + len(job.wanted)])
+            if job.system.always_batches and not shared_tape:
                 raise
-            warn_once(f"taking a batch of cotangents one by one, because of: {error!s:.120}")
-        # A step that branches on its values cannot be batched, but its one tape serves every row.
-        pairs = list(zip(tensors, axes[1:], strict=True))
-        rows = [
-            _Adjoint.apply(job, *(t if axis is None else t.select(axis, i) for t, axis in pairs))
-            for i in range(info.batch_size)
-        ]
-        return tuple(map(torch.stack, zip(*rows, strict=True))), (0,) * sum(job.wanted)
+            return _one_by_one(_Adjoint.apply, job, tensors, axes[1:], info.batch_size, error)
+
+
+def _one_by_one(
+    apply: Callable[..., Leaves],
+    job: _Job,
+    tensors: tuple[Any, ...],
+    axes: tuple[Any, ...],
+    size: int,
+    error: RuntimeError,
+) -> tuple[Leaves, tuple[int, ...]]:
+    """A vmap rule for a step that cannot be batched: it branches on values, or writes into zeros.
+
+    The plain loop may run such a step, since `jacrev` and `jacfwd` batch its derivatives alone.
+    """
+    warn_once(f"taking a batch one by one, because of: {error!s:.120}")
+    traceback.clear_frames(error.__traceback__)  # they may hold the batch's tape
+    pairs = list(zip(tensors, axes, strict=True))
+    rows = [
+        apply(job, *(t if axis is None else t.select(axis, i) for t, axis in pairs))
+        for i in range(size)
+    ]
+    outputs = tuple(map(torch.stack, zip(*rows, strict=True)))
+    return outputs, (0,) * len(outputs)
 
 
 def _batched_adjoint(job: _Job, tensors: tuple[Any, ...], axes: tuple[Any, ...], size: int) -> Any:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from revstep._stepper import Leaves
 from revstep.tape.options import Tape
@@ -23,6 +23,9 @@ class System(ABC):
     every: int
     tape: Tape
     progress: bool
+
+    # False where `batched` puts the user's own calls under vmap, which can refuse them.
+    always_batches: ClassVar[bool] = True
 
     @abstractmethod
     def run(self, inputs: Leaves) -> Leaves:

@@ -1,5 +1,6 @@
 """What cannot give the plain loop's gradient is refused, with the reason."""
 
+import collections
 import itertools
 import random
 
@@ -80,13 +81,11 @@ def test_python_state_that_changes_one_step_or_only_an_output(tape):
         ys.sum().backward()
 
 
-@pytest.mark.parametrize("change", ["rebound", "in place", "constant in place", "eval"])
+@pytest.mark.parametrize("change", ["in place", "constant in place", "eval"])
 def test_changes_between_the_passes(change):
     u, a, mask, dropout = leaf(9), leaf(), torch.ones(9), nn.Dropout()
     total = loop(lambda u: dropout(u * a * mask), u, steps=3).sum()
-    if change == "rebound":
-        a = a.detach().requires_grad_()
-    elif change == "eval":
+    if change == "eval":
         dropout.eval()
     else:
         (a if change == "in place" else mask).detach().fill_(10)
@@ -95,10 +94,10 @@ def test_changes_between_the_passes(change):
 
 
 @pytest.mark.parametrize("steps", [1, 5])
-def test_a_rebound_constant_that_changes_no_value(steps):
-    w, x = torch.zeros(4, requires_grad=True), torch.ones(4)
-    total = loop(lambda u: u + w * x, torch.ones(4), steps=steps).sum()
-    x = x * 5
+def test_a_replaced_constant_that_changes_no_value(steps):
+    w, queue = torch.zeros(4, requires_grad=True), collections.deque([torch.ones(4)])
+    total = loop(lambda u: u + w * queue[0], torch.ones(4), steps=steps).sum()
+    queue[0] = queue[0] * 5
     with pytest.raises(RuntimeError, match="other constants"):
         total.backward()
 

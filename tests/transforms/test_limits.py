@@ -1,15 +1,21 @@
 """What transforms keep in memory, what they refuse, and steps that cannot be traced."""
 
+import functools
+
 import pytest
 import torch
-from torch.func import functional_call, grad, jacrev, jvp, vmap
+from torch.func import functional_call, grad, hessian, jacrev, jvp, vmap
 
 import revstep
 from tests.harness.allocations import Allocations
 from tests.loop.support import leaf, plain_loop, plain_scan
 from tests.transforms.test_transforms import TRANSFORMS
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(revstep|torch.jit)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+
+# For steps that are meant not to fuse, or not to batch. Any other test fails on these warnings.
+FALLS_BACK = pytest.mark.filterwarnings("ignore:revstep. (running in plain|part of this step)")
+ONE_BY_ONE = pytest.mark.filterwarnings("ignore:revstep. taking a batch one by one")
 
 
 def diffuse(u, p):
@@ -42,6 +48,8 @@ def same(run):
     torch.testing.assert_close(*results)
 
 
+@FALLS_BACK
+@ONE_BY_ONE
 @pytest.mark.parametrize("name", ["grad", "jacrev", "jvp", "jvp of grad", "second"])
 @pytest.mark.parametrize(
     "step",
@@ -84,12 +92,79 @@ AWKWARD = {
 }
 
 
+@FALLS_BACK
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", ["grad", "jvp", "hessian"])
 @pytest.mark.parametrize("step", AWKWARD)
 def test_awkward_steps(step, name):
     u, p = leaf(3, 5).detach(), leaf(3, 5).detach()
     same(lambda loop, _: TRANSFORMS[name](lambda u, p: loop(AWKWARD[step], u, p, steps=2), u, p))
+
+
+def writes_into_zeros(u, p):
+    v = torch.zeros(3, 5, dtype=u.dtype)
+    v[0] = 1
+    v[1:] = u[:2] * p[1:]
+    return (u + v.cumsum(0)).sin()
+
+
+def branches(u, p):
+    return (u * p).cos() if u.sum() > 0 else u + p
+
+
+@FALLS_BACK
+@pytest.mark.parametrize("step", [writes_into_zeros, branches])
+def test_a_step_that_vmap_refuses_has_a_hessian(step):
+    u, p = leaf(3, 5).detach(), leaf(3, 5).detach()
+
+    def run(loop, _):
+        return hessian(lambda c: loop(step, c[0] * u, c[1] * p, steps=2).square().sum())(u[0, :2])
+
+    with pytest.warns(RuntimeWarning, match="one by one"):
+        same(run)
+
+
+@FALLS_BACK
+@pytest.mark.parametrize("name", ["second", "jvp of grad", "vmap of grad", "grad of jvp"])
+@pytest.mark.parametrize("way", ["passed", "captured", "computed"])
+def test_a_loop_in_a_loop(way, name):
+    u, p = leaf(3, 5).detach(), leaf(3, 5).detach()
+
+    def run(loop, _):
+        def f(u, p):
+            step = {
+                "passed": lambda u: loop(diffuse, u, p, steps=2),
+                "captured": lambda u: loop(lambda v: diffuse(v, p), u, steps=2),
+                "computed": lambda u: loop(diffuse, p, u * p.cos(), steps=2),
+            }[way]
+            return loop(step, u, steps=2)
+
+        return TRANSFORMS[name](f, u, p)
+
+    same(run)
+
+
+@FALLS_BACK
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_the_tangent_of_a_float32_scalar_leaf(backend):
+    def slope(loop):
+        def f(s):
+            return loop(lambda s: (s[0].cumsum(0), 0.5 * s[1]), (torch.ones(3), s), steps=2)[1]
+
+        s = torch.tensor(3.0, requires_grad=True)
+        return jvp(f, (s,), (s,))[1].float()
+
+    ours = functools.partial(revstep.loop, backend=backend)
+    assert slope(ours) == slope(plain_loop) == 0.75
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("backend", ["c", "torch"])
+def test_a_gather_that_is_first_used_under_a_transform(backend, steps):
+    u, matrix = leaf(3).detach(), torch.tensor([[1, 0, 1], [0, 1, 0], [0, 0, 0]]).double()
+    gather = revstep.CSR([0, 2, 3, 3], [0, 2, 1], 3)
+    actual = jacrev(lambda u: revstep.loop(gather, u, steps=steps, backend=backend))(u)
+    torch.testing.assert_close(actual, matrix.matrix_power(steps))
 
 
 @pytest.mark.parametrize("strong_zero", [False, True])
@@ -111,6 +186,7 @@ def test_tangents_that_are_zero(name, strong_zero):
     same(run)
 
 
+@FALLS_BACK
 def test_a_gradient_that_starts_late_has_a_second_derivative():
     u, p, xs = leaf(5).detach(), leaf(5), torch.arange(5)
 
@@ -124,6 +200,7 @@ def test_a_gradient_that_starts_late_has_a_second_derivative():
     same(run)
 
 
+@FALLS_BACK
 def test_an_ensemble_of_modules():
     class Model(torch.nn.Module):
         def __init__(self, loop):
@@ -141,6 +218,7 @@ def test_an_ensemble_of_modules():
     same(run)
 
 
+@FALLS_BACK
 def test_a_batch_of_source_cells():
     u, cells = leaf(7).detach(), torch.tensor([[1], [4]])
 
@@ -154,6 +232,7 @@ def test_a_batch_of_source_cells():
     same(run)
 
 
+@FALLS_BACK
 def test_what_cannot_work_says_so():
     u, p = leaf(3, 5), leaf(5).detach()
     last = revstep.loop(diffuse, u, p, steps=2)

@@ -10,7 +10,6 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 import revstep
 from revstep import _workload
 from tests.compiler.moves import MOVES
-from tests.harness import KernelFaultError
 from tests.loop.support import leaf, plain_loop, plain_scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(encountered in|torch.jit|performance drop)")
@@ -187,12 +186,7 @@ def run_batched_tangent():
 def test_batched_and_tangent_kernels_compile_for_every_target():
     from tests.harness.compiled import TARGETS, compile_launches
 
-    try:
-        binaries = compile_launches(run_batched_tangent)
-    except KernelFaultError as fault:
-        if "spills registers on sm_90" in str(fault):
-            pytest.xfail("ptxas holds one kernel to 40 registers, and it spills 16 bytes")
-        raise
+    binaries = compile_launches(run_batched_tangent)
     assert {binary.target for binary in binaries} == set(TARGETS)
 
 

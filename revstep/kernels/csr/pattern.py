@@ -1,7 +1,8 @@
 """A checked sparsity pattern, and what is derived from it once: its transpose and its levels."""
 
+import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from revstep.transforms import wrappers
 
 _T = TypeVar("_T")
+
+# Kept apart from the patterns, so that using one changes no state that a step can reach.
+_derived: weakref.WeakKeyDictionary["Pattern", dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 class Level(NamedTuple):
@@ -35,7 +39,6 @@ class Pattern:
     reused: bool  # worth rearranging for speed
     values: Tensor | None = None  # the default weights, if not ones: signs, or a matrix's values
     order: Tensor | None = None  # entry j takes weights[order[j]]; None for weights[j]
-    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def rows(self) -> int:
@@ -49,9 +52,6 @@ class Pattern:
     def device(self) -> torch.device:
         return self.indices.device
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_derived": {}}
-
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:
             return self
@@ -61,14 +61,15 @@ class Pattern:
         return replace(self, offsets=offsets, indices=indices, values=values)
 
     def once(self, key: Hashable, derive: Callable[[], _T]) -> _T:
-        if key not in self._derived:
+        cache = _derived.setdefault(self, {})
+        if key not in cache:
             # A caller's modes would record this work, or send new tensors to another device.
             with torch._C.DisableTorchFunction(), wrappers.lowered():
                 derived = derive()
             if self.device.type == "cuda":  # its next user may be on another stream
                 torch.cuda.current_stream(self.device).synchronize()
-            self._derived[key] = derived
-        result: _T = self._derived[key]
+            cache[key] = derived
+        result: _T = cache[key]
         return result
 
     def entry_rows(self) -> Tensor:
