@@ -6,6 +6,8 @@
 #include <stdint.h>
 #if defined(__AVX__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -24,11 +26,13 @@ typedef double real;
 typedef int64_t lane_bits;
 #define X86(name) name##_pd
 #define X86_COMPARE _mm512_cmp_pd_mask
+#define NEON(name) name##_f64
 #else
 typedef float real;
 typedef int32_t lane_bits;
 #define X86(name) name##_ps
 #define X86_COMPARE _mm512_cmp_ps_mask
+#define NEON(name) name##_f32
 #endif
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
@@ -108,6 +112,12 @@ INLINE vec mul_add(vec a, vec b, vec c) {
     return X86(_mm512_fmadd)(a, b, c);
 #elif defined(__FMA__)
     return X86(_mm256_fmadd)(a, b, c);
+#elif defined(__aarch64__)
+    return NEON(vfmaq)(c, a, b);
+#elif defined(__FP_FAST_FMA) && defined(__FP_FAST_FMAF) /* POWER, RISC-V and others */
+    for (int i = 0; i < LANES; i++)
+        c[i] = REAL_BYTES == 8 ? __builtin_fma(a[i], b[i], c[i]) : __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
 #else
     return a * b + c;
 #endif

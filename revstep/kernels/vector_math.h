@@ -80,6 +80,8 @@ INLINE vec vec_sqrt(vec a) {
     return X86(_mm512_sqrt)(a);
 #elif defined(__AVX__)
     return X86(_mm256_sqrt)(a);
+#elif defined(__aarch64__)
+    return NEON(vsqrtq)(a);
 #else
     EACH(sqrt, a[i]);
 #endif

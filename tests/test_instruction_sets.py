@@ -1,0 +1,111 @@
+"""Generated and hand-written C for other CPUs and compilers than this machine's own."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from revstep.check.cases import CASES
+from revstep.check.compare import Target
+from revstep.kernels import build, toolchain
+from tests.test_build import use_compiler
+
+# Between them they use every header, in both precisions.
+KINDS = (
+    "advection, float32 fields",
+    "gather and products, float64",
+    "walls",
+    "sums",
+    "points",
+    "mesh",
+    "functions, float32",
+)
+
+ARM_GCC = "aarch64-linux-gnu-gcc"
+
+x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
+
+
+def needs(*programs):
+    missing = [name for name in programs if not shutil.which(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+def hold_to_eager_autograd():
+    for kind in KINDS:
+        assert CASES[kind](Target("cpu", "c")).startswith("error")
+
+
+@pytest.mark.filterwarnings("ignore:revstep.*OpenMP")
+@pytest.mark.parametrize(
+    ("compiler", "flags"),
+    [
+        pytest.param("gcc", "-march=x86-64", marks=[x86, needs("gcc")], id="SSE2"),
+        pytest.param("gcc", "-march=x86-64-v3", marks=[x86, needs("gcc")], id="AVX2"),
+        pytest.param("clang", "", marks=needs("clang"), id="clang"),
+    ],
+)
+def test_values_and_gradients(tmp_path, monkeypatch, compiler, flags):
+    if flags.endswith("v3") and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("needs a CPU with AVX-512: on one with AVX2, every other test covers this")
+    use_compiler(monkeypatch, tmp_path, f'exec {compiler} "$@" {flags}')
+    hold_to_eager_autograd()
+
+
+@pytest.fixture(scope="module")
+def sources():
+    """What the cases pass to `build.load`."""
+    found, load = {}, build.load
+
+    def record(source, defines, *options):
+        text = source.read_text() if isinstance(source, Path) else source
+        found[text] = tuple(f"-D{name}={int(value)}" for name, value in defines.items())
+        return load(source, defines, *options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "load", record)
+        hold_to_eager_autograd()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flag", "register"),
+    [
+        pytest.param(
+            "gcc", "-march=skylake-avx512", b"zmm", marks=[x86, needs("gcc")], id="AVX-512"
+        ),
+        pytest.param(ARM_GCC, "-march=armv8-a", b".4s", marks=needs(ARM_GCC), id="ARM"),
+    ],
+)
+def test_every_kind_compiles(sources, compiler, flag, register):
+    tools = next(toolchain.candidates(toolchain.find_compiler(compiler)))
+    flags = [f for f in tools.flags if "native" not in f]
+    flags += [flag, "-O1", "-Werror=implicit-function-declaration"]
+    tools = tools._replace(flags=tuple(flags), link_flags=("-S",))
+    listings = [build._compile(tools, text, macros, ()) for text, macros in sources.items()]
+    assert len(listings) >= len(KINDS)
+    assert any(register in listing for listing in listings)
+
+
+@needs(ARM_GCC, "qemu-aarch64")
+@pytest.mark.parametrize("size", [4, 8])
+def test_arm_rounds_a_multiply_add_once(tmp_path, size):
+    """(1 + ε)(1 − ε) − 1 is −ε², or 0 if the product is rounded."""
+    (tmp_path / "main.c").write_text(
+        """#include <stdio.h>
+        #include "vector_math.h"
+        int main(void) {
+            volatile real epsilon = REAL_BYTES == 8 ? DBL_EPSILON : FLT_EPSILON;
+            const vec rest = mul_add(splat(1 + epsilon), splat(1 - epsilon), splat(-1));
+            printf("%a %a", rest[0], vec_sqrt(-rest)[LANES - 1]);
+        }
+        """
+    )
+    flags = [*toolchain._FLAGS, f"-DREAL_BYTES={size}", f"-I{build._HEADERS}", "-static"]
+    subprocess.run([ARM_GCC, *flags, "main.c", "-lm"], cwd=tmp_path, check=True)
+    printed = subprocess.check_output(["qemu-aarch64", tmp_path / "a.out"], text=True)
+    epsilon = torch.finfo(torch.float64 if size == 8 else torch.float32).eps
+    assert list(map(float.fromhex, printed.split())) == [-(epsilon**2), epsilon]
