@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from revstep._backends import warn_once
 from revstep._stepper import Leaves
 from revstep.transforms import wrappers
 
@@ -38,13 +39,41 @@ def stepping(wanted: Autocast) -> Iterator[None]:
         yield
 
 
+class _DeviceGenerator:
+    """A device's default generator, through the calls that every accelerator's module has."""
+
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self._module, self._device = module, device
+
+    def get_state(self) -> Tensor:
+        state: Tensor = self._module.get_rng_state(self._device)
+        return state
+
+    def set_state(self, state: Tensor) -> None:
+        self._module.set_rng_state(state, self._device)
+
+
+def _default_generator(device: torch.device) -> torch.Generator | _DeviceGenerator | None:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    module = getattr(torch, device.type, None)
+    if hasattr(module, "get_rng_state") and hasattr(module, "set_rng_state"):
+        return _DeviceGenerator(module, device)
+    warn_once(
+        f"the random state of {device.type} devices cannot be saved, so a step that draws random "
+        "numbers there gets wrong gradients; pass any noise in as scan's xs"
+    )
+    return None
+
+
 class Randomness:
     """The generators that a step may draw from."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        gpus = sorted({device.index for device in devices if device.type == "cuda"})
-        self.generators = [torch.default_generator]
-        self.generators += [torch.cuda.default_generators[index] for index in gpus]
+        self.generators: list[torch.Generator | _DeviceGenerator] = [torch.default_generator]
+        for device in sorted({d for d in devices if d.type not in ("cpu", "meta")}, key=str):
+            if (generator := _default_generator(device)) is not None:
+                self.generators.append(generator)
 
     def get(self) -> Leaves:
         with wrappers.lowered():
@@ -52,7 +81,8 @@ class Randomness:
 
     def set(self, states: Leaves) -> None:
         with wrappers.lowered():
-            for generator, state in zip(self.generators, states, strict=True):
+            # Last come the defaults, whose states are the older if one was also adopted by name.
+            for generator, state in reversed(list(zip(self.generators, states, strict=True))):
                 generator.set_state(state.clone())  # it misreads a view that has an offset
 
     def adopt(self, seen: dict[torch.Generator, Tensor], before: Leaves) -> Leaves:
