@@ -66,8 +66,7 @@ def test_entries_are_private_reused_and_keyed(cache, answer, monkeypatch):
     assert answer(1) == 1
 
 
-@pytest.mark.parametrize("keep", [0, 100, 5000])
-def test_a_damaged_entry_is_rebuilt(cache, tmp_path, keep):
+def test_a_damaged_entry_is_rebuilt(cache, tmp_path):
     (tmp_path / "a.c").write_text("int answer(void) { return 7; }")
     code = f"""
         import pathlib
@@ -75,7 +74,7 @@ def test_a_damaged_entry_is_rebuilt(cache, tmp_path, keep):
         print(build.load(pathlib.Path({str(tmp_path / "a.c")!r}), {{}}).functions.answer())
         """
     run_python(code)
-    for entry in cache.iterdir():
+    for entry, keep in zip(cache.iterdir(), (100, 5000), strict=True):  # the probe is the other
         entry.write_bytes(entry.read_bytes()[:keep])
     assert run_python(code).stdout == "7\n"
 

@@ -1,6 +1,8 @@
 """Calling threaded C from Python."""
 
 import os
+import re
+import sys
 import threading
 from collections.abc import Callable
 
@@ -9,9 +11,16 @@ from torch import Tensor
 
 from revstep._backends import warn_once
 from revstep.kernels.build import Library
+from revstep.tape.limits import mappable_bytes
+
+if sys.platform != "win32":
+    import resource
 
 # Linux's flag for a process that was forked and has not run exec since.
 _PF_FORKNOEXEC = 0x40
+
+# A thread's stack where `ulimit -s` is unlimited: the most that a usual C library gives.
+_STACK_BYTES = 8 * 2**20
 
 
 def _born_of_fork() -> bool:
@@ -29,10 +38,31 @@ _pool_owner = None if _born_of_fork() else os.getpid()
 def thread_count(library: Library, useful: int) -> int:
     """How many threads to use on work that could keep `useful` of them busy."""
     threads = max(1, min(useful, torch.get_num_threads()))
-    if threads > 1 and not library.openmp:
-        warn_once("the C compiler has no OpenMP, so kernels run on one thread; set CC to a gcc")
+    if threads == 1:
         return 1
+    if not library.openmp:
+        cure = "Apple's clang" if sys.platform == "darwin" else "a gcc"
+        warn_once(f"the C compiler has no OpenMP, so kernels run on one thread; set CC to {cure}")
+        return 1
+    # OpenMP ends the process if it cannot map a thread's stack. Half of the room is left for the
+    # buffers that the caller has yet to make.
+    room = mappable_bytes()
+    if room is not None and threads > (affordable := room // 2 // _stack_bytes()):
+        warn_once(
+            "kernels run on fewer threads than torch.get_num_threads(), because ulimit -v or -d "
+            "leaves too little room for their stacks; raise it, or lower OMP_STACKSIZE"
+        )
+        return max(1, affordable)
     return threads
+
+
+def _stack_bytes() -> int:
+    """The size of an OpenMP thread's stack."""
+    for name in ("OMP_STACKSIZE", "GOMP_STACKSIZE"):
+        if size := re.fullmatch(r"\s*([1-9]\d*)\s*([BKMG]?)\s*", os.environ.get(name, "").upper()):
+            return int(size[1]) << 10 * "BKMG".index(size[2] or "K")
+    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    return _STACK_BYTES if limit == resource.RLIM_INFINITY else limit
 
 
 def call(function: Callable[[], None], threads: int) -> None:

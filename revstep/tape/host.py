@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from revstep.tape import staging
 from revstep.tape.limits import available_bytes
 
 KEEP_BYTES = 512 * 2**20
@@ -34,12 +35,14 @@ _kept: deque[NDArray[np.uint8]] = deque(maxlen=2)  # a second derivative has two
 
 
 def release_memory() -> None:
-    """Free the host memory that revstep keeps between calls: at most 512 MiB of tapes.
+    """Free the host memory that revstep keeps between calls: at most 512 MiB of tapes, and the
+    pinned buffers of `offload="cpu"`.
 
-    Tapes that a graph still needs are untouched. GPU tapes belong to PyTorch's allocator, which
-    `torch.cuda.empty_cache()` empties.
+    Tapes that a graph still needs are untouched. Tapes on a GPU belong to PyTorch's allocator,
+    which `torch.cuda.empty_cache()` empties.
     """
     _kept.clear()
+    staging.release()
 
 
 def trim_heap() -> None:

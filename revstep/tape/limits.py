@@ -2,22 +2,50 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-# Mount, then the files with the limit and the usage, then the reclaimable entry of memory.stat.
-_CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = (
+if sys.platform != "win32":
+    import resource
+
+_ROOT = Path("/")
+
+
+class _Cgroup(NamedTuple):
+    """Where one version of cgroups keeps its figures."""
+
+    mount: str
+    limits: tuple[str, ...]
+    usage: str
+    page_cache: tuple[str, ...]  # in memory.stat; the kernel drops it before it enforces a limit
+
+
+# Past memory.high a process is not killed, but without swap it all but stops.
+_V2 = _Cgroup(
+    "sys/fs/cgroup",
+    ("memory.max", "memory.high"),
+    "memory.current",
+    ("inactive_file", "active_file"),
+)
+_V1 = _Cgroup(
     "sys/fs/cgroup/memory",
-    "memory.limit_in_bytes",
+    ("memory.limit_in_bytes",),
     "memory.usage_in_bytes",
-    "total_inactive_file",
+    ("total_inactive_file", "total_active_file"),
 )
 
 
-def available_bytes(root: Path = Path("/")) -> int | None:
-    """The least of the machine's free memory and each enclosing container's; None if unknown."""
-    return min((*_machine(root), *_containers(root)), default=None)
+def available_bytes(root: Path = _ROOT) -> int | None:
+    """The least of the machine's free memory, each enclosing container's, and what ulimit leaves.
+    None if unknown."""
+    return min((*_machine(root), *_containers(root), *_ulimits(root)), default=None)
+
+
+def mappable_bytes() -> int | None:
+    """What `ulimit -v` and `ulimit -d` leave, or None. They count untouched pages too."""
+    return min(_ulimits(_ROOT), default=None)
 
 
 def _machine(root: Path) -> Iterator[int]:
@@ -37,14 +65,32 @@ def _containers(root: Path) -> Iterator[int]:
         _, controllers, path = membership.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit, usage, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
+        version = _V1 if controllers else _V2
         group = PurePosixPath(path.lstrip("/"))
         for ancestor in (group, *group.parents):
-            folder = root / mount / ancestor
-            # A group without a limit has no such file, or "max" in it.
+            folder = root / version.mount / ancestor
+            for limit in version.limits:
+                # A group without a limit has no such file, or "max" in it.
+                with contextlib.suppress(OSError, ValueError):
+                    yield max(0, int((folder / limit).read_text()) - _in_use(folder, version))
+
+
+def _in_use(folder: Path, version: _Cgroup) -> int:
+    used = int((folder / version.usage).read_text())
+    for key in version.page_cache:
+        with contextlib.suppress(OSError, ValueError):  # sandboxes leave entries out
+            used -= _entry(folder / "memory.stat", key)
+    return used
+
+
+def _ulimits(root: Path) -> Iterator[int]:
+    if sys.platform == "win32":
+        return
+    for kind, usage in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+        limit = resource.getrlimit(kind)[0]
+        if limit != resource.RLIM_INFINITY:
             with contextlib.suppress(OSError, ValueError):
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                yield max(0, room + _entry(folder / "memory.stat", reclaimable))
+                yield max(0, limit - _entry(root / "proc/self/status", usage) * 1024)
 
 
 def _entry(file: Path, key: str) -> int:

@@ -2,8 +2,6 @@
 
 import itertools
 
-import torch
-
 from revstep._stepper import Leaves
 from revstep.tape import host
 from revstep.tape.store import Specs, rows
@@ -38,12 +36,4 @@ def allocate(specs: Specs, count: int) -> Leaves:
         if size
         else spec.stack(count)
         for spec, start, size in zip(specs, starts, sizes, strict=False)
-    )
-
-
-def pinned(specs: Specs, count: int) -> Leaves:
-    """The same on the host, locked there for leaves that a GPU will copy."""
-    return tuple(
-        torch.empty((count, *shape), dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-        for shape, dtype, device in specs
     )

@@ -1,4 +1,4 @@
-"""States kept off the device: in pinned host memory, or in a file.
+"""States kept off the device: in host memory, or in a file.
 
 Two buffers take turns. While kernels fill or read one, a thread writes the other out or fetches
 what will be read next. On a GPU that thread has a stream of its own.
@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 
 from revstep._stepper import Leaves
+from revstep.tape.staging import Staging
 from revstep.tape.store import Specs, rows
 
 
@@ -24,16 +25,24 @@ class Backing(Protocol):
 
 
 class HostBacking:
-    def __init__(self, stacks: Leaves) -> None:
-        self._stacks = stacks
+    """`staging` carries the leaves that are on a GPU, if any are."""
+
+    def __init__(self, stacks: Leaves, staging: Staging | None) -> None:
+        self._stacks, self._staging = stacks, staging
 
     def put(self, slot: int, record: Leaves) -> None:
         for stack, leaf in zip(rows(self._stacks, slot, len(record[0])), record, strict=True):
-            stack.copy_(leaf)
+            if self._staging is not None and leaf.is_cuda:
+                self._staging.download(stack, leaf)
+            else:
+                stack.copy_(leaf)
 
     def get(self, slot: int, record: Leaves) -> None:
         for stack, leaf in zip(rows(self._stacks, slot, len(record[0])), record, strict=True):
-            leaf.copy_(stack)
+            if self._staging is not None and leaf.is_cuda:
+                self._staging.upload(leaf, stack)
+            else:
+                leaf.copy_(stack)
 
 
 class _Buffer:

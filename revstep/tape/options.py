@@ -24,7 +24,7 @@ class Tape:
     Attributes:
         memory: The most bytes for stored states and their buffers: a number, or as in "2GiB".
         slots: The most states to store, besides the one being worked on.
-        offload: "cpu" for pinned host memory, or a directory for a file that has no name there.
+        offload: "cpu" for host memory, or a directory for a file that has no name there.
         dtype: float32, bfloat16 or float16, to store wider states rounded. Gradients are then
             approximate; the forward result is not.
     """

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from revstep._stepper import Leaves
-from revstep.tape import host, memory, narrow, options
+from revstep.tape import cuda_memory, host, memory, narrow, options
 from revstep.tape.limits import available_bytes
 from revstep.tape.offload import HostBacking, OffloadStore
 from revstep.tape.options import Tape
 from revstep.tape.sizes import format_bytes
 from revstep.tape.spill import SpillFile
+from revstep.tape.staging import Staging
 from revstep.tape.store import Specs, Store, total_bytes
 
 # A tape below this is taken to fit, which saves a short loop the time of asking.
@@ -42,6 +43,11 @@ class Plan:
 
     def allocate(self) -> tuple[Leaves, SpillFile | None]:
         """The slots, in memory or in a file. Raises before the run if they cannot fit."""
+        if self.offloaded and self._on_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "an offloaded tape cannot be captured in a CUDA graph, as the host moves its "
+                "states; use Tape(memory=...) or Tape(slots=...) to keep fewer on the device"
+            )
         if (folder := options.directory(self.tape)) is not None:
             if self.places * total_bytes(self.stored) > shutil.disk_usage(folder).free:
                 raise OSError(errno.ENOSPC, self._too_large(f"in {folder!r}"))
@@ -50,18 +56,31 @@ class Plan:
         try:
             if self.offloaded and self.nbytes > (free_bytes(device) or self.nbytes):
                 raise MemoryError
-            allocate = memory.pinned if self.offloaded else memory.allocate
-            return allocate(self.stored, self.places), None
+            specs = self.stored
+            if self.offloaded:
+                specs = tuple(spec._replace(device=torch.device("cpu")) for spec in specs)
+            return memory.allocate(specs, self.places), None
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise torch.OutOfMemoryError(self._too_large(f"on {device}")) from error
 
     def open(self, stacks: Leaves, file: SpillFile | None) -> Store:
+        """The store for one pass."""
+        if file is not None:
+            file.begin_pass()
         store: Store = memory.MemoryStore(stacks)
         if self.offloaded:
-            store = OffloadStore(file or HostBacking(stacks), self.stored, self.chunk)
+            store = OffloadStore(file or self._host_backing(stacks), self.stored, self.chunk)
         if self.lossy:
             store = narrow.NarrowStore(store, self.specs, self.tape.dtype, self.chunk)
         return store
+
+    @property
+    def _on_cuda(self) -> bool:
+        return any(spec.device.type == "cuda" for spec in self.specs)
+
+    def _host_backing(self, stacks: Leaves) -> HostBacking:
+        staging = Staging(self.chunk * total_bytes(self.stored)) if self._on_cuda else None
+        return HostBacking(stacks, staging)
 
     def _too_large(self, where: str) -> str:
         free = _room(self.tape, self.specs)
@@ -95,27 +114,44 @@ def make(tape: Tape, specs: Specs, steps: int, read: list[bool] | None = None) -
             f"memory={tape.memory!r} is too small for a state of {format_bytes(place)}: the least "
             f"that works is memory={least} ({format_bytes(least)})"
         )
-    at_hand = host.kept_bytes() if not to_file and _home(tape, specs) == _HOST else 0
-    if limit is None and tape.slots is None and steps * place > max(_SURELY_FITS, at_hand):
-        room = _room(tape, specs)
-        limit = None if room is None else max(least, room // 2)
 
-    chunk = places
-    if buffers:
-        size = places * place if limit is None else min(limit, places * place)
-        chunk = max(1, min(_BUFFER_BYTES // place, size // _BUFFER_SHARE // buffers))
-    if limit is not None:
-        places = min(places, (limit - chunk * buffers) // place)
-    nbytes = places * total_bytes(stored) + chunk * buffers
-    return Plan(tape, specs, stored, offloaded, steps, places, chunk, nbytes)
+    def within(limit: int | None) -> Plan:
+        count, chunk = places, places
+        if buffers:
+            size = places * place if limit is None else min(limit, places * place)
+            chunk = max(1, min(_BUFFER_BYTES // place, size // _BUFFER_SHARE // buffers))
+        if limit is not None:
+            limit = max(limit, least)
+            count = min(places, (limit - chunk * buffers) // place)
+        nbytes = count * total_bytes(stored) + chunk * buffers
+        return Plan(tape, specs, stored, offloaded, steps, count, chunk, nbytes)
+
+    if limit is not None or tape.slots is not None or steps * place <= _SURELY_FITS:
+        return within(limit)
+    home = _home(tape, specs)
+    if home.type == "cuda":
+        room = cuda_memory.room(home, wanted=steps * place)
+        plan = within(room.total // 2)
+        if plan.nbytes <= room.fresh or _fits_on(home, plan):
+            return plan
+        # In failing, the allocator has freed all that it can, so the rest of its cache is no use.
+        return within(cuda_memory.room(home).fresh // 2)
+    if home == _HOST and not to_file and steps * place <= host.kept_bytes():
+        return within(None)
+    free = _room(tape, specs)
+    return within(None if free is None else free // 2)
 
 
 def free_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return cuda_memory.room(device).total
     available = available_bytes()
     return None if available is None else available + host.kept_bytes()
+
+
+def _fits_on(device: torch.device, plan: Plan) -> bool:
+    sizes = [plan.places * spec.nbytes for spec in plan.stored if spec.device == device]
+    return cuda_memory.can_allocate(device, sizes)
 
 
 def _home(tape: Tape, specs: Specs) -> torch.device:

@@ -1,41 +1,98 @@
-"""States in a file. It has no name, so no one can open it and it goes when the process does."""
+"""States in a file. It has no name, so no one can open it and it goes when the process does.
+
+A fork leaves two processes with the one file, and a reverse pass writes checkpoints to it. So the
+tape is copied on write, as memory is: after a fork, neither process writes to the files that it
+had. Each starts a new one, and notes for each slot which file holds it.
+"""
 
 import errno
+import itertools
 import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
+from io import FileIO
+from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from revstep._stepper import Leaves
 from revstep.tape.sizes import format_bytes
-from revstep.tape.store import Specs, total_bytes
+from revstep.tape.store import Specs, rows, total_bytes
+
+# Moves some of these bytes to or from this offset, and returns how many.
+_Transfer: TypeAlias = Callable[[FileIO, memoryview, int], int]
+
+# macOS refuses a call that moves 2 GiB.
+_MOST_BYTES = 2**30
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
 
 
 class SpillFile:
     """Each leaf has a region of `places` slots."""
 
     def __init__(self, folder: str, specs: Specs, places: int) -> None:
-        self._folder, self._specs, self._places = folder, specs, places
+        self._folder, self._specs, self._places = os.path.abspath(folder), specs, places
         self._size = places * total_bytes(specs)
-        try:
-            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-            self.close = weakref.finalize(self, self._file.close)
-            self._file.truncate(self._size)
-        except OSError as error:
-            raise self._failure("create", error) from None
+        self._files: list[FileIO] = []  # only the last is written
+        self._file_of_slot = np.zeros(places, np.int32)
+        self.close = weakref.finalize(self, _close_all, self._files)
+        self._start_file()
+
+    def begin_pass(self) -> None:
+        """A fork during a pass can wait for the next, as that child has no tape it could use."""
+        self._shared = self._started != (os.getpid(), _forks)
 
     def put(self, slot: int, record: Leaves) -> None:
+        if self._shared:
+            self._start_file()
         for offset, leaf in self._regions(slot, record):
-            self._move("write", os.pwritev, offset, leaf.cpu())
+            self._move("write", _write, self._files[-1], offset, leaf.cpu())
+        self._file_of_slot[slot : slot + len(record[0])] = len(self._files) - 1
 
     def get(self, slot: int, record: Leaves) -> None:
-        for offset, leaf in self._regions(slot, record):
-            landing = leaf if leaf.is_cpu else torch.empty_like(leaf, device="cpu")
-            self._move("read", os.preadv, offset, landing)
-            leaf.copy_(landing)
+        for file, start, count in self._runs(slot, len(record[0])):
+            for offset, leaf in self._regions(slot + start, rows(record, start, count)):
+                landing = leaf if leaf.is_cpu else torch.empty_like(leaf, device="cpu")
+                self._move("read", _read, file, offset, landing)
+                leaf.copy_(landing)
+
+    def _start_file(self) -> None:
+        """Add an empty file for this process to write, and close those that hold nothing."""
+        for number, old in enumerate(self._files):
+            if number not in self._file_of_slot:
+                old.close()
+        started = os.getpid(), _forks
+        try:
+            file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+            self._files.append(file)
+            file.truncate(self._size)
+        except OSError as error:
+            raise self._failure("create", error) from None
+        self._started, self._shared = started, False
+
+    def _runs(self, slot: int, count: int) -> Iterator[tuple[FileIO, int, int]]:
+        """Each run of these slots that lies in one file: the file, its start and its length."""
+        if len(self._files) == 1:
+            yield self._files[0], 0, count
+            return
+        start = 0
+        for number, run in itertools.groupby(self._file_of_slot[slot : slot + count].tolist()):
+            length = len(list(run))
+            yield self._files[number], start, length
+            start += length
 
     def _regions(self, slot: int, record: Leaves) -> Iterator[tuple[int, Tensor]]:
         start = 0
@@ -44,18 +101,12 @@ class SpillFile:
                 yield start + slot * spec.nbytes, leaf
             start += self._places * spec.nbytes
 
-    def _move(
-        self,
-        verb: str,
-        call: Callable[[int, list[memoryview], int], int],
-        offset: int,
-        leaf: Tensor,
-    ) -> None:
-        rest, file = leaf.view(-1).view(torch.uint8).numpy().data, self._file.fileno()
+    def _move(self, verb: str, call: _Transfer, file: FileIO, offset: int, leaf: Tensor) -> None:
+        rest = leaf.view(-1).view(torch.uint8).numpy().data
         try:
             # Writing to a file that was cut short would leave a hole, which reads back as zeros.
-            intact = os.fstat(file).st_size == self._size
-            while intact and rest and (count := call(file, [rest], offset)):
+            intact = os.fstat(file.fileno()).st_size == self._size
+            while intact and rest and (count := call(file, rest[:_MOST_BYTES], offset)):
                 rest, offset = rest[count:], offset + count
             if rest:
                 raise OSError(errno.EIO, "the file is shorter than it was")
@@ -68,3 +119,24 @@ class SpillFile:
             f"revstep could not {verb} its tape of {format_bytes(self._size)} in {self._folder!r} "
             f"({error.strerror}); free some space, lower Tape's memory, or offload elsewhere",
         )
+
+
+def _close_all(files: list[FileIO]) -> None:
+    for file in files:
+        file.close()
+
+
+# Forked processes share a file's position, so these do not use it. Windows lacks such calls, but it
+# lacks fork too.
+def _write(file: FileIO, data: memoryview, offset: int) -> int:
+    if hasattr(os, "pwritev"):
+        return os.pwritev(file.fileno(), [data], offset)
+    file.seek(offset)
+    return file.write(data)
+
+
+def _read(file: FileIO, data: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(file.fileno(), [data], offset)
+    file.seek(offset)
+    return file.readinto(data) or 0
