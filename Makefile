@@ -3,13 +3,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-long lint bench gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m revstep
 
 test: .venv/.installed
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal -p no:benchmark
+
+test-long: .venv/.installed
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist worksteal -p no:benchmark -m long
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -p no:benchmark -m emulator --emulate-gpu
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

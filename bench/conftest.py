@@ -1,5 +1,7 @@
 """Adds a side-by-side table to pytest-benchmark: ratios, memory and whatever else was recorded."""
 
+import json
+import os
 from collections import defaultdict
 
 import pytest
@@ -28,9 +30,17 @@ def compare(benchmark):
             benchmark.pedantic(run, rounds=rounds)
         if benchmark.stats:
             _groups[group][system] = (benchmark.stats["min"], figures)
+            _save({"group": group, "system": system, "seconds": benchmark.stats["min"], **figures})
         benchmark.extra_info.update(figures)
 
     return timed
+
+
+def _save(figure):
+    """At once, so that a run that is cut short keeps what it has measured."""
+    if file := os.environ.get("REVSTEP_FIGURES"):
+        with open(file, "a") as figures:
+            print(json.dumps(figure), file=figures)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -43,4 +53,4 @@ def pytest_terminal_summary(terminalreporter):
             if "bytes" in figures:
                 figures["GB/s"] = figures.pop("bytes") / best / 1e9
             details = "".join(f"  {value:8.4g} {name}" for name, value in figures.items())
-            terminalreporter.line(f"{system:<28}{best * 1e3:11.3f} ms {best / ours:8.2f}x{details}")
+            terminalreporter.line(f"{system:<42}{best * 1e3:11.3f} ms {best / ours:8.2f}x{details}")

@@ -18,8 +18,10 @@ COMPRESSIBLE = (4190.55798662587, 4190.55798644085, 488.604277627269, -0.0007040
 
 def model(system, n=64, steps=None, device="cpu"):
     loop = revstep.loop
-    if system == "torch.compile":
-        rates = torch.compile(compressible.tendencies, dynamic=False)
+    if system != "revstep":  # without checkpoints, the plain loop keeps 7 GB
+        rates = compressible.tendencies
+        if system == "torch.compile":
+            rates = torch.compile(rates, dynamic=False)
 
         def loop(step, air, *args, steps):
             for _ in range(steps):
@@ -29,12 +31,14 @@ def model(system, n=64, steps=None, device="cpu"):
     return functools.partial(compressible.value_and_gradient, n, False, device, loop, steps)
 
 
-@pytest.mark.parametrize("system", ["revstep", "torch.compile"])
+@pytest.mark.parametrize("system", ["revstep", "eager", "torch.compile"])
 def test_compressible(compare, system):
     figures = measure.cold(model, system) if system == "revstep" else {}
     run = model(system)
     assert run() == pytest.approx(COMPRESSIBLE, rel=2e-12, abs=1e-11)
-    compare("compressible, N = 64", system, run, 9 if system == "revstep" else 3, **figures)
+    compare(
+        "compressible, N = 64", system, run, {"revstep": 9, "eager": 1}.get(system, 3), **figures
+    )
 
 
 @pytest.mark.parametrize("n", [64, 256])
@@ -123,7 +127,7 @@ def eager_gradients(name):
     return stencil(name, "eager")()
 
 
-@pytest.mark.parametrize("system", ["revstep", "torch.compile", "jax scan, checkpoint"])
+@pytest.mark.parametrize("system", ["revstep", "eager", "torch.compile", "jax scan, checkpoint"])
 @pytest.mark.parametrize("name", STENCILS)
 def test_stencil(compare, name, system):
     run = stencil(name, system)

@@ -13,14 +13,15 @@ import revstep
 import shallow_water
 from tests.loop.support import plain_loop
 
-SYSTEMS = ["revstep", "torch.compile", "jax scan", "jax scan, checkpoint"]
+SYSTEMS = ["revstep", "eager", "torch.compile", "jax scan", "jax scan, checkpoint"]
 
 
 def gradient(system, step, state, params, steps, jax_step=None):
     """A call that gives the gradient of the last state's squares by `params`."""
     if system.startswith("jax"):
         jax = pytest.importorskip("jax")
-        state, params = jax.tree.map(lambda t: jax.numpy.asarray(t.numpy()), (state, params))
+        jax.config.update("jax_enable_x64", state[0].dtype == torch.float64)
+        state, params = jax.tree.map(lambda t: jax.numpy.asarray(t.cpu().numpy()), (state, params))
 
         def loss(params, state):
             body = lambda s, _: (jax_step(jax.numpy, s, *params), None)  # noqa: E731
@@ -28,10 +29,11 @@ def gradient(system, step, state, params, steps, jax_step=None):
             return sum((f**2).sum() for f in jax.lax.scan(body, state, length=steps)[0])
 
         compiled = jax.jit(jax.value_and_grad(loss))
-        return lambda: [np.asarray(g) for g in compiled(params, state)[1]]
+        return lambda: jax.block_until_ready(compiled(params, state)[1])
     params = [p.detach().requires_grad_() for p in params]
     step = torch.compile(step, dynamic=False) if system == "torch.compile" else step
-    loop = functools.partial(revstep.loop, backend="c") if system == "revstep" else plain_loop
+    fused = functools.partial(revstep.loop, backend="triton" if state[0].is_cuda else "c")
+    loop = fused if system == "revstep" else plain_loop
 
     def run():
         last = loop(step, state, *params, steps=steps)
@@ -40,11 +42,13 @@ def gradient(system, step, state, params, steps, jax_step=None):
     return run
 
 
-def side_by_side(compare, group, system, *problem, label=None):
+def side_by_side(compare, group, system, *problem, label=None, finished=lambda work: work):
     run = gradient(system, *problem)
     for actual, expected in zip(run(), gradient("eager", *problem)(), strict=True):
-        assert np.linalg.norm(np.asarray(actual) - expected.numpy()) < 1e-3 * expected.norm()
-    compare(group, label or system, run, 9)
+        actual = actual.cpu() if isinstance(actual, torch.Tensor) else actual
+        error = np.linalg.norm(np.asarray(actual) - expected.cpu().numpy())
+        assert error < 1e-3 * expected.norm()
+    compare(group, label or system, finished(run), 3 if system == "eager" else 9)
 
 
 def jax_water(jnp, water, floor):
@@ -65,13 +69,12 @@ def test_shallow_water(compare, cells, system):
     side_by_side(compare, f"shallow water, {cells}^2", system, *problem)
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
-@pytest.mark.parametrize("nodes", [heat_mesh.NODES, 50_000])
-def test_mesh(compare, nodes, system):
-    mesh = heat_mesh.disc(nodes, "cpu")
-    conductance = torch.linspace(0.5, 1.5, len(mesh.node))
-    params = (conductance, mesh.around(torch.ones(nodes), conductance))
-    start = 1 + 0.5 * (mesh.points[[0, 1, 0]] * torch.tensor([[9], [9], [5]])).sin()
+def on_a_mesh(nodes, system, device):
+    mesh = heat_mesh.disc(nodes, device)
+    conductance = torch.linspace(0.5, 1.5, len(mesh.node), device=device)
+    params = (conductance, mesh.around(conductance.new_ones(nodes), conductance))
+    start = 1 + 0.5 * (mesh.points[[0, 1, 0]] * conductance.new_tensor([[9], [9], [5]])).sin()
+    node, neighbour = mesh.node.cpu().numpy(), mesh.neighbour.cpu().numpy()
 
     def by_edges(u, weights):
         return torch.zeros_like(u).index_add(-1, mesh.node, weights * u[:, mesh.neighbour])
@@ -81,13 +84,20 @@ def test_mesh(compare, nodes, system):
 
     def jax_step(jnp, state, *params):
         def around(u, weights):
-            terms = weights * u[:, mesh.neighbour.numpy()]
-            return jnp.zeros_like(u).at[:, mesh.node.numpy()].add(terms, indices_are_sorted=True)
+            terms = weights * u[:, neighbour]
+            return jnp.zeros_like(u).at[:, node].add(terms, indices_are_sorted=True)
 
         return (heat_mesh.step(*state, around, *params),)
 
-    problem = (step, (start,), params, heat_mesh.STEPS, jax_step)
-    side_by_side(compare, f"heat on a mesh, {nodes} nodes", system, *problem)
+    return step, (start,), params, heat_mesh.STEPS, jax_step
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("nodes", [heat_mesh.NODES, 50_000])
+def test_mesh(compare, nodes, system):
+    side_by_side(
+        compare, f"heat on a mesh, {nodes} nodes", system, *on_a_mesh(nodes, system, "cpu")
+    )
 
 
 def neighbours(wide):

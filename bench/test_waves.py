@@ -36,7 +36,7 @@ def step(state, pulse, scale, sources, receivers):
     return (2 * u - before + scale * push, u), u[(slice(None), *receivers)]
 
 
-def through_scan(scan, v, wavelet, sources, receivers):
+def through_scan(scan, step, v, wavelet, sources, receivers):
     shots = torch.arange(len(sources), device=v.device)
     still, cells = v.new_zeros(len(sources), *v.shape), ((shots, *sources.T), tuple(receivers.T))
     return scan(step, (still, still), wavelet, (v * DT) ** 2, *cells)[1]
@@ -105,7 +105,10 @@ def prepare(system, case, device="cpu"):
     if system == "Devito":
         return devito_gradient(v, *rest)
     scan = revstep.scan if system == "revstep" else plain_scan
-    solve = through_deepwave if system == "Deepwave" else functools.partial(through_scan, scan)
+    one_step = torch.compile(step, dynamic=False) if system == "torch.compile" else step
+    solve = functools.partial(through_scan, scan, one_step)
+    if system == "Deepwave":
+        solve = through_deepwave
 
     def run():
         records = solve(v.requires_grad_(), *rest)
@@ -124,7 +127,7 @@ def check(run, case):
         assert (actual.cpu() - expected).norm() < 1e-3 * expected.norm()
 
 
-@pytest.mark.parametrize("system", ["revstep", "Deepwave", "Devito"])
+@pytest.mark.parametrize("system", ["revstep", "eager", "Deepwave", "Devito"])
 @pytest.mark.parametrize("case", CASES)
 def test_waves(compare, case, system):
     run = prepare(system, case)

@@ -4,10 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
+
 from revstep._progress import Tick
-from revstep._stepper import Advancer, Cotangents, Leaves, Stepper
+from revstep._stepper import Advancer, Cotangents, Leaves, NativeStepper, Stepper
 from revstep.tape import schedule
+from revstep.tape.memory import MemoryStore
 from revstep.tape.store import Store
+
+# A segment's runs are listed in memory, at up to 96 bytes a step. Longer segments are split first.
+_LONGEST_SEGMENT = 4096
 
 
 @dataclass
@@ -23,20 +29,44 @@ class Driver:
     def run(self, actions: Iterable[schedule.Action]) -> None:
         try:
             for action in actions:
-                match action:
-                    case schedule.Advance(start, stop, slot):
-                        self._advance(start, stop, slot)
-                    case schedule.Reverse(start, stop, slot):
-                        self._reverse(start, stop, slot)
-                    case schedule.Store(slot):
-                        record = self.store.blank(slot, 1)
-                        for stack, leaf in zip(record, self.state, strict=True):
-                            stack[0] = leaf
-                        self.store.commit(slot, record)
-                    case schedule.Load(slot):
-                        self.state = tuple(leaf[0].clone() for leaf in self.store.read(slot, 1, 0))
+                self._perform(action)
         finally:
             self.store.close()
+
+    def _perform(self, action: schedule.Action) -> None:
+        match action:
+            case schedule.Advance(start, stop, slot):
+                self._advance(start, stop, slot)
+            case schedule.Reverse(start, stop, slot):
+                self._reverse(start, stop, slot)
+            case schedule.Store(slot):
+                record = self.store.blank(slot, 1)
+                for stack, leaf in zip(record, self.state, strict=True):
+                    stack[0] = leaf
+                self.store.commit(slot, record)
+            case schedule.Load(slot):
+                self.state = tuple(leaf[0].clone() for leaf in self.store.read(slot, 1, 0))
+            case schedule.Revolve():
+                self._revolve(action)
+
+    def _revolve(self, segment: schedule.Revolve) -> None:
+        """Natively, if the stepper can and the slots are memory that its kernels reach."""
+        longest = 0
+        if isinstance(self.stepper, NativeStepper) and isinstance(self.store, MemoryStore):
+            longest = min(self.stepper.run_length, _LONGEST_SEGMENT)
+        if segment.stop - segment.start > longest:
+            for action in schedule.expand(segment, longest):
+                self._perform(action)
+            return
+        stepper, self.state = cast(NativeStepper, self.stepper), ()
+        slots = self.store.read(segment.slot, segment.slots + 1, 0)
+        runs = schedule.runs(segment.stop - segment.start, segment.slots)
+        calls = (runs[:, schedule.COUNT].cumsum() - 1) // self.stepper.run_length
+        for part in np.split(runs, np.flatnonzero(np.diff(calls)) + 1):
+            self.cotangent = stepper.revolve(
+                self.cotangent, self.first + segment.start, part, slots
+            )
+            self.tick(int(part[:, schedule.COUNT].sum()))
 
     def _advance(self, start: int, stop: int, slot: int | None) -> None:
         most = self.stepper.run_length if slot is None else min(self.stepper.run_length, self.chunk)

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 Leaves: TypeAlias = tuple[Tensor, ...]
@@ -17,7 +19,8 @@ class Advancer(Protocol):
 
     A run starts at step `start` and has at least one step. Its record holds, for each leaf of the
     state, a contiguous tensor whose entry t is that leaf before the run's step t. States and
-    cotangents come in with any strides and are left unchanged.
+    cotangents come in with any strides and are left unchanged, but a later call may overwrite those
+    that an earlier one returned.
     """
 
     @property
@@ -34,6 +37,20 @@ class Stepper(Advancer, Protocol):
 
     def gradients(self) -> Sequence[Tensor | None]:
         """End the pass. Return each parameter's gradient, then each captured tensor's."""
+
+
+class NativeStepper(ABC):
+    """A stepper that follows a checkpoint schedule by itself, with no return to Python."""
+
+    @abstractmethod
+    def revolve(
+        self, cotangent: Cotangents, start: int, runs: NDArray[np.int64], slots: Leaves
+    ) -> Cotangents:
+        """Carry out `runs`, rows of `schedule.runs` whose step 0 is the loop's step `start`.
+
+        `slots` is a record of the schedule's slots. The first of `runs` that reverses starts from
+        `cotangent`, and the result is where the last one ends.
+        """
 
 
 class Outcome(NamedTuple):

@@ -1,22 +1,23 @@
-"""Runs each test that asks for `target` on every back end and device that this machine has."""
+"""Runs each test that asks for `target` on every back end and device that this machine has.
+
+Without a GPU, Triton's interpreter runs the kernels. With --emulate-gpu they are compiled and go
+through Triton's own launcher instead, to a stub driver that runs their PTX on the CPU.
+"""
 
 import contextlib
 import importlib.util
 import os
+import sys
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from revstep import _backends
+from tests.support import STUB_DRIVER
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-
-# Triton reads this when a kernel is defined, so one process either interprets or compiles.
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 class Target(NamedTuple):
@@ -25,7 +26,7 @@ class Target(NamedTuple):
 
     @property
     def interpreted(self):
-        """About 10 ms per program and step: keep the problem small."""
+        """Triton on a CPU, at about 10 ms per program and step: keep the problem small."""
         return self == ("triton", "cpu")
 
 
@@ -33,37 +34,78 @@ TARGETS = [
     pytest.param(Target("c", "cpu"), id="c"),
     pytest.param(Target("torch", "cpu"), id="torch"),
     pytest.param(Target("triton", "cpu"), id="interpreter", marks=pytest.mark.interpreter),
+    pytest.param(Target("triton", "cpu"), id="emulator", marks=pytest.mark.emulator),
     pytest.param(Target("triton", "cuda"), id="triton", marks=pytest.mark.gpu),
     pytest.param(Target("torch", "cuda"), id="torch-cuda", marks=pytest.mark.gpu),
 ]
 
 
-def pytest_runtest_setup(item):
-    marks = {mark.name for mark in item.iter_markers()}
-    if "gpu" in marks and (not HAS_GPU or INTERPRETING):
-        pytest.skip("needs a CUDA device, and TRITON_INTERPRET unset")
-    if marks & {"interpreter", "compiles"} and not HAS_TRITON:
-        pytest.skip("needs Triton")
-    if "interpreter" in marks and not INTERPRETING:
-        pytest.skip("needs TRITON_INTERPRET=1")
+def pytest_addoption(parser):
+    parser.addoption("--emulate-gpu", action="store_true", help="run compiled Triton on the CPU")
+
+
+def pytest_configure(config):
+    # Triton reads this when a kernel is defined, so one process either interprets or compiles.
+    if config.getoption("--emulate-gpu"):
+        os.environ.pop("TRITON_INTERPRET", None)
+        if STUB_DRIVER.exists():
+            sys.path.append(str(STUB_DRIVER.parent))
+            importlib.import_module(STUB_DRIVER.stem).install()
+    elif not HAS_GPU:
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselects what cannot run in this process, so that a skip always means something."""
+    interpreting = os.environ.get("TRITON_INTERPRET") == "1"
+    runnable = {
+        "gpu": HAS_GPU and not interpreting,
+        "interpreter": HAS_TRITON and interpreting,
+        "emulator": config.getoption("--emulate-gpu"),
+        "compiles": HAS_TRITON,
+    }
+    kept, dropped = [], []
+    for item in items:
+        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
+        unfused = "fused" in item.fixturenames and target.backend == "torch"
+        if unfused or not all(runnable.get(mark.name, True) for mark in item.iter_markers()):
+            dropped.append(item)
+        else:
+            kept.append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture(params=TARGETS)
-def target(request):
+def target(request, monkeypatch):
     """A back end and a device. Interpreted launches all go through the harness."""
     checks = contextlib.nullcontext()
-    if request.param.interpreted:
+    if request.node.get_closest_marker("interpreter"):
         from tests.harness.interpreted import watch
 
         checks = watch()
+    if request.node.get_closest_marker("emulator"):
+        if not STUB_DRIVER.exists():
+            pytest.skip("needs the stub driver named by $REVSTEP_STUB_DRIVER")
+        monkeypatch.setattr(_backends, "_check_device", lambda name, device: None)
     with checks:
         yield request.param
 
 
+@pytest.fixture
+def fused(target):
+    """The targets that fuse."""
+    return target
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_kernel_cache(tmp_path_factory):
+    """One for the whole run, which its workers share."""
+    base = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        base = base.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REVSTEP_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("REVSTEP_CACHE_DIR", str(base / "kernels"))
         yield
 
 

@@ -15,6 +15,9 @@ from revstep.reference import advection as reference
 
 ROOT = Path(__file__).parent.parent
 
+# A stand-in for the CUDA driver that runs PTX on a CPU. It is not part of this repository.
+STUB_DRIVER = Path(os.environ.get("REVSTEP_STUB_DRIVER", ROOT.parent / "shared/tools/stub_gpu.py"))
+
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5}
 
 

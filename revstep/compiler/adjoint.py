@@ -8,7 +8,8 @@ from revstep.compiler.operations import OPERATIONS
 
 # These only route a cotangent, so a zero stays zero without help.
 _ROUTING = frozenset(
-    {"add", "sub", "neg", "where", "overlay", "relu", "maximum", "minimum", "clamp", "flat"}
+    {"add", "strict add", "join", "sub", "neg", "where", "overlay"}
+    | {"relu", "maximum", "minimum", "clamp", "flat"}
 )
 
 

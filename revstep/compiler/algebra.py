@@ -59,7 +59,7 @@ def _cross(shape: Shape, input: Field, other: Field, dim: int = -1) -> Node:
         for field in (input, other)
     )
     parts = (Field(a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2], slab) for i in range(3))
-    return linear.added(part.window({axis: (-i, 3)}) for i, part in enumerate(parts))
+    return linear.joined(part.window({axis: (-i, 3)}) for i, part in enumerate(parts))
 
 
 def _einsum(shape: Shape, equation: str, *operands: Any) -> Node:

@@ -1,38 +1,26 @@
 """What a compiled pass is to the stepper, on any back end."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol
 
-from torch import Tensor
-
+from revstep.compiler.graph import Name
 from revstep.compiler.lowering import Memory
+from revstep.compiler.work import Work
+from revstep.kernels.step_table import Binding as Binding
 
-
-class Binding(NamedTuple):
-    """At a run's step t, an array is slice `first + (t & mask) * delta` of a contiguous stack."""
-
-    stack: Tensor
-    first: int = 0
-    delta: int = 0
-    mask: int = -1
-
-    def in_reals(self) -> tuple[int, int, int]:
-        size = self.stack.numel() // self.stack.shape[0]
-        return self.first * size, self.delta * size, self.mask
-
-
-# Finds an array by kind and number.
-Bindings: TypeAlias = Callable[[str, int], Binding | None]
+# Every pass has these two arrays: the step's run-time numbers, and the memory for `Pass.memory`.
+SCALARS: Name = ("scalars", 0)
+SCRATCH: Name = ("scratch", 0)
 
 
 class Pass(Protocol):
+    """The code of one forward or reverse step. Its class's `bind` makes passes run a step table."""
+
     source: str
+    arrays: list[Name]  # in the order of its bindings
     launches: int  # per step
-    work: int  # operations on cells, per step
+    work: Work
     memory: Memory
     keeps: set[int]  # leaves of the state that it copies to arrays of kind "tape", where bound
 
     def load(self) -> None:
         """Build it, or raise BackendUnavailableError."""
-
-    def run(self, bindings: Bindings, scalars: Tensor, scratch: Tensor, steps: int) -> None: ...

@@ -88,7 +88,7 @@ class CLoop:
             case "constant":
                 return f"splat({_SPELLINGS.get(value.detail, value.detail)})"
             case "scalar":
-                number = f"job->scalars[{value.detail}]"
+                number = f"scalars0[{value.detail}]"
                 return f"splat({self._scalars.setdefault(number, f's{len(self._scalars)}')})"
         return OPERATIONS[value.op].c.format(*(names[arg] for arg in value.args))
 

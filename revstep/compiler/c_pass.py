@@ -1,20 +1,21 @@
 """Emits and runs a pass as C: one function per distinct loop, called in a native time loop."""
 
 import ctypes
-import functools
 import math
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from revstep.compiler import stages
-from revstep.compiler.binding import Bindings
+from revstep.compiler.binding import SCALARS, SCRATCH
 from revstep.compiler.c_loop import CLoop
 from revstep.compiler.graph import Array, Name
 from revstep.compiler.lowering import TABLE, Body, Memory, arrays_of, lower
 from revstep.compiler.stages import Place
 from revstep.compiler.views import Shape, View
-from revstep.kernels import build, native
+from revstep.compiler.work import Work
+from revstep.kernels import build, native, step_table
+from revstep.kernels.step_table import Binding, Rows
 
 # Operations on cells that make a further thread worth a barrier.
 _WORK_PER_THREAD = 2**15
@@ -49,27 +50,52 @@ class CPass:
         self.memory = Memory([[loop] for loop in loops], lambda n: (math.ceil(n / line) | 1) * line)
         bodies = [lower(loop, self.memory) for loop in loops]
         self._dtype, self.launches, self._barriers = dtype, len(loops), 1
-        self.work = sum(math.prod(body.shape) * len(body.values) for body in bodies)
+        self.work = Work.of(bodies)
         every = (array[:2] for body in bodies for array in body.arrays())
-        self._external = list(dict.fromkeys(a for a in every if a[0] != "scratch"))
+        external = dict.fromkeys(name for name in every if name[0] != "scratch")
         kept = [] if bodies[1:] else _kept(bodies[0], dtype)
         self.keeps = {array.number for array in kept}
-        self._external += [("tape", number) for number in sorted(self.keeps)]
+        self.arrays = [SCALARS, SCRATCH, *external, *(("tape", n) for n in sorted(self.keeps))]
         self._shape, self._halo = bodies[0].shape, None if bodies[1:] else _halo(bodies[0])
         self.source = self._source(bodies, kept)
 
     def load(self) -> None:
         self._library()
 
-    def run(self, bindings: Bindings, scalars: Tensor, scratch: Tensor, steps: int) -> None:
-        library, bound = self._library(), [bindings(*name) for name in self._external]
-        threads = native.thread_count(library, self.work // self._barriers // _WORK_PER_THREAD)
-        words = [threads, steps, *self._wavefront(threads), scalars.data_ptr(), scratch.data_ptr()]
-        for binding in bound:
-            words += [0] * 4 if binding is None else [binding.stack.data_ptr(), *binding.in_reals()]
-        job = (ctypes.c_int64 * len(words))(*words)
-        job.keep_alive = (bound, scalars, scratch)  # type: ignore[attr-defined]
-        native.call(functools.partial(library.functions.run, job), threads)
+    @staticmethod
+    def bind(
+        passes: dict[int, "CPass"], bindings: dict[int, list[Binding]], device: torch.device
+    ) -> Callable[[Rows], None]:
+        threads = max(code._useful_threads(bindings[i]) for i, code in passes.items())
+        for i, code in passes.items():
+            step_table.require_device(bindings[i], torch.device("cpu"))
+            library = code._library()
+            threads = native.thread_count(library, threads)
+        jobs = {i: code._job(bindings[i], threads) for i, code in passes.items()}
+        by_code = (ctypes.c_void_p * (max(jobs) + 1))()
+        for i, job in jobs.items():
+            by_code[i] = ctypes.addressof(job)
+        by_code.keep_alive = (jobs, bindings)  # type: ignore[attr-defined]
+
+        def execute(rows: Rows) -> None:
+            def call() -> None:
+                library.functions.run(
+                    threads, by_code, ctypes.c_void_p(rows.ctypes.data), len(rows)
+                )
+
+            native.call(call, threads)
+
+        return execute
+
+    def _useful_threads(self, bindings: list[Binding]) -> int:
+        return self.work.total(self.arrays, bindings) // self._barriers // _WORK_PER_THREAD
+
+    def _job(self, bindings: list[Binding], threads: int) -> "ctypes.Array[ctypes.c_int64]":
+        take_steps = ctypes.c_void_p.from_buffer(self._library().functions.take_steps).value
+        words = [take_steps, *self._wavefront(threads)]
+        for binding in bindings:
+            words += binding.words()
+        return (ctypes.c_int64 * len(words))(*words)
 
     def _wavefront(self, threads: int) -> tuple[int, ...]:
         """Its depth, slabs, halo, rows per slab and stride, as grid.h has them."""
@@ -113,22 +139,21 @@ class CPass:
                 touched.setdefault(array, set()).add((writes, how))
             offsets = self.memory.offsets
             pointers = [
-                f"job->scratch + {offsets[a]}" if a in offsets else a.name for a in body.arrays()
+                f"scratch0 + {offsets[a]}" if a in offsets else a.name for a in body.arrays()
             ]
             part = part if self._halo is None else f"only ? *only : {part}"
             copies = (f"tape{array.number}" for array in kept)
             calls.append(f"{name}({', '.join([part, *pointers, *loop.scalars, *copies])});")
         arrays = [
-            f"const int32_t *const {kind}{number} = (void *)job->arrays[{i}].stack;"
-            if kind.startswith(TABLE)
-            else f"real *const {kind}{number} = slice(job->arrays[{i}], t);"
-            for i, (kind, number) in enumerate(self._external)
+            f"{'const int32_t' if kind.startswith(TABLE) else 'real'} *const {kind}{number} = "
+            f"slice(&job->arrays[{i}], at);"
+            for i, (kind, number) in enumerate(self.arrays)
         ]
         return "\n".join(
             [
                 '#include "grid.h"\n',
                 *(text.replace("NAME", name) for text, name in functions.items()),
-                "static void step(const Job *job, int64_t t, int thread, int team,",
+                "static void step(const Job *job, const Step at, int thread, int team,",
                 "                 const Part *only) {",
                 *(f"    {line}" for line in (*arrays, *calls)),
                 "}\n",

@@ -134,9 +134,9 @@ def pointwise(op: str, args: tuple[Node, ...]) -> Node:
     """Drops what picking one field out of a stack leaves behind."""
     if op in ("where", "overlay") and args[0] in (TRUE, FALSE):
         return args[1 if args[0] is TRUE else 2]
-    if op in ("add", "sub") and args[1] is ZERO:
+    if op in ("add", "join", "sub") and args[1] is ZERO:
         return args[0]
-    if (op == "add" and args[0] is ZERO) or (op == "overlay" and args[2] is ZERO):
+    if (op in ("add", "join") and args[0] is ZERO) or (op == "overlay" and args[2] is ZERO):
         return args[1]
     return node(op, args)
 

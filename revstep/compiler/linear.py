@@ -119,6 +119,11 @@ def added(terms: Iterable[Node]) -> Node:
     return functools.reduce(Node.__add__, terms, ZERO)
 
 
+def joined(parts: Iterable[Node]) -> Node:
+    """One field from parts that are each void wherever another is not."""
+    return functools.reduce(functools.partial(graph.apply, "join"), parts, ZERO)
+
+
 def filled(value: Node, shape: Shape) -> Node:
     """`value` as something that can lie in memory, whole."""
     value = graph.real(value)

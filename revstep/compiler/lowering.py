@@ -162,20 +162,30 @@ def _masked(value: Node, view: View) -> Node:
     """`value`, made zero where `view` is void, if its void loads do not see to that."""
     if not view.has_voids():
         return value
-    zero: set[Node] = {ZERO}
-    for v in topological([value]):
-        finite = [a in zero or (a.op == "constant" and "n" not in a.detail) for a in v.args[:2]]
-        if (
-            v.op == "load"
-            or (v.op in ("add", "sub", "neg", "square", "filled") and zero.issuperset(v.args))
-            or (v.op in ("where", "overlay") and zero.issuperset(v.args[1:]))
-            or (v.op == "where" and v.args[0].op == "within" and v.args[2] in zero)
-            or (
-                v.op in ("mul", "mul add")
-                and all(finite)
-                and not zero.isdisjoint(v.args[:2])
-                and zero.issuperset(v.args[2:])
-            )
-        ):
-            zero.add(v)
-    return value if value in zero else graph.where(linear.within(view), value, 0)
+    zeros: set[Node] = {ZERO}
+    for inner in topological([value]):
+        if _is_void_too(inner, zeros):
+            zeros.add(inner)
+    return value if value in zeros else graph.where(linear.within(view), value, 0)
+
+
+def _is_void_too(value: Node, zeros: set[Node]) -> bool:
+    """Whether `value` is +0 wherever loads are void, as the nodes in `zeros` are."""
+    match value.op:
+        case "load":
+            return True
+        case "add" | "strict add" | "join" | "sub" | "square" | "filled":
+            return zeros.issuperset(value.args)
+        case "where" if value.args[0].op == "within":
+            return value.args[2] in zeros
+        case "where" | "overlay":
+            return zeros.issuperset(value.args[1:])
+        case "mul" | "mul add":
+            factors, terms = value.args[:2], value.args[2:]
+            others = [factor for factor in factors if factor not in zeros]
+            return len(others) < 2 and all(map(_is_positive, others)) and zeros.issuperset(terms)
+    return False
+
+
+def _is_positive(value: Node) -> bool:
+    return value.op == "constant" and 0 < float(value.detail) < math.inf

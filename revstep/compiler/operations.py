@@ -69,12 +69,16 @@ def _infix(symbol: str, derivative: Callable[..., Sequence[Node]] | None = None)
 
 
 def _call(call: str, derivative: Callable[..., Sequence[Node | None]], cost: int) -> Operation:
-    ours = call.startswith(("relu", "maximum", "minimum", "clamp", "sigmoid"))
+    ours = call.startswith(("relu", "maximum", "minimum", "clamp", "sigmoid", "sqrt"))
     return Operation(f"vec_{call}", f"{'m' if ours else 'library'}.{call}", derivative, cost)
 
 
 OPERATIONS: dict[str, Operation] = {
     "add": _infix("+", lambda g, r, a, b: (g, g)),
+    # A step's own addition. Unlike `add`, it stays when one side is zero, since −0 + 0 is 0.
+    "strict add": _infix("+", lambda g, r, a, b: (g, g)),
+    # The sum of fields that are nowhere both not void. It ors their bits, which keeps a −0.
+    "join": Operation("(vec)((bits){} | (bits){})", "m.join({}, {})", lambda g, r, a, b: (g, g)),
     "sub": _infix("-", lambda g, r, a, b: (g, -g)),
     "mul": _infix("*", lambda g, r, a, b: (g * b, g * a)),
     "div": Operation(
@@ -88,9 +92,15 @@ OPERATIONS: dict[str, Operation] = {
     "square": Operation("{0} * {0}", "{0} * {0}", lambda g, r, a: [g * (a + a)]),
     "inverse square": Operation(
         "1 / ({0} * {0})",
-        "m.divide(tl.zeros_like({0}) + 1, {0} * {0})",
+        "m.reciprocal({0} * {0})",
         lambda g, r, a: [g * (-2 / (a * a * a))],
         9,
+    ),
+    "inverse root": Operation(
+        "1 / vec_sqrt({})",
+        "m.reciprocal(m.sqrt({}))",
+        lambda g, r, a: [g * (r * r * apply("abs", r) * -0.5)],
+        20,
     ),
     "detach": Operation("{}", "{}", None, 0),
     "where": Operation(

@@ -44,7 +44,7 @@ class Compiled:
             for name, value in step.results.items()
         }
         self._order = topological(v for parts in self._parts.values() for _, v in parts)
-        self._emitter: type[CPass | TritonPass] = CPass if backend == "c" else TritonPass
+        self.emitter: type[CPass | TritonPass] = CPass if backend == "c" else TritonPass
         self.inputs = {v.detail[:2]: v for v in self._order if v.op == "array"}
         self.totals: dict[Node, Total] = {}
         for value in self._order:
@@ -52,10 +52,10 @@ class Compiled:
             if viewed.op == "array" and viewed.detail.kind == "param":
                 view = views.identity(viewed.detail.shape) if viewed is value else value.detail
                 frame, view = _framed(view, step.shapes.values())
-                number, shape = viewed.detail.number, self._emitter.accumulator(view)
+                number, shape = viewed.detail.number, self.emitter.accumulator(view)
                 self.totals[value] = Total(len(self.totals), number, view, shape, frame)
         self.forward = functools.cache(self._forward)
-        self.reverse = functools.cache(self._reverse)
+        self._reverses: dict[tuple[Names, Names], Reverse | None] = {}
         self.active = functools.cache(self._active)
         self.read_in_reverse = functools.cache(self._read_in_reverse)
         self._adjoint = functools.cache(self._differentiate)
@@ -85,7 +85,7 @@ class Compiled:
         return stages.cut(_folded(results))
 
     def _forward(self, with_y: bool) -> Pass:
-        return self._emitter(self._loops(with_y), self.dtype)
+        return self.emitter(self._loops(with_y), self.dtype)
 
     def _differentiate(self, active: Names, seeded: Names) -> tuple[Names, dict[Node, Node]]:
         """Seeds are added until they cover every leaf of the state that a cotangent reaches."""
@@ -102,8 +102,14 @@ class Compiled:
                 return seeded, bars
             seeded = more
 
-    def _reverse(self, active: Names, seeded: Names) -> Reverse | None:
+    def reverse(self, active: Names, seeded: Names) -> Reverse | None:
+        """The reverse step for cotangents of the results `seeded`. None if it has nothing to do."""
         seeded, bars = self._adjoint(active, seeded)
+        if (active, seeded) not in self._reverses:
+            self._reverses[active, seeded] = self._reverse(seeded, bars)
+        return self._reverses[active, seeded]
+
+    def _reverse(self, seeded: Names, bars: dict[Node, Node]) -> Reverse | None:
         carried = (name for name in sorted(seeded) if name[0] == "state")
         bars = {graph.array(*name, self.step.shapes[name]): ZERO for name in carried} | bars
         results, gives = [], set()
@@ -129,7 +135,7 @@ class Compiled:
         forward = stages.needed(forward, (value for loop in backward for value in loop.reads))
         for loop in backward:
             loop.level += forward[-1].level + 1 if forward else 0
-        return Reverse(self._emitter(forward + backward, self.dtype), frozenset(gives))
+        return Reverse(self.emitter(forward + backward, self.dtype), frozenset(gives))
 
 
 def _folded(results: list[tuple[Place, Node]]) -> list[tuple[Place, Node]]:

@@ -3,17 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from revstep._stepper import Leaves
 from revstep._tensors import dense
 from revstep.compiler import tables
-from revstep.compiler.binding import Binding, Pass
+from revstep.compiler.binding import SCALARS, SCRATCH, Pass
 from revstep.compiler.graph import Name
 from revstep.compiler.lowering import ACCUMULATED, ORDERED, TABLE
 from revstep.compiler.passes import Compiled, Total
 from revstep.compiler.views import Piece, Shape
+from revstep.kernels import step_table
+from revstep.kernels.accumulators import Accumulators
+from revstep.kernels.step_table import Binding, Rows
+from revstep.kernels.transfer import upload
 from revstep.tape.host import with_huge_pages
 
 
@@ -29,55 +35,86 @@ class Runner:
         self, code: Compiled, params: Leaves, constants: Constants, device: torch.device
     ) -> None:
         self.code, self._params, self._objects = code, params, constants.objects
-        self._scalars = torch.tensor([*constants.scalars, 0], dtype=code.dtype, device=device)
+        self._device = device
+        scalars = torch.tensor([*constants.scalars, 0], dtype=code.dtype, device="cpu")
+        self._scalars = upload(scalars, device) if constants.scalars else self.empty(1)
         self._totals = {total.number: total for total in code.totals.values()}
-        self._fixed: dict[Name, Binding] = {}
-        self._scratch: dict[Pass, Tensor] = {}
+        self._accumulators = Accumulators()
+        self._fixed = {SCALARS: Binding(self._scalars)}
+        self._scratch: dict[Pass, Binding] = {}
 
     def empty(self, *shape: int) -> Tensor:
-        return with_huge_pages(self._scalars.new_empty(shape))
+        return with_huge_pages(torch.empty(shape, dtype=self.code.dtype, device=self._device))
 
     def native(self, tensor: Tensor) -> Tensor:
         """`tensor` as kernels read it."""
-        return dense(tensor.to(self._scalars))
+        return step_table.aligned(dense(upload(tensor, self._device).to(self.code.dtype)))
+
+    def work(self, code: Pass) -> int:
+        """About how many additions one step of `code` is worth."""
+        names = [name for name, _ in code.work.gathers]
+        return code.work.total(names, [self._find(name) for name in names])
 
     def run(self, code: Pass, arrays: Mapping[Name, Binding], steps: int) -> None:
-        if not steps:
-            return
-        if code not in self._scratch:
-            scratch = self._scratch[code] = self.empty(code.memory.size + 1)
-            for array in code.memory.zeroed:
-                scratch[code.memory.offsets[array] :][: torch.Size(array.shape).numel()] = 0
-        find = lambda *name: arrays.get(name) or self._find(name)  # noqa: E731
-        code.run(find, self._scalars, self._scratch[code], steps)
+        """Take steps whose `arrays` stay where they are."""
+        reverses = any(kind == ACCUMULATED for kind, _ in code.arrays)
+        rows = step_table.forward(0, steps, recorded=False)
+        self.execute({step_table.FORWARD: code}, arrays, rows, np.full(steps, reverses))
+
+    def execute(
+        self,
+        passes: dict[int, Pass],
+        arrays: Mapping[Name, Binding],
+        rows: Rows,
+        reverses: NDArray[np.bool_],
+    ) -> None:
+        """Run a step table whose codes stand for `passes`. `reverses` marks its reverse steps."""
+        bindings = {
+            i: [arrays.get(name) or self._find(name, code) for name in code.arrays]
+            for i, code in passes.items()
+        }
+        execute = self.code.emitter.bind(passes, bindings, self._device)  # type: ignore[arg-type]
+        self._accumulators.run(execute, rows, reverses)
 
     def gradients(self) -> dict[int, Tensor]:
         """By parameter."""
         found: dict[int, Tensor] = {}
         for number, total in self._totals.items():
-            if (binding := self._fixed.get((ACCUMULATED, number))) is not None:
+            if (sums := self._accumulators.total(number)) is not None:
                 param = self._params[total.param]
-                term = _transposed(binding.stack[0], total).reshape(param.shape).to(param)
+                term = _transposed(sums, total).reshape(param.shape).to(param)
                 found[total.param] = found[total.param] + term if total.param in found else term
         return found
 
-    def _find(self, name: Name) -> Binding | None:
+    def _find(self, name: Name, code: Pass | None = None) -> Binding:
         if name[0] == "tape":
-            return None
+            return Binding(None)
+        if name == SCRATCH and code is not None:
+            return self._scratch_of(code)
         if name not in self._fixed:
-            kind, number = name
-            if kind == "param":
-                tensor = self.native(self._params[number])
-            elif kind == ACCUMULATED:
-                tensor = self._scalars.new_zeros(self._totals[number].shape)
-            elif kind.startswith(ORDERED):
-                pattern, weights = int(kind[len(ORDERED) : -1]), self.native(self._params[number])
-                order = tables.find(self._objects, "columns_order", pattern)[: weights.shape[-1]]
-                tensor = weights.index_select(-1, order)
-            else:
-                tensor = tables.find(self._objects, kind.removeprefix(TABLE), number)
-            self._fixed[name] = Binding(tensor[None])
+            self._fixed[name] = Binding(self._make(*name))
         return self._fixed[name]
+
+    def _make(self, kind: str, number: int) -> Tensor:
+        if kind == "param":
+            return self.native(self._params[number])
+        if kind == ACCUMULATED:
+            zeros = self._scalars.new_zeros(self._totals[number].shape)
+            return self._accumulators.add(number, zeros)
+        if kind.startswith(ORDERED):
+            pattern, weights = int(kind[len(ORDERED) : -1]), self.native(self._params[number])
+            order = tables.find(self._objects, "columns_order", pattern)[: weights.shape[-1]]
+            return weights.index_select(-1, order)
+        table = tables.find(self._objects, kind.removeprefix(TABLE), number)
+        return step_table.aligned(upload(table, self._device))
+
+    def _scratch_of(self, code: Pass) -> Binding:
+        if code not in self._scratch:
+            scratch = self.empty(code.memory.size + 1)
+            for array in code.memory.zeroed:
+                scratch[code.memory.offsets[array] :][: torch.Size(array.shape).numel()].zero_()
+            self._scratch[code] = Binding(scratch)
+        return self._scratch[code]
 
 
 def _transposed(sums: Tensor, total: Total) -> Tensor:

@@ -1,21 +1,41 @@
-"""The stepper of a wholly fused step: a run of steps is one call of a compiled pass."""
+"""The stepper of a wholly fused step. It turns each run of steps into one step table."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from revstep._stepper import Cotangents, Leaves, Outcome, Program
-from revstep.compiler.binding import Binding
+from revstep._stepper import Cotangents, Leaves, NativeStepper, Outcome, Program
+from revstep.compiler.binding import Pass
 from revstep.compiler.graph import Name
-from revstep.compiler.passes import Compiled, Names
+from revstep.compiler.passes import Compiled, Names, Reverse
 from revstep.compiler.runner import Constants, Runner
+from revstep.kernels import step_table
+from revstep.kernels.step_table import (
+    AFTER,
+    BEFORE,
+    CODE,
+    FORWARD,
+    OUTPUT,
+    REVERSE,
+    SOURCE,
+    TARGET,
+    TIME,
+    Binding,
+    Rows,
+)
+from revstep.tape import schedule
 from revstep.tape.store import Specs
 
-# Operations on cells in about a fifth of a second, forward; the reverse step does four times more.
-_WORK_PER_RUN, _MOST_STEPS = 2**31, 2**16
+# The most work in a run, which is about a fifth of a second forward and four times that in reverse,
+# and the most steps, which bounds its step table.
+_CPU_RUN, _GPU_RUN = (2**31, 2**14), (2**39, 2**12)
+
+# Further codes for the step table. REVERSE serves until the reverse pass meets a kept y.
+_FORWARD_WITH_Y, _REVERSE_WITH_Y, _REVERSE_AFTER_Y = 2, 3, 4
 
 # A record this large will not stay in cache, and is written past it.
 _STREAMED_BYTES = 8 * 2**20
@@ -51,108 +71,152 @@ class CompiledProgram(Program):
         return CompiledStepper(self, params, (), outputs_bar)
 
 
-class CompiledStepper:
+class CompiledStepper(NativeStepper):
     def __init__(
         self, program: CompiledProgram, params: Leaves, ys: Leaves, ys_bar: Cotangents
     ) -> None:
         self._program, self._code, self._params = program, program.code, params
-        self._ys, self._ys_bar = ys, ys_bar
         own, device = params[program.inputs :], program.state[0].device
-        self._runner = Runner(self._code, own, program.constants, device)
-        self._xs = tuple(map(self._runner.native, params[: program.inputs]))
+        self._runner = runner = Runner(self._code, own, program.constants, device)
+        self._xs = tuple(map(runner.native, params[: program.inputs]))
         self._xs_bar: dict[int, Tensor] = {}
-        work = self._code.forward(
-            program.every == 1 and len(self._code.results) > len(program.state)
-        )
-        self.run_length = min(_MOST_STEPS, math.ceil(_WORK_PER_RUN / work.work))
+        self._pairs: dict[Name, tuple[Tensor, ...]] = {}
+        self._keeps_y = bool(ys)
+        seeds = {("y", i): bar for i, bar in enumerate(ys_bar) if bar is not None}
+        self._y_seeds = program.active.intersection(seeds)
+
+        self._arrays = {("x", i): Binding(x, TIME) for i, x in enumerate(self._xs)}
+        self._arrays |= {("y", i): Binding(stack, OUTPUT) for i, stack in enumerate(ys)}
+        for name in self._y_seeds:
+            self._arrays["y_seed", name[1]] = Binding(runner.native(seeds[name]), OUTPUT)
+
+        has_y = len(self._code.results) > len(program.state)
+        work = runner.work(self._code.forward(has_y and program.every == 1))
+        most_work, most_steps = _GPU_RUN if device.type == "cuda" else _CPU_RUN
+        self.run_length = min(most_steps, math.ceil(most_work / work))
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
-        for first, count, kept in self._segments(start, steps, bool(self._ys)):
-            code, stacks, streamed = self._code.forward(kept), [], {}
-            for i, leaf in enumerate(state):
-                stack = record[i][first - start :] if record and record[i].numel() else None
-                if stack is not None and i in code.keeps and _worth_streaming(stack):
-                    streamed[i], stack = stack, None
-                stacks.append((self._pair(i), 1) if stack is None else (stack, -1))
-                stacks[i][0][0] = leaf
-            results = [self._runner.empty(*leaf.shape) for leaf in state]
-            # The last step writes new tensors, since the record has no place for its result.
-            for done, run in ((0, count - 1), (count - 1, 1)):
-                arrays = self._inputs(first + done, 1)
-                for i, (stack, mask) in enumerate(stacks):
-                    arrays["state", i] = Binding(stack, done & mask, 1, mask)
-                    following = Binding(stack, 1, -mask, mask)
-                    arrays["next", i] = (
-                        following if done + run < count else Binding(results[i][None])
-                    )
-                for i, stack in enumerate(self._ys if kept else ()):
-                    arrays["y", i] = Binding(stack, (first + done) // self._program.every, 1)
-                arrays |= {("tape", i): Binding(stack, done, 1) for i, stack in streamed.items()}
-                self._runner.run(code, arrays, run)
-            state = tuple(results)
-        return state
+        rows = step_table.forward(start, steps, recorded=record is not None)
+        passes = self._forward_passes(rows)
+        arrays = dict(self._arrays)
+        for i, leaf in enumerate(state):
+            pair = self._pair("state", i)
+            stack = record[i] if record and record[i].numel() else None
+            if stack is not None and _streams(stack, i, passes):
+                arrays["tape", i], stack = Binding(stack, SOURCE), None
+            if stack is None:
+                arrays["state", i] = Binding(None, BEFORE, pair)
+                arrays["next", i] = Binding(None, AFTER, pair)
+                _fill(pair[start % 2], leaf)
+            else:
+                arrays["state", i] = Binding(stack, SOURCE, pair)
+                arrays["next", i] = Binding(stack, TARGET, pair)
+                stack[0] = leaf
+        self._runner.execute(passes, arrays, rows, np.zeros(steps, bool))
+        return tuple(self._pair("state", i)[(start + steps) % 2] for i in range(len(state)))
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
-        wanted = any(bar is not None for bar in self._ys_bar)
-        for first, count, kept in reversed(list(self._segments(start, len(record[0]), wanted))):
-            states = tuple(stack[first - start :][:count] for stack in record)
-            cotangent = self._reverse(cotangent, self._ys_bar if kept else (), first, states)
-        return cotangent
+        taped = (i for i, stack in enumerate(record) if stack.numel())
+        arrays = {("state", i): Binding(record[i], SOURCE) for i in taped}
+        return self._backward(cotangent, step_table.reverse(start, len(record[0])), arrays)
+
+    def revolve(
+        self, cotangent: Cotangents, start: int, runs: schedule.Runs, slots: Leaves
+    ) -> Cotangents:
+        arrays = {}
+        for i, stack in enumerate(slots):
+            arrays["state", i] = Binding(stack, SOURCE, self._pair("state", i))
+            arrays["next", i] = Binding(stack, TARGET, self._pair("state", i))
+        return self._backward(cotangent, step_table.from_runs(start, runs), arrays)
 
     def gradients(self) -> Cotangents:
         found = {i: bar.to(self._params[i]) for i, bar in self._xs_bar.items()}
         found |= {len(self._xs) + i: bar for i, bar in self._runner.gradients().items()}
         return tuple(map(found.get, range(len(self._params))))
 
-    def _reverse(
-        self, cotangent: Cotangents, ys_bar: Cotangents, first: int, states: Leaves
-    ) -> Cotangents:
-        count, every = len(states[0]), self._program.every
+    def _forward_passes(self, rows: Rows) -> dict[int, Pass]:
+        """Give the steps whose y is kept their own code. Returns the passes, by code."""
+        if self._keeps_y:
+            rows[self._kept(rows), CODE] = _FORWARD_WITH_Y
+        return {code: self._code.forward(code == _FORWARD_WITH_Y) for code in _codes(rows)}
+
+    def _kept(self, rows: Rows) -> NDArray[np.bool_]:
+        """Which steps' y is kept. It also says where, in the rows."""
+        every = min(self._program.every, np.iinfo(np.int32).max + 1)
+        rows[:, OUTPUT], phase = np.divmod(rows[:, TIME], np.int64(every))
+        kept: NDArray[np.bool_] = phase == every - 1
+        return kept
+
+    def _backward(self, cotangent: Cotangents, rows: Rows, tape: dict[Name, Binding]) -> Cotangents:
+        """Run rows of the backward pass. Any forward steps among them are recomputations."""
+        reverses = rows[:, CODE] == REVERSE
+        times = rows[reverses, TIME]
         given = {("state", i): bar for i, bar in enumerate(cotangent) if bar is not None}
-        given |= {("y", i): bar for i, bar in enumerate(ys_bar) if bar is not None}
-        reverse = self._code.reverse(self._program.active, self._program.active.intersection(given))
-        if reverse is None:
-            return (None,) * len(cotangent)
-        arrays = self._inputs(first + count - 1, -1)
-        arrays |= {("state", i): Binding(stack, count - 1, -1) for i, stack in enumerate(states)}
-        for i, bar in enumerate(ys_bar):
-            if bar is not None:
-                seeds = self._runner.native(bar[first // every :][:count])
-                arrays["y_seed", i] = Binding(seeds, count - 1, -1)
-        for kind, i in reverse.gives:
+        found = self._reverse_passes(rows, reverses, self._program.active.intersection(given))
+        passes = {code: reverse.code for code, reverse in found.items()}
+        if not reverses.all():
+            passes[FORWARD] = self._code.forward(False)
+        if len(passes) < len(_codes(rows)):  # no cotangent has come this far
+            wanted = np.isin(rows[:, CODE], list(passes))
+            rows, reverses = rows[wanted], reverses[wanted]
+
+        arrays, result = self._arrays | tape, list[Tensor | None]([None] * len(cotangent))
+        for kind, i in frozenset[Name]().union(*(reverse.gives for reverse in found.values())):
             if kind == "state":
-                pair = self._pair(i)
-                pair[0] = given.get((kind, i), 0)
-                arrays["state_seed", i] = Binding(pair, 0, 1, 1)
-                arrays["state_bar", i] = Binding(pair, 1, -1, 1)
+                pair = self._pair("state_bar", i)
+                if (kind, i) in given:
+                    _fill(pair[(times[0] + 1) % 2], given[kind, i])
+                else:
+                    for buffer in pair:  # the first steps may leave both unwritten
+                        buffer.zero_()
+                arrays["state_seed", i] = Binding(None, AFTER, pair)
+                arrays["state_bar", i] = Binding(None, BEFORE, pair)
+                result[i] = pair[times[-1] % 2]
             elif kind == "x":
                 if i not in self._xs_bar:
                     self._xs_bar[i] = torch.zeros_like(self._xs[i])
-                arrays["x_bar", i] = Binding(self._xs_bar[i], first + count - 1, -1)
-        self._runner.run(reverse.code, arrays, count)
-        return tuple(
-            arrays["state_bar", i].stack[count % 2] if ("state", i) in reverse.gives else None
-            for i in range(len(cotangent))
-        )
+                arrays["x_bar", i] = Binding(self._xs_bar[i], TIME)
+        if passes:
+            self._runner.execute(passes, arrays, rows, reverses)
+        return tuple(result) if len(times) else cotangent
 
-    def _segments(self, start: int, steps: int, with_y: bool) -> Iterator[tuple[int, int, bool]]:
-        """The first step and length of each stretch in which every y is kept, or none is."""
-        every, stop = self._program.every, start + steps
-        if not with_y or every == 1:
-            yield start, steps, with_y
-            return
-        while start < stop:
-            kept = (start + 1) % every == 0
-            count = 1 if kept else min(stop - start, every - 1 - start % every)
-            yield start, count, kept
-            start += count
+    def _reverse_passes(
+        self, rows: Rows, reverses: NDArray[np.bool_], seeded: Names
+    ) -> dict[int, Reverse]:
+        """Give reverse steps codes by the cotangents that they take. Returns the passes, by code.
 
-    def _inputs(self, step: int, delta: int) -> dict[Name, Binding]:
-        return {("x", i): Binding(x, step, delta) for i, x in enumerate(self._xs)}
+        The leaves that have a cotangent grow once, at the first kept y that the reverse pass meets.
+        """
+        active, seeds = self._program.active, {REVERSE: seeded}
+        if self._y_seeds and (kept := reverses & self._kept(rows)).any():
+            seeds[_REVERSE_WITH_Y] = seeded | self._y_seeds
+            with_y = self._code.reverse(active, seeds[_REVERSE_WITH_Y])
+            carried = frozenset(n for n in with_y.gives if n[0] == "state") if with_y else seeded
+            seeds[_REVERSE_AFTER_Y] = carried
+            rows[reverses & np.logical_or.accumulate(kept), CODE] = _REVERSE_AFTER_Y
+            rows[kept, CODE] = _REVERSE_WITH_Y
+        found = {c: self._code.reverse(active, seeds[c]) for c in _codes(rows) if c != FORWARD}
+        return {code: reverse for code, reverse in found.items() if reverse is not None}
 
-    def _pair(self, leaf: int) -> Tensor:
-        return self._runner.empty(2, *self._program.state[leaf].shape)
+    def _pair(self, kind: str, leaf: int) -> tuple[Tensor, ...]:
+        """Two buffers for a leaf or its cotangent, which stay in use from one run to the next."""
+        if (kind, leaf) not in self._pairs:
+            shape = self._program.state[leaf].shape
+            self._pairs[kind, leaf] = (self._runner.empty(*shape), self._runner.empty(*shape))
+        return self._pairs[kind, leaf]
 
 
-def _worth_streaming(stack: Tensor) -> bool:
-    return stack.nbytes >= _STREAMED_BYTES and stack.data_ptr() % 64 == 0
+def _codes(rows: Rows) -> list[int]:
+    codes: list[int] = np.flatnonzero(np.bincount(rows[:, CODE])).tolist()
+    return codes
+
+
+def _fill(buffer: Tensor, value: Tensor) -> None:
+    if value is not buffer:  # as it is when one run follows another
+        buffer.copy_(value)
+
+
+def _streams(stack: Tensor, leaf: int, passes: dict[int, Pass]) -> bool:
+    """Whether a leaf's record is written past the caches, while the steps run through its pair."""
+    suits = stack.nbytes >= _STREAMED_BYTES and stack.data_ptr() % 64 == 0
+    return suits and all(leaf in code.keeps for code in passes.values())

@@ -76,7 +76,7 @@ def _pad(
     if mode == "constant":
         view = views.window(input.shape, {a: (-b, shape[a]) for a, b in before.items()})
         parts = (linear.within(view), graph.real(remap(input.node, view)))
-        return graph.pointwise("overlay", (*parts, stretched(value or 0, shape)))
+        return graph.pointwise("overlay", (*parts, stretched(0 if value is None else value, shape)))
     if min(widths) < 0 or (mode == "replicate" and max(widths) > _MOST_COPIES):
         raise ValueError
     changes: dict[int, tuple[int, Sequence[Piece]]] = {}
@@ -93,7 +93,7 @@ def _cat(shape: Shape, tensors: Sequence[Field], dim: int = 0, *, axis: int | No
     (dim,) = axes_of(dim if axis is None else axis, tensors[0])
     starts = itertools.accumulate((part.shape[dim] for part in tensors), initial=0)
     pairs = zip(tensors, starts, strict=False)
-    return linear.added(part.window({dim: (-start, shape[dim])}) for part, start in pairs)
+    return linear.joined(part.window({dim: (-start, shape[dim])}) for part, start in pairs)
 
 
 def _stack(
@@ -197,7 +197,9 @@ def _put(shape: Shape, field: Field, values: Field, points: int, accumulate: boo
         linear.spread(value, squeezed(values.shape), squeezed(shape), lookup)
         for value in (values.node, graph.constant(1))
     )
-    return field.node + written if accumulate else graph.where(hit, written, field.node)
+    if accumulate:
+        return field.node - (0 - written)  # a cell that holds −0 keeps it unless it is hit
+    return graph.where(hit, written, field.node)
 
 
 def _gather(shape: Shape, x: Field, weights: Field | None, pattern: int, backend: str) -> Node:

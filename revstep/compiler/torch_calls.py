@@ -49,7 +49,7 @@ def _pow(input: Node, exponent: Node) -> Node:
         case 0.5:
             return apply("sqrt", input)
         case -0.5:
-            return 1 / apply("sqrt", input)
+            return apply("inverse root", input)
         case -1:
             return 1 / input
         case -2:
@@ -89,7 +89,7 @@ BUILDERS: dict[str, Builder] = {
     **{op: _unary(op) for op in _PLAIN.split()},
     **{op: _unary(op) for op in OPERATIONS if op.strip("ah") in ("sin", "cos", "tan")},
     **{op: _binary(op) for op in _PAIRED.split()},
-    "add": _scaled("add"),
+    "add": _scaled("strict add"),
     "sub": _scaled("sub"),
     "rsub": lambda input, other: other - input,
     "rdiv": lambda input, other: 1 / input * other,

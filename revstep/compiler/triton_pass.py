@@ -3,26 +3,33 @@
 import itertools
 import linecache
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
-from revstep.compiler import stages
-from revstep.compiler.binding import Bindings
-from revstep.compiler.graph import Name
+from revstep.compiler import stages, tiling
+from revstep.compiler.binding import SCALARS, SCRATCH
 from revstep.compiler.lowering import Body, Memory, lower
-from revstep.compiler.triton_loop import CELLS, TritonLoop, tiles
+from revstep.compiler.triton_loop import TritonLoop
 from revstep.compiler.views import Shape, View
+from revstep.compiler.work import Work
 from revstep.kernels import cache
+from revstep.kernels.step_table import Binding, Rows
+
+if TYPE_CHECKING:
+    from revstep.kernels.step_launcher import Routine
 
 _HEADER = """import triton.language as tl
 
 from revstep.kernels import triton_math as m
 from revstep.kernels.launch import jit_for_any_size
-from revstep.kernels.tiles import accumulate, add_tile, fold, get, sum_rows
+from revstep.kernels.tiles import aligned_array, array, fold, sum_rows
 from revstep.kernels.triton_math import library
 """
+
+# Each field of scratch starts on a cache line.
+_LINE_BYTES = 128
 
 
 class TritonPass:
@@ -30,55 +37,66 @@ class TritonPass:
     def accumulator(view: View) -> Shape:
         """The shape in which a parameter's gradient is summed, where `view` reads it."""
         uniform = all(axis.source is None for axis in view.axes) and not view.has_voids()
-        by_tile = uniform and math.prod(view.shape) > 1
-        return (*(1,) * (len(view.shape) - 1), tiles(view.shape)) if by_tile else view.shape
+        if uniform and tiling.sums_by_tile(view.shape):
+            return (*(1,) * (len(view.shape) - 1), tiling.most_programs(view.shape))
+        return view.shape
 
     def __init__(self, loops: list[stages.Loop], dtype: torch.dtype) -> None:
         levels = [list(group) for _, group in itertools.groupby(loops, lambda loop: loop.level)]
-        self.memory = Memory(levels, lambda cells: cells)
-        self._real, self.launches, self.work = f"tl.float{8 * dtype.itemsize}", len(levels), 0
+        line = _LINE_BYTES // dtype.itemsize
+        self.memory = Memory(levels, lambda cells: math.ceil(cells / line) * line)
+        lowered = [[lower(loop, self.memory) for loop in level] for level in levels]
+        bodies = list(itertools.chain(*lowered))
+        every = (array[:2] for body in bodies for array in body.arrays())
+        external = dict.fromkeys(name for name in every if name[0] != "scratch")
+        self.arrays = [SCALARS, SCRATCH, *external]
+        self._itemsize, self.launches, self.work = dtype.itemsize, len(levels), Work.of(bodies)
         self.keeps: set[int] = set()
-        self._levels: list[tuple[int, list[Name]]] = []
-        kernels = [self._kernel([lower(loop, self.memory) for loop in level]) for level in levels]
+        kernels, self._programs = zip(
+            *itertools.starmap(self._kernel, enumerate(lowered)), strict=True
+        )
         self.source = "\n\n".join([_HEADER, *kernels])
-        self._kernels: list[Any] = []
+        self._routine: Routine | None = None
 
     def load(self) -> None:
-        if not self._kernels:
+        self._loaded()
+
+    @staticmethod
+    def bind(
+        passes: dict[int, "TritonPass"], bindings: dict[int, list[Binding]], device: torch.device
+    ) -> Callable[[Rows], None]:
+        from revstep.kernels.step_launcher import Launcher
+
+        return Launcher({i: code._loaded() for i, code in passes.items()}, bindings, device)
+
+    def _loaded(self) -> "Routine":
+        if self._routine is None:
+            from revstep.kernels.step_launcher import Kernel, Routine
+
             # Triton reads a kernel's text through linecache.
             file = f"<revstep {cache.digest(self.source.encode())}>"
             linecache.cache[file] = (len(self.source), None, self.source.splitlines(True), file)
             module: dict[str, Any] = {"__name__": "revstep.generated"}
             exec(compile(self.source, file, "exec"), module)
-            self._kernels = [module[f"level{i}"] for i in range(self.launches)]
+            levels = enumerate(self._programs)
+            self._routine = Routine(
+                [Kernel(module[f"level{i}"], n, tiling.WARPS) for i, n in levels]
+            )
+        return self._routine
 
-    def run(self, bindings: Bindings, scalars: Tensor, scratch: Tensor, steps: int) -> None:
-        from revstep.kernels.launch import Launch, launch_in_turn
-
-        self.load()
-        launches = []
-        for kernel, (programs, external) in zip(self._kernels, self._levels, strict=True):
-            bound = filter(None, (bindings(*name) for name in external))
-            arrays = (part for binding in bound for part in (binding.stack, *binding.in_reals()))
-            launches.append(Launch(kernel, programs, (scalars, scratch, *arrays), CELLS // 32))
-        launch_in_turn(launches, ((t,) for t in range(steps)), scratch.device)
-
-    def _kernel(self, bodies: list[Body]) -> str:
-        every = (array[:2] for body in bodies for array in body.arrays())
-        external = list(dict.fromkeys(name for name in every if name[0] != "scratch"))
-        names = [f"{kind}{number}" for kind, number in external]
-        parameters = "".join(
-            f"\n    {a}, {a}_first: tl.int64, {a}_delta: tl.int64, {a}_mask," for a in names
-        )
-        lines = [f"{a} += {a}_first + (t & {a}_mask).to(tl.int64) * {a}_delta" for a in names]
-        programs = 0
+    def _kernel(self, level: int, bodies: list[Body]) -> tuple[str, int]:
+        """The text of one level's kernel, and its count of programs."""
+        lines, programs = [], 0
         for number, body in enumerate(bodies):
+            tiles = tiling.choose(body, self._itemsize)
+            suffix = f"_{number}" if len(bodies) > 1 else ""
+            loop = TritonLoop(body, tiles, self.memory, self.arrays, self._itemsize, suffix)
             lines.append(f"tile = tl.program_id(0) - {programs}")
-            lines.append(f"if (tile >= 0) & (tile < {tiles(body.shape)}):")
-            loop = TritonLoop(body, self.memory, self._real, f"_{number}")
-            lines += [f"    {line}" for line in loop.lines]
-            programs += tiles(body.shape)
-            self.work += math.prod(body.shape) * len(body.values)
-        head = f"def level{len(self._levels)}(t, scalars, scratch,{parameters}\n):"
-        self._levels.append((programs, external))
-        return "@jit_for_any_size\n" + "\n    ".join([head, *lines]) + "\n"
+            if len(bodies) > 1:
+                lines.append(f"if (tile >= 0) & (tile < {tiles.programs}):")
+                lines += [f"    {line}" for line in loop.lines]
+            else:
+                lines += loop.lines
+            programs += tiles.programs
+        text = "\n    ".join([f"@jit_for_any_size\ndef level{level}(row):", *lines])
+        return text + "\n", programs

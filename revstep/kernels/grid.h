@@ -7,17 +7,21 @@
 
 #define LOOP static __attribute__((noinline))
 
-/* Mirrored by CPass.run and Binding. */
+/* One row of a step table. step_table.py describes the columns. */
+enum { CODE = 0, COLUMNS = 7 };
+typedef int32_t Step[COLUMNS];
+
+/* Mirrored by Binding.words. */
 typedef struct {
-    real *stack;
-    int64_t first, delta, mask;
+    char *stack;
+    int64_t stride, column;
+    char *pair[2];
 } Binding;
 
-typedef struct {
-    int64_t threads, steps;
+/* One pass with its arrays. Mirrored by CPass._job. */
+typedef struct Job {
+    void (*take_steps)(const struct Job *, const Step *, int64_t count, int thread, int team);
     int64_t depth, slabs, halo, rows_per_slab, stride; /* see `wavefront` */
-    const real *scalars;
-    real *scratch;
     Binding arrays[];
 } Job;
 
@@ -25,7 +29,10 @@ typedef struct {
     int64_t first_row, end_row, first_column, end_column;
 } Part;
 
-INLINE real *slice(Binding b, int64_t t) { return b.stack + b.first + (t & b.mask) * b.delta; }
+INLINE void *slice(const Binding *b, const Step at) {
+    const int64_t place = at[b->column];
+    return place >= 0 ? b->stack + place * b->stride : b->pair[~place];
+}
 
 /* A thread's rows, or its columns if the rows are too few to share evenly. */
 static Part share(int64_t rows, int64_t ny, int by_rows, int thread, int team) {
@@ -81,11 +88,11 @@ static void meet(int team) {
 }
 
 /* Takes each loop's share, or `only` those cells. */
-static void step(const Job *job, int64_t t, int thread, int team, const Part *only);
+static void step(const Job *job, const Step at, int thread, int team, const Part *only);
 
-static void slabs(const Job *job, int64_t t, int64_t first, int64_t end) {
+static void slabs(const Job *job, const Step at, int64_t first, int64_t end) {
     const Part part = {first * job->rows_per_slab, end * job->rows_per_slab, 0, INT32_MAX};
-    if (first < end) step(job, t, 0, 1, &part);
+    if (first < end) step(job, at, 0, 1, &part);
 }
 
 /* Several steps of a single loop, whose slabs along the first axis read no further than `halo`.
@@ -94,30 +101,49 @@ static void slabs(const Job *job, int64_t t, int64_t first, int64_t end) {
  * before, so the state stays in cache. That leaves a wedge at each end, which is filled next. Every
  * cell is computed once, and in the order of the steps.
  */
-static void wavefront(const Job *job, int64_t t, int64_t depth, int thread, int team) {
+static void wavefront(const Job *job, const Step *at, int64_t depth, int thread, int team) {
     const int64_t first = job->slabs * thread / team, end = job->slabs * (thread + 1) / team;
     for (int64_t front = first; front < end; front += job->stride)
         for (int64_t level = 0, lag = 0; level < depth; level++, lag += job->halo) {
             const int64_t stop = front + job->stride < end ? front + job->stride : end;
-            slabs(job, t + level, front - lag > first + lag ? front - lag : first + lag, stop - lag);
+            slabs(job, at[level], front - lag > first + lag ? front - lag : first + lag, stop - lag);
         }
     meet(team);
     for (int64_t level = 1; level < depth; level++) {
-        slabs(job, t + level, end - level * job->halo, end);
-        slabs(job, t + level, end % job->slabs, end % job->slabs + level * job->halo);
+        slabs(job, at[level], end - level * job->halo, end);
+        slabs(job, at[level], end % job->slabs, end % job->slabs + level * job->halo);
     }
 }
 
-static void march(const void *argument, const void *unused, int thread, int team) {
-    const Job *job = argument;
-    for (int64_t t = 0; t < job->steps; t += job->depth) {
+/* Consecutive rows of this file's own code. */
+void take_steps(const Job *job, const Step *at, int64_t count, int thread, int team) {
+    for (int64_t i = 0; i < count; i += job->depth) {
+        const int64_t depth = count - i < job->depth ? count - i : job->depth;
         if (job->depth == 1)
-            step(job, t, thread, team, 0);
+            step(job, at[i], thread, team, 0);
         else
-            wavefront(job, t, job->steps - t < job->depth ? job->steps - t : job->depth, thread, team);
+            wavefront(job, at + i, depth, thread, team);
         meet(team);
+    }
+}
+
+typedef struct {
+    const Step *rows;
+    int64_t count;
+} StepTable;
+
+static void time_loop(const void *argument, const void *jobs_by_code, int thread, int team) {
+    const StepTable *table = argument;
+    for (int64_t first = 0, end = 0; first < table->count; first = end) {
+        const int32_t code = table->rows[first][CODE];
+        while (end < table->count && table->rows[end][CODE] == code) end++;
+        const Job *job = ((const Job *const *)jobs_by_code)[code];
+        job->take_steps(job, table->rows + first, end - first, thread, team);
     }
     stream_fence();
 }
 
-void run(const Job *job) { on_threads(job->threads, march, job, 0); }
+/* Runs a step table. The jobs may be those of other generated files. */
+void run(int threads, const Job *const *jobs_by_code, const Step *rows, int count) {
+    on_threads(threads, time_loop, &(StepTable){rows, count}, jobs_by_code);
+}

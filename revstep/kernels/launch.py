@@ -1,12 +1,13 @@
-"""Defining and launching Triton kernels so that little is compiled and dispatched."""
+"""Defining, compiling and launching Triton kernels, with little work on the host."""
 
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
 
 def jit_for_any_size(kernel: Callable[..., None]) -> Any:
@@ -15,43 +16,69 @@ def jit_for_any_size(kernel: Callable[..., None]) -> Any:
     return triton.jit(kernel, do_not_specialize=names)
 
 
-class Launch(NamedTuple):
-    kernel: Any
-    programs: int
-    arguments: tuple[object, ...]
-    warps: int
+def interpreted(kernel: Any) -> bool:
+    """Whether `kernel` was defined under TRITON_INTERPRET=1, and so has no binary."""
+    return not isinstance(kernel, triton.JITFunction)
 
 
-def launch_in_turn(
-    launches: list[Launch], counters: Iterable[tuple[int, ...]], device: torch.device
-) -> None:
-    """For each counter, launch each `kernel(*counter, *arguments)` on `device`'s current stream.
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
-    Only a kernel's first launch goes through Triton's dispatch, which looks at every argument. The
-    rest reuse the binary it chose. So counters must fit 32 bits and be listed under the kernel's
-    do_not_specialize, and `arguments` must hold all the others in order, constants too.
+
+def current_stream() -> int:
+    driver = triton.runtime.driver.active
+    stream: int = driver.get_current_stream(driver.get_current_device())
+    return stream
+
+
+class Binary:
+    """A kernel compiled for the current device, and for arguments like the examples."""
+
+    def __init__(self, kernel: Any, examples: Iterable[object], warps: int) -> None:
+        # Unfused, a product rounds as PyTorch's does.
+        options = {"num_warps": warps, "enable_fp_fusion": False}
+        if triton.runtime.driver.active.get_current_target().backend == "cuda":
+            options["enable_reflect_ftz"] = False  # or float32 functions flush denormals to zero
+        self._compiled = kernel.warmup(*examples, grid=(1,), **options)
+
+    def load(self) -> None:
+        """Put it on the device. This must not first happen while a CUDA graph is captured."""
+        self._run = self._compiled.run
+        self._handles = (self._compiled.function, self._compiled.packed_metadata, None, None, None)
+
+    def launch(self, programs: int, stream: int, *arguments: object) -> None:
+        """Skips Triton's dispatch and hooks. Pointers may be given as integers."""
+        self._run(programs, 1, 1, stream, *self._handles, *arguments)
+
+
+_binaries: dict[object, Binary] = {}
+
+
+def launch(kernel: Any, programs: int, arguments: tuple[object, ...], warps: int) -> None:
+    """Launch a `jit_for_any_size` kernel on the current stream of its first argument's device.
+
+    `arguments` are all of its own, in order, and its constants come last.
     """
-    direct: list[Any] = [None] * len(launches)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        for counter in counters:
-            for i, (kernel, programs, arguments, warps) in enumerate(launches):
-                if direct[i] is not None:
-                    direct[i](*counter, *arguments)
-                    continue
-                # Unfused, a product rounds as PyTorch's does.
-                grid = (programs, 1, 1)
-                binary = kernel[grid](*counter, *arguments, num_warps=warps, enable_fp_fusion=False)
-                if binary is not None:  # the interpreter has none
-                    direct[i] = binary[grid]
-
-
-def launch_each(
-    kernel: Any,
-    programs: int,
-    counters: Iterable[tuple[int, ...]],
-    arguments: tuple[object, ...],
-    device: torch.device,
-    *,
-    num_warps: int,
-) -> None:
-    launch_in_turn([Launch(kernel, programs, arguments, num_warps)], counters, device)
+    if interpreted(kernel):
+        kernel[programs,](*arguments)
+        return
+    kinds: list[object] = []
+    values: list[object] = []
+    for argument, parameter in zip(arguments, kernel.params, strict=True):
+        if isinstance(argument, Tensor):
+            kinds.append(argument.dtype)
+            values.append(argument.data_ptr())
+            continue
+        values.append(argument)
+        if isinstance(argument, int) and not parameter.is_constexpr:
+            kinds.append(-(2**31) <= argument < 2**31)
+        else:
+            kinds.append(argument)
+    device = arguments[0].device  # type: ignore[attr-defined]
+    with on_device(device):
+        key = (kernel.fn, warps, triton.runtime.driver.active.get_current_device(), *kinds)
+        if (binary := _binaries.get(key)) is None:
+            binary = Binary(kernel, arguments, warps)
+            binary.load()
+            _binaries[key] = binary
+        binary.launch(programs, current_stream(), *values)

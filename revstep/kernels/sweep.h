@@ -15,7 +15,13 @@
 #include "simd.h"
 #include "threads.h"
 
-/* Mirrored by Sweep in sweep.py. */
+/* One row of schedule.py's Runs. */
+enum { SKIP, RECORD, REVERSE };
+typedef struct {
+    int64_t kind, start, count, slot;
+} Run;
+
+/* Mirrored by _Sweep in sweep.py. */
 typedef struct {
     int64_t batch, nx, ny, steps;
     int64_t threads, strips, depth;
@@ -24,6 +30,8 @@ typedef struct {
     const real *source;   /* [batch, nx, ny], read only */
     real *result, *spare; /* the same shape; blocks alternate so that the last writes result */
     real *scratch;
+    const Run *runs; /* for a kernel that follows a checkpoint schedule */
+    int64_t run_count;
 } Sweep;
 
 /* One row of one step. */

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from revstep.kernels import native
 from revstep.kernels.build import Library
+from revstep.tape.schedule import Runs
 
 # Tuned on two Zen 5 cores, with 48 KiB of L1 and 1 MiB of L2 each.
 _CELLS_PER_THREAD = 2048  # two threads take 64 × 64 in 0.6 of one's time
@@ -31,7 +32,8 @@ class _Sweep(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("batch", "nx", "ny", "steps", *Plan._fields)),
         *((name, ctypes.c_int64) for name in ("pitch", "scratch_rows")),
-        *((name, ctypes.c_void_p) for name in ("source", "result", "spare", "scratch")),
+        *((name, ctypes.c_void_p) for name in ("source", "result", "spare", "scratch", "runs")),
+        ("run_count", ctypes.c_int64),
     )
 
 
@@ -49,12 +51,18 @@ def plan(batch: int, nx: int, row_bytes: int, threads: int) -> Plan:
 
 
 def run(
-    library: Library, name: str, model: ctypes.Structure, source: Tensor, steps: int, carries: int
+    library: Library,
+    name: str,
+    model: ctypes.Structure,
+    source: Tensor,
+    steps: int,
+    carries: int,
+    runs: Runs | None = None,
 ) -> Tensor:
     """Take `source`, contiguous of shape (..., nx, ny), through `steps` steps of a kernel.
 
     `carries` is how many rows the kernel passes to from_above. `model` must keep alive the
-    tensors it points into.
+    tensors it points into. With `runs`, `steps` is the longest one's count.
     """
     nx, ny = source.shape[-2:]
     batch, itemsize = source.numel() // (nx * ny), source.element_size()
@@ -72,6 +80,8 @@ def run(
     def sweep() -> None:
         buffers = map(native.address, (source, result, spare, scratch))
         arguments = _Sweep(batch, nx, ny, steps, *how, pitch, scratch_rows, *buffers)
+        if runs is not None:
+            arguments.runs, arguments.run_count = runs.ctypes.data, len(runs)
         function(ctypes.byref(arguments), ctypes.byref(model))
 
     native.call(sweep, how.threads)

@@ -1,4 +1,4 @@
-"""Triton pieces for stencils on a periodic grid: a program's tile, its neighbours, its sums."""
+"""Triton pieces for stencils: a step's arrays, a program's tile, its neighbours and its sums."""
 
 from typing import NamedTuple
 
@@ -60,6 +60,18 @@ def locate(NX: constexpr, NY: constexpr, ROWS: constexpr, COLUMNS: constexpr) ->
 
 
 @triton.jit
+def array(row: tensor, NUMBER: constexpr, ELEMENT: constexpr) -> tensor:
+    """A pointer from a step's row of addresses."""
+    return tl.load(row + NUMBER).to(tl.pointer_type(ELEMENT))
+
+
+@triton.jit
+def aligned_array(row: tensor, NUMBER: constexpr, ELEMENT: constexpr) -> tensor:
+    """The same, for one that is a multiple of step_table.ALIGNMENT and so allows wide accesses."""
+    return tl.multiple_of(tl.load(row + NUMBER).to(tl.pointer_type(ELEMENT)), 16)
+
+
+@triton.jit
 def get(ptr: tensor, offsets: tensor, inside: tensor) -> tensor:
     return tl.load(ptr + offsets, mask=inside, other=0)
 
@@ -77,19 +89,25 @@ def accumulate_partial(partials_ptr: tensor, term: tensor) -> None:
 
 
 @triton.jit
-def add_tile(ptr: tensor, inside: tensor, term: tensor) -> None:
-    """Add a tile's sum to a number that is this program's own."""
-    tl.store(ptr, tl.load(ptr) + tl.sum(tl.where(inside, term, 0)))
+def fold(first: tensor, inside: tensor, APART: constexpr, COUNT: constexpr) -> tensor:
+    """For each pointer, the sum of COUNT values that lie APART.
 
-
-@triton.jit
-def fold(
-    ptr: tensor, offsets: tensor, inside: tensor, APART: constexpr, COUNT: constexpr
-) -> tensor:
-    total = get(ptr, offsets, inside)
-    for _ in range(1, COUNT):
-        offsets += APART
-        total += get(ptr, offsets, inside)
+    A small tile takes several terms of each sum at once, and leaves the rest to Triton's reduction.
+    """
+    TERMS: constexpr = 64 if first.numel <= 16 and COUNT >= 32 else 1
+    if TERMS == 1:
+        total = tl.load(first, inside, other=0)
+        for _ in range(1, COUNT):
+            first += APART
+            total += tl.load(first, inside, other=0)
+    else:
+        term = tl.arange(0, TERMS)[:, None]
+        pointers = first[None, :] + term.to(tl.int64) * APART
+        totals = tl.load(pointers, inside[None, :] & (term < COUNT), other=0)
+        for done in tl.static_range(TERMS, COUNT, TERMS):
+            pointers += TERMS * APART
+            totals += tl.load(pointers, inside[None, :] & (term < COUNT - done), other=0)
+        total = tl.sum(totals, 0)
     return total
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable
 import torch
 import triton
 import triton.language as tl
-from triton.language import tensor
+from triton.language import constexpr, tensor
 from triton.language.extra import libdevice
 
 _FUNCTIONS = (
-    "sqrt exp exp2 expm1 log log2 log10 log1p erf sin cos tan asin acos atan "
+    "exp exp2 expm1 log log2 log10 log1p erf sin cos tan asin acos atan "
     "sinh cosh tanh asinh acosh atanh pow atan2 hypot"
 )
 
@@ -44,6 +44,22 @@ def divide(a: tensor, b: tensor) -> tensor:
 
 
 @triton.jit
+def reciprocal(a: tensor) -> tensor:
+    return divide(tl.zeros_like(a) + 1, a)
+
+
+@triton.jit
+def sqrt(a: tensor) -> tensor:
+    return tl.sqrt(a) if a.dtype == tl.float64 else tl.sqrt_rn(a)
+
+
+@triton.jit
+def join(a: tensor, b: tensor) -> tensor:
+    BITS: constexpr = tl.int64 if a.dtype == tl.float64 else tl.int32
+    return (a.to(BITS, bitcast=True) | b.to(BITS, bitcast=True)).to(a.dtype, bitcast=True)
+
+
+@triton.jit
 def relu(a: tensor) -> tensor:
     return tl.where(a < 0, 0, a)
 
@@ -65,4 +81,4 @@ def clamp(a: tensor, low: tensor, high: tensor) -> tensor:
 
 @triton.jit
 def sigmoid(a: tensor) -> tensor:
-    return divide(tl.zeros_like(a) + 1, 1 + library.exp(-a))
+    return reciprocal(1 + library.exp(-a))

@@ -5,13 +5,29 @@ steps can be reversed. Slots form a stack: a segment whose first state is in slo
 later part starts in slot i + 1. A segment that fits the slots left is recorded and reversed as one
 run, which keeps a native time loop native. The state being worked on needs room too, so `slots`
 slots take slots + 1 places. Ranges include `start` and exclude `stop`.
+
+With few slots, runs are a step or two long. So a segment that must be split is one action, Revolve,
+which `expand` turns into plain actions, and `runs` into an array for native code to follow.
 """
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+# One row for each run of steps: its kind, its first step, its count of steps, and a slot.
+Runs: TypeAlias = NDArray[np.int64]
+KIND, START, COUNT, SLOT = range(4)
+
+# The kinds, mirrored by sweep.h. From the state in the slot, a run goes:
+SKIP = 0  # forward, leaving only its last state, in the next slot
+RECORD = 1  # forward, leaving every state, in the following slots
+REVERSE = 2  # back to it, over the states in it and the following slots
 
 
 class Advance(NamedTuple):
@@ -38,16 +54,50 @@ class Load(NamedTuple):
     slot: int
 
 
-Action: TypeAlias = Advance | Reverse | Store | Load
+class Revolve(NamedTuple):
+    """Take the cotangent from `stop` back to `start`, whose state is in `slot`.
+
+    It may use `slots` slots from that one on, and the place after them.
+    """
+
+    start: int
+    stop: int
+    slot: int
+    slots: int
+
+
+Action: TypeAlias = Advance | Reverse | Store | Load | Revolve
 
 
 def forward(steps: int, slots: int) -> Iterator[Action]:
     """From the first state to the last. Slot 0 keeps the first state for good."""
-    return itertools.takewhile(lambda a: not isinstance(a, Reverse), _actions(steps, slots))
+    actions = _actions(Revolve(0, steps, 0, slots), steps, is_loop=True)
+    return itertools.takewhile(lambda a: not isinstance(a, Reverse), actions)
 
 
 def backward(steps: int, slots: int) -> Iterator[Action]:
-    return itertools.dropwhile(lambda a: not isinstance(a, Reverse), _actions(steps, slots))
+    actions = _actions(Revolve(0, steps, 0, slots), steps, is_loop=True)
+    return itertools.dropwhile(lambda a: not isinstance(a, Reverse), actions)
+
+
+def expand(segment: Revolve, longest: int) -> Iterator[Action]:
+    """The same work as actions among which no Revolve has more than `longest` steps."""
+    return _actions(segment, longest, is_loop=False)
+
+
+@functools.lru_cache(256)
+def runs(steps: int, slots: int) -> Runs:
+    """The same work as `Revolve(0, steps, 0, slots)`, in fewer than 3·`steps` rows."""
+    parts: list[Runs] = []
+    while steps > slots + 1:
+        middle = _split(steps, slots)
+        parts.append(np.array([(SKIP, 0, middle, 0)]))
+        parts.append(runs(steps - middle, slots - 1) + np.array([0, middle, 0, 1]))
+        steps = middle
+    if steps > 1:
+        parts.append(np.array([(RECORD, 0, steps - 1, 0)]))
+    parts.append(np.array([(REVERSE, 0, steps, 0)]))
+    return np.concatenate(parts, dtype=np.int64)
 
 
 def recomputed(steps: int, slots: int) -> int:
@@ -58,21 +108,29 @@ def recomputed(steps: int, slots: int) -> int:
     return r * steps - math.comb(slots + r, slots + 1) - (steps - 1)
 
 
-def _actions(steps: int, slots: int) -> Iterator[Action]:
-    segments = [(0, steps, False)]  # by slot: start, stop, and whether the slot holds the start
+def _actions(whole: Revolve, longest: int, is_loop: bool) -> Iterator[Action]:
+    """With `is_loop`, the first state is not yet in its slot, and the last one is wanted too."""
+    # By slot: start, stop, and whether the slot holds the start.
+    segments = [(whole.start, whole.stop, not is_loop)]
     while segments:
         start, stop, stored = segments.pop()
-        slot, length = len(segments), stop - start
+        slot, slots, length = whole.slot + len(segments), whole.slots - len(segments), stop - start
+        ends_loop = is_loop and stop == whole.stop
+        if slots + 1 < length <= longest and not ends_loop:
+            if not stored:
+                yield Store(slot)
+            yield Revolve(start, stop, slot, slots)
+            continue
         if stored and length > 1:
             yield Load(slot)
-        if length > slots - slot + 1:
-            middle = start + _split(length, slots - slot)
+        if length > slots + 1:
+            middle = start + _split(length, slots)
             if not stored:
                 yield Store(slot)
             yield Advance(start, middle)
             segments += [(start, middle, True), (middle, stop, False)]
             continue
-        if stop == steps:
+        if ends_loop:
             yield Advance(start, stop, slot)
         elif length > 1:
             yield Advance(start, stop - 1, slot)

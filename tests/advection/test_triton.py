@@ -1,6 +1,7 @@
 """What the Triton launch code does and what it compiles to. Values are in test_gradients.py."""
 
 import mmap
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from tests.support import advection_arrays, leaves
 pytest.importorskip("triton")
 
 from revstep.kernels.advection import triton_stepper
-from revstep.kernels.launch import launch_each
+from revstep.kernels.step_launcher import Launcher
+from revstep.kernels.step_table import SOURCE, TARGET
 from tests.harness.compiled import TARGETS, compile_launches
 from tests.harness.interpreted import watch
 
@@ -68,20 +70,22 @@ def test_a_tape_slice_past_two_to_the_31_cells(monkeypatch):
     c, *params = (t.detach() for t in leaves(advection_arrays(shape), dtype=torch.float32))
     problem = Problem(shape, torch.float32, 0.1, False, Wanted(True, False, False))
 
-    def only(keep):
-        def launch(kernel, programs, counters, *rest, **options):
-            launch_each(kernel, programs, list(filter(keep, counters)), *rest, **options)
+    def only(column):
+        def execute(self, rows):
+            if (chosen := rows[:, column] == last).any():
+                launch(self, rows[chosen])
 
-        monkeypatch.setattr(triton_stepper, "launch_each", launch)
+        return mock.patch.object(Launcher, "__call__", execute)
 
     far, near = (triton_stepper.TritonStepper(problem, params) for _ in range(2))
     with watch():
         after = near.forward_run(c, 1, None)
         near.reverse_run(c, after[None])
         tape[last - 1] = c
-        only(lambda counter: counter[1] == last)
-        far.forward_run(c, last + 1, tape)
-        only(lambda counter: counter[2] == last)
-        far.reverse_run(c, tape)
+        launch = Launcher.__call__
+        with only(TARGET):
+            far.forward_run(c, last + 1, tape)
+        with only(SOURCE):
+            far.reverse_run(c, tape)
     assert torch.equal(tape[last], after)
     assert torch.equal(far.gradients()[0], near.gradients()[0])

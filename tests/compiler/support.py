@@ -1,15 +1,30 @@
 """Holds a fused step to eager autograd."""
 
-import functools
-
 import torch
 from torch.utils import _pytree as pytree
 
+import revstep
 from tests.loop.support import loop, plain_loop, plain_scan, value_and_gradients
 
 
-def assert_fused_matches(run, inputs, target, solver=loop, pick=lambda result: result, **options):
-    ours = functools.partial(solver, backend=target.backend, **options)
+def assert_fused_matches(
+    run, inputs, target, solver=loop, pick=lambda result: result, whole=True, **options
+):
+    """`run(solve)` gives the plain loop's values and gradients, from the target's own kernels.
+
+    They do all of each step if `whole` is true, and only part of it if it is false.
+    """
+
+    def ours(step, state, *args, **given):
+        given |= {"backend": target.backend, **options}
+        if solver is loop:
+            report = revstep.explain(step, state, *args, **given)
+        else:
+            report = revstep.explain(step, state, *args[1:], xs=args[0], **given)
+        assert report.backend == target.backend
+        assert ("PyTorch" not in report.kernels) == whole, (report.kernels, report.unfused)
+        return solver(step, state, *args, **given)
+
     plain = plain_loop if solver is loop else plain_scan
     actual, expected = (
         value_and_gradients(run, solve, inputs, pick)[:2] for solve in (ours, plain)

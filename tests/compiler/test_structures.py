@@ -1,5 +1,6 @@
 """Walls, stacks, sums, points, meshes and calls left to PyTorch, against eager autograd."""
 
+import contextlib
 import random
 import re
 
@@ -27,7 +28,9 @@ def test_each_move(fused, name):
     step = step if name in FOREIGN else move
     report = revstep.explain(step, u, p, steps=2, backend=fused.backend)
     assert (report.unfused is None) == (name in MOVES)
-    assert_fused_matches(lambda solve: solve(step, u, p, steps=2), (u, p), fused)
+    assert_fused_matches(
+        lambda solve: solve(step, u, p, steps=2), (u, p), fused, whole=name in MOVES
+    )
 
 
 def random_case(seed, device, widths):
@@ -47,7 +50,8 @@ def random_case(seed, device, widths):
         return (w, 0.5 * v + w[:, 2]), {"loss": w.square().mean(), "probe": w[:, [1, 1], [0, 3]]}
 
     every = rng.choice([1, 1, 2])
-    return lambda solve: solve(step, (u, v), xs, every=every), (u, v, p, xs)
+    whole = all(move in MOVES.values() for move, _ in chosen)
+    return lambda solve: solve(step, (u, v), xs, every=every), (u, v, p, xs), whole
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -55,10 +59,12 @@ def test_random_programs(fused, seed):
     if fused.backend == "triton" and seed >= 5:
         pytest.skip("each takes seconds on Triton")
     torch.set_num_threads(1 + seed % 3)
-    run, inputs = random_case(seed, fused.device, [7] if fused.interpreted else [7, 16, 53, 701])
+    run, inputs, whole = random_case(
+        seed, fused.device, [7] if fused.interpreted else [7, 16, 53, 701]
+    )
     tape = revstep.Tape(slots=2) if seed % 2 else None
     pick = [lambda r: r, lambda r: r[1], lambda r: r[0][1]][seed // 2 % 3]
-    assert_fused_matches(run, inputs, fused, scan, pick, tape=tape)
+    assert_fused_matches(run, inputs, fused, scan, pick, whole, tape=tape)
 
 
 def run_everything():
@@ -94,7 +100,9 @@ def test_leaves_of_other_kinds_ride_along(fused):
         u = stencil(u.where(hot, z.abs())) * (count + 1)
         return u, z * 1j + u[0, 0], count + 1, u > 0
 
-    assert_fused_matches(lambda solve: solve(step, (u, z, count, u > 0), steps=3), (u, z), fused)
+    assert_fused_matches(
+        lambda solve: solve(step, (u, z, count, u > 0), steps=3), (u, z), fused, whole=False
+    )
 
 
 def test_a_network_stays_in_pytorch_with_one_warning_and_explain_shows_the_split():
@@ -150,7 +158,6 @@ def through_detach():
     return step
 
 
-@pytest.mark.filterwarnings("ignore:revstep")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(
     "make",
@@ -167,7 +174,8 @@ def test_what_a_trace_cannot_follow_gives_the_plain_loops_values(make, mode):
     with mode():
         u, step = leaf(2, 5, 7).detach(), make()
         expected = step(step(step(u.clone())))
-        torch.testing.assert_close(revstep.loop(make(), u, steps=3), expected)
+        with pytest.warns(RuntimeWarning, match="running in plain PyTorch"):
+            torch.testing.assert_close(revstep.loop(make(), u, steps=3), expected)
 
 
 def filled(u):
@@ -182,17 +190,20 @@ def own_autocast(u):
     return stencil(y.float())
 
 
-@pytest.mark.filterwarnings("ignore:revstep")
 @pytest.mark.parametrize(
-    "step",
+    ("step", "warning"),
     [
-        filled,
-        own_autocast,
-        lambda u: stencil(u) + torch.diff(u > 0, 2, 0, u[:1] > 0, u[:1] > 1),
-        lambda u: torch.lerp(u + 1e9, u, 1.0),
-        lambda u: stencil((u + 1e8).sub_(torch.full((7,), 1e8 + 1, dtype=torch.float64))),
+        (filled, None),
+        (own_autocast, "running in plain PyTorch"),
+        (lambda u: stencil(u) + torch.diff(u > 0, 2, 0, u[:1] > 0, u[:1] > 1), "part of .*`diff`"),
+        (lambda u: torch.lerp(u + 1e9, u, 1.0), None),
+        (
+            lambda u: stencil((u + 1e8).sub_(torch.full((7,), 1e8 + 1, dtype=torch.float64))),
+            "part of .*`sub`",
+        ),
     ],
 )
-def test_forms_that_look_like_others(step):
+def test_forms_that_look_like_others(step, warning):
     u = torch.randn(2, 5, 7)
-    torch.testing.assert_close(revstep.loop(step, u, steps=1), step(u))
+    with pytest.warns(RuntimeWarning, match=warning) if warning else contextlib.nullcontext():
+        torch.testing.assert_close(revstep.loop(step, u, steps=1), step(u))

@@ -47,7 +47,7 @@ def compile_launches(scenario, *args, targets=tuple(TARGETS)):
     """Run `scenario(*args)`, a module-level function on CPU tensors, and return its binaries.
 
     Results inside the scenario are garbage. Raises KernelFaultError on a spill, on float32 in a
-    kernel whose real arguments are all float64, or on a launch that its binary was not built for.
+    kernel whose real arrays are all float64, or on a launch that its binary was not built for.
     """
     jobs = [_workers().submit(_compile, target, scenario, args) for target in targets]
     binaries = [binary for job in jobs for binary in job.result()]
@@ -96,33 +96,40 @@ class _Driver:
         return None, None, 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
-        return lambda *_: None
+        def launch(*call):
+            # Triton passes the grid, the stream, two handles and three hooks before the arguments.
+            _check_arguments(source, metadata.name, call[9:])
+            _launched[metadata.hash] += 1
+
+        return launch
+
+
+# By a binary's hash. Both last as long as the worker, since binaries are kept between scenarios.
+_loaded, _launched = {}, Counter()
 
 
 def _compile(target, scenario, args):
     from triton.compiler import CompiledKernel
     from triton.runtime import driver
 
-    launched = Counter()
-    launch_metadata = CompiledKernel.launch_metadata
+    load = CompiledKernel._init_handles
 
-    def on_launch(kernel, grid, stream, *arguments):
-        _check_arguments(kernel, arguments)
-        launched[kernel] += 1
-        return launch_metadata(kernel, grid, stream, *arguments)
+    def noting_load(kernel):
+        _loaded[kernel.metadata.hash] = kernel
+        load(kernel)
 
+    _launched.clear()
     driver.set_active(_Driver(target))
     with (
-        mock.patch.object(CompiledKernel, "launch_metadata", on_launch),
+        mock.patch.object(CompiledKernel, "_init_handles", noting_load),
         mock.patch.object(_backends, "_check_device"),
     ):
         scenario(*args)
-    return [_inspect(kernel, target, count) for kernel, count in launched.items()]
+    return [_inspect(_loaded[key], target, count) for key, count in _launched.items()]
 
 
-def _check_arguments(kernel, arguments):
+def _check_arguments(source, kernel, arguments):
     """A binary launched without dispatch must still get arguments that it was specialised for."""
-    source = kernel.src
     for index, ((name, kind), value) in enumerate(
         zip(source.signature.items(), arguments, strict=True)
     ):
@@ -133,19 +140,19 @@ def _check_arguments(kernel, arguments):
             or (kind == "i32" and not -(2**31) <= value < 2**31)
             or any(number % divisor for divisor in divisors)
         ):
-            raise KernelFaultError(f"{kernel.name} was specialised for another value of {name}")
+            raise KernelFaultError(f"{kernel} was specialised for another value of {name}")
 
 
 def _inspect(kernel, target, launches):
-    reals = {kind for kind in kernel.src.signature.values() if kind.startswith(("*fp", "*bf"))}
     # Locations quote file and variable names, which may contain anything.
     operations = re.sub(r'"[^"]*"', "", kernel.asm["ttir"])
+    reals = set(re.findall(r"!tt\.ptr<(b?f\d+)>", operations))
     read = _read_amd if "amdgcn" in kernel.asm else _read_nvidia
     return Binary(
         kernel=kernel.name,
         target=target,
         shared_bytes=kernel.metadata.shared,
-        float32_in_float64=reals == {"*fp64"} and "f32" in operations,
+        float32_in_float64=reals == {"f64"} and "f32" in operations,
         launches=launches,
         **read(kernel.asm),
     )

@@ -3,7 +3,7 @@
 The interpreter runs programs one after another on host memory, so it hides races and stray
 accesses. Here every pointer argument carries its own number in the top bits of its address, which
 ties each access to the one tensor it must stay within. All accesses of a launch are logged by
-program, and compared when the launch ends.
+program, and compared when the launch ends. Addresses in a step's row are numbered in the same way.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import torch
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 
+from revstep.kernels import step_launcher, step_table
 from revstep.tape import host
 from tests.harness import KernelFaultError
 
@@ -34,7 +35,7 @@ class Access:
 @dataclass
 class Launch:
     kernel: str
-    tensors: list = field(default_factory=list)
+    tensors: list  # by tag
     accesses: list = field(default_factory=list)
 
     def traffic(self):
@@ -115,13 +116,14 @@ def poisoned():
 @contextlib.contextmanager
 def watch():
     """Check every launch in the block, on poisoned buffers. Yields the list of launches."""
-    launches = []
+    launches, bound = [], []
     executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
     run, convert = executor.__call__, interpreter._implicit_cvt
     load, store = builder.create_masked_load, builder.create_masked_store
+    run_table, inside_table = step_launcher.Launcher.__call__, []
 
     def checked_run(self, *args, **kwargs):
-        launch = Launch(self.fn.__name__)
+        launch = Launch(self.fn.__name__, list(bound))
         launches.append(launch)
         if any(size > limit for size, limit in zip(self.grid, MAX_GRID, strict=False)):
             raise launch.fault(f"the grid {self.grid} is larger than a GPU allows")
@@ -141,6 +143,20 @@ def watch():
             launches[-1].tag(argument, converted)
         return converted
 
+    def tagged_address(tensor):
+        if not inside_table:
+            return tensor.data_ptr()
+        bound.append(tensor)
+        return tensor.data_ptr() + (len(bound) << TAG_SHIFT)
+
+    def tagging_run(self, rows):
+        inside_table.append(self)
+        try:
+            run_table(self, rows)
+        finally:
+            inside_table.clear()
+            bound.clear()
+
     def checked_load(self, pointers, mask, other, *rest):
         if other is None and not mask.data.all():
             raise launches[-1].fault("a masked load has no other=, so a GPU leaves lanes undefined")
@@ -155,6 +171,8 @@ def watch():
     with (
         poisoned(),
         mock.patch.object(executor, "__call__", checked_run),
+        mock.patch.object(step_table, "address", tagged_address),
+        mock.patch.object(step_launcher.Launcher, "__call__", tagging_run),
         mock.patch.object(interpreter, "_implicit_cvt", tagging_convert),
         mock.patch.multiple(
             builder,

@@ -7,7 +7,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from revstep.kernels.launch import launch_each  # noqa: E402
+from revstep.kernels.launch import Binary  # noqa: E402
 from tests.harness import KernelFaultError  # noqa: E402
 from tests.harness.compiled import TARGETS, compile_launches  # noqa: E402
 from tests.harness.interpreted import watch  # noqa: E402
@@ -63,12 +63,14 @@ def hoarding(x_ptr, n, BLOCK: tl.constexpr):
 
 def hoard(block):
     x = torch.ones(block, dtype=torch.float64)
-    launch_each(hoarding, 1, [()], (x, 3, block), x.device, num_warps=1)
+    hoarding[(1,)](x, 3, block, num_warps=1)
 
 
 def relaunch_with_a_specialised_counter():
     x = torch.ones(8, dtype=torch.float64)
-    launch_each(hoarding, 1, [(x, 16), (x, 17)], (8,), x.device, num_warps=1)
+    binary = Binary(hoarding, (x, 16, 8), warps=1)
+    binary.load()
+    binary.launch(1, 0, x, 17, 8)
 
 
 def launch_nothing():

@@ -6,13 +6,37 @@ import itertools
 import pytest
 
 from revstep.tape import schedule
-from revstep.tape.schedule import Advance, Load, Reverse, Store
+from revstep.tape.schedule import Advance, Load, Reverse, Revolve, Store
 
 
-def execute(steps, slots):
+def as_actions(segment):
+    """A segment's runs, as the plain actions that they stand for."""
+    for kind, start, count, slot in schedule.runs(segment.stop - segment.start, segment.slots):
+        start, slot = start + segment.start, slot + segment.slot
+        if kind == schedule.REVERSE:
+            yield Reverse(start, start + count, slot)
+        elif kind == schedule.SKIP:
+            yield from (Load(slot), Advance(start, start + count), Store(slot + 1))
+        else:
+            yield from (Load(slot), Advance(start, start + count, slot), Store(slot + count))
+
+
+def plain(actions, longest):
+    """Segments of up to `longest` steps go by their runs, and longer ones are expanded."""
+    for action in actions:
+        if not isinstance(action, Revolve):
+            yield action
+        elif action.stop - action.start <= longest:
+            yield from as_actions(action)
+        else:
+            yield from plain(schedule.expand(action, longest), longest)
+
+
+def execute(steps, slots, longest=0):
     """Follow a schedule on step numbers. Returns how many steps the backward pass advanced."""
     held, state, cotangent, advanced = [None] * (slots + 1), 0, steps, 0
-    for action in itertools.chain(schedule.forward(steps, slots), schedule.backward(steps, slots)):
+    actions = itertools.chain(schedule.forward(steps, slots), schedule.backward(steps, slots))
+    for action in plain(actions, longest):
         match action:
             case Advance(start, stop, slot):
                 assert state == start < stop
@@ -47,6 +71,7 @@ def test_no_schedule_recomputes_less(slots):
     for steps in range(1, 100):
         least = fewest_advances(steps, slots) - (steps - 1)
         assert execute(steps, slots) == schedule.recomputed(steps, slots) == least
+        assert execute(steps, slots, longest=11) == execute(steps, slots, longest=steps) == least
 
 
 @pytest.mark.filterwarnings("ignore:Numba")
@@ -62,6 +87,6 @@ def test_against_the_checkpoint_schedules_package(steps, slots):
 
 
 def test_long_schedules_are_lazy_and_made_of_long_runs():
-    assert len(list(itertools.islice(schedule.backward(10**12, 20), 5))) == 5
+    assert len(list(itertools.islice(plain(schedule.backward(10**12, 20), 4096), 99))) == 99
     assert len(list(schedule.forward(10**6, 10**6))) == 1
-    assert len(list(schedule.backward(20_000, 511))) < 200
+    assert len(list(plain(schedule.backward(20_000, 511), 0))) < 200

@@ -1,7 +1,7 @@
 /* The advection-diffusion step and its adjoint on a CPU; stepper.py has the mathematics.
  *
  * Built per variant: REAL_BYTES, FIELDS (kappa and dt vary over the grid), and WANT_U, WANT_KAPPA,
- * WANT_DT. Memory traffic per cell and step is one real each way, the tape's.
+ * WANT_DT, and FLUSH_STEPS. Memory traffic per cell and step is one real each way, the tape's.
  */
 #include "sweep.h"
 
@@ -18,6 +18,8 @@ typedef struct {
     int64_t streaming;        /* write the tape past the caches */
     real *u_bar;              /* [batch, nx, ny], to be multiplied by dt unless FIELDS */
     void *kappa_bar, *dt_bar; /* with FIELDS as u_bar; otherwise double [batch, nx] */
+    double *wide[3];          /* where accumulators.py flushes each of those three, or NULL */
+    int64_t reversed;         /* steps that the pass has reversed before this run */
 } Model;
 
 /* What the cells of one row share. It lives in registers. */
@@ -149,6 +151,14 @@ INLINE void reverse_cells(Cells at, Shared *r, Adjoint *a, bool owned) {
     if (WANT_U && owned) accumulate(at, a->u_bar, v_bar, w);
 }
 
+static void flush(real *sums, double *wide, int64_t first, int64_t count) {
+    if (!wide) return;
+    for (int64_t i = first; i < first + count; i++) {
+        wide[i] += sums[i];
+        sums[i] = 0;
+    }
+}
+
 INLINE void reverse_row(const Sweep *s, const void *model, const Row *row) {
     const Model *m = model;
     const int64_t ny = s->ny, line = row->entry * s->nx + row->x;
@@ -169,6 +179,11 @@ INLINE void reverse_row(const Sweep *s, const void *model, const Row *row) {
         return;
     }
     EACH_VECTOR(ny, reverse_cells, &r, &a, true);
+    if (REAL_BYTES == 4 && (m->reversed + row->step + 1) % FLUSH_STEPS == 0) {
+        flush(m->u_bar, m->wide[0], line * ny, ny);
+        flush(m->kappa_bar, m->wide[1], line * ny, ny);
+        flush(m->dt_bar, m->wide[2], line * ny, ny);
+    }
 #if !FIELDS
     /* One sum per row, so that no order of addition depends on the number of threads. */
     if (WANT_KAPPA) ((double *)m->kappa_bar)[line] -= lane_sum(r.dt * a.diffused);
@@ -176,13 +191,44 @@ INLINE void reverse_row(const Sweep *s, const void *model, const Row *row) {
 #endif
 }
 
-static void forward_work(const void *s, const void *model, int thread, int team) {
+static __attribute__((noinline)) void forward_work(const void *s, const void *model, int thread,
+                                                   int team) {
     sweep_blocks(s, model, forward_row, thread, team);
 }
 
-static void reverse_work(const void *s, const void *model, int thread, int team) {
+static __attribute__((noinline)) void reverse_work(const void *s, const void *model, int thread,
+                                                   int team) {
     sweep_blocks(s, model, reverse_row, thread, team);
+}
+
+/* Follows the sweep's runs over the slots in `tape`. The cotangent goes back and forth between
+ * `source` and `result`, once for each run that reverses. */
+static void revolve_work(const void *sweep, const void *model, int thread, int team) {
+    const Sweep *whole = sweep;
+    const Model *given = model;
+    const int64_t size = whole->batch * whole->nx * whole->ny;
+    real *cotangent = (real *)whole->source, *vacant = whole->result;
+    Sweep s = *whole;
+    Model m = *given;
+    for (const Run *run = whole->runs; run < whole->runs + whole->run_count; run++) {
+        real *const slot = given->tape + run->slot * size;
+        s.steps = run->count;
+        m.tape = run->kind == SKIP ? NULL : slot;
+        if (run->kind == REVERSE) {
+            s.source = cotangent;
+            s.result = vacant;
+            reverse_work(&s, &m, thread, team);
+            m.reversed += run->count;
+            vacant = cotangent;
+            cotangent = s.result;
+        } else {
+            s.source = slot;
+            s.result = slot + (run->kind == SKIP ? 1 : run->count) * size;
+            forward_work(&s, &m, thread, team);
+        }
+    }
 }
 
 void forward(const Sweep *s, const Model *m) { on_threads(s->threads, forward_work, s, m); }
 void reverse(const Sweep *s, const Model *m) { on_threads(s->threads, reverse_work, s, m); }
+void revolve(const Sweep *s, const Model *m) { on_threads(s->threads, revolve_work, s, m); }

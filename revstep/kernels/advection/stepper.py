@@ -27,8 +27,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from revstep._stepper import Cotangents, Leaves, Program
+from revstep._stepper import Cotangents, Leaves, NativeStepper, Program
 from revstep._tensors import dense
+from revstep.kernels.accumulators import Accumulators
+from revstep.tape import schedule
 
 
 class Wanted(NamedTuple):
@@ -58,7 +60,7 @@ class AdvectionStepper(ABC):
     @property
     def least_cells(self) -> int:
         """As how many cells a step counts, however few it has."""
-        return self.cells_per_run // 1024
+        return self.cells_per_run // 4096
 
     @abstractmethod
     def forward_run(self, c: Tensor, steps: int, tape: Tensor | None) -> Tensor: ...
@@ -90,7 +92,7 @@ class AdvectionProgram(Program):
         return self.stepper(self.problem, params)
 
 
-class FusedStepper(AdvectionStepper):
+class FusedStepper(AdvectionStepper, NativeStepper):
     """Lays the parameters out for kernels, and folds the kernels' sums back to their shapes.
 
     Each parameter becomes one block, or one per batch entry. u's block is a grid. Those of kappa
@@ -105,34 +107,46 @@ class FusedStepper(AdvectionStepper):
         blocks, strides = zip(*laid_out, strict=True)
         self.blocks: Leaves = blocks
         self.strides: tuple[int, ...] = strides
+        self.accumulators = Accumulators()
         self._sums: list[Tensor | None] = []
+
+    @abstractmethod
+    def follow(self, g: Tensor, runs: schedule.Runs, slots: Tensor) -> Tensor:
+        """`revolve`, on the one leaf."""
 
     @abstractmethod
     def partial_count(self) -> int:
         """Into how many float64 partial sums per batch entry a uniform gradient is split."""
 
+    def revolve(
+        self, cotangent: Cotangents, start: int, runs: schedule.Runs, slots: Leaves
+    ) -> Cotangents:
+        return tuple(None if g is None else self.follow(g, runs, slots[0]) for g in cotangent)
+
     def sums(self) -> list[Tensor | None]:
         """The accumulators of u, kappa and dt, each None unless wanted."""
         if not self._sums:
-            shape, u = self.problem.shape, self.blocks[0]
             for index, wanted in enumerate(self.problem.wanted):
-                if not wanted:
-                    self._sums.append(None)
-                elif index == 0 or self.problem.fields:
-                    self._sums.append(u.new_zeros(shape))
-                else:
-                    partials = (*self.batch_shape, self.partial_count(), 1)
-                    self._sums.append(u.new_zeros(partials, dtype=torch.float64))
+                self._sums.append(
+                    self.accumulators.add(index, self._zeros(index)) if wanted else None
+                )
         return self._sums
 
     def gradients(self) -> list[Tensor | None]:
-        u_bar = self.sums()[0]
-        if u_bar is not None and not self.problem.fields:
-            u_bar *= self.params[2]
+        self.sums()
+        totals = [self.accumulators.total(index) for index in range(len(self.params))]
+        if totals[0] is not None and not self.problem.fields:
+            totals[0] *= self.params[2]
         return [
             None if total is None else total.sum_to_size(param.shape).to(param.dtype)
-            for total, param in zip(self.sums(), self.params, strict=True)
+            for total, param in zip(totals, self.params, strict=True)
         ]
+
+    def _zeros(self, index: int) -> Tensor:
+        u = self.blocks[0]
+        if index == 0 or self.problem.fields:
+            return u.new_zeros(self.problem.shape)
+        return u.new_zeros((*self.batch_shape, self.partial_count(), 1), dtype=torch.float64)
 
     def _lay_out(self, param: Tensor, block: torch.Size) -> tuple[Tensor, int]:
         """The parameter's blocks, and the distance from one batch entry's to the next's."""

@@ -76,7 +76,7 @@ class TorchStepper(AdvectionStepper):
 
     def gradients(self) -> list[Tensor | None]:
         return [
-            self._sums.get(index, torch.zeros_like(param)).sum_to_size(param.shape)
+            self._sums.get(index, torch.zeros_like(param)).sum_to_size(param.shape).to(param)
             if wanted
             else None
             for index, (param, wanted) in enumerate(
@@ -88,4 +88,9 @@ class TorchStepper(AdvectionStepper):
         if index in self._sums:
             self._sums[index] += term
         else:
-            self._sums[index] = term
+            self._sums[index] = term.to(_sum_dtype(term))
+
+
+def _sum_dtype(term: Tensor) -> torch.dtype:
+    """Sums over many steps are kept in float64, on the devices that are sure to have it."""
+    return torch.float64 if term.is_cpu or term.is_cuda else term.dtype

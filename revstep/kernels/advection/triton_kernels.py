@@ -4,16 +4,18 @@ A program takes one tile of one batch entry. It reads neighbours by shifted load
 serve, and recomputes their fluxes. So per cell, device memory sees 3 reals forward (c and u in, c'
 out) and 6 in reverse (c, u, g and u_bar in; c_bar and u_bar out).
 
-States are slices of stacks, `size` reals apart, and a launch names its slices by number. Real
-scalars arrive in tensors, because Triton rounds Python floats to float32. Suffixes name
-neighbours: xp is [x+] and ym is [y-].
+A kernel finds its arrays in `row`, as step_launcher.py describes. First come u, kappa, dt and the
+coupling, which is in a tensor because Triton rounds Python floats to float32. A stride is the
+distance from one batch entry's parameter to the next's. Suffixes name neighbours: xp is [x+] and ym
+is [y-].
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from revstep.kernels.tiles import accumulate, accumulate_partial, get, locate
+from revstep.kernels.launch import jit_for_any_size
+from revstep.kernels.tiles import accumulate, accumulate_partial, aligned_array, array, get, locate
 
 
 @triton.jit
@@ -37,33 +39,41 @@ def _laplacian(f: tensor, f_xp: tensor, f_yp: tensor, f_xm: tensor, f_ym: tensor
     return ((f_xp - f) + (f_xm - f)) + ((f_yp - f) + (f_ym - f))
 
 
-@triton.jit(do_not_specialize=["source", "target"])
+@triton.jit
+def _grid(
+    row: tensor, NUMBER: constexpr, entry: tensor, CELLS: constexpr, REAL: constexpr
+) -> tensor:
+    """One batch entry of an array that has the state's shape."""
+    if CELLS * REAL.primitive_bitwidth % 128 == 0:
+        start = aligned_array(row, NUMBER, REAL)
+    else:
+        start = array(row, NUMBER, REAL)
+    return start + entry * CELLS
+
+
+@jit_for_any_size
 def forward_step(
-    source: tensor,
-    target: tensor,
-    source_ptr: tensor,
-    target_ptr: tensor,
-    u_ptr: tensor,
-    kappa_ptr: tensor,
-    dt_ptr: tensor,
-    coupling_ptr: tensor,
-    u_stride: tensor,
-    kappa_stride: tensor,
-    dt_stride: tensor,
-    size: tensor,
+    row: tensor,
+    BITS: constexpr,
     NX: constexpr,
     NY: constexpr,
-    FIELDS: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
+    FIELDS: constexpr,
+    U_STRIDE: constexpr,
+    KAPPA_STRIDE: constexpr,
+    DT_STRIDE: constexpr,
 ) -> None:
+    """The further arrays are c and c'."""
+    REAL: constexpr = tl.float64 if BITS == 64 else tl.float32
     entry, inside, here, xp, yp, xm, ym = locate(NX, NY, ROWS, COLUMNS)
-    c_ptr = source_ptr + source.to(tl.int64) * size + entry * NX * NY
-    u_ptr += entry * u_stride
-    kappa_ptr += entry * kappa_stride
-    dt_ptr += entry * dt_stride
+    u_ptr = aligned_array(row, 0, REAL) + entry * U_STRIDE
+    kappa_ptr = aligned_array(row, 1, REAL) + entry * KAPPA_STRIDE
+    dt_ptr = aligned_array(row, 2, REAL) + entry * DT_STRIDE
+    coupling = tl.load(array(row, 3, REAL))
+    c_ptr = _grid(row, 4, entry, NX * NY, REAL)
+    target_ptr = _grid(row, 5, entry, NX * NY, REAL)
 
-    coupling = tl.load(coupling_ptr)
     kappa = get(kappa_ptr, here, inside) if FIELDS else tl.load(kappa_ptr)
     dt = get(dt_ptr, here, inside) if FIELDS else tl.load(dt_ptr)
     c = get(c_ptr, here, inside)
@@ -75,45 +85,36 @@ def forward_step(
 
     advected = _advective_divergence(v, v_xm, v_ym, c, c_xp, c_yp, c_xm, c_ym)
     rate = kappa * _laplacian(c, c_xp, c_yp, c_xm, c_ym) - advected
-    target_ptr += target.to(tl.int64) * size + entry * NX * NY
     tl.store(target_ptr + here, c + dt * rate, mask=inside)
 
 
-@triton.jit(do_not_specialize=["source", "target", "step"])
+@jit_for_any_size
 def reverse_step(
-    source: tensor,
-    target: tensor,
-    step: tensor,
-    source_ptr: tensor,
-    target_ptr: tensor,
-    tape_ptr: tensor,
-    u_bar_ptr: tensor,
-    kappa_bar_ptr: tensor,
-    dt_bar_ptr: tensor,
-    u_ptr: tensor,
-    kappa_ptr: tensor,
-    dt_ptr: tensor,
-    coupling_ptr: tensor,
-    u_stride: tensor,
-    kappa_stride: tensor,
-    dt_stride: tensor,
-    size: tensor,
+    row: tensor,
+    BITS: constexpr,
     NX: constexpr,
     NY: constexpr,
-    FIELDS: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
+    FIELDS: constexpr,
+    U_STRIDE: constexpr,
+    KAPPA_STRIDE: constexpr,
+    DT_STRIDE: constexpr,
+    WANT_U: constexpr,
+    WANT_KAPPA: constexpr,
+    WANT_DT: constexpr,
 ) -> None:
-    """A `*_bar_ptr` of None leaves that gradient's arithmetic out of the binary."""
+    """The further arrays are c, c_bar, g, and the sums for u, kappa and dt where wanted."""
+    REAL: constexpr = tl.float64 if BITS == 64 else tl.float32
     entry, inside, here, xp, yp, xm, ym = locate(NX, NY, ROWS, COLUMNS)
-    start = entry * NX * NY
-    g_ptr = source_ptr + source.to(tl.int64) * size + start
-    c_ptr = tape_ptr + step.to(tl.int64) * size + start
-    u_ptr += entry * u_stride
-    kappa_ptr += entry * kappa_stride
-    dt_ptr += entry * dt_stride
+    u_ptr = aligned_array(row, 0, REAL) + entry * U_STRIDE
+    kappa_ptr = aligned_array(row, 1, REAL) + entry * KAPPA_STRIDE
+    dt_ptr = aligned_array(row, 2, REAL) + entry * DT_STRIDE
+    coupling = tl.load(array(row, 3, REAL))
+    c_ptr = _grid(row, 4, entry, NX * NY, REAL)
+    target_ptr = _grid(row, 5, entry, NX * NY, REAL)
+    g_ptr = _grid(row, 6, entry, NX * NY, REAL)
 
-    coupling = tl.load(coupling_ptr)
     c, u = get(c_ptr, here, inside), get(u_ptr, here, inside)
     c_xp, c_yp = get(c_ptr, xp, inside), get(c_ptr, yp, inside)
     c_xm, c_ym = get(c_ptr, xm, inside), get(c_ptr, ym, inside)
@@ -150,21 +151,20 @@ def reverse_step(
     kept = (v - tl.where(v > 0, 0, v)) * (ax + ay) + coupling * u * v_bar
     handed = tl.where(v_xm > 0, 0, v_xm) * (h - h_xm) + tl.where(v_ym > 0, 0, v_ym) * (h - h_ym)
     change = diffusion + kept + handed
-    target_ptr += target.to(tl.int64) * size + start
+    if WANT_U:
+        accumulate(_grid(row, 7, entry, NX * NY, REAL), here, inside, w * v_bar)
     tl.store(target_ptr + here, g + (change if FIELDS else dt * change), mask=inside)
 
-    if u_bar_ptr is not None:
-        accumulate(u_bar_ptr + start, here, inside, w * v_bar)
     if FIELDS:
         lap = _laplacian(c, c_xp, c_yp, c_xm, c_ym)
-        if kappa_bar_ptr is not None:
-            accumulate(kappa_bar_ptr + start, here, inside, h * lap)
-        if dt_bar_ptr is not None:
-            advected = _advective_divergence(v, v_xm, v_ym, c, c_xp, c_yp, c_xm, c_ym)
-            accumulate(dt_bar_ptr + start, here, inside, g * (kappa * lap - advected))
+        if WANT_KAPPA:
+            accumulate(_grid(row, 8, entry, NX * NY, REAL), here, inside, h * lap)
+        if WANT_DT:
+            rate = kappa * lap - _advective_divergence(v, v_xm, v_ym, c, c_xp, c_yp, c_xm, c_ym)
+            accumulate(_grid(row, 9, entry, NX * NY, REAL), here, inside, g * rate)
     else:
         diffused = ax * (c_xp - c) + ay * (c_yp - c)
-        if kappa_bar_ptr is not None:
-            accumulate_partial(kappa_bar_ptr, -dt * tl.sum(diffused))
-        if dt_bar_ptr is not None:
-            accumulate_partial(dt_bar_ptr, tl.sum(v * v_bar - kappa * diffused))
+        if WANT_KAPPA:
+            accumulate_partial(array(row, 8, tl.float64), -dt * tl.sum(diffused))
+        if WANT_DT:
+            accumulate_partial(array(row, 9, tl.float64), tl.sum(v * v_bar - kappa * diffused))

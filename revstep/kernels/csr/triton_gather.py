@@ -6,7 +6,7 @@ from torch import Tensor
 
 from revstep.kernels.csr.pattern import Pattern
 from revstep.kernels.csr.triton_kernels import entry_products, gather_rows
-from revstep.kernels.launch import launch_each
+from revstep.kernels.launch import launch
 
 # The longest piece, and so the most trips that one row can cost its tile.
 LONGEST = 32
@@ -39,7 +39,7 @@ def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> No
             *(int(weights is not None), int(targets is not None)),
             *(_TILE // batch, batch, innermost),
         )
-        launch_each(gather_rows, programs, [()], arguments, x.device, num_warps=_WARPS)
+        launch(gather_rows, programs, arguments, _WARPS)
         x, weights = partials, None
 
 
@@ -51,7 +51,7 @@ def products(pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
         *(pattern.entries, *g.shape[:2], *g.stride(), *x.stride(), _TILE // batch, batch),
     )
     programs = triton.cdiv(pattern.entries, _TILE // batch)
-    launch_each(entry_products, programs, [()], arguments, x.device, num_warps=_WARPS)
+    launch(entry_products, programs, arguments, _WARPS)
 
 
 def _identity(pattern: Pattern, count: int) -> Tensor:

@@ -1,0 +1,126 @@
+"""Runs a step table with Triton kernels.
+
+The host works out every array's address at every step, and sends the result to the device in one
+copy that it does not wait for. A kernel's only run-time argument is its step's row of addresses.
+So a launch costs little, and a block of launches captured in a CUDA graph serves any later block
+with the same codes, whatever its tensors: replaying it takes only a copy of that block's rows.
+"""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from revstep.kernels import cuda_graphs, launch, step_table
+from revstep.kernels.step_table import ALIGNMENT, CODE, Binding, Rows
+from revstep.kernels.transfer import upload
+
+# About how many launches a CUDA graph holds. Its own launch and copy cost as much as ten of them.
+_BLOCK_LAUNCHES = 256
+
+
+class Kernel(NamedTuple):
+    """A `jit_for_any_size` function of a row of addresses and then of `constants`."""
+
+    function: Any
+    programs: int
+    warps: int
+    constants: tuple[object, ...] = ()
+
+
+class Routine:
+    """The kernels that one step launches, in order."""
+
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        self.kernels = kernels
+        self._binaries: dict[int, list[launch.Binary]] = {}  # by device
+
+    def binaries(self, device: torch.device) -> list[launch.Binary]:
+        """Compiles the kernels, side by side, when they are first needed on `device`."""
+
+        def compile_one(kernel: Kernel) -> launch.Binary:
+            with launch.on_device(device):
+                return launch.Binary(
+                    kernel.function, (torch.int64, *kernel.constants), kernel.warps
+                )
+
+        index = triton.runtime.driver.active.get_current_device()
+        if index not in self._binaries:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                jobs = [pool.submit(compile_one, kernel) for kernel in self.kernels]
+            # Some releases of CPython fail when two threads parse at once, so try again alone.
+            binaries = [
+                compile_one(kernel) if job.exception() else job.result()
+                for kernel, job in zip(self.kernels, jobs, strict=True)
+            ]
+            for binary in binaries:
+                binary.load()
+            self._binaries[index] = binaries
+        return self._binaries[index]
+
+
+class Launcher:
+    """Routines and their arrays, each by its code in the step table. Call it with rows."""
+
+    def __init__(
+        self,
+        routines: dict[int, Routine],
+        bindings: dict[int, list[Binding]],
+        device: torch.device,
+    ) -> None:
+        for bound in bindings.values():
+            step_table.require_device(bound, device)
+            if any(binding.misaligned() for binding in bound):
+                raise RuntimeError(
+                    f"kernels were given memory that is not aligned to {ALIGNMENT} bytes. This is "
+                    "a fault in revstep: please report it, and pass backend='torch' meanwhile."
+                )
+        self._routines, self._bindings, self._device = routines, bindings, device
+        self._width = max(map(len, bindings.values()))
+
+    def __call__(self, rows: Rows) -> None:
+        codes, table = rows[:, CODE], upload(self._addresses(rows), self._device)
+        if launch.interpreted(next(iter(self._routines.values())).kernels[0].function):
+            self._interpret(codes, table)
+            return
+        with launch.on_device(self._device):
+            if not cuda_graphs.usable(self._device):
+                self._launch(codes, table)
+                return
+            most = max(len(routine.kernels) for routine in self._routines.values())
+            block, routines = max(1, _BLOCK_LAUNCHES // most), tuple(self._routines.items())
+            for first in range(0, len(rows), block):
+                some = codes[first : first + block]
+                cuda_graphs.run(
+                    (routines, some.tobytes()),
+                    lambda addresses, some=some: self._launch(some, addresses),  # type: ignore[misc]
+                    table[first : first + block],
+                )
+
+    def _addresses(self, rows: Rows) -> Tensor:
+        table = np.zeros((len(rows), self._width), np.int64)
+        for code, bound in self._bindings.items():
+            chosen = rows[:, CODE] == code if len(self._bindings) > 1 else slice(None)
+            table[chosen, : len(bound)] = step_table.addresses(rows[chosen], bound)
+        return torch.from_numpy(table)
+
+    def _launch(self, codes: Rows, table: Tensor) -> None:
+        launches = {}
+        for code, routine in self._routines.items():
+            pairs = zip(routine.binaries(self._device), routine.kernels, strict=True)
+            launches[code] = [(b.launch, kernel.programs, kernel.constants) for b, kernel in pairs]
+        stream, row, row_bytes = launch.current_stream(), table.data_ptr(), table[0].nbytes
+        for code in codes.tolist():
+            for start, programs, constants in launches[code]:
+                start(programs, stream, row, *constants)
+            row += row_bytes
+
+    def _interpret(self, codes: Rows, table: Tensor) -> None:
+        for code, row in zip(codes.tolist(), table, strict=True):
+            for kernel in self._routines[code].kernels:
+                kernel.function[kernel.programs,](row, *kernel.constants)

@@ -1,0 +1,144 @@
+"""What only a GPU shows: graphs, streams, waiting for the host, and its own arithmetic."""
+
+import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import revstep
+from revstep.kernels import transfer
+from tests.compiler.support import assert_fused_matches
+from tests.conftest import Target
+from tests.loop.support import leaf, plain_scan, scan
+
+pytestmark = pytest.mark.gpu
+
+GPU = Target("triton", "cuda")
+on_gpu = functools.partial(leaf, device="cuda")
+fused_scan = functools.partial(revstep.scan, backend="triton")
+
+
+def step(u, x, k, dt, cell):
+    u = u + dt * k * (u.roll(1, 0) + u.roll(-1, 1) - 2 * u).tanh()
+    return u.index_put((cell, cell), x, accumulate=True), u[cell, 2]
+
+
+def problem(steps):
+    return on_gpu(13, 37), on_gpu(steps, 1), on_gpu(), torch.tensor([3], device="cuda")
+
+
+def value_and_gradients(solve, u, xs, k, cell, dt=0.1, **options):
+    last, ys = solve(step, u, xs, k, dt, cell, **options)
+    return last.detach(), *torch.autograd.grad(last.sin().sum() + ys.sin().sum(), (u, xs, k))
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    calls, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: calls.append(1) or replay(g))
+    return calls
+
+
+@pytest.mark.parametrize(("every", "slots"), [(1, None), (7, None), (3, 4)])
+def test_replayed_blocks_follow_new_tensors_and_numbers(every, slots, replays):
+    for dt in (0.1, 0.05, 0.02, 0.07):
+        inputs, tape = problem(307), revstep.Tape(slots=slots)
+        actual = value_and_gradients(fused_scan, *inputs, dt, every=every, tape=tape)
+        expected = value_and_gradients(plain_scan, *inputs, dt, every=every)
+        torch.testing.assert_close(actual, expected)
+    assert replays
+
+
+def test_threads_may_share_a_stream_or_have_their_own(replays):
+    cases = [problem(307) for _ in range(4)]
+    expected = [value_and_gradients(fused_scan, *case) for case in cases]
+    torch.cuda.synchronize()
+
+    def work(number):
+        stream = torch.cuda.Stream() if number % 2 else torch.cuda.current_stream()
+        with torch.cuda.stream(stream):
+            inputs = [t.detach().requires_grad_(t.requires_grad) for t in cases[number]]
+            results = [value_and_gradients(fused_scan, *inputs) for _ in range(6)]
+            stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(4) as pool:
+        for results, wanted in zip(pool.map(work, range(4)), expected, strict=True):
+            torch.testing.assert_close(results, [wanted] * 6, rtol=0, atol=0)
+    assert replays
+
+
+@pytest.mark.parametrize("slots", [None, 3])
+def test_a_loop_is_captured_in_a_users_graph(slots):
+    run = functools.partial(value_and_gradients, fused_scan, tape=revstep.Tape(slots=slots))
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(side):
+        inputs = problem(41)
+        run(*inputs)
+    with torch.cuda.graph(graph, stream=side):
+        results = run(*inputs)
+    for dt in (0.3, 0.2):
+        run(*problem(41), dt)  # it must not reuse the pinned memory that the graph reads
+        for tensor in inputs[:3]:
+            tensor.detach().normal_()
+        graph.replay()
+        torch.testing.assert_close(results, value_and_gradients(plain_scan, *inputs))
+
+
+@contextlib.contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug")
+def test_a_warm_call_never_waits_for_the_device():
+    inputs, c = problem(9), on_gpu(13, 37)
+    gather = revstep.CSR([0, 2, 3], [0, 2, 1], 37).cuda()
+
+    def work():
+        for tape in (None, revstep.Tape(slots=2)):
+            value_and_gradients(fused_scan, *inputs, every=2, tape=tape)
+            gather(revstep.advection_diffusion(c, 0.3, 0.1, 0.1, 9, tape=tape)).sum().backward()
+        revstep.loop(torch.mul, c, torch.tensor(0.5), steps=3, backend="triton").sum().backward()
+
+    work()
+    with never_waiting():
+        work()
+
+
+def test_an_upload_has_the_values_of_its_moment():
+    busy, value = torch.ones(4096, 4096, device="cuda"), torch.ones(3).pin_memory()
+    for _ in range(8):
+        busy @ busy
+    sent = transfer.upload(value, busy.device)
+    value.zero_()
+    assert sent.tolist() == [1, 1, 1]
+
+
+def test_float32_roots_are_exact_and_keep_denormals():
+    tiny = torch.tensor([1e-40, 3e-39], device="cuda")
+    u = torch.cat([tiny, torch.rand(4099, device="cuda")])
+    assert torch.equal(revstep.loop(torch.sqrt, u, steps=1, backend="triton"), u.sqrt())
+    for function in (torch.log, torch.sin, torch.tanh, torch.expm1):
+        actual = revstep.loop(function, tiny, steps=1, backend="triton")
+        torch.testing.assert_close(actual, function(tiny), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(512, 384), (389, 1021), (67, 40, 64), (131_101,)], ids=str)
+def test_large_grids(shape, dtype):
+    u, field, k = (on_gpu(*s, dtype=dtype) for s in (shape, shape, ()))
+
+    def large(u, _):
+        around = sum(u.roll(1, axis) - 0.5 * u.roll(-2, axis) for axis in range(u.ndim))
+        new = 0.5 * u + 0.1 * k * field * around
+        new[..., 1:-1] += 0.1 * u[..., 2:] * k
+        return new, u.mean()
+
+    assert_fused_matches(lambda solve: solve(large, u, None, steps=5), (u, field, k), GPU, scan)
