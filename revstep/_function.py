@@ -20,6 +20,7 @@ from torch import Tensor
 
 from revstep import _progress
 from revstep._driver import Driver
+from revstep._preserved import Preserved
 from revstep._stepper import Cotangents, Leaves, Outcome, Program
 from revstep._tensors import refuse_batched, version
 from revstep.tape import plan as planning
@@ -38,7 +39,9 @@ def run_system(system: System, program: Program, inputs: Leaves) -> Leaves:
     with _progress.bar(system.progress, "forward", steps) as tick:
         if any(map(wrappers.wants_gradient, inputs)):
             options = (system.tape, system.progress, tick)
-            return run(program, state, params, range(steps), *options, lambda: system)
+            return run(
+                program, state, params, range(steps), *options, lambda: system, preserve=True
+            )
         with torch.no_grad():
             driver = Driver(program.forward_pass(params, False), MemoryStore(()), 1, 0, tick, state)
             driver.run([schedule.Advance(0, steps)])
@@ -54,10 +57,12 @@ def run(
     progress: bool,
     tick: _progress.Tick,
     system: Callable[[], System],
+    preserve: bool = False,
 ) -> Leaves:
     """Take `state` through one or more `steps`, differentiably. Returns the outcome's outputs.
 
     `system` gives the same loop, should its backward pass be transformed or differentiated.
+    `preserve` is for a program that would not itself notice if its parameters' memory changed.
     """
     plan = planning.make(tape, tuple(map(Spec.of, state)), len(steps), program.taped_leaves())
     stacks, file = plan.allocate()
@@ -67,6 +72,7 @@ def run(
         driver.run(schedule.forward(plan.steps, plan.places - 1))
         outcome = program.outcome(driver.state)
     history = _History(program, system, plan, file, steps.start, progress, len(params), len(stacks))
+    history.preserve = preserve
     outputs: Leaves = _TimeLoop.apply(
         (history, stacks, outcome), *state, *params, *outcome.captured
     )
@@ -85,6 +91,7 @@ class _History:
     progress: bool
     params: int
     stacks: int
+    preserve: bool = False
     overwritten: bool = False  # a reverse pass has reused the checkpoints' slots
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -97,8 +104,10 @@ class _TimeLoop(torch.autograd.Function):
         # Only higher derivatives read these, so changing the first state is no error before then.
         ctx.inputs = [(leaf, version(leaf)) for leaf in inputs]
         params = inputs[len(history.plan.specs) :][: history.params]
+        ctx.preserved = Preserved()
+        evidence = ctx.preserved.keep(params) if history.preserve else ()
         # Saved, the tape is freed with the graph, and a changed parameter is an error.
-        ctx.save_for_backward(*stacks, *params, *outcome.saved)
+        ctx.save_for_backward(*stacks, *params, *outcome.saved, *evidence)
         ctx.mark_non_differentiable(*outcome.constant)
         ctx.set_materialize_grads(False)
         return outcome.outputs
@@ -110,9 +119,11 @@ class _TimeLoop(torch.autograd.Function):
         wanted = ctx.needs_input_grad[1:]
         if not given:
             return (None,) * (1 + len(wanted))
-        reverse = functools.partial(_reverse, ctx.history, ctx.saved_tensors)
+        again = torch.is_grad_enabled() or wrappers.active()  # the loop may run from its inputs
+        saved = ctx.preserved.restore(ctx.saved_tensors, ctx.history.stacks, strict=again)
+        reverse = functools.partial(_reverse, ctx.history, saved)
         inputs, ctx.inputs = ctx.inputs, ctx.inputs if wrappers.graph_is_kept() else ()
-        if torch.is_grad_enabled() or wrappers.active():
+        if again:
             if any(version(leaf) != then for leaf, then in inputs):
                 raise RuntimeError(
                     "an input of the loop that higher derivatives need has been modified by an "
