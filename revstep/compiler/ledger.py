@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from revstep._tensors import version
-from revstep.compiler import instructions
+from revstep.compiler import instructions, overrides
+from revstep.compiler.hoisting import UnversionedWrites
 from revstep.compiler.instructions import Frozen, Instruction, Line, NotFusedError
 from revstep.compiler.values import Values, tensors_in
 from revstep.general.spy import Sighting, Spy
@@ -35,6 +36,7 @@ class Script(NamedTuple):
 
     instructions: tuple[Instruction, ...]
     layouts: dict[int, tuple[int, ...]]  # of the results that were new tensors
+    reads: list[int]  # digests of the values that it read from constant tensors into Python
 
 
 class OffScript(BaseException):
@@ -56,6 +58,8 @@ class Ledger:
         self.indices: list[Tensor] = []  # that the objects were made from
         self.hoisted: list[int] = []  # digests of how the parameters and indices were computed
         self.used: list[Sighting] = []
+        self.reads: list[int] = []
+        self.unversioned = UnversionedWrites()
         self.line: Line | None = None
         self._literals: set[int] = set()  # the ids of the constants in that line's function
         self._fixed: dict[int, tuple[object, int]] = {}
@@ -64,6 +68,13 @@ class Ledger:
         if self.line is None or self.line[1] is not line[1]:
             self._literals = set(map(id, line[1].co_consts))
         self.line = line
+
+    def note_read(self, value: object) -> None:
+        """The step could branch on another value than before, and then have side effects."""
+        digest, number = self._spy.digest(value), len(self.reads)
+        if self.script and self.script.reads[number : number + 1] != [digest]:
+            raise OffScript
+        self.reads.append(digest)
 
     def blank(self, *call: Any) -> Tensor:
         """The unwritten result of a call that the script has next."""
@@ -74,7 +85,7 @@ class Ledger:
         return self._next_blank(expected, script.layouts[number])
 
     def follows(self, func: object, args: tuple[Any, ...]) -> Tensor | None:
-        """A quicker `blank` for the commonest call: on whole fields and written numbers."""
+        """A quicker `blank` for the commonest call: on whole fields and numbers."""
         script, number = cast(Script, self.script), len(self.instructions)
         if (
             number not in script.layouts
@@ -84,20 +95,22 @@ class Ledger:
         if expected.kwargs or len(args) != len(expected.args):
             return None
         for arg, frozen in zip(args, expected.args, strict=False):
-            if type(frozen) is int:
-                if self.values.whole_number(arg) != frozen:
-                    return None
-            elif frozen != (
-                type(arg),
-                arg if type(arg) is int else type(arg) is float and repr(arg),
-            ):
+            if type(arg) is int:
+                same = frozen == (int, arg)
+            elif type(arg) is float and type(frozen) is tuple:
+                same = frozen == (float, repr(arg))
+            elif (found := self.values.whole_number(arg)) is not None:
+                same = frozen == found
+            else:  # a parameter or a run-time number that has been met before
+                same = id(arg) in self._fixed and frozen == self._fixed[id(arg)][1]
+            if not same:
                 return None
         return self._next_blank(expected, script.layouts[number])
 
     def _next_blank(self, expected: Instruction, layout: tuple[int, ...]) -> Tensor:
         spec = cast(Spec, expected.spec)
         result = torch.empty_strided(spec.shape, layout, dtype=spec.dtype, device=spec.device)
-        self.values.bind(result, len(self.instructions), spec)
+        self.values.bind_new(result, len(self.instructions), spec, layout)
         self.instructions.append(expected)
         self.lines.append(self.line)
         return result
@@ -179,7 +192,11 @@ class Ledger:
             return self.emit(Instruction("scalar", (len(self.scalars) - 1,)))
         if not is_plain(value):
             raise NotFusedError(" on a tensor that is not dense")
+        if overrides.overrides_calls(type(value)):
+            raise NotFusedError(f" on a {type(value).__name__}, which has a __torch_function__")
         self._use(value)
+        if not self.script:
+            self.unversioned.watch_if_shared(value)
         self.params.append(value)
         return self.emit(Instruction("param", (len(self.params) - 1,), spec=Spec.of(value)))
 

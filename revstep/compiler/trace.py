@@ -16,12 +16,15 @@ from torch import Tensor
 
 from revstep._stepper import Leaves
 from revstep._tensors import version
-from revstep.compiler import indexing, instructions, torch_calls
+from revstep.compiler import hoisting, indexing, instructions, overrides, torch_calls
 from revstep.compiler.instructions import Instruction, NotFusedError, Trace, describe
 from revstep.compiler.ledger import Ledger, OffScript, Script, is_plain
 from revstep.compiler.values import tensors_in
+from revstep.compiler.views import squeezed
+from revstep.general import graph
 from revstep.general.spy import Sighting, Spy
 from revstep.tape.store import Spec
+from revstep.transforms import wrappers
 
 _OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent) + "/")
 
@@ -33,7 +36,15 @@ _UNTRACEABLE = frozenset(
     | {"_make_dual", "_unpack_dual"}
 )
 _NEVER_VIEWS = frozenset({"roll", "pad", "cat", "stack", "conv1d", "conv2d", "conv3d", "csr"})
+_MAKE_NEW = _NEVER_VIEWS.union(torch_calls.BUILDERS)
 _VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "unbind"})
+
+# These return a view if the layout allows, and otherwise a copy.
+_RESHAPES = frozenset({"reshape", "reshape_as", "flatten"})
+_MAKE_CONTIGUOUS = frozenset({"contiguous", "ravel"})
+
+_HOISTING_HAZARDS = hoisting.HOOKS | hoisting.ALIASES | hoisting.EXPORTS | {"__set__"}
+_PYTHON_VALUES = (int, float, complex, list)
 
 
 class Recorder(Spy):
@@ -53,6 +64,7 @@ class Recorder(Spy):
         self._device = like.device.type
         self._modes = _modes(self._device)
         self._unversioned = torch.is_inference_mode_enabled()
+        self._first_node = graph.next_number()
         for kind, leaves in (("state", state), ("x", x)):
             for i, leaf in enumerate(leaves):
                 number = self.ledger.emit(Instruction(kind, (i,), spec=Spec.of(leaf)))
@@ -62,14 +74,28 @@ class Recorder(Spy):
         if self.failure is not None:
             raise NotFusedError(self.failure)
         numbers = tuple(map(self.ledger.freeze, results))
-        if self.effect or any(
-            seen.changed() is not None for seen in self.ledger.used + self.sightings
-        ):
-            raise NotFusedError("it changes a tensor in place that is not its own")
+        if self.changed_outside() or any(seen.changed() is not None for seen in self.ledger.used):
+            raise NotFusedError(
+                "it changes a tensor in place that is not its own; change a clone, or carry that "
+                "tensor in the state"
+            )
+        made = range(self._first_node, graph.next_number())
+        if made and (function := hoisting.custom_function_behind(self.ledger.params, made)):
+            raise NotFusedError(_not_linear(f"the custom Function {function}"))
         like = self._like
         return Trace(
             tuple(self.ledger.instructions), numbers, self._leaves, like.dtype, like.device
         )
+
+    def changed_outside(self) -> bool:
+        """Whether the step has changed a tensor that it did not make."""
+        if self.effect or any(seen.changed() is not None for seen in self.sightings):
+            return True
+        return self.ledger.unversioned.happened()
+
+    def layout_dependence(self) -> str | None:
+        """A call that aliases or copies by the layout, if a write in place could tell which."""
+        return self._values.layout_dependence
 
     def parameters(self) -> list[Tensor]:
         return self.ledger.params
@@ -90,13 +116,12 @@ class Recorder(Spy):
         if self.failure is not None:
             if self.ledger.script:
                 raise OffScript
-            return super().__torch_function__(func, types, args, kwargs)
-        if self.ledger.script and not kwargs and self._modes == _modes(self._device):
-            arithmetic = self._names.get(func) in torch_calls.BUILDERS
-            if arithmetic and (blank := self.ledger.follows(func, args)) is not None:
+            return self._hoist(func, call_name(func), types, args, kwargs)
+        if self.ledger.script and not kwargs and self._names.get(func) in _MAKE_NEW:
+            blank = self.ledger.follows(func, args) if self._modes == _modes(self._device) else None
+            if blank is not None:
                 return blank
-        name = getattr(func, "__name__", "a call")
-        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+        name = call_name(func)
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         tensors = tensors[1:] if name == "new_tensor" else tensors  # which takes only its dtype
         in_place = _in_place(name) or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
@@ -104,7 +129,7 @@ class Recorder(Spy):
         if not watched and not any(map(self._values.__contains__, tensors)):
             if self._unversioned and in_place:
                 self.failure = "it works in place under inference_mode, which hides what changes"
-            result = super().__torch_function__(func, types, args, kwargs)
+            result = self._hoist(func, name, types, args, kwargs)
             return self._values.hoisted(name, tensors, result)
 
         frame = sys._getframe(1)
@@ -114,7 +139,7 @@ class Recorder(Spy):
         kind = self._names.get(func)
         pointwise = kind in torch_calls.BUILDERS and kind != "detach"
         try:
-            self._admit(name, args, kwargs, in_place)
+            self._admit(name, args, kwargs, tensors, in_place)
             if self.ledger.script and not in_place and (pointwise or kind in _NEVER_VIEWS):
                 return self.ledger.blank(func, *self.ledger.frozen(name, args, kwargs, pointwise))
         except NotFusedError as error:
@@ -130,17 +155,61 @@ class Recorder(Spy):
                 raise NotFusedError(" in place")
             if pointwise or not indexing.record(self.ledger, name, args, kwargs, result):
                 self._record(func, name, args, kwargs, result, pointwise, in_place)
+            if not pointwise and _may_alias(name, tensors[0], result, kwargs):
+                self._values.may_alias(describe(line), tensors[0], result)
         except NotFusedError as error:
             self.failure = f"{describe(line, str(error))}, cannot be fused"
         return result
 
+    def _hoist(
+        self,
+        func: Callable[..., Any],
+        name: str,
+        types: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Run a call that is not recorded."""
+        result = Spy.__torch_function__(self, func, types, args, kwargs)
+        if name in _HOISTING_HAZARDS and args and isinstance(args[0], Tensor):
+            self._note_hazard(name, args[0], result)
+        custom = name == "custom_function_call" and hoisting.is_custom(args[0])  # under torch.func
+        if custom and any(map(wrappers.wants_gradient, tensors_in(args))):
+            self.failure = self.failure or _not_linear(f"the custom Function {args[0].__name__}")
+        if isinstance(result, _PYTHON_VALUES) and not tensors_in((result,)):
+            self.ledger.note_read(result)
+        return result
+
+    def _note_hazard(self, name: str, tensor: Tensor, result: object) -> None:
+        if name in hoisting.HOOKS:
+            if result is not None:
+                self.failure = self.failure or _not_linear(f"`{name}`")
+            if name != "grad_fn" and any(seen.tensor() is tensor for seen in self.sightings):
+                self.effect = "a tensor's hooks"
+        elif self._values.is_fresh(tensor) or tensor in self._values:
+            return
+        elif name == "__set__":
+            self.effect = "a tensor"
+        elif name in hoisting.EXPORTS:
+            self.ledger.unversioned.watch_memory(tensor)
+        elif isinstance(result, Tensor):
+            self.ledger.unversioned.watch_alias(result)
+
     def _admit(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
+        self,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        in_place: bool,
     ) -> None:
         lone_where = name == "where" and len(args) + len(kwargs) == 1
         writes = kwargs.get("out") is not None or name.startswith("_foreach")
         if name in _UNTRACEABLE or lone_where or writes:
             raise NotFusedError
+        for cls in map(type, tensors):
+            if cls is not Tensor and overrides.overrides_calls(cls):
+                raise NotFusedError(f" on a {cls.__name__}, which has its own __torch_function__")
         if self._modes != _modes(self._device):
             raise NotFusedError(" under no_grad, its own autocast or a custom Function")
         if in_place and not (args and self._values.claim(args[0], self.ledger.freeze_copy)):
@@ -177,6 +246,28 @@ class Recorder(Spy):
             self._values.bind(tensor, self.ledger.emit(item) if several else number, own=not shared)
         if not several:
             self.ledger.layouts[number] = result.stride()
+
+
+def call_name(func: Any) -> str:
+    name: str = getattr(func, "__name__", "a call")
+    return func.__self__.__name__ if name == "__get__" else name
+
+
+def _may_alias(name: str, operand: Tensor, result: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the operand's layout decides if the result is a view of it."""
+    if name in _RESHAPES:
+        return squeezed(operand.shape) != squeezed(result.shape)
+    if name in _MAKE_CONTIGUOUS:
+        return True
+    chosen = kwargs.get("memory_format", torch.preserve_format) != torch.preserve_format
+    return chosen and name != "clone" and not name.endswith("_like")
+
+
+def _not_linear(what: str) -> str:
+    return (
+        f"it applies {what} to parameters alone, and a fused loop would give it the sum of the "
+        f"steps' gradients; {hoisting.CURE}"
+    )
 
 
 def _modes(device: str) -> tuple[object, ...]:

@@ -14,9 +14,8 @@ from revstep._tensors import is_smooth
 from revstep.compiler import torch_calls
 from revstep.compiler.instructions import NotFusedError, Trace
 from revstep.compiler.ledger import OffScript
-from revstep.compiler.trace import Recorder
+from revstep.compiler.trace import Recorder, call_name
 from revstep.compiler.values import tensors_in
-from revstep.general.spy import Spy
 from revstep.transforms import wrappers
 
 _BLANKS = ("zeros", "ones", "empty")
@@ -49,7 +48,7 @@ class UnwrappingRecorder(Recorder):
         if not (blank or plain or any(map(self._values.__contains__, tensors))):
             if self.strong_zero and any(map(wrappers.wants_gradient, tensors)):
                 raise OffScript("under a transform it cannot guard work on parameters alone")
-            return Spy.__torch_function__(self, func, types, args, kwargs)
+            return self._hoist(func, call_name(func), types, args, kwargs)
         args, kwargs = self._plain(args), {key: self._plain(v) for key, v in kwargs.items()}
         with wrappers.lowered():
             result = super().__torch_function__(func, types, args, kwargs)

@@ -31,6 +31,7 @@ class _Whole:
     layout: tuple[int, ...]
     offset: int
     own: bool  # the step may change it: all names for its memory are known
+    aliased_by: str | None = None  # a call on it, or that made it, which another layout may change
 
 
 @dataclass(slots=True)
@@ -69,22 +70,28 @@ class Values:
         self._emit = emit
         self._values: dict[int, _Value] = {}
         self._fresh: dict[int, _Fresh] = {}
+        self.layout_dependence: str | None = None  # such a call, if a write has followed it
 
     def __contains__(self, tensor: Tensor) -> bool:
         value = self._values.get(id(tensor))
         return value is not None and value.tensor() is tensor
 
-    def bind(self, tensor: Tensor, number: int, spec: Spec | None = None, own: bool = True) -> None:
-        whole = _Whole(
-            number, spec or Spec.of(tensor), tensor.stride(), int(tensor.storage_offset()), own
-        )
+    def bind(self, tensor: Tensor, number: int, own: bool = True) -> None:
+        whole = _Whole(number, Spec.of(tensor), tensor.stride(), int(tensor.storage_offset()), own)
         self._values[id(tensor)] = _Value(weakref.ref(tensor), whole)
+
+    def bind_new(self, tensor: Tensor, number: int, spec: Spec, layout: tuple[int, ...]) -> None:
+        """`bind`, for a tensor that has just been allocated with this layout."""
+        self._values[id(tensor)] = _Value(
+            weakref.ref(tensor), _Whole(number, spec, layout, 0, True)
+        )
 
     def whole_number(self, tensor: object) -> int | None:
         """`read`, for a tensor that is no view of another."""
         value = self._values.get(id(tensor))
-        plain = value and value.tensor() is tensor and value.window is None and not value.detached
-        return value.whole.number if value and plain else None
+        if value is None or value.tensor() is not tensor or value.window or value.detached:
+            return None
+        return value.whole.number
 
     def read(self, tensor: Tensor) -> int | None:
         """None for a parameter."""
@@ -114,6 +121,17 @@ class Values:
             args = (whole.number, number, (Window, value.window))
             number = self._emit(Instruction(instructions.assign, args, spec=whole.spec))
         whole.number = number
+        self.layout_dependence = self.layout_dependence or whole.aliased_by
+
+    def may_alias(self, call: str, *tensors: Tensor) -> None:
+        """Note a call that gives a view for some layouts, and a copy for others."""
+        for tensor in tensors:
+            if tensor in self:
+                self._values[id(tensor)].whole.aliased_by = call
+
+    def is_fresh(self, tensor: Tensor) -> bool:
+        """Whether the step made it from constants, and nothing else can share its memory."""
+        return self._family(tensor) is not None
 
     def same(self, tensor: Tensor, other: object) -> bool:
         if not isinstance(other, Tensor) or other not in self:

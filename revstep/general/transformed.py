@@ -8,7 +8,7 @@ from revstep._call import Call
 from revstep._progress import bar
 from revstep._stepper import Leaves
 from revstep.general import ambient
-from revstep.general.python_state import Snapshot
+from revstep.general.python_state import Snapshot, tensors_in_reach
 from revstep.general.spy import Spy, under
 from revstep.general.system import PlainSystem, flattened, is_traced
 from revstep.tape.options import Tape
@@ -19,23 +19,26 @@ def run(
     call: Call, state: Leaves, xs: Leaves, args: Leaves, tape: Tape, progress: bool
 ) -> tuple[Leaves, Leaves]:
     devices = {leaf.device for leaf in state + xs + args}
-    world = Snapshot((call.step, *call.args))
-    found = [value for value in world.reached.values() if isinstance(value, torch.Tensor)]
+    found = tensors_in_reach(call.step, *call.args)
     wanted = any(map(wrappers.wants_gradient, (*state, *xs, *found)))
     if not call.steps or not (wanted or (wrappers.differentiating() and torch.is_grad_enabled())):
         return _plain(call, state, xs, progress)
 
     randomness, x = ambient.Randomness(devices), tuple(leaf[0] for leaf in xs)
     before, spy = randomness.get(), Spy(state + x + args)
-    with under(spy):
+    snapshot = Snapshot.of((call.step, *call.args))
+    with under(spy), snapshot.watching():
         spy.digest(call(0, state, x, call.args, keep=True))
     randomness.set(before := randomness.adopt(spy.generators, before))
-    if Snapshot((call.step, *call.args)) != world or any(
-        s.changed() is not None for s in spy.sightings
-    ):
-        refuse_effects()
+    if any(seen.changed() is not None for seen in spy.sightings):
+        refuse_effects("a tensor that is not its own")
+    if (changed := snapshot.change()) is not None:
+        refuse_effects(f"`{changed}`")
+    # Anything else that is opaque is left to the replay, which is compared with the forward pass.
+    if snapshot.consumes:
+        refuse_effects(snapshot.opaque)
     # A tensor that is both passed and captured is two inputs.
-    passed = set(map(id, args)).difference(Snapshot((call.step,)).reached)
+    passed = set(map(id, args)).difference(map(id, tensors_in_reach(call.step)))
     found += [tensor for seen in spy.sightings if (tensor := seen.tensor()) is not None]
     captured = tuple({id(t): t for t in found if is_traced(t) and id(t) not in passed}.values())
     drawn: list[Leaves] = []
@@ -61,10 +64,12 @@ def run(
     return outputs[: len(state)], outputs[len(state) :]
 
 
-def refuse_effects() -> NoReturn:
+def refuse_effects(changed: str | None = None) -> NoReturn:
+    culprit = f", and this one changes {changed}" if changed else ""
     raise NotImplementedError(
         "a step that changes its inputs or Python state cannot be run under a transform or in "
-        "forward mode; carry what changes in the state"
+        f"forward mode{culprit}; carry what changes in the state, or compute it before "
+        "the loop and pass it as an argument or as xs"
     )
 
 
@@ -74,6 +79,7 @@ def _plain(call: Call, state: Leaves, xs: Leaves, progress: bool) -> tuple[Leave
     with bar(progress, "forward", call.steps) as tick:
         for t in range(call.steps):
             state, y = call(t, state, tuple(leaf[t] for leaf in xs), call.args)
-            kept += [y] * bool(y)
+            if y:
+                kept.append(y)
             tick(1)
     return state, tuple(map(torch.stack, zip(*kept, strict=True))) or call.empty_outputs()
