@@ -1,7 +1,7 @@
 """One small problem for each kind of kernel, written against the public calls.
 
-Extents are prime and unequal, and large enough for several threads or programs. Compiling is most
-of the cost, so the cases that vary the tape or the run share the stencil's kernels.
+Compiling is most of the cost, so the cases that vary the tape or the run share the stencil's
+kernels. A GPU compiles about 55 in all.
 """
 
 import functools
@@ -25,11 +25,11 @@ from revstep.check.compare import (
 )
 from revstep.check.worker import Job
 
-_GRID, _STEPS = (131, 67), 11
+_STEPS = 11
 
 
 def advection(target: Target, dtype: torch.dtype, fields: bool) -> str:
-    inputs = _advection_inputs(target, dtype, _GRID if fields else ())
+    inputs = _advection_inputs(target, dtype, target.grid if fields else ())
     c, u, kappa, dt = inputs.values()
     ours = revstep.advection_diffusion(c, u, kappa, dt, _STEPS, backend=target.backend)
     expected = plain_loop(plain_step, c, u, kappa, dt, steps=_STEPS)
@@ -71,7 +71,7 @@ def stencil_on_disk(target: Target) -> str:
 
 def long_runs(target: Target) -> str:
     """New tensors each time, which a block of steps replayed from a CUDA graph must pick up."""
-    if target == ("cpu", "triton"):
+    if target.interpreted:
         raise SkippedError("too slow in Triton's interpreter")
     pairs = []
     for _ in range(3):
@@ -91,7 +91,10 @@ def walls(target: Target) -> str:
         new[1:-1, -1] = new[1:-1, -2] * 0.5
         return new
 
-    inputs = {"u": target.uniform(-1, 1, *_GRID), "kappa": target.uniform(0.1, 0.2, *_GRID)}
+    inputs = {
+        "u": target.uniform(-1, 1, *target.grid),
+        "kappa": target.uniform(0.1, 0.2, *target.grid),
+    }
     return assert_close([_loops(target, step, inputs)])
 
 
@@ -99,18 +102,19 @@ def sums(target: Target) -> str:
     def step(u: Tensor, rate: Tensor) -> Tensor:
         return u + rate * (u.roll(1, 0) * u.square().mean() - u.mean(1, keepdim=True))
 
-    inputs = {"u": target.uniform(0, 1, *_GRID), "rate": target.uniform(0.1, 0.2)}
+    inputs = {"u": target.uniform(0, 1, *target.grid), "rate": target.uniform(0.1, 0.2)}
     return assert_close([_loops(target, step, inputs)])
 
 
 def points(target: Target) -> str:
-    rows, columns = torch.tensor([[3, 77, 3, 130], [5, 0, 5, 66]], device=target.device)
+    nx, ny = target.grid
+    rows, columns = torch.tensor([[3, 7, 3, nx - 1], [5, 0, 5, ny - 1]], device=target.device)
 
     def step(u: Tensor, pulse: Tensor) -> tuple[Tensor, Tensor]:
         new = (0.5 * (u + u.roll(1, 1))).index_put((rows, columns), pulse, accumulate=True)
         return new, u[rows, columns]
 
-    inputs = {"u": target.uniform(-1, 1, *_GRID), "xs": target.uniform(-1, 1, _STEPS, 4)}
+    inputs = {"u": target.uniform(-1, 1, *target.grid), "xs": target.uniform(-1, 1, _STEPS, 4)}
     return assert_close([_scans(target, step, inputs, every=1)])
 
 
@@ -119,7 +123,10 @@ def scan_every(target: Target) -> str:
         new = u + 0.1 * (u.roll(-1, 0) - u * u) + force
         return new, new * u
 
-    inputs = {"u": target.uniform(0, 1, *_GRID), "xs": target.uniform(0, 0.1, _STEPS, *_GRID)}
+    inputs = {
+        "u": target.uniform(0, 1, *target.grid),
+        "xs": target.uniform(0, 0.1, _STEPS, *target.grid),
+    }
     return assert_close([_scans(target, step, inputs, every=3)])
 
 
@@ -154,7 +161,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def functions(target: Target, dtype: torch.dtype) -> str:
-    """Each function has a leaf of its own, held cell by cell to a few units in the last place."""
+    """Each function has a leaf of its own, held cell by cell. Near 1, a derivative such as
+    asin's magnifies a difference in rounding tenfold."""
 
     def step(state: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: _FUNCTIONS[name](x) for name, x in state.items()}
@@ -165,16 +173,16 @@ def functions(target: Target, dtype: torch.dtype) -> str:
     target.require_fused(step, state, steps=1)
     ours = revstep.loop(step, state, steps=1, backend=target.backend)
     pair = _both(ours, step(state), state)
-    return assert_close([pair], 32 * torch.finfo(dtype).eps, cellwise=True)
+    return assert_close([pair], 100 * torch.finfo(dtype).eps, cellwise=True)
 
 
 def partly_fused(target: Target) -> str:
     def step(u: Tensor, rate: Tensor) -> Tensor:
         v = u + rate * (u.roll(1, 0) - u).tanh()
-        smooth: Tensor = torch.fft.irfft(torch.fft.rfft(v)[:, :9], _GRID[1])
+        smooth: Tensor = torch.fft.irfft(torch.fft.rfft(v)[:, :9], target.grid[1])
         return v + rate * (smooth - v.roll(-1, 1) * v)
 
-    inputs = {"u": target.uniform(0, 1, *_GRID), "rate": target.uniform(0.1, 0.2)}
+    inputs = {"u": target.uniform(0, 1, *target.grid), "rate": target.uniform(0.1, 0.2)}
     return assert_close([_loops(target, step, inputs, wholly=False)])
 
 
@@ -185,7 +193,7 @@ def eager_stepper(target: Target) -> str:
         return u + rate * torch.rand_like(u) * u.roll(1, 0).sin()
 
     single = functools.partial(target.uniform, dtype=torch.float32)
-    inputs = {"u": single(0, 1, *_GRID), "rate": single(0.1, 0.2)}
+    inputs = {"u": single(0, 1, *target.grid), "rate": single(0.1, 0.2)}
     u, rate = inputs.values()
     torch.manual_seed(2)
     ours = revstep.loop(step, u, rate, steps=_STEPS, backend="torch", tape=revstep.Tape(slots=3))
@@ -227,8 +235,8 @@ def batches(target: Target) -> str:
 def _advection_inputs(target: Target, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Named:
     """`shape` is kappa's and dt's. u has both signs, and c is too small to change either."""
     return {
-        "c": target.uniform(-1, 1, *_GRID, dtype=dtype),
-        "u": target.uniform(-1, 1, *_GRID, dtype=dtype),
+        "c": target.uniform(-1, 1, *target.grid, dtype=dtype),
+        "u": target.uniform(-1, 1, *target.grid, dtype=dtype),
         "kappa": target.uniform(0.3, 0.5, *shape, dtype=dtype),
         "dt": target.uniform(0.02, 0.05, *shape, dtype=dtype),
     }

@@ -37,6 +37,16 @@ class Target(NamedTuple):
             backend = fastest.get(device.partition(":")[0], "torch")
         return cls(device, backend)
 
+    @property
+    def interpreted(self) -> bool:
+        """Whether this is Triton's interpreter, which takes milliseconds for each program."""
+        return self.backend == "triton" and not self.device.startswith("cuda")
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Prime and unequal extents, enough for several threads or programs."""
+        return (11, 19) if self.interpreted else (131, 67)
+
     def uniform(
         self, low: float, high: float, *shape: int, dtype: torch.dtype = torch.float64
     ) -> Tensor:

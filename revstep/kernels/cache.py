@@ -18,10 +18,11 @@ from pathlib import Path
 from revstep._backends import warn_once
 
 _LIBRARY = ".so"
+_DIGITS = 32
 
 
 def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+    return hashlib.sha256(data).hexdigest()[:_DIGITS]
 
 
 def load(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
@@ -107,7 +108,9 @@ def _find(folder: Path, key: str, suffix: str) -> Path | None:
 @functools.lru_cache(maxsize=16)
 def _is_intact(entry: Path, *version: int) -> bool:
     """Remembered for each `version` of the file: hashing a header would add a sixth to a build."""
-    return entry.stem.endswith(f"-{digest(entry.read_bytes())}")
+    with entry.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
+    return entry.stem.endswith(f"-{found}")
 
 
 def _store(folder: Path, key: str, suffix: str, data: bytes) -> Path:

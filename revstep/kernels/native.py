@@ -22,6 +22,9 @@ _PF_FORKNOEXEC = 0x40
 # A thread's stack where `ulimit -s` is unlimited: the most that a usual C library gives.
 _STACK_BYTES = 8 * 2**20
 
+# The address space that glibc's malloc reserves for a thread, such as `call` may start.
+_ARENA_BYTES = 64 * 2**20
+
 
 def _born_of_fork() -> bool:
     try:
@@ -47,13 +50,15 @@ def thread_count(library: Library, useful: int) -> int:
     # OpenMP ends the process if it cannot map a thread's stack. Half of the room is left for the
     # buffers that the caller has yet to make.
     room = mappable_bytes()
-    if room is not None and threads > (affordable := room // 2 // _stack_bytes()):
+    if room is None:
+        return threads
+    affordable = max(1, (room - _ARENA_BYTES) // 2 // _stack_bytes())
+    if affordable < threads:
         warn_once(
             "kernels run on fewer threads than torch.get_num_threads(), because ulimit -v or -d "
             "leaves too little room for their stacks; raise it, or lower OMP_STACKSIZE"
         )
-        return max(1, affordable)
-    return threads
+    return min(threads, affordable)
 
 
 def _stack_bytes() -> int:

@@ -36,7 +36,7 @@ def header(command: Sequence[str], machine: object) -> Path | None:
         data = toolchain.run([*command, "-x", "c-header", str(source)], {})
         # Another process may have been quicker, and no two of these files are alike.
         return cache.find(key, ".gch") or cache.store(key, ".gch", data)
-    except (toolchain.BuildError, OSError):
+    except (toolchain.BuildError, MemoryError, OSError):
         return None
 
 
