@@ -7,12 +7,13 @@ from torch import Tensor
 
 from revstep import _arguments, _backends, _operators
 from revstep._advection_system import AdvectionSystem
-from revstep._backends import Backend
+from revstep._backends import Backend, untraced
 from revstep._stepper import Leaves
+from revstep.kernels.advection.torch_stepper import step
 from revstep.tape import options
 from revstep.tape.options import Tape
 from revstep.tape.store import Spec
-from revstep.transforms import functions, wrappers
+from revstep.transforms import functions, tracers, wrappers
 
 
 def advection_diffusion(
@@ -55,8 +56,8 @@ def advection_diffusion(
     Returns:
         The final state, with the batch dimensions of all the arguments broadcast together.
     """
-    if not torch.compiler.is_compiling():
-        return _advance(c, u, kappa, dt, steps, coupling, tape, backend, progress)
+    if not tracers.takes_loop_operators():
+        return untraced(_advance)(c, u, kappa, dt, steps, coupling, tape, backend, progress)
     params = [
         value if isinstance(value, Tensor) else c.new_full((), value) for value in (u, kappa, dt)
     ]
@@ -75,7 +76,7 @@ def _shape(tensors: Leaves, *settings: object) -> Leaves:
     return (tensors[0].new_empty(torch.broadcast_shapes(*(tensor.shape for tensor in tensors))),)
 
 
-_operator = _operators.define("revstep::advection_diffusion", _from_operator, _shape)
+_operator = _operators.define("revstep::advection_diffusion", _from_operator, _shape, None)
 
 
 def _advance(
@@ -121,7 +122,14 @@ def _advance(
         _backends.select(backend, c.device, lambda name: None)
         # A sum of nothing gives each parameter its gradient of zero.
         return tensors[0] + sum(tensor[None][:0].sum() for tensor in tensors[1:])
-    return (functions.run(system, tensors) if wrappers.active() else system.run(tensors))[0]
+    if tracers.recording():
+        _backends.unroll(backend, c.device)
+        c, u, kappa, dt = tensors
+        for _ in range(steps):
+            c = step(c, u, kappa, dt, system.coupling)
+        return c
+    with tracers.outside_selective_checkpoints():
+        return (functions.run(system, tensors) if wrappers.active() else system.run(tensors))[0]
 
 
 def _broadcast(name: str, shape: torch.Size, state: torch.Size) -> torch.Size:

@@ -7,6 +7,8 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
+from revstep.transforms import tracers
+
 FLOATS = (torch.float32, torch.float64)
 
 # Triton kernels take the step as a 32-bit argument.
@@ -15,6 +17,7 @@ MAX_STEPS = 2**31 - 1
 
 def dense_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
+        refuse_proxy(name, value)
         raise TypeError(
             f"{name} must be a torch.Tensor, got {type(value).__name__}; "
             f"convert it with torch.as_tensor({name})"
@@ -23,12 +26,21 @@ def dense_tensor(name: str, value: object) -> Tensor:
         raise TypeError(f"{name} must be a dense tensor; convert it, as with {name}.to_dense()")
     if value.is_meta:
         raise ValueError(f"{name} is on the meta device and holds no values; use a CPU or GPU")
-    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    subclass = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if subclass and not tracers.is_placeholder(value):
         raise TypeError(
             f"{name} is a {type(value).__name__}, whose memory the kernels cannot read; "
             "pass a plain tensor"
         )
     return value
+
+
+def refuse_proxy(name: str, value: object) -> None:
+    if isinstance(value, torch.fx.Proxy):
+        raise TypeError(
+            f"{name} is a Proxy of torch.fx.symbolic_trace, which has no shape for revstep to "
+            "read; register the calling function with torch.fx.wrap, or use torch.export"
+        )
 
 
 def float_tensor(name: str, value: object) -> Tensor:

@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeAlias, TypeVar, get_args
+from typing import Literal, TypeAlias, TypeVar, cast, get_args
 
 import torch
 
@@ -15,6 +15,12 @@ Backend: TypeAlias = Literal["auto", "triton", "c", "torch"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 _FASTEST: dict[str, Backend] = {"cpu": "c", "cuda": "triton"}
+
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_UNTRACEABLE = (
+    "revstep runs this outside the graph. For one graph, decorate the function that calls loop or "
+    "scan with revstep.custom_op, pass it plain values, and apply torch.func outside the compiler"
+)
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., object])
@@ -34,8 +40,15 @@ def warn_once(message: str) -> None:
 
 
 def untraced(function: _F) -> _F:
-    """Keep Dynamo out of launch code. Asking only when it runs spares eager users its import."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+    """Keep Dynamo out of launch code. Asking only when it runs spares eager users its import.
+
+    It also runs while it watches for new frames, as it does after a graph break.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=_UNTRACEABLE)  # what fullgraph=True reports
+    if torch.compiler.is_compiling() or _frame_callback():
+        return cast(_F, torch.compiler.disable(function))
+    return function
 
 
 def select(
@@ -63,6 +76,19 @@ def give_way(backend: Backend, reason: str, fall_back: bool = True) -> None:
         f"running in plain PyTorch, which is many times slower (backend='torch' asks for that "
         f"without this warning), because {reason}"
     )
+
+
+def unroll(backend: Backend, device: torch.device) -> None:
+    """Say that a tracer is to see every step in PyTorch: an error, if kernels were named."""
+
+    def load(name: Backend) -> None:
+        if name != "torch":
+            raise BackendUnavailableError(
+                "a tracer such as make_fx, export or linearize cannot see kernels, and gets every "
+                "step with no tape; revstep.custom_op makes a loop one operator"
+            )
+
+    select(backend, device, load)
 
 
 def _check_device(name: Backend, device: torch.device) -> None:

@@ -47,6 +47,7 @@ class Tree:
         for name, spec, leaf in zip(self.names, self.specs, leaves, strict=True):
             dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
             if not dense or Spec.of(leaf) != spec:
+                _arguments.refuse_proxy(name, leaf)
                 now = describe(Spec.of(leaf)) if dense else f"a {type(leaf).__name__}"
                 raise ValueError(
                     f"{name} changed at step {step}, from {describe(spec)} to {now}; give it "

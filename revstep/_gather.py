@@ -6,12 +6,14 @@ from typing import Any, Self
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.fx import Proxy
 
 from revstep import _gather_function, _gather_operators
-from revstep._backends import Backend
+from revstep._backends import Backend, untraced
 from revstep._gather_operators import remember
 from revstep.kernels.csr.checks import checked_pattern
 from revstep.kernels.csr.pattern import Pattern
+from revstep.transforms import tracers
 
 
 def csr_gather(
@@ -37,13 +39,11 @@ def csr_gather(
         backend: "triton", "c" or "torch" runs that back end or raises. "auto" takes Triton on a
             GPU and C on a CPU, and warns once if it must use PyTorch instead.
     """
-    if torch.compiler.is_compiling():
-        arrays = (torch.as_tensor(offsets), torch.as_tensor(indices), x.shape[-1])
+    if _is_traced(x, weights):
+        arrays = (_as_tensor(offsets), _as_tensor(indices), x.shape[-1])
         y: Tensor = _gather_operators.gather(x, weights, *arrays, signed, False, backend)
         return y
-    size = _gather_function.source(x).shape[-1]
-    pattern = checked_pattern(offsets, indices, size, signed, reused=False)
-    return _gather(x, pattern.to(x.device), weights, signed, backend)
+    return untraced(_gather_once)(x, offsets, indices, weights, signed, backend)
 
 
 class CSR(torch.nn.Module):
@@ -94,14 +94,11 @@ class CSR(torch.nn.Module):
         self, x: Tensor, weights: Tensor | None = None, *, backend: Backend = "auto"
     ) -> Tensor:
         p = self._pattern
-        if not torch.compiler.is_compiling():
-            return _gather(x, p, weights, self._signed, backend)
-        if p.values is not None and (weights is None or self._signed):
-            weights = p.values.to(x.dtype) * (1 if weights is None else weights)
-        y: Tensor = _gather_operators.gather(
-            x, weights, p.offsets, p.indices, p.size, False, False, backend
-        )
-        return y
+        if not _is_traced(x, weights):
+            return untraced(_gather)(x, p, weights, self._signed, backend)
+        if p.values is not None and weights is not None and self._signed:
+            weights = weights * tracers.constant(p.values)
+        return _gather_function.Operator(p, backend).traced_gather(x, weights)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -120,10 +117,35 @@ class CSR(torch.nn.Module):
         return self
 
 
+def _is_traced(x: object, weights: object) -> bool:
+    return tracers.active() or isinstance(x, Proxy) or isinstance(weights, Proxy)
+
+
+def _as_tensor(array: Any) -> Any:
+    if isinstance(array, Tensor | Proxy):
+        return array
+    return torch.as_tensor(array, dtype=None if len(array) else torch.int64)
+
+
+def _gather_once(
+    x: Tensor,
+    offsets: Tensor | ArrayLike,
+    indices: Tensor | ArrayLike,
+    weights: Tensor | None,
+    signed: bool,
+    backend: Backend,
+) -> Tensor:
+    size = _gather_function.source(x).shape[-1]
+    with tracers.outside_selective_checkpoints():
+        pattern = checked_pattern(offsets, indices, size, signed, reused=False)
+        return _gather(x, pattern.to(x.device), weights, signed, backend)
+
+
 def _gather(
     x: Tensor, pattern: Pattern, weights: Tensor | None, signed: bool, backend: Backend
 ) -> Tensor:
     weights = _gather_function.checked_weights(x, weights, pattern)
     if signed and weights is not None and pattern.values is not None:
         weights = weights * pattern.values
-    return _gather_function.csr(x, weights, pattern, backend)
+    with tracers.outside_selective_checkpoints():
+        return _gather_function.csr(x, weights, pattern, backend)

@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from revstep import _arguments, _backends
-from revstep._backends import Backend
+from revstep._backends import Backend, untraced
 from revstep._tensors import dense, readable, refuse_batched
 from revstep.kernels.csr import Kernels, load_kernels
 from revstep.kernels.csr.pattern import Pattern
 from revstep.tape.host import with_huge_pages
-from revstep.transforms import wrappers
+from revstep.transforms import tracers, wrappers
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,32 @@ class Operator:
     def kernels(self, x: Tensor, weighted: bool) -> Kernels:
         load = functools.partial(load_kernels, self.pattern, x.dtype, weighted)
         return _backends.select(self.backend, x.device, load)
+
+    def gather(self, x: Tensor, weights: Tensor | None) -> Tensor:
+        """For a backward pass, which may be traced although the forward pass was not."""
+        if tracers.active():
+            return self.traced_gather(x, weights)
+        y: Tensor = untraced(Gather.apply)(x, weights, self)
+        return y
+
+    def products(self, g: Tensor, x: Tensor) -> Tensor:
+        sums: Tensor
+        if tracers.active():
+            sums = torch.ops.revstep.csr_products.default(g, x, *self._arguments())
+        else:
+            sums = untraced(Products.apply)(g, x, self)
+        return sums
+
+    def traced_gather(self, x: Tensor, weights: Tensor | None) -> Tensor:
+        """Through the `torch.library` operator."""
+        if weights is None and self.pattern.values is not None:
+            weights = tracers.constant(self.pattern.values).to(x.dtype)
+        y: Tensor = torch.ops.revstep.csr_gather.default(x, weights, *self._arguments())
+        return y
+
+    def _arguments(self) -> tuple[object, ...]:
+        offsets, indices = map(tracers.constant, (self.pattern.offsets, self.pattern.indices))
+        return offsets, indices, self.pattern.size, False, self.transposed, self.backend
 
 
 def csr(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -> Tensor:
@@ -96,9 +122,11 @@ def _empty_result(x: Tensor, rows: int) -> Tensor:
 
 def _product_rule(apply: Callable[..., Tensor], ctx: Any, slopes: tuple[Any, ...]) -> Tensor:
     with wrappers.tangent_rule(ctx.saved_tensors) as (a, b):
-        pairs = [(slopes[0], b)] * (slopes[0] is not None) + [(a, slopes[1])] * (
-            slopes[1] is not None
-        )
+        pairs = []
+        if slopes[0] is not None:
+            pairs.append((slopes[0], b))
+        if slopes[1] is not None:
+            pairs.append((a, slopes[1]))
         return functools.reduce(torch.add, (apply(*pair, ctx.operator) for pair in pairs))
 
 
@@ -135,8 +163,8 @@ class Gather(torch.autograd.Function):
         x, weights = ctx.saved_tensors
         wants_x, wants_weights, _ = ctx.needs_input_grad
         return (
-            Gather.apply(g, weights, ctx.operator.transpose()) if wants_x else None,
-            Products.apply(g, x, ctx.operator) if wants_weights else None,
+            ctx.operator.transpose().gather(g, weights) if wants_x else None,
+            ctx.operator.products(g, x) if wants_weights else None,
             None,
         )
 
@@ -178,8 +206,8 @@ class Products(torch.autograd.Function):
         g, x = ctx.saved_tensors
         wants_g, wants_x, _ = ctx.needs_input_grad
         return (
-            Gather.apply(x, weights, ctx.operator) if wants_g else None,
-            Gather.apply(g, weights, ctx.operator.transpose()) if wants_x else None,
+            ctx.operator.gather(x, weights) if wants_g else None,
+            ctx.operator.transpose().gather(g, weights) if wants_x else None,
             None,
         )
 

@@ -1,19 +1,22 @@
-"""The gathers as `torch.library` operators, for `torch.compile`.
+"""The gathers as `torch.library` operators, for `torch.compile` and other tracers.
 
 They take a pattern's arrays. Those of a `CSR` lead back to its prepared pattern, and any others are
-checked afresh.
+checked afresh. The derivatives are those of `_gather_function`.
 """
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from revstep import _gather_function
+from revstep import _gather_function, _library
 from revstep._backends import Backend
 from revstep.kernels.csr.checks import checked_pattern
 from revstep.kernels.csr.pattern import Pattern
+from revstep.transforms import wrappers
 
 _prepared: weakref.WeakValueDictionary[object, Pattern] = weakref.WeakValueDictionary()
 
@@ -47,8 +50,7 @@ def _operator(
     return _gather_function.Operator(pattern, cast(Backend, backend), transposed), signs
 
 
-@torch.library.custom_op("revstep::csr_gather", mutates_args=())
-def gather(
+def _gather(
     x: Tensor,
     weights: Tensor | None,
     offsets: Tensor,
@@ -64,8 +66,7 @@ def gather(
     return _gather_function.Gather.forward(x, weights, operator).contiguous()
 
 
-@torch.library.custom_op("revstep::csr_products", mutates_args=())
-def products(
+def _products(
     g: Tensor,
     x: Tensor,
     offsets: Tensor,
@@ -80,36 +81,105 @@ def products(
     return sums if signs is None else sums * signs
 
 
-@gather.register_fake
-def _(x: Tensor, weights: Any, offsets: Tensor, indices: Tensor, size: int, *flags: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], size if flags[1] else offsets.shape[0] - 1))
+def _fake_gather(
+    x: Tensor, weights: Any, offsets: Tensor, indices: Tensor, size: int, *flags: Any
+) -> Tensor:
+    transposed = flags[1]
+    return x.new_empty((*x.shape[:-1], size if transposed else offsets.shape[0] - 1))
 
 
-@products.register_fake
-def _(g: Tensor, x: Tensor, offsets: Tensor, indices: Tensor, *rest: Any) -> Tensor:
+def _fake_products(g: Tensor, x: Tensor, offsets: Tensor, indices: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(indices.shape)
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    size, signed, transposed, backend = inputs[4:]
-    ctx.same, ctx.turned = inputs[4:], (size, signed, not transposed, backend)
+def _forward(ctx: Any, beneath: Callable[..., Tensor], *args: Any) -> Tensor:
+    ctx.save_for_backward(*args[:4])
+    ctx.save_for_forward(*args[:4])
+    ctx.set_materialize_grads(False)
+    size, signed, transposed, backend = args[4:]
+    ctx.same, ctx.turned = args[4:], (size, signed, not transposed, backend)
+    return beneath(*args)
 
 
-def _gather_backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-    x, weights, *arrays = ctx.saved_tensors
-    return (
-        gather(g, weights, *arrays, *ctx.turned) if ctx.needs_input_grad[0] else None,
-        products(g, x, *arrays, *ctx.same) if ctx.needs_input_grad[1] else None,
-        *[None] * 6,
-    )
+def _product_rule(operator: Any, ctx: Any, a_slope: Any, b_slope: Any) -> Tensor:
+    with wrappers.tangent_rule(ctx.saved_tensors) as (a, b, *arrays):
+        terms = []
+        if a_slope is not None:
+            terms.append(operator(a_slope, b, *arrays, *ctx.same))
+        if b_slope is not None:
+            terms.append(operator(a, b_slope, *arrays, *ctx.same))
+        total: Tensor = functools.reduce(torch.add, terms)
+        return total
 
 
-def _products_backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-    g, x, *arrays = ctx.saved_tensors
-    by_g, by_x = gather(x, weights, *arrays, *ctx.same), gather(g, weights, *arrays, *ctx.turned)
-    return by_g, by_x, *[None] * 6
+class _Gather(_library.LevelFunction):  # type: ignore[misc]
+    forward = staticmethod(_forward)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weights, *arrays = ctx.saved_tensors
+        by_x = by_weights = None
+        if g is not None and ctx.needs_input_grad[1]:
+            by_x = gather(g, weights, *arrays, *ctx.turned)
+        if g is not None and ctx.needs_input_grad[2]:
+            by_weights = products(g, x, *arrays, *ctx.same)
+        return None, by_x, by_weights, *[None] * 6
+
+    @staticmethod
+    def jvp(ctx: Any, *slopes: Tensor | None) -> Tensor:
+        return _product_rule(gather, ctx, *slopes[1:3])
 
 
-gather.register_autograd(_gather_backward, setup_context=_setup)
-products.register_autograd(_products_backward, setup_context=_setup)
+class _Products(_library.LevelFunction):  # type: ignore[misc]
+    forward = staticmethod(_forward)
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor | None) -> tuple[Tensor | None, ...]:
+        g, x, *arrays = ctx.saved_tensors
+        by_g = by_x = None
+        if weights is not None and ctx.needs_input_grad[1]:
+            by_g = gather(x, weights, *arrays, *ctx.same)
+        if weights is not None and ctx.needs_input_grad[2]:
+            by_x = gather(g, weights, *arrays, *ctx.turned)
+        return None, by_g, by_x, *[None] * 6
+
+    @staticmethod
+    def jvp(ctx: Any, *slopes: Tensor | None) -> Tensor:
+        return _product_rule(products, ctx, *slopes[1:3])
+
+
+def _one_by_one(operator: Any, size: int, axes: Any, args: tuple[Any, ...]) -> tuple[Tensor, int]:
+    if axes[2] is not None or axes[3] is not None:
+        raise NotImplementedError("vmap cannot map over offsets or indices; map over x and weights")
+    pairs = list(zip(args, axes, strict=True))
+    rows = [
+        operator(*(arg if axis is None else arg.select(axis, i) for arg, axis in pairs))
+        for i in range(size)
+    ]
+    return torch.stack(rows), 0
+
+
+def _batched_gather(info: Any, axes: Any, *args: Any) -> tuple[Tensor, int]:
+    if all(axis is None for axis in axes[1:]):
+        return gather(args[0].movedim(axes[0], 0), *args[1:]), 0
+    return _one_by_one(gather, info.batch_size, axes, args)
+
+
+_ROWS = "Tensor offsets, Tensor indices, SymInt size, bool signed, bool transposed, str backend"
+
+gather: Any = _library.define(
+    "revstep::csr_gather",
+    f"(Tensor x, Tensor? weights, {_ROWS}) -> Tensor",
+    kernel=_gather,
+    fake=_fake_gather,
+    autograd=_Gather.apply,
+    vmap=_batched_gather,
+)
+products: Any = _library.define(
+    "revstep::csr_products",
+    f"(Tensor g, Tensor x, {_ROWS}) -> Tensor",
+    kernel=_products,
+    fake=_fake_products,
+    autograd=_Products.apply,
+    vmap=lambda info, axes, *args: _one_by_one(products, info.batch_size, axes, args),
+)

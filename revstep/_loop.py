@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 from revstep import _arguments, _backends, _operators, _progress, compiler, general
 from revstep._backends import Backend, BackendUnavailableError, untraced
 from revstep._call import Call
+from revstep._stepper import Leaves
 from revstep.general import transformed as general_transformed
 from revstep.general import unrolled
 from revstep.general.system import is_lifting
 from revstep.tape import options
 from revstep.tape.options import Tape
-from revstep.transforms import functions, wrappers
+from revstep.transforms import functions, tracers, wrappers
 
 _State = TypeVar("_State")
 
@@ -97,14 +98,37 @@ def _run(
     call = Call(step, scanning=every is not None, every=every or 1)
     inputs = call.bind(state, xs, args, steps)
     tape, progress = options.checked(tape), _arguments.flag("progress", progress)
+    strong_zero = _arguments.flag("strong_zero", strong_zero)
     if _operators.wants_shapes_only():
         return call.result(*general.outline(call, *inputs[:2]))
+    if tracers.recording():
+        if strong_zero:
+            raise BackendUnavailableError(
+                "strong_zero=True needs a fused step, and a tracer cannot see kernels; decorate "
+                "the function that calls the loop with revstep.custom_op"
+            )
+        _backends.unroll(backend, call.device)
+        return call.result(*unrolled.run(call, *inputs[:2], progress))
     if is_lifting() and not strong_zero:
         # The outer step is being transformed, and only PyTorch's own calls get its stand-ins.
         return call.result(*unrolled.run(call, *inputs[:2], progress))
+    with tracers.outside_selective_checkpoints():
+        return call.result(*_execute(call, inputs, tape, backend, progress, strong_zero))
+
+
+def _execute(
+    call: Call,
+    inputs: tuple[Leaves, Leaves, Leaves],
+    tape: Tape,
+    backend: Backend,
+    progress: bool,
+    strong_zero: bool,
+) -> tuple[Leaves, Leaves]:
+    """The last state and the kept outputs, from the fastest stepper that can give them."""
     general.keep_heap_between_steps()
-    attempt = compiler.Attempt(call, *inputs, _arguments.flag("strong_zero", strong_zero))
-    fused = select(attempt, backend, call, strong_zero)
+    attempt = compiler.Attempt(call, *inputs, strong_zero)
+    with tracers.outside_saved_tensor_hooks():
+        fused = select(attempt, backend, call, strong_zero)
     if fused is not None and fused.no_kernels:
         _backends.give_way(backend, fused.no_kernels)
     elif fused is not None and fused.unfused and backend == "auto":
@@ -116,13 +140,13 @@ def _run(
     if fused is not None:
         system = fused.system(tape, progress)
         outputs = functions.run(system, fused.inputs) if transformed else system.run(fused.inputs)
-        return call.result(outputs[: system.leaves], outputs[system.leaves :])
+        return outputs[: system.leaves], outputs[system.leaves :]
     if transformed:
         if attempt.disturbed:
             general_transformed.refuse_effects()
-        return call.result(*general_transformed.run(call, *inputs, tape, progress))
+        return general_transformed.run(call, *inputs, tape, progress)
     with _progress.bar(progress, "forward", call.steps) as tick:
-        return call.result(*general.run(call, *inputs, tape, progress, tick, attempt.taken))
+        return general.run(call, *inputs, tape, progress, tick, attempt.taken)
 
 
 def select(

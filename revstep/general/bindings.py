@@ -83,11 +83,15 @@ class Bindings:
 
         self._bindings = list(filter(is_needed, self._bindings))
 
+    def tensors(self) -> list[Tensor]:
+        return [binding.value for binding in self._bindings if isinstance(binding.value, Tensor)]
+
+    def are_current(self) -> bool:
+        return all(binding.get() is binding.value for binding in self._bindings)
+
     def restored(self) -> contextlib.AbstractContextManager[None]:
         """In this context the variables have their values of the forward pass."""
-        if all(binding.get() is binding.value for binding in self._bindings):
-            return contextlib.nullcontext()
-        return self._swapped()
+        return contextlib.nullcontext() if self.are_current() else self._swapped()
 
     @contextlib.contextmanager
     def _swapped(self) -> Iterator[None]:

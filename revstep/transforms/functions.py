@@ -24,7 +24,7 @@ from torch import Tensor
 from revstep._backends import warn_once
 from revstep._stepper import Cotangents, Leaves
 from revstep._tensors import is_smooth, refuse_batched
-from revstep.transforms import wrappers
+from revstep.transforms import tracers, wrappers
 from revstep.transforms.system import Mask, System
 
 
@@ -157,6 +157,7 @@ class _Loop(torch.autograd.Function):
         _keep(ctx, inputs[0], inputs[1:])
 
     @staticmethod
+    @tracers.kernel_backward
     def backward(ctx: Any, *cotangents: Tensor | None) -> Cotangents:
         job = replace(ctx.job, wanted=ctx.needs_input_grad[1:])
         gradients = _adjoint(job, ctx.saved_tensors, cotangents)
@@ -212,6 +213,7 @@ class _Adjoint(torch.autograd.Function):
         _keep(ctx, inputs[0], inputs[1:])
 
     @staticmethod
+    @tracers.kernel_backward
     def backward(ctx: Any, *directions: Tensor | None) -> Cotangents:
         count, system, saved = len(ctx.job.wanted), ctx.job.system, ctx.saved_tensors
         if all(direction is None for direction in directions):

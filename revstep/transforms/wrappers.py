@@ -25,6 +25,11 @@ def active() -> bool:
     return in_func() or (forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
 
 
+def maybe_active() -> bool:
+    """`active`, in a form that Dynamo can trace."""
+    return in_func() or forward_ad._current_level >= 0
+
+
 def graph_is_kept() -> bool:
     """Whether the backward pass that is running has retain_graph set."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -88,6 +93,10 @@ def differentiating() -> bool:
     return bool(_interpreters(_functorch.TransformType.Grad))
 
 
+def functionalizing() -> bool:
+    return in_func() and bool(_interpreters(_functorch.TransformType.Functionalize))
+
+
 def jvp(function: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> Any:
     """torch.func.jvp, also where the caller has opened forward mode's one level."""
     opened = int(forward_ad._current_level >= 0)
@@ -102,11 +111,13 @@ def jvp(function: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool
 def tangent_rule(saved: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     """For a Function's `jvp`: gives what it saved, without this level's tangents.
 
-    PyTorch turns forward mode off in there, which would make an outer level's derivative zero.
+    PyTorch turns forward mode off in there, which would make an outer level's derivative zero. The
+    level is named, because a compiled graph opens it without telling `forward_ad`.
     """
     with forward_ad._set_fwd_grad_enabled(True):
         yield tuple(
-            forward_ad.unpack_dual(t).primal if t is not None and is_smooth(t) else t for t in saved
+            forward_ad.unpack_dual(t, level=0).primal if t is not None and is_smooth(t) else t
+            for t in saved
         )
 
 

@@ -1,12 +1,15 @@
 """torch.compile, torch.library, and modules that are copied, saved or spread over processes."""
 
+import contextlib
 import copy
+import enum
 import gc
 import pickle
 import threading
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import revstep
 from revstep import _operators
@@ -149,6 +152,108 @@ def test_an_operator_drops_no_gradient_silently():
             torch.compile(lambda u, f=function: f(u), fullgraph=True, backend="aot_eager")(u)
     with pytest.raises(ValueError, match="name must look like"):
         revstep.custom_op("simulate")
+
+
+def compiled(function, **options):
+    return torch.compile(
+        lambda *args: function(*args), **{"fullgraph": True, "backend": "aot_eager", **options}
+    )
+
+
+class Order(enum.IntEnum):
+    FIRST = 1
+
+
+def test_arguments_arrive_as_they_were_passed():
+    received = []
+
+    @revstep.custom_op("revstep_tests::arguments")
+    def function(fields, *settings):
+        received.append(settings)
+        return revstep.loop(torch.mul, fields["u"], fields["k"][0], steps=2)
+
+    u, k = leaf(5), leaf(5)
+    settings = (
+        True,
+        False,
+        None,
+        1,
+        0.5,
+        "it's t, \\ (",
+        torch.float32,
+        (),
+        [1, (2.0, None)],
+        {3: ""},
+    )
+    y = compiled(function)({"u": u, "k": [k]}, *settings)
+    assert repr(received[-1]) == repr(settings)
+    torch.testing.assert_close(torch.autograd.grad(y, (u, k), u), (u * k * k, 2 * u * u * k))
+
+    compiled(function, fullgraph=False)({"u": u, "k": [k]}, Order.FIRST)
+    assert received[-1][0] is Order.FIRST
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="pass it plain values"):
+        compiled(function)({"u": u, "k": [k]}, Order.FIRST)
+
+
+def test_an_operator_keeps_the_callers_autocast():
+    @revstep.custom_op("revstep_tests::autocast")
+    def function(u):
+        return revstep.loop(lambda u: (u @ u).float(), u, steps=2, backend="torch")
+
+    def model(u):
+        with torch.autocast("cpu", torch.bfloat16):
+            return function(u)
+
+    u = torch.randn(4, 4)
+    assert torch.equal(compiled(model)(u), model(u))
+    assert not torch.equal(function(u), model(u))
+
+
+@pytest.mark.parametrize("copied", [False, True], ids=["ticket kept", "ticket copied"])
+@pytest.mark.parametrize("change", ["in place", "rebound"])
+def test_a_later_backward_pass_never_sees_a_changed_capture(change, copied):
+    k, u = torch.tensor(0.5).double(), leaf(5)
+    function = revstep.custom_op("revstep_tests::later")(
+        lambda u: revstep.loop(lambda u: u * k, u, steps=2)
+    )
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with hooks if copied else contextlib.nullcontext():
+        y = compiled(function)(u)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(y, u, u, retain_graph=True)[0], u / 4)
+    k = k.fill_(3) if change == "in place" else k + 1
+    if change == "rebound" and not copied:
+        torch.testing.assert_close(torch.autograd.grad(y, u, u)[0], u / 4)
+        return
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y, u, u)
+
+
+def test_an_operator_has_no_second_derivative_and_changes_no_argument():
+    u, k = leaf(5), leaf()
+    y = compiled(unfused, backend="eager")(u, k)
+    (first,) = torch.autograd.grad(y.sum(), u, create_graph=True)
+    with pytest.raises(NotImplementedError, match=r"outside torch\.compile"):
+        torch.autograd.grad(first.sum(), k)
+    changes = revstep.custom_op("revstep_tests::changes")(lambda u: u.mul_(2) + 1)
+    with pytest.raises(RuntimeError, match="changes an argument in place"):
+        compiled(changes)(torch.ones(5))
+
+
+def test_a_tracer_is_told_that_it_gets_every_step():
+    u = leaf(5)
+
+    def traced(**options):
+        return make_fx(lambda u: revstep.loop(torch.sin, u, steps=3, **options))(u)
+
+    with pytest.warns(RuntimeWarning, match="plain PyTorch.*tracer.*custom_op"):
+        assert traced().code.count("aten.sin") == 3
+    with pytest.raises(RuntimeError, match=r"backend='c' cannot run.*tracer"):
+        traced(backend="c")
+    with pytest.raises(RuntimeError, match=r"strong_zero.*tracer"):
+        traced(strong_zero=True)
+    assert "aten.sin" not in make_fx(lambda u: unfused(u, u))(u).code
 
 
 def test_modules_survive_copying_and_saving():

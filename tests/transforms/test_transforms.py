@@ -9,6 +9,8 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import revstep
 from revstep import _workload
+from revstep.compiler.systems import MixedSystem
+from revstep.general.system import PlainSystem
 from tests.compiler.moves import MOVES
 from tests.loop.support import leaf, plain_loop, plain_scan
 
@@ -139,6 +141,17 @@ TRANSFORMS = {
 }
 
 
+@pytest.fixture
+def only_kernels(monkeypatch):
+    """Fails a test in which a loop, or one derived from it, is not wholly fused."""
+
+    def refuse(*args):
+        pytest.fail("part of a step ran in PyTorch")
+
+    monkeypatch.setattr(MixedSystem, "run", refuse)
+    monkeypatch.setattr(PlainSystem, "run", refuse)
+
+
 def assert_same(transform, f, ours, device, shapes=((3, 5), (3, 5))):
     u, p = (0.7 * leaf(*shape, device=device).detach() for shape in shapes)
     actual, expected = (transform(functools.partial(f, solve), u, p) for solve in (ours, Plain))
@@ -147,17 +160,20 @@ def assert_same(transform, f, ours, device, shapes=((3, 5), (3, 5))):
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("f", [stencil, network, advection, gathers])
-def test_every_transform(target, f, name):
+def test_every_transform(target, f, name, request):
     if target.backend == "triton" and name not in ("vmap of grad", "jvp of grad"):
         pytest.skip("these two use every rule")
     if target.backend == "c" and name == "third" and f is not advection:
         pytest.skip("slow to compile")
+    if target.backend != "torch" and f is not network:
+        request.getfixturevalue("only_kernels")
     tape = revstep.Tape(slots=1) if len(name) % 2 else None
     assert_same(TRANSFORMS[name], f, Ours(target.backend, tape), target.device)
 
 
 @pytest.mark.parametrize("move", ["reflect pad", "stacked", "hard_sources", "mesh", "convolved"])
 @pytest.mark.filterwarnings("ignore:.*padding='same'")
+@pytest.mark.usefixtures("only_kernels")
 def test_batches_and_tangents_of_each_kind_of_access(move):
     def f(solve, u, p):
         return solve.loop(lambda u: (0.3 * MOVES[move](u, p)).sin(), u, steps=2)
