@@ -7,13 +7,13 @@ through Triton's own launcher instead, to a stub driver that runs their PTX on t
 import contextlib
 import importlib.util
 import os
-import sys
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from revstep import _backends
+from tests.harness import emulated
 from tests.support import STUB_DRIVER
 
 HAS_GPU = torch.cuda.is_available()
@@ -49,8 +49,7 @@ def pytest_configure(config):
     if config.getoption("--emulate-gpu"):
         os.environ.pop("TRITON_INTERPRET", None)
         if STUB_DRIVER.exists():
-            sys.path.append(str(STUB_DRIVER.parent))
-            importlib.import_module(STUB_DRIVER.stem).install()
+            emulated.install()
     elif not HAS_GPU:
         os.environ["TRITON_INTERPRET"] = "1"
 
@@ -87,6 +86,9 @@ def target(request, monkeypatch):
     if request.node.get_closest_marker("emulator"):
         if not STUB_DRIVER.exists():
             pytest.skip("needs the stub driver named by $REVSTEP_STUB_DRIVER")
+        from tests.harness.interpreted import poisoned
+
+        checks = poisoned()
         monkeypatch.setattr(_backends, "_check_device", lambda name, device: None)
     with checks:
         yield request.param

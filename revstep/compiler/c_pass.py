@@ -91,7 +91,7 @@ class CPass:
         return self.work.total(self.arrays, bindings) // self._barriers // _WORK_PER_THREAD
 
     def _job(self, bindings: list[Binding], threads: int) -> "ctypes.Array[ctypes.c_int64]":
-        take_steps = ctypes.c_void_p.from_buffer(self._library().functions.take_steps).value
+        take_steps = ctypes.c_int64.from_buffer(self._library().functions.take_steps).value
         words = [take_steps, *self._wavefront(threads)]
         for binding in bindings:
             words += binding.words()

@@ -2,7 +2,10 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -51,6 +54,37 @@ class Binary:
         self._run(programs, 1, 1, stream, *self._handles, *arguments)
 
 
+_compiling = threading.Lock()
+
+
+def compile_all(
+    kernels: Sequence[tuple[Any, tuple[object, ...], int]], device: torch.device
+) -> list[Binary]:
+    """Compile and load a Binary from each tuple of its arguments, on several threads.
+
+    Some releases of CPython raise SystemError when two threads parse source at once. Triton would
+    then keep a placeholder as that kernel's hash, and fetch another's binary from its cache. So the
+    hashes are taken first, on one thread, and a kernel that fails later is compiled again alone.
+    """
+
+    def compile_one(arguments: tuple[Any, tuple[object, ...], int]) -> Binary:
+        with on_device(device):
+            return Binary(*arguments)
+
+    with _compiling:
+        for kernel, _, _ in kernels:
+            _ = kernel.cache_key
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = [pool.submit(compile_one, arguments) for arguments in kernels]
+        binaries = [
+            compile_one(arguments) if job.exception() else job.result()
+            for arguments, job in zip(kernels, jobs, strict=True)
+        ]
+    for binary in binaries:
+        binary.load()
+    return binaries
+
+
 _binaries: dict[object, Binary] = {}
 
 
@@ -78,7 +112,5 @@ def launch(kernel: Any, programs: int, arguments: tuple[object, ...], warps: int
     with on_device(device):
         key = (kernel.fn, warps, triton.runtime.driver.active.get_current_device(), *kinds)
         if (binary := _binaries.get(key)) is None:
-            binary = Binary(kernel, arguments, warps)
-            binary.load()
-            _binaries[key] = binary
+            binary = _binaries[key] = compile_all([(kernel, arguments, warps)], device)[0]
         binary.launch(programs, current_stream(), *values)

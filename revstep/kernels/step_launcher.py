@@ -6,9 +6,7 @@ So a launch costs little, and a block of launches captured in a CUDA graph serve
 with the same codes, whatever its tensors: replaying it takes only a copy of that block's rows.
 """
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,26 +39,11 @@ class Routine:
         self._binaries: dict[int, list[launch.Binary]] = {}  # by device
 
     def binaries(self, device: torch.device) -> list[launch.Binary]:
-        """Compiles the kernels, side by side, when they are first needed on `device`."""
-
-        def compile_one(kernel: Kernel) -> launch.Binary:
-            with launch.on_device(device):
-                return launch.Binary(
-                    kernel.function, (torch.int64, *kernel.constants), kernel.warps
-                )
-
+        """They are compiled when first needed on `device`, which must be the current one."""
         index = triton.runtime.driver.active.get_current_device()
         if index not in self._binaries:
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                jobs = [pool.submit(compile_one, kernel) for kernel in self.kernels]
-            # Some releases of CPython fail when two threads parse at once, so try again alone.
-            binaries = [
-                compile_one(kernel) if job.exception() else job.result()
-                for kernel, job in zip(self.kernels, jobs, strict=True)
-            ]
-            for binary in binaries:
-                binary.load()
-            self._binaries[index] = binaries
+            specs = [(k.function, (torch.int64, *k.constants), k.warps) for k in self.kernels]
+            self._binaries[index] = launch.compile_all(specs, device)
         return self._binaries[index]
 
 

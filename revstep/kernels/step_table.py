@@ -87,7 +87,9 @@ def addresses(rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
     """Each binding's address at each row. `slice` in grid.h is its twin."""
     stack, stride, column, even, odd = np.array([b.words() for b in bindings], np.int64).T
     place = rows[:, column]
-    return np.where(place >= 0, stack + place * stride, np.where(place == -1, even, odd))
+    in_pair = np.where(place == -1, even, odd)
+    found: NDArray[np.int64] = np.where(place >= 0, stack + place * stride, in_pair)
+    return found
 
 
 def forward(start: int, steps: int, recorded: bool) -> Rows:

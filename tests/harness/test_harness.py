@@ -1,5 +1,8 @@
 """The harness catches a planted fault of each kind, and passes the same kernel without it."""
 
+import threading
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
+import revstep  # noqa: E402
 from revstep.kernels.launch import Binary  # noqa: E402
 from tests.harness import KernelFaultError  # noqa: E402
 from tests.harness.compiled import TARGETS, compile_launches  # noqa: E402
@@ -146,3 +150,22 @@ def test_float32_in_a_float64_kernel_is_caught(fault):
 def test_faulty_launch_code_is_caught(scenario, message):
     with pytest.raises(KernelFaultError, match=message):
         compile_launches(scenario, targets=["sm_90"])
+
+
+def compile_while_other_threads_cannot_parse():
+    parse = triton.JITFunction.parse
+
+    def fragile(kernel):
+        if threading.current_thread() is not threading.main_thread():
+            raise SystemError("AST constructor recursion depth mismatch")
+        return parse(kernel)
+
+    with mock.patch.object(triton.JITFunction, "parse", fragile):
+        for step in (torch.neg, torch.square):
+            revstep.loop(step, torch.ones(77), steps=1, backend="triton")
+
+
+@pytest.mark.compiles
+def test_a_failed_parse_never_makes_two_kernels_share_a_binary():
+    binaries = compile_launches(compile_while_other_threads_cannot_parse, targets=["sm_90"])
+    assert [binary.launches for binary in binaries] == [1, 1]
