@@ -112,7 +112,7 @@ def _product_rule(operator: Any, ctx: Any, a_slope: Any, b_slope: Any) -> Tensor
         return total
 
 
-class _Gather(_library.LevelFunction):  # type: ignore[misc]
+class _Gather(_library.LevelFunction):
     forward = staticmethod(_forward)
 
     @staticmethod
@@ -130,7 +130,7 @@ class _Gather(_library.LevelFunction):  # type: ignore[misc]
         return _product_rule(gather, ctx, *slopes[1:3])
 
 
-class _Products(_library.LevelFunction):  # type: ignore[misc]
+class _Products(_library.LevelFunction):
     forward = staticmethod(_forward)
 
     @staticmethod

@@ -16,8 +16,15 @@ from revstep._backends import untraced
 _native: Any = torch._C
 _libraries: dict[str, torch.library.Library] = {}
 
-# An autograd Function for one level of `torch.func`. The dispatcher brings it each in turn.
-LevelFunction: Any = torch.autograd.function._SingleLevelFunction
+
+class LevelFunction(torch.autograd.Function):
+    """For an autograd kernel, which the dispatcher runs once for each level of `torch.func`."""
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        """Skips Function's own handling of the transforms."""
+        with enable_single_level_autograd_function():
+            return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
 def define(
@@ -35,7 +42,7 @@ def define(
     Args:
         autograd: Called with a function that runs the operator beneath it, then the arguments.
         vmap: Its batching rule.
-        transformed: Called instead of the operator, under any transform of `torch.func`.
+        transformed: Called instead of the operator, under `torch.func` and `torch.jit.trace`.
     """
     namespace, short = name.split("::")
     if name in _libraries:
@@ -46,8 +53,7 @@ def define(
 
     def with_autograd(keys: Any, *args: Any) -> Any:
         modes = torch.is_grad_enabled(), _native._is_fwd_grad_enabled()
-        with enable_single_level_autograd_function():
-            return autograd(functools.partial(_beneath_autograd, operator, keys, *modes), *args)
+        return autograd(functools.partial(_beneath_autograd, operator, keys, *modes), *args)
 
     library.impl(short, lambda *args: untraced(kernel)(*args), "CompositeExplicitAutograd")
     library.impl(short, lambda *args: untraced(with_autograd)(*args), "Autograd", with_keyset=True)
@@ -56,6 +62,7 @@ def define(
         torch.library.register_vmap(name, vmap, lib=library)
     if transformed is not None:
         library.impl(short, transformed, "FuncTorchDynamicLayerFrontMode")
+        library.impl(short, transformed, "Tracer")
     return operator
 
 

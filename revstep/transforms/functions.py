@@ -12,6 +12,7 @@ Beneath all transforms, a loop runs on plain autograd with its usual tape. An ad
 run among those of its call, and repeats it if there is none.
 """
 
+import contextlib
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
@@ -148,7 +149,10 @@ def _keep(ctx: Any, job: _Job, tensors: Sequence[Tensor | None]) -> None:
 class _Loop(torch.autograd.Function):
     @staticmethod
     def forward(job: _Job, *inputs: Tensor) -> Leaves:
-        outputs, done = start(job.system.run, inputs, job.wanted, job.lineage)
+        # A checkpoint would refill this graph from within `_Adjoint`, where forward mode is off.
+        hidden = wrappers.maybe_active()
+        with tracers.outside_saved_tensor_hooks() if hidden else contextlib.nullcontext():
+            outputs, done = start(job.system.run, inputs, job.wanted, job.lineage)
         job.runs.extend([done] * any(job.wanted))
         return outputs
 

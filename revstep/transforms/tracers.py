@@ -88,7 +88,7 @@ def kernel_backward(backward: _F) -> _F:
 
 
 def outside_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
-    """For trial calls of a step. A checkpoint counts what is saved, and their number varies."""
+    """For graphs that a checkpoint must not count or refill, such as a step's trial calls."""
     if _native._autograd._top_saved_tensors_default_hooks(False) is None:
         return contextlib.nullcontext()
     return _without_hooks()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import sys
+import traceback
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 REFUSALS = {
     "is a Proxy of torch.fx.symbolic_trace": "symbolic_trace",
     "revstep runs this outside the graph": "strict export",
+    "jit.trace cannot read the shape": "jit.trace",
     "has no forward mode inside a compiled graph": "duals",
     "backward pass of a loop cannot be traced alone": "of backward",
     "backward pass of the operator .* cannot be transformed": "make_fx|export|compile|aot_function",
@@ -36,8 +38,9 @@ def wrapped_value(f, names, field):
 def evaluate(f, names, field):
     try:
         return wrapped_value(f, names, field)
-    except Exception:
-        # A tracer that fails may leave forward mode or a transform open for the next test.
+    except Exception as error:
+        # What fails may leave a checkpoint, forward mode or a transform open for the next test.
+        traceback.clear_frames(error.__traceback__)
         with contextlib.suppress(RuntimeError):
             torch._C._exit_dual_level(level=0)
         forward_ad._current_level, eager_transforms.JVP_NESTING = -1, 0
