@@ -1,15 +1,14 @@
 """Every public call under every pair of tracers and transforms: right, or a clear error."""
 
-import contextlib
-import functools
+import faulthandler
+import gc
+import json
+import os
 import re
-import sys
 import traceback
 
 import pytest
 import torch
-from torch._functorch import eager_transforms
-from torch.autograd import forward_ad
 
 from tests.transforms.matrix import CALLS, WRAPPERS, inputs
 
@@ -27,58 +26,73 @@ REFUSALS = {
 }
 
 
-def wrapped_value(f, names, field):
-    if "torch._dynamo" in sys.modules and any("compile" in name for name in names):
-        torch.compiler.reset()
-    for name in reversed(names):
-        f = getattr(WRAPPERS[name], field)(f)
-    return f(*inputs(2)).detach()
-
-
-def evaluate(f, names, field):
+def evaluate(f, names, field="apply"):
+    """The value of `f` inside the wrappers `names`, outermost first, or the text of its error."""
     try:
-        return wrapped_value(f, names, field)
-    except Exception as error:
-        # What fails may leave a checkpoint, forward mode or a transform open for the next test.
-        traceback.clear_frames(error.__traceback__)
-        with contextlib.suppress(RuntimeError):
-            torch._C._exit_dual_level(level=0)
-        forward_ad._current_level, eager_transforms.JVP_NESTING = -1, 0
-        while torch._C._functorch.peek_interpreter_stack() is not None:
-            torch._C._functorch.pop_dynamic_layer_stack()
-        raise
+        for name in reversed(names):
+            f = getattr(WRAPPERS[name], field)(f)
+        return f(*inputs(2)).tolist()
+    except Exception:
+        return traceback.format_exc()
 
 
-@functools.cache
-def pytorch_can(call, names):
-    """Whether these wrappers are right about the same function in plain PyTorch."""
-    plain = CALLS[call][1]
-    with contextlib.suppress(Exception):
-        return torch.allclose(*(evaluate(plain, names, field) for field in ("apply", "meaning")))
-    return False
+def evaluate_in_a_child(f, names):
+    """A tracer that fails can leave PyTorch in a broken state, and some pairs crash it."""
+    source, sink = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            gc.disable()
+            faulthandler.disable()
+            torch.set_num_threads(1)
+            with open(sink, "w") as file:
+                json.dump(evaluate(f, names), file)
+        finally:
+            os._exit(0)
+    os.close(sink)
+    with open(source) as file:
+        text = file.read()
+    status = os.waitpid(pid, 0)[1]
+    return json.loads(text) if text else f"the process ended with status {status}"
+
+
+def agree(a, b):
+    if isinstance(a, str) or isinstance(b, str):
+        return False
+    a, b = (torch.tensor(values, dtype=torch.float64) for values in (a, b))
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-8, atol=1e-9)
+
+
+def is_refusal(result, names):
+    return isinstance(result, str) and any(
+        re.search(message, result) and re.search(causes, " ".join(names))
+        for message, causes in REFUSALS.items()
+    )
 
 
 def check(call, *names):
-    """`names` are the wrappers, from the outermost."""
     ours, plain = CALLS[call]
-    try:
-        actual = evaluate(ours, names, "apply")
-    except Exception as error:
-        for message, causes in REFUSALS.items():
-            if re.search(message, str(error)) and re.search(causes, " ".join(names)):
-                return
-        if pytorch_can(call, names):
-            raise
+    actual, expected = evaluate_in_a_child(ours, names), evaluate(plain, names, "meaning")
+    if agree(actual, expected) or is_refusal(actual, names):
+        return
+    theirs = evaluate_in_a_child(plain, names)
+    if agree(actual, theirs):
+        pytest.skip("PyTorch gives this same value with plain operations")
+    if isinstance(actual, str) and not agree(theirs, expected):
         pytest.skip("PyTorch cannot do this with plain operations")
-    try:
-        expected = evaluate(plain, names, "meaning")
-    except RuntimeError:
-        pytest.skip("PyTorch cannot do this with plain operations")
-    if not torch.allclose(actual, expected) and not pytorch_can(call, names):
-        with contextlib.suppress(Exception):
-            if torch.allclose(actual, evaluate(plain, names, "apply")):
-                pytest.skip("PyTorch gives this same wrong value with plain operations")
-    torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-9)
+    pytest.fail(f"expected {expected}, got {actual}", pytrace=False)
+
+
+def warm_up():
+    """Imports and builds, once for all children, what most of them need."""
+    for ours, _ in CALLS.values():
+        for name in ("backward", "compile", "export", "linearize", "hessian", "compiled autograd"):
+            evaluate(ours, [name])
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="module")
+def warm():
+    warm_up()
 
 
 @pytest.mark.parametrize(
@@ -113,13 +127,14 @@ def check(call, *names):
     ids=" / ".join,
 )
 def test_a_sample(case):
-    try:
-        check(*case)
-    except pytest.skip.Exception as skipped:
-        pytest.fail(f"{skipped}, but these cases are known to work")
+    (ours, plain), names = CALLS[case[0]], case[1:]
+    torch.compiler.reset()
+    actual = evaluate(ours, names)
+    assert agree(actual, evaluate(plain, names, "meaning")) or is_refusal(actual, names), actual
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("warm")
 @pytest.mark.parametrize("name", WRAPPERS)
 @pytest.mark.parametrize("call", CALLS)
 def test_each_alone(call, name):
@@ -127,6 +142,7 @@ def test_each_alone(call, name):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("warm")
 @pytest.mark.parametrize("inner", [name for name in WRAPPERS if not WRAPPERS[name].outermost])
 @pytest.mark.parametrize("outer", WRAPPERS)
 @pytest.mark.parametrize("call", CALLS)
