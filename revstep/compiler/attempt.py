@@ -70,6 +70,7 @@ class Attempt:
     ) -> None:
         self.taken: list[tuple[Leaves, Leaves]] = []  # each one's next state and y
         self.disturbed: str | None = None  # what it changed under a transform, which keeps no step
+        self._filled_cache = False  # under a transform
         self._call, self._state, self._xs = call, state, xs
         self._strong_zero, self._devices = strong_zero, {t.device for t in state + xs + args}
 
@@ -91,6 +92,9 @@ class Attempt:
             self._check_layouts(result)
             fused = Fused(self._call, self._state, self._xs, result.recorder, result.trace, backend)
         except (NotFusedError, BackendUnavailableError) as error:
+            if self._filled_cache and not self.disturbed:
+                with contextlib.suppress(NotFusedError):  # to see if it changes what it cached
+                    self._trace(0, self._state, self._snapshot())
             if not self.taken:
                 randomness.set(before)
             raise BackendUnavailableError(str(error)) from None
@@ -158,7 +162,11 @@ class Attempt:
     def _repeated(self, first: _TraceResult) -> _TraceResult:
         """The trace to compile, once later steps are known to do as the first did."""
         call = self._call
-        if first.changed and call.steps == 1:
+        if first.changed and call.steps == 1:  # there is no second call to make
+            reached = self._snapshot().reached
+            settled = first.contiguous and all(id(t) in reached for t in first.outside())
+            if settled and first.snapshot.change(caches=False) is None:
+                return first
             raise NotFusedError(f"it changes `{first.changed}`{_at(call)}; {_STATE_CURE}")
         if first.accounted_for():
             first = self._on_contiguous(first, 0)
@@ -230,18 +238,17 @@ class Attempt:
         except (OffScript, Interrupted, Exception) as error:
             if script or not (wrapped or isinstance(error, Interrupted)):
                 raise
-            self.disturbed = self.disturbed or _side_effect(recorder, snapshot.change())
+            self._note_disturbance(recorder, snapshot)
             if isinstance(error, Interrupted):
                 raise NotFusedError(_uses_opaque(snapshot, call)) from None
             raise NotFusedError(f"{recorder.failure or error}") from None
 
         changed = snapshot.change()
-        effect = _side_effect(recorder, changed)
-        if versions != list(map(version, own + x)):
-            effect = "its inputs"
+        wrote_inputs = versions != list(map(version, own + x))
         if transformed and not script:
-            self.disturbed = self.disturbed or effect
+            self._note_disturbance(recorder, snapshot, wrote_inputs)
         elif not discarded and t == len(self.taken):
+            effect = changed or wrote_inputs or recorder.changed_outside()
             # Under inference_mode a change leaves no version.
             unsure = recorder.generators or snapshot.opaque or torch.is_inference_mode_enabled()
             if effect or unsure or self.taken:
@@ -259,11 +266,15 @@ class Attempt:
         stays = all(leaf.is_contiguous() for leaf in after)
         return _TraceResult(recorder, trace, snapshot, changed, contiguous, stays)
 
-
-def _side_effect(recorder: Recorder, changed: str | None) -> str | None:
-    if recorder.changed_outside():
-        return "a tensor that is not its own"
-    return changed and f"`{changed}`"
+    def _note_disturbance(
+        self, recorder: Recorder, snapshot: Snapshot, wrote_inputs: bool = False
+    ) -> None:
+        if wrote_inputs or recorder.changed_outside():
+            self.disturbed = "a tensor that is not its own"
+        elif (changed := snapshot.change(caches=False)) is not None:
+            self.disturbed = f"`{changed}`"
+        elif snapshot.change() is not None:
+            self._filled_cache = True
 
 
 def _check_classes(state: Leaves, after: Leaves) -> None:

@@ -88,6 +88,8 @@ FILE_READS = _words(
     "read read1 readall readinto readline readlines peek seek tell getvalue getbuffer"
 )
 
+CACHED_FUNCTION = type(functools.cache(len))
+
 _POINTER = struct.calcsize("P")
 _UNSET = object()
 
@@ -106,7 +108,16 @@ class Layout(NamedTuple):
 
 @functools.cache
 def is_trusted(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0].lstrip("_") in _TRUSTED
+    package = str(module).partition(".")[0]
+    if package in sys.stdlib_module_names:
+        package = package.lstrip("_")  # its part that is written in C
+    return package in _TRUSTED
+
+
+def is_trusted_class(cls: type) -> bool:
+    if cls.__module__ in ("types", "abc"):  # a class made at run time can land in these
+        return vars(sys.modules[cls.__module__]).get(cls.__name__) is cls
+    return is_trusted(cls.__module__)
 
 
 def takes_a_seed(function: object) -> bool:
@@ -156,7 +167,7 @@ def layout(cls: type) -> Layout:
         readers=tuple(filter(None, readers)),
         get_dict=_dict_getter(cls),
         slots=slots,
-        classes=tuple(b for b in unknown if not is_trusted(b.__module__) and not _is_native(b)),
+        classes=tuple(b for b in unknown if not is_trusted_class(b) and not _is_native(b)),
         library=any(map(_has_library_methods, unknown)),
         opaque_names=frozenset(opaque_names),
         opaque=special,
@@ -221,7 +232,7 @@ def _managed_dict(cls: type) -> bool:
 
 
 def _has_library_methods(cls: type) -> bool:
-    if not is_trusted(cls.__module__) or cls is torch.nn.Module or cls.__module__ == "typing":
+    if not is_trusted_class(cls) or cls is torch.nn.Module or cls.__module__ == "typing":
         return False
     return any(type(member) is types.FunctionType for member in vars(cls).values())
 
@@ -359,9 +370,7 @@ _READERS: dict[type, Any] = {
     staticmethod: _attributes("__func__"),
     classmethod: _attributes("__func__"),
     slice: _attributes("start", "stop", "step"),
-    **dict.fromkeys(
-        (type(functools.cache(len)), types.MappingProxyType, operator.itemgetter), _referents
-    ),
+    **dict.fromkeys((CACHED_FUNCTION, types.MappingProxyType, operator.itemgetter), _referents),
     **dict.fromkeys((type({}.keys()), type({}.values()), type({}.items())), _referents),
     type(vars(collections.namedtuple("Pair", "a"))["a"]): None,
 }

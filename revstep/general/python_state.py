@@ -98,6 +98,7 @@ class Snapshot:
         self.outline: list[object] = []  # the values and types met, but not which objects they are
         self._lazy = lazy
         self._checks: list[tuple[str, Callable[[], list[Any]], list[Any]]] = []
+        self._cache_checks: set[int] = set()  # those of `functools` caches and of imports
         self._pending: list[tuple[str, list[Any]]] = []
         self._names: Paths = {}
         self._new_names: Paths = {}
@@ -130,11 +131,15 @@ class Snapshot:
         lazy._walk()
         return cls(roots, lazy=True) if lines and lazy.opaque else lazy
 
-    def change(self) -> str | None:
-        """The name of something that is no longer as it was."""
+    def change(self, caches: bool = True) -> str | None:
+        """The name of something that is no longer as it was.
+
+        Without `caches`, new imports and new entries of `functools` caches are passed over. What
+        the step did to those shows only in a second call, under a new snapshot.
+        """
         with torch._C.DisableTorchFunction():
-            for label, read, before in self._checks:
-                if not _same(before, read()):
+            for index, (label, read, before) in enumerate(self._checks):
+                if (caches or index not in self._cache_checks) and not _same(before, read()):
                     return label
         return None
 
@@ -239,9 +244,11 @@ class Snapshot:
             value, label = item, f"{label}[{key!r}]"
         self._pending.append((label, [value]))
 
-    def _check(self, label: str, read: Callable[[], list[Any]]) -> list[Any]:
+    def _check(self, label: str, read: Callable[[], list[Any]], cache: bool = False) -> list[Any]:
         """Read something now, and again in `change`."""
         contents = read()
+        if cache:
+            self._cache_checks.add(len(self._checks))
         self._checks.append((label, read, contents))
         return contents
 
@@ -308,8 +315,15 @@ class Snapshot:
                 self.opaque, self.consumes = description, True
             elif layout.opaque:
                 self._refuse(description)
+        is_cache = cls is inspection.CACHED_FUNCTION
         for read in layout.readers:
-            self._pending.append((label, self._check(label, functools.partial(read, group))))
+            contents = self._check(label, functools.partial(read, group), cache=is_cache)
+            if is_cache:  # it keeps its entries in a dict
+                tables = [part for part in contents if type(part) is dict]
+                self.reached |= {id(table): table for table in tables}
+                read_tables = functools.partial(inspection.layout(dict).readers[0], tables)
+                contents = contents + self._check(label, read_tables, cache=True)
+            self._pending.append((label, contents))
         if issubclass(cls, torch.Tensor):
             self._check(label, lambda: list(map(version, group)))
             self.outline += [(t.dtype, t.is_nested or t.shape) for t in group]
@@ -374,7 +388,7 @@ class Snapshot:
 
     def _class(self, label: str, cls: type) -> None:
         """A class as a value, which the step may call."""
-        if inspection.is_trusted(cls.__module__):
+        if inspection.is_trusted_class(cls):
             self._library_function(label, cls, cls.__module__)
             if cls is type:
                 self._name(_CONSTRUCTORS)
@@ -504,7 +518,9 @@ class Snapshot:
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(name, scope.get("__package__"))
             for module in (name, name.partition(".")[0]):
-                value = self._check(module, functools.partial(_item, sys.modules, module))
+                value = self._check(
+                    module, functools.partial(_item, sys.modules, module), cache=True
+                )
                 self._pending.append((module, value))
 
 

@@ -32,7 +32,13 @@ def run(
     randomness.set(before := randomness.adopt(spy.generators, before))
     if any(seen.changed() is not None for seen in spy.sightings):
         refuse_effects("a tensor that is not its own")
-    if (changed := snapshot.change()) is not None:
+    changed = snapshot.change(caches=False)
+    if changed is None and snapshot.change() is not None:  # it has filled a cache
+        snapshot = Snapshot.of((call.step, *call.args))
+        with randomness.preserved(), snapshot.watching():
+            call(0, state, x, call.args, keep=True)
+        changed = snapshot.change()
+    if changed is not None:
         refuse_effects(f"`{changed}`")
     # Anything else that is opaque is left to the replay, which is compared with the forward pass.
     if snapshot.consumes:

@@ -348,6 +348,12 @@ def in_a_constructor():
 
 
 @counter
+def in_a_method_of_a_class_made_at_run_time():
+    box = Box()
+    return types.new_class("Clock", exec_body=lambda d: d.update(__call__=lambda _: bump_n(box)))()
+
+
+@counter
 def in_a_metaclass():
     box = Box()
     clock = type("Meta", (type,), {"__call__": lambda cls: bump_n(box)})("Clock", (), {})

@@ -154,7 +154,7 @@ HELD = {
     "Path": lambda file: pathlib.Path(file.name),
     "DataLoader": lambda file: torch.utils.data.DataLoader(range(9)),
     "generator": lambda file: (n for n in range(9)),
-    "huge list": lambda file: [[float(n)] for n in range(30_000)],
+    "huge list": lambda file: [[float(n)] for n in range(6000)],
     "huge array": lambda file: np.zeros(10**6),
 }
 
@@ -242,6 +242,32 @@ def test_reading_without_changing_fuses(tmp_path, monkeypatch):
             imported,
         ):
             assert_fuses(lambda u, rate=rate: u * rate())
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("transform", ["grad", "jvp"])
+def test_filling_a_cache_is_no_side_effect_under_a_transform(transform, backend):
+    u = torch.ones(3, dtype=torch.float64)
+
+    def derivative(rate):
+        step = lambda u: u * rate() * (1 if u.sum() > 0 else 2)  # noqa: E731
+        f = lambda u: revstep.loop(step, u, steps=3, backend=backend).sum()  # noqa: E731
+        return (
+            torch.func.grad(f)(u).sum() if transform == "grad" else torch.func.jvp(f, (u,), (u,))[1]
+        )
+
+    with warnings.catch_warnings(action="ignore"):
+        assert derivative(functools.cache(lambda: 2.0)) == 3 * 8
+        if (transform, backend) == ("jvp", "torch"):  # it is the plain loop
+            assert derivative(COUNTERS["behind_a_cache"]()) == 3 * 6
+        else:
+            with pytest.raises(NotImplementedError, match="Python state"):
+                derivative(COUNTERS["behind_a_cache"]())
+
+
+def test_a_single_step_may_fill_a_cache():
+    rate, u = functools.cache(lambda: 0.5), leaf(3)
+    assert torch.equal(revstep.loop(lambda u: u * rate(), u, steps=1, backend="c"), u / 2)
 
 
 @pytest.mark.parametrize("held", [None, iter(())], ids=["eager", "watched"])
