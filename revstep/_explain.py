@@ -59,7 +59,7 @@ def explain(
 ) -> Explanation:
     """Describe how `loop` would run and differentiate this step; with `xs=`, how `scan` would.
 
-    It calls the step up to three times, on a copy of the state, and puts the random generators
+    It calls the step up to four times, on a copy of the state, and puts the random generators
     back.
     """
     call = Call(step, xs is not _NO_XS, _arguments.integer("every", every, least=1))
@@ -95,10 +95,14 @@ def _tape(
     plan = planning.make(tape, specs, call.steps, read)
     named = zip(call.state.names, plan.specs, strict=False)
     holds = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
-    holds += ["random generators"] * (len(specs) > len(call.state.specs))
+    if len(specs) > len(call.state.specs):
+        holds.append("random generators")
     held = f"{plan.places} of {call.steps} states, each of {', '.join(holds)}" if holds else "none"
     unread = any(not spec.nbytes for spec in plan.specs) and read is not None
-    held += " (the gradients read no other leaf)" * (unread and bool(holds))
-    held += f", rounded to {tape.dtype}" * plan.lossy
-    held += f", offloaded to {tape.offload}" * plan.offloaded
+    if unread and holds:
+        held += " (the gradients read no other leaf)"
+    if plan.lossy:
+        held += f", rounded to {tape.dtype}"
+    if plan.offloaded:
+        held += f", offloaded to {tape.offload}"
     return held, plan.nbytes, 1 + schedule.recomputed(call.steps, plan.places - 1) / call.steps

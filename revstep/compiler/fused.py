@@ -37,10 +37,7 @@ class Fused:
         self.backend, self._call, self._trace = backend, call, trace
         self.inputs = (*state, *xs, *recorder.parameters())
         self._constants = Constants(recorder.ledger.scalars, recorder.ledger.objects)
-        try:
-            self.whole, self._stretches, foreign = split(trace, backend, recorder.strong_zero)
-        except RecursionError:
-            raise NotFusedError("its stencils nest too deeply") from None
+        self.whole, self._stretches, foreign = split(trace, backend, recorder.strong_zero)
         reasons = (_reason(trace, n, line) for n in foreign if (line := recorder.ledger.lines[n]))
         self.unfused = "; ".join(dict.fromkeys(reasons)) or None
         kernels = [stretch.code for stretch in self._stretches if isinstance(stretch, Kernel)]

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from revstep._backends import Backend
-from revstep.compiler import instructions
+from revstep.compiler import instructions, limits
 from revstep.compiler.building import Builder
-from revstep.compiler.instructions import Trace
+from revstep.compiler.instructions import NotFusedError, Trace
 from revstep.compiler.passes import Compiled
 
 # Fewer calls than this are quicker in PyTorch than in a kernel of their own.
@@ -38,8 +38,31 @@ class Split(NamedTuple):
     foreign: list[int]  # the instructions that cannot be fused
 
 
-@functools.lru_cache(64)
 def split(trace: Trace, backend: Backend, strong_zero: bool) -> Split:
+    """Raises NotFusedError for a trace that is past a limit."""
+    outcome = _split_or_refusal(trace, backend, strong_zero)
+    if isinstance(outcome, str):
+        raise NotFusedError(outcome)
+    return outcome
+
+
+@functools.lru_cache(64)
+def _split_or_refusal(trace: Trace, backend: Backend, strong_zero: bool) -> Split | str:
+    """A refusal is remembered too, as it is slow to repeat."""
+    try:
+        found = _split(trace, backend, strong_zero)
+        codes = [stretch.code for stretch in found.stretches if isinstance(stretch, Kernel)]
+        if found.whole is not None:
+            codes.append(found.whole)
+        limits.check_loops([loop for code in codes for loop in code._loops(with_y=True)])
+    except RecursionError:
+        return limits.TOO_DEEP
+    except NotFusedError as error:
+        return str(error)
+    return found
+
+
+def _split(trace: Trace, backend: Backend, strong_zero: bool) -> Split:
     code = trace.instructions
     live = _behind(trace, trace.results, range(len(code)))
     builder = Builder(trace, live, {}, strong_zero)
@@ -57,14 +80,13 @@ def split(trace: Trace, backend: Backend, strong_zero: bool) -> Split:
     work = [n for n in live if n not in free and not code[n].is_input]
     sources = {n: _sources(trace, code[n].operands(), free) for n in work}
     groups = _groups(work, sources, foreign)
+    limits.check_stretches(sum(fused for fused, _ in groups))
+    last_read = {s: i for i, (_, members) in enumerate(groups) for n in members for s in sources[n]}
+    last_read |= dict.fromkeys(_sources(trace, trace.results, free), len(groups))
     stretches: list[Kernel | Calls] = []
     for i, (fused, members) in enumerate(groups):
-        later = {s for _, others in groups[i + 1 :] for n in others for s in sources[n]}
-        outputs = [n for n in members if n in later or n in trace.results]
-        outputs += [s for s in _sources(trace, trace.results, free) if s in members]
-        stretches.append(
-            _stretch(trace, members, sorted(set(outputs)), free, fused, backend, strong_zero)
-        )
+        outputs = sorted(n for n in members if last_read.get(n, i) > i)
+        stretches.append(_stretch(trace, members, outputs, free, fused, backend, strong_zero))
     if views := sorted(free.intersection(trace.results)):
         stretches.append(_stretch(trace, views, views, free, False, backend, strong_zero))
     return Split(None, stretches, sorted(foreign))
@@ -85,9 +107,11 @@ def _groups(
             place[n] = latest.get(n, end) & ~1
         for source in sources[n]:
             latest[source] = min(latest.get(source, end), place[n])
+    by_place: list[list[int]] = [[] for _ in range(end + 1)]
+    for n in work:
+        by_place[place[n]].append(n)
     groups: list[tuple[bool, list[int]]] = []
-    for at in range(end + 1):
-        members = [n for n in work if place[n] == at]
+    for at, members in enumerate(by_place):
         fused = at % 2 == 0 and len(members) >= _FEWEST_CALLS
         if groups and not fused and not groups[-1][0]:
             groups[-1][1].extend(members)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from revstep._stepper import Leaves
 from revstep._tensors import version
-from revstep.compiler import hoisting, indexing, instructions, overrides, torch_calls
+from revstep.compiler import hoisting, indexing, instructions, limits, overrides, torch_calls
 from revstep.compiler.instructions import Instruction, NotFusedError, Trace, describe
 from revstep.compiler.ledger import Ledger, OffScript, Script, is_plain
 from revstep.compiler.values import tensors_in
@@ -132,6 +132,9 @@ class Recorder(Spy):
             result = self._hoist(func, name, types, args, kwargs)
             return self._values.hoisted(name, tensors, result)
 
+        if len(self.ledger.instructions) >= limits.MOST_CALLS:
+            self.failure = limits.TOO_MANY_CALLS
+            return self.__torch_function__(func, types, args, kwargs)
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
             frame = frame.f_back
