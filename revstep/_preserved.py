@@ -65,7 +65,8 @@ class Preserved:
 
 
 def _require_equal(now: Tensor, then: Tensor) -> None:
-    if now.shape != then.shape or (now.is_cpu and not torch.equal(now, then)):
-        raise RuntimeError(_CHANGED)
-    if not now.is_cpu:  # as for an index out of range, so that the host does not wait
+    if now.is_cuda and now.shape == then.shape:
+        # As for an index out of range, so that the host does not wait.
         torch._assert_async((now == then).all(), _CHANGED)
+    elif not now.is_meta and not torch.equal(now, then):
+        raise RuntimeError(_CHANGED)

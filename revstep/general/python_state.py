@@ -151,14 +151,19 @@ class Snapshot:
             return
 
         def on_call(frame: types.FrameType, event: str, arg: object) -> Any:
-            return on_line if id(frame.f_code) in functions else None
+            code = id(frame.f_code)
+            return on_line if code in functions or enclosing is not None else None
 
         def on_line(frame: types.FrameType, event: str, arg: object) -> Any:
-            if event == "line":
+            if event == "line" and id(frame.f_code) in functions:
                 self._before_line(frame, allowed)
+            if enclosing is not None and (local := enclosing(frame, "call", None)) is not None:
+                local(frame, event, arg)
             return on_line
 
         functions, outer = self._functions, sys.gettrace()
+        # If this loop is inside a watched step, that step's snapshot must see these lines too.
+        enclosing = outer if getattr(outer, "__code__", None) is on_call.__code__ else None
         sys.settrace(on_call)
         try:
             yield

@@ -291,6 +291,14 @@ def test_a_known_step_that_starts_to_count(switch):
     assert result.tolist() == [2**4 * 3**3] * 3
 
 
+def test_a_watched_call_inside_another_is_seen_by_both():
+    tick = COUNTERS["cell"]()
+    snapshots = [Snapshot((tick,), lazy=True) for _ in range(2)]
+    with snapshots[0].watching(), snapshots[1].watching():
+        tick()
+    assert [snapshot.change() for snapshot in snapshots] == ["n", "n"]
+
+
 def test_another_tracer_is_put_back():
     def tracer(*event):
         return None
