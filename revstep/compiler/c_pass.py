@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import torch
 
-from revstep.compiler import stages
+from revstep.compiler import linear, stages
 from revstep.compiler.binding import SCALARS, SCRATCH
 from revstep.compiler.c_loop import CLoop
-from revstep.compiler.graph import Array, Name
-from revstep.compiler.lowering import TABLE, Body, Memory, arrays_of, lower
+from revstep.compiler.graph import Array, Name, Node
+from revstep.compiler.lowering import CARRIED, TABLE, Body, Memory, arrays_of, lower
 from revstep.compiler.stages import Place
 from revstep.compiler.views import Shape, View
 from revstep.compiler.work import Work
@@ -30,9 +30,6 @@ _LIGHT = 400
 # The steps in a wavefront, and how much of each field it takes at a time.
 _DEPTH, _STRIDE_BYTES = 8, 8192
 
-# What a step reads, by what the step before it wrote.
-_CARRIED = {"state": "next", "state_seed": "state_bar"}
-
 
 class CPass:
     @staticmethod
@@ -43,6 +40,11 @@ class CPass:
             return view.shape
         uniform = view.axes[-1].source is None and view.axes[-1].covered() == width
         return (*rows, _ROW_SUMS) if uniform else view.shape
+
+    @staticmethod
+    def prepare(value: Node, args: tuple[Node, ...]) -> Node:
+        """The rule for `rewrite` that readies a graph to be cut into loops."""
+        return linear.folded(value, args)
 
     def __init__(self, loops: list[stages.Loop], dtype: torch.dtype) -> None:
         loops, line = stages.depth_first(loops), 64 // dtype.itemsize
@@ -179,7 +181,7 @@ def _halo(body: Body) -> int | None:
     for array, view in places[len(body.reads()) :]:
         written.setdefault(array[:2], set()).add(view.axes[0].source)
     for array, view in places[: len(body.reads())]:
-        for axis in written.get((_CARRIED.get(array.kind, ""), array.number), ()):
+        for axis in written.get((CARRIED.get(array.kind, ""), array.number), ()):
             source, pieces = view.axes[0]
             if source != axis and axis not in view.selected():
                 return None

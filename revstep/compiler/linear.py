@@ -20,8 +20,11 @@ from revstep.compiler.graph import BOOLEAN, FALSE, TRUE, ZERO, Node, node, topol
 from revstep.compiler.operations import OPERATIONS
 from revstep.compiler.views import Axis, Shape, View, squeezed
 
-# These read their arguments from memory, and run only where they are not themselves remapped.
-INDIRECT = frozenset({"fold", "take", "collect", "spread", "gather"})
+# Forms of `take` and of `spread` with its `collect` that compute a cheap argument at each point.
+INLINE = frozenset({"inline take", "inline spread"})
+
+# These run only where they are not themselves remapped. All but INLINE read arguments from memory.
+INDIRECT = INLINE | {"fold", "take", "collect", "spread", "gather"}
 
 # An axis this short is taken to number fields, not cells, if the rest is much longer.
 _MOST_FIELDS = 9

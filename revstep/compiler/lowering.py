@@ -19,6 +19,9 @@ TABLE = "table_"
 # Arrays whose kind is this and a pattern's number are a parameter, in its transpose's order.
 ORDERED = "ordered"
 
+# The kinds of array that a step reads, with those that the step before wrote them as.
+CARRIED = {"state": "next", "state_seed": "state_bar"}
+
 
 class Indirect(NamedTuple):
     """The detail of a lowered `take`, `spread` or `sum`, and the target of a `collect`."""
@@ -30,20 +33,38 @@ class Indirect(NamedTuple):
         return hash(tuple(self.arrays.items()))
 
 
+class Inlined(NamedTuple):
+    """The detail of a lowered `inline take` or `inline spread`."""
+
+    tables: Indirect
+    operand: Node  # lowered, for one cell of a field of this shape
+    shape: Shape
+
+
 class Body(NamedTuple):
-    """The leaves of `values` are `load`, `within`, `fold`, `take`, `spread`, `sum` and numbers."""
+    """The leaves of `values` are numbers, `within`, and operations that read memory."""
 
     shape: Shape
     values: list[Node]
     stores: list[tuple[Place | Indirect, Node]]
 
     def reads(self) -> list[Place | Indirect]:
-        details = (v.detail[0] if v.op == "fold" else v.detail for v in self.values)
-        return [detail for detail in details if isinstance(detail, Place | Indirect)]
+        return _reads(self.values)
 
     def arrays(self) -> list[Array]:
         accesses = self.reads() + [target for target, _ in self.stores]
         return list(dict.fromkeys(array for access in accesses for array in arrays_of(access)))
+
+
+def _reads(values: list[Node]) -> list[Place | Indirect]:
+    reads: list[Place | Indirect] = []
+    for value in values:
+        detail = value.detail[0] if value.op == "fold" else value.detail
+        if isinstance(detail, Place | Indirect):
+            reads.append(detail)
+        elif isinstance(detail, Inlined):
+            reads += [detail.tables, *_reads(topological([detail.operand]))]
+    return reads
 
 
 def arrays_of(access: Place | Indirect) -> list[Array]:
@@ -115,6 +136,10 @@ def lower(loop: Loop, memory: Memory) -> Body:
             elif value.op == "remap":
                 inner = views.compose(view, value.detail)
                 known[value] = ZERO if inner is None else _masked(at(value.args[0], inner), inner)
+            elif value.op in linear.INLINE:
+                shape = value.args[0].shape or ()
+                operand = at(value.args[0], views.identity(shape))
+                known[value] = node(value.op, detail=Inlined(_tables(value), operand, shape))
             elif value.op in linear.INDIRECT:
                 known[value] = _indirect(value, [home(arg) for arg in value.args])
             else:
@@ -131,6 +156,19 @@ def lower(loop: Loop, memory: Memory) -> Body:
             stores.append((target, at(value, here)))
     stores += [(place, at(value, here)) for place, value in loop.results]
     return Body(loop.shape, topological(value for _, value in stores), stores)
+
+
+def _tables(inline: Node) -> Indirect:
+    role, number, lead = inline.detail
+    roles = {"index": role}
+    if inline.op == "inline spread":
+        roles = {
+            "slots": "slots",
+            "starts": f"cell_{role}",
+            "ends": "cell_ends",
+            "members": "members",
+        }
+    return Indirect({part: Array(TABLE + name, number) for part, name in roles.items()}, lead)
 
 
 def _indirect(value: Node, args: list[Array]) -> Node:

@@ -82,7 +82,7 @@ class Compiled:
             for view, value in parts
             if with_y or kind == "state"
         ]
-        return stages.cut(_folded(results))
+        return stages.cut(self._prepared(results))
 
     def _forward(self, with_y: bool) -> Pass:
         return self.emitter(self._loops(with_y), self.dtype)
@@ -131,16 +131,15 @@ class Compiled:
         # recompute each stage for every offset at which a later one reads it.
         forward = self._loops(any(kind == "y" for kind, _ in seeded))
         ready = {value for loop in forward for value in loop.stores}
-        backward = stages.cut(_folded(results), ready)
+        backward = stages.cut(self._prepared(results), ready)
         forward = stages.needed(forward, (value for loop in backward for value in loop.reads))
         for loop in backward:
             loop.level += forward[-1].level + 1 if forward else 0
         return Reverse(self.emitter(forward + backward, self.dtype), frozenset(gives))
 
-
-def _folded(results: list[tuple[Place, Node]]) -> list[tuple[Place, Node]]:
-    values = graph.rewrite((value for _, value in results), linear.folded)
-    return [(place, value) for (place, _), value in zip(results, values, strict=True)]
+    def _prepared(self, results: list[tuple[Place, Node]]) -> list[tuple[Place, Node]]:
+        values = graph.rewrite((value for _, value in results), self.emitter.prepare)
+        return [(place, value) for (place, _), value in zip(results, values, strict=True)]
 
 
 def _framed(view: View, grids: Iterable[Shape]) -> tuple[View | None, View]:

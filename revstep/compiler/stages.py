@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from revstep.compiler.graph import BOOLEAN, Array, Node, topological
-from revstep.compiler.linear import INDIRECT
+from revstep.compiler.linear import INDIRECT, INLINE
 from revstep.compiler.operations import OPERATIONS
 from revstep.compiler.views import Shape, View
 
@@ -82,7 +82,8 @@ def _depths(
     """Each node's earliest level; those that must be stored; those costly to repeat."""
     readers = [value for value in order if value not in ready]
     viewers = {value.args[0]: value for value in readers if value.op == "remap"}
-    needed = {arg for value in readers if value.op in INDIRECT for arg in value.args}
+    needed = {arg for value in readers if value.op in INDIRECT - INLINE for arg in value.args}
+    needed_if_costly = {value.args[0] for value in readers if value.op in INLINE}
     depth: dict[Node, int] = {}
     cones: dict[Node, dict[object, int]] = {}  # the work behind a cheap node, with its costs
     stored: set[Node] = set()
@@ -105,7 +106,7 @@ def _depths(
                 stored.add(value)
         else:
             cones[value] = cone
-        if value in needed and args:
+        if args and (value in needed or (value in needed_if_costly and value in costly)):
             stored.add(value)
     return depth, stored, costly
 
@@ -159,6 +160,20 @@ def needed(loops: list[Loop], wanted: Iterable[Node]) -> list[Loop]:
             required.update(reads)
             kept.append(Loop(loop.level, loop.shape, stores, [], reads))
     return kept[::-1]
+
+
+def by_depth(loops: list[Loop]) -> list[list[Loop]]:
+    """The fewest batches of independent loops, from loops listed with writers before readers.
+
+    Each loop runs as late as its readers allow, so that its scratch is soon free again.
+    """
+    writer = {value: loop for loop in loops for value in loop.stores}
+    height = dict.fromkeys(loops, 0)  # how many batches must follow it
+    for loop in reversed(loops):
+        for value in loop.reads:
+            height[writer[value]] = max(height[writer[value]], height[loop] + 1)
+    heights = sorted(set(height.values()), reverse=True)
+    return [[loop for loop in loops if height[loop] == h] for h in heights]
 
 
 def depth_first(loops: list[Loop]) -> list[Loop]:

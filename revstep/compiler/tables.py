@@ -25,7 +25,19 @@ class Points:
         self.index, self._shape = index, squeezed(shape) or (1,)
 
     def table(self, role: str) -> Tensor:
-        return self.index.flatten().int() if role == "points" else self._sorted[role]
+        if role == "points":
+            return self.index.flatten().int()
+        return self._by_cell[role] if role.startswith("cell_") else self._sorted[role]
+
+    @functools.cached_property
+    def _by_cell(self) -> dict[str, Tensor]:
+        """For each cell of the rows in slots, where its points start and end among `members`."""
+        cells, width = self.index.flatten()[self._sorted["members"]], self._shape[-1]
+        places = self._sorted["slots"][cells // width].long() * width + cells % width
+        every = torch.arange(slots(len(cells), self._shape) * width + 1, device=cells.device)
+        bounds = torch.searchsorted(places, every, out_int32=True)
+        starts, ends = bounds[:-1], bounds[1:]
+        return {"cell_all": starts, "cell_last": starts.maximum(ends - 1), "cell_ends": ends}
 
     @functools.cached_property
     def _sorted(self) -> dict[str, Tensor]:

@@ -1,225 +1,291 @@
 """Spells one loop as Triton statements, for one tile of its cells.
 
-A tile is a flat block of lanes, whatever its rank: given two axes, Triton 3.6 spreads a warp's
-shifted loads down the columns. All loads come before all stores, so that they overlap.
+All loads come before all stores, so that they overlap. A mask of None stands for every lane.
 """
 
+import contextlib
+import itertools
 import math
+import re
+from collections import ChainMap
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from revstep.compiler import views
 from revstep.compiler.binding import SCALARS, SCRATCH
-from revstep.compiler.graph import Array, Name, Node
-from revstep.compiler.lowering import ACCUMULATED, TABLE, Body, Indirect, Memory, cells_from
+from revstep.compiler.graph import Array, Name, Node, topological
+from revstep.compiler.lowering import (
+    ACCUMULATED,
+    TABLE,
+    Body,
+    Indirect,
+    Inlined,
+    Memory,
+    cells_from,
+)
 from revstep.compiler.operations import OPERATIONS
 from revstep.compiler.stages import Place
 from revstep.compiler.tiling import Tiling
-from revstep.compiler.views import Piece, View
+from revstep.compiler.triton_cells import Cells
 from revstep.kernels.step_table import ALIGNMENT
 
-_NUMBERS = ("constant", "scalar")
+
+class Layout(NamedTuple):
+    """Where a pass's arrays are: in its scratch, or at their positions in a row of addresses."""
+
+    memory: Memory
+    arrays: list[Name]
+    itemsize: int
 
 
 class TritonLoop:
-    """`lines` find their tile's number in `tile`, and the addresses of `arrays` in `row`.
+    """One step of one tile. Its statements use the variables `tile` and `row`."""
 
-    Their other names end in `suffix`. A mask of None stands for every lane.
-    """
+    def __init__(self, body: Body, tiling: Tiling, layout: Layout, suffix: str) -> None:
+        self._body, self._tiling, self._layout, self._suffix = body, tiling, layout, suffix
+        self._real, self._block = f"tl.float{8 * layout.itemsize}", f"[{tiling.cells}]"
+        self._known: ChainMap[str, str] = ChainMap()
+        self._numbers = itertools.count()
+        self._lines: list[str] = []
 
-    def __init__(
-        self,
-        body: Body,
-        tiling: Tiling,
-        memory: Memory,
-        arrays: list[Name],
-        itemsize: int,
-        suffix: str,
-    ) -> None:
-        self._shape, self._tiling, self._memory = body.shape, tiling, memory
-        self._arrays, self._itemsize, self._suffix = arrays, itemsize, suffix
-        self._real = f"tl.float{8 * itemsize}"
-        self._known: dict[str, str] = {}
-        self.lines: list[str] = []
-        sizes = [math.prod(array.shape) for array in body.arrays()]
-        wide = 2 * max(tiling.programs * tiling.cells, *sizes) >= 2**31
-        self._tile = "tile.to(tl.int64)" if wide else "tile"
-        self._lane = self._let(f"tl.arange(0, {tiling.cells})", "lane")
-        self._cell, self._inside = self._locate()
-        names: dict[Node, str] = {}
-        for value in body.values:
-            names[value] = self._let(self._value(value, names), "v")
-        stores = [self._store(target, names[value]) for target, value in body.stores]
-        self.lines += stores
+    def statements(self) -> list[str]:
+        sizes = [math.prod(array.shape) for array in self._body.arrays()]
+        wide = 2 * max(self._tiling.programs * self._tiling.cells, *sizes) >= 2**31
+        cells = Cells.of_tile(self._let, self._tiling, wide)
+        names = self._evaluate(self._body.values, cells)
+        stores = [self._store(target, names[value], cells) for target, value in self._body.stores]
+        return self._lines + stores
+
+    def _name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}{self._suffix}"
 
     def _let(self, text: str, prefix: str) -> str:
         if text not in self._known:
-            self._known[text] = f"{prefix}{len(self._known)}{self._suffix}"
-            self.lines.append(f"{self._known[text]} = {text}")
+            self._known[text] = self._name(prefix)
+            self._emit(self._known[text], text)
         return self._known[text]
 
-    def _locate(self) -> tuple[str, str | None]:
-        """Each lane's cell in row-major order, and the mask of lanes that have one."""
-        shape, cells, extents = self._tiling
-        if extents is None:
-            cell = self._let(f"{self._tile} * {cells} + {self._lane}", "cell")
-            tests = [f"({cell} < {math.prod(shape)})"] if math.prod(shape) % cells else []
-        else:
-            indices = [self._index(axis) for axis in range(len(shape))]
-            cell = self._let(" + ".join(map(_times, indices, views.strides(shape))), "cell")
-            sides = zip(indices, shape, extents, strict=True)
-            tests = [f"({i} < {n})" for i, n, extent in sides if n % extent]
-        return cell, self._all(tests, "inside")
+    def _variable(self, text: str, prefix: str) -> str:
+        """A name that will be assigned to again, and so is shared with no equal expression."""
+        self._emit(name := self._name(prefix), text)
+        return name
 
-    def _all(self, tests: list[str], prefix: str) -> str | None:
-        return self._let(" & ".join(tests), prefix) if tests else None
+    def _emit(self, name: str, text: str) -> None:
+        self._lines.append(f"{name} = {text}")
 
-    def _index(self, axis: int) -> str:
-        shape, _, extents = self._tiling
-        if extents is None:
-            return self._let(f"{self._cell} // {cells_from(shape, axis + 1)} % {shape[axis]}", "i")
-        counts, extent = self._tiling.counts, extents[axis]
-        first = f"{self._tile} // {cells_from(counts, axis + 1)} % {counts[axis]} * {extent}"
-        within = f"{self._lane} // {cells_from(extents, axis + 1)} % {extent}"
-        return self._let(f"{first} + {within}", "i")
+    @contextlib.contextmanager
+    def _nested(self, header: str) -> Iterator[None]:
+        """An indented block, whose names end with it."""
+        outer, self._lines, self._known = self._lines, [], self._known.new_child()
+        yield
+        self._lines = [*outer, header, *(f"    {line}" for line in self._lines)]
+        self._known = self._known.parents
 
-    def _value(self, value: Node, names: dict[Node, str]) -> str:
-        block = f"[{self._tiling.cells}]"
+    def _evaluate(self, values: list[Node], cells: Cells) -> dict[Node, str]:
+        names: dict[Node, str] = {}
+        for value in values:
+            names[value] = self._let(self._value(value, names, cells), "v")
+        return names
+
+    def _value(self, value: Node, names: dict[Node, str], cells: Cells) -> str:
         match value.op:
             case "load":
-                return _load(self._pointers(value.detail), self._within(value.detail.view))
+                return self._read(value.detail, cells)
             case "within":
-                return self._mask(self._within(value.detail))
+                return self._mask(cells.within(value.detail))
             case "fold":
                 place, stride, count = value.detail
-                return (
-                    f"fold({self._pointers(place)}, {self._mask(self._inside)}, {stride}, {count})"
-                )
+                first = self._pointers(place, cells)
+                return f"fold({first}, {self._mask(cells.inside)}, {stride}, {count})"
             case "take" | "spread" | "sum":
-                return self._indirect(value.op, value.detail)
+                return self._indirect(value.op, value.detail, cells)
+            case "inline take":
+                return self._inline_take(value.detail, cells)
+            case "inline spread":
+                return self._inline_spread(value.detail, cells)
             case "constant":
-                finite = math.isfinite(float(value.detail))
-                number = value.detail if finite else f"float({value.detail!r})"
-                if value.detail == "-0.0":  # Triton takes any zero for a positive one
-                    return f"tl.zeros({block}, {self._real}) * -1"
-                return f"tl.full({block}, {number}, {self._real})"
+                return self._constant(value.detail)
             case "scalar":
                 number = f"tl.load({self._external(SCALARS, False)} + {value.detail})"
-                return f"tl.broadcast_to({number}, {block})"
-            case "div" if value.args[1].op in _NUMBERS:  # as PyTorch divides on a GPU
+                return f"tl.broadcast_to({number}, {self._block})"
+            case "div" if value.args[1].op in ("constant", "scalar"):  # as PyTorch does on a GPU
                 dividend, divisor = (names[arg] for arg in value.args)
-                reciprocal = self._let(f"m.reciprocal({divisor})", "v")
-                return f"{dividend} * {reciprocal}"
+                return f"{dividend} * {self._let(f'm.reciprocal({divisor})', 'v')}"
         return OPERATIONS[value.op].triton.format(*(names[arg] for arg in value.args))
 
+    def _constant(self, text: str) -> str:
+        if text == "-0.0":  # Triton takes any zero for a positive one
+            return f"tl.zeros({self._block}, {self._real}) * -1"
+        number = text if math.isfinite(float(text)) else f"float({text!r})"
+        return f"tl.full({self._block}, {number}, {self._real})"
+
     def _mask(self, mask: str | None) -> str:
-        return mask or self._let(f"tl.full([{self._tiling.cells}], True, tl.int1)", "inside")
+        return mask or self._let(f"tl.full({self._block}, True, tl.int1)", "inside")
 
-    def _within(self, view: View) -> str | None:
-        tests = []
-        for a, (axis, n) in enumerate(zip(view.axes, view.shape, strict=True)):
-            if axis.covered() < n:
-                spans = (_span(self._index(a), piece, n) for piece in axis.pieces)
-                tests.append(f"({' | '.join(spans)})")
-        if tests and self._inside:
-            tests.append(self._inside)
-        return self._all(tests, "ok") or self._inside
+    def _row(self, name: Name) -> str:
+        """The variable for the row of addresses in which to find an array."""
+        return "row"
 
-    def _external(self, name: Name, aligned: bool) -> str:
+    def _external(self, name: Name, aligned: bool, row: str | None = None) -> str:
         element = "tl.int32" if name[0].startswith(TABLE) else self._real
         loader = "aligned_array" if aligned else "array"
-        return self._let(f"{loader}(row, {self._arrays.index(name)}, {element})", f"{name[0]}_")
+        arguments = f"{row or self._row(name)}, {self._layout.arrays.index(name)}, {element}"
+        return self._let(f"{loader}({arguments})", f"{name[0]}{name[1]}_")
 
-    def _base(self, array: Array) -> str:
-        if (offset := self._memory.offsets.get(array)) is not None:
+    def _base(self, array: Array, row: str | None = None) -> str:
+        if (offset := self._layout.memory.offsets.get(array)) is not None:
             return f"{self._external(SCRATCH, True)} + {offset}"
         # Every entry of a stack is aligned if its size is a multiple of the alignment.
-        return self._external(array[:2], math.prod(array.shape) * self._itemsize % ALIGNMENT == 0)
+        aligned = math.prod(array.shape) * self._layout.itemsize % ALIGNMENT == 0
+        return self._external(array[:2], aligned, row)
 
-    def _pointers(self, place: Place) -> str:
-        """Where the view keeps the array's shape, they are the cell's own plus a shift."""
-        array, view = place
-        strides = views.strides(array.shape)
-        shifts = array.shape == view.shape and all(
-            source == a and all(piece.step == 1 for piece in pieces)
-            for a, (source, pieces) in enumerate(view.axes)
-        )
-        terms = [self._cell] if shifts else []
-        constant = sum(i * stride for i, stride in zip(view.fixed, strides, strict=True))
-        for a, (source, pieces) in enumerate(view.axes):
-            if source is None:
-                continue
-            if len(pieces) == 1 and pieces[0].step == 1:
-                constant += (pieces[0].first - pieces[0].start) * strides[source]
-                if not shifts:
-                    terms.append(_times(self._index(a), strides[source]))
-                continue
-            i, index = self._index(a), ""
-            for start, _, first, step in pieces:
-                here = f"{first - start}" if shifts else f"{i} * {step} + {first - step * start}"
-                index = f"tl.where({i} >= {start}, {here}, {index})" if index else here
-            if shifts and self._tile != "tile":
-                index += ".to(tl.int64)"
-            terms.append(_times(self._let(index, "j"), strides[source]))
-        offsets = " + ".join(terms) or f"{self._lane} * 0"
-        pointers = self._let(f"{self._base(array)} + ({offsets})", "p")
+    def _pointers(self, place: Place, cells: Cells, row: str | None = None) -> str:
+        offsets, constant = cells.offsets(place.array.shape, place.view)
+        pointers = self._let(f"{self._base(place.array, row)} + ({offsets})", "p")
         return f"{pointers} + {constant}" if constant else pointers
 
-    def _entry(self, access: Indirect) -> tuple[str, str]:
-        """Where each cell's batch entry of the field starts, and the cell's place in the tables."""
-        field, span = access.arrays["field"], cells_from(self._shape, access.lead)
-        start = f"{self._cell} // {span} * {cells_from(field.shape, access.lead)}"
-        return f"{self._base(field)} + {start}", self._let(f"{self._cell} % {span}", "at")
+    def _read(self, place: Place, cells: Cells) -> str:
+        return _load(self._pointers(place, cells), cells.within(place.view))
 
-    def _indirect(self, op: str, access: Indirect) -> str:
-        names, inside = {p: self._base(array) for p, array in access.arrays.items()}, self._inside
-        field, at = self._entry(access)
+    def _entry(self, shape: tuple[int, ...], lead: int, cells: Cells) -> tuple[str, str]:
+        """Where each cell's batch entry starts in a field of `shape`, and its place in tables."""
+        span = cells_from(cells.shape, lead)
+        start = f"{cells.number} // {span} * {cells_from(shape, lead)}"
+        return start, self._let(f"{cells.number} % {span}", "at")
+
+    def _lookup(self, access: Indirect, table: str, at: str, mask: str | None) -> str:
+        return self._let(_load(f"{self._base(access.arrays[table])} + {at}", mask), table)
+
+    def _slot(self, access: Indirect, at: str, cells: Cells) -> tuple[str, str]:
+        """Each cell's place among the rows that hold a point, and whether its row is one."""
+        width = cells.shape[-1]
+        slot = self._lookup(access, "slots", f"{at} // {width}", cells.inside)
+        return f"{slot} * {width} + {at} % {width}", f"{slot} > 0"
+
+    def _indirect(self, op: str, access: Indirect, cells: Cells) -> str:
+        start, at = self._entry(access.arrays["field"].shape, access.lead, cells)
+        field, inside = f"{self._base(access.arrays['field'])} + {start}", cells.inside
         if op == "take":
-            index = self._let(_load(f"{names['index']} + {at}", inside), "index")
-            return _load(f"{field} + {index}", inside)
+            return _load(f"{field} + {self._lookup(access, 'index', at, inside)}", inside)
         if op == "spread":
-            width = self._shape[-1]
-            slot = self._let(_load(f"{names['slots']} + {at} // {width}", inside), "slot")
-            return _load(f"{field} + {slot} * {width} + {at} % {width}", f"{slot} > 0")
+            place, kept = self._slot(access, at, cells)
+            return _load(f"{field} + {place}", kept)
+        names = {part: self._base(array) for part, array in access.arrays.items()}
         weights = "None"
         if "weights" in names:
             *batch, entries = access.arrays["weights"].shape
-            span = cells_from(self._shape, len(batch))
-            weights = f"{names['weights']} + {self._cell} // {span} * {entries}"
+            span = cells_from(cells.shape, len(batch))
+            weights = f"{names['weights']} + {cells.number} // {span} * {entries}"
         names.setdefault("ends", f"{names['starts']} + 1")
         spans = (_load(f"{names[end]} + {at}", inside) for end in ("starts", "ends"))
         tables = f"{names['indices']}, {weights}, {names.get('order')}"
         return f"sum_rows({field}, {', '.join(spans)}, {tables})"
 
-    def _store(self, target: Place | Indirect, value: str) -> str:
-        """The statement that stores `value`. What it must first load goes into `lines`."""
-        mask = self._inside
+    def _operand(self, inlined: Inlined, number: str, mask: str | None, wide: bool) -> str:
+        """An inlined operand's value at the cells with this `number`."""
+        cells = Cells(self._let, inlined.shape, self._let(number, "cell"), mask, wide)
+        return self._evaluate(topological([inlined.operand]), cells)[inlined.operand]
+
+    def _inline_take(self, inlined: Inlined, cells: Cells) -> str:
+        start, at = self._entry(inlined.shape, inlined.tables.lead, cells)
+        index = self._lookup(inlined.tables, "index", at, cells.inside)
+        return self._operand(inlined, f"{start} + {index}", cells.inside, cells.wide)
+
+    def _inline_spread(self, inlined: Inlined, cells: Cells) -> str:
+        """Each cell sums its own points. A tile that has none skips the loop."""
+        tables = inlined.tables
+        start, at = self._entry(inlined.shape, tables.lead, cells)
+        place, kept = self._slot(tables, at, cells)
+        end = self._lookup(tables, "ends", place, kept)
+        entry = self._variable(self._lookup(tables, "starts", place, kept), "entry")
+        total = self._variable(self._constant("0.0"), "total")
+        trips = self._variable(f"tl.max({end} - {entry})", "trips")
+        with self._nested(f"while {trips} > 0:"):
+            live = self._let(f"{entry} < {end}", "live")
+            member = self._lookup(tables, "members", entry, live)
+            term = self._operand(inlined, f"{start} + {member}", live, cells.wide)
+            self._emit(total, f"{total} + tl.where({live}, {term}, 0)")
+            self._emit(entry, f"{entry} + 1")
+            self._emit(trips, f"{trips} - 1")
+        return total
+
+    def _store(self, target: Place | Indirect, value: str, cells: Cells) -> str:
+        """The statement that stores `value`. What it must first load is emitted now."""
         if isinstance(target, Indirect):
-            field, at = self._entry(target)
-            place = self._let(_load(f"{self._base(target.arrays['places'])} + {at}", mask), "place")
-            pointers, mask = f"{field} + {place}", f"{self._mask(mask)} & ({place} >= 0)"
-        elif target.array.kind == ACCUMULATED and target.array.shape != target.view.source:
-            pointers = f"{self._base(target.array)} + tile"
-            terms = f"tl.where({mask}, {value}, 0)" if mask else value
-            value, mask = f"{self._let(_load(pointers, None), 'sum')} + tl.sum({terms})", None
+            start, at = self._entry(target.arrays["field"].shape, target.lead, cells)
+            place = self._lookup(target, "places", at, cells.inside)
+            pointers = f"{self._base(target.arrays['field'])} + {start} + {place}"
+            return _put(pointers, value, f"{self._mask(cells.inside)} & ({place} >= 0)")
+        if target.array.kind != ACCUMULATED:
+            return _put(self._pointers(target, cells), value, cells.inside)
+        if target.array.shape == target.view.source:
+            return self._accumulate(self._pointers(target, cells), value, cells.inside)
+        terms = f"tl.where({cells.inside}, {value}, 0)" if cells.inside else value
+        return self._accumulate(f"{self._base(target.array)} + tile", f"tl.sum({terms})", None)
+
+    def _accumulate(self, pointers: str, term: str, mask: str | None) -> str:
+        return _put(pointers, f"{self._let(_load(pointers, mask), 'sum')} + {term}", mask)
+
+
+class TritonRecurrence(TritonLoop):
+    """`steps` steps of one tile, whose rows of addresses are `width` apart and start at `first`.
+
+    Each cell reads only its own part of the step before, which it keeps in a register, as it does
+    its gradients' sums. What is the same at every step is computed once.
+    """
+
+    # The arrays that are the same at every step. Tables are too.
+    _FIXED = ("scalars", "param", ACCUMULATED)
+
+    def __init__(
+        self, body: Body, tiling: Tiling, layout: Layout, suffix: str, carried: dict[Place, Place]
+    ) -> None:
+        super().__init__(body, tiling, layout, suffix)
+        self._carried = carried
+        self._registers: dict[Place, str] = {}  # by where the step stores the value
+        self._varying = {f"row{suffix}"}
+        self._before = [f"row{suffix} = first", f"left{suffix} = steps"]
+        self._carries: list[str] = []
+        self._after: list[str] = []
+
+    def statements(self) -> list[str]:
+        step, left = super().statements(), f"left{self._suffix}"
+        step += [*self._carries, f"row{self._suffix} += width", f"{left} -= 1"]
+        return [*self._before, f"while {left} > 0:", *(f"    {s}" for s in step), *self._after]
+
+    def _emit(self, name: str, text: str) -> None:
+        if self._varying.isdisjoint(re.findall(r"\w+", text)):
+            self._before.append(f"{name} = {text}")
         else:
-            pointers = self._pointers(target)
-            if target.array.kind == ACCUMULATED:
-                value = f"{self._let(_load(pointers, mask), 'sum')} + {value}"
-        return (
-            f"tl.store({pointers}, {value}, {mask})" if mask else f"tl.store({pointers}, {value})"
+            self._varying.add(name)
+            super()._emit(name, text)
+
+    def _row(self, name: Name) -> str:
+        return "first" if name[0].startswith((*self._FIXED, TABLE)) else f"row{self._suffix}"
+
+    def _read(self, place: Place, cells: Cells) -> str:
+        if place not in self._carried:
+            return super()._read(place, cells)
+        register = self._variable(
+            _load(self._pointers(place, cells, "first"), cells.inside), "kept"
         )
+        self._varying.add(register)
+        self._registers[self._carried[place]] = register
+        return register
+
+    def _store(self, target: Place | Indirect, value: str, cells: Cells) -> str:
+        if target in self._registers:
+            self._carries.append(f"{self._registers[target]} = {value}")
+        return super()._store(target, value, cells)
+
+    def _accumulate(self, pointers: str, term: str, mask: str | None) -> str:
+        total = self._variable(_load(pointers, mask), "sum")
+        self._after.append(_put(pointers, total, mask))
+        return f"{total} += {term}"
 
 
 def _load(pointers: str, mask: str | None) -> str:
     return f"tl.load({pointers}, {mask}, other=0)" if mask else f"tl.load({pointers})"
 
 
-def _times(index: str, stride: int) -> str:
-    return index if stride == 1 else f"{index} * {stride}"
-
-
-def _span(index: str, piece: Piece, length: int) -> str:
-    """The test that an index lies in a piece, which does not cover its whole axis."""
-    tests = [f"({index} >= {piece.start})"] if piece.start else []
-    if piece.stop < length:
-        tests.append(f"({index} < {piece.stop})")
-    return " & ".join(tests)
+def _put(pointers: str, value: str, mask: str | None) -> str:
+    return f"tl.store({pointers}, {value}, {mask})" if mask else f"tl.store({pointers}, {value})"

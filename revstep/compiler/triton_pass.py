@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from revstep.compiler import stages, tiling
+from revstep.compiler import linear, stages, tiling
 from revstep.compiler.binding import SCALARS, SCRATCH
-from revstep.compiler.lowering import Body, Memory, lower
-from revstep.compiler.triton_loop import TritonLoop
+from revstep.compiler.graph import Node, node
+from revstep.compiler.lowering import CARRIED, Body, Memory, arrays_of, lower
+from revstep.compiler.stages import Place
+from revstep.compiler.triton_loop import Layout, TritonLoop, TritonRecurrence
 from revstep.compiler.views import Shape, View
 from revstep.compiler.work import Work
 from revstep.kernels import cache
@@ -31,6 +33,9 @@ from revstep.kernels.triton_math import library
 # Each field of scratch starts on a cache line.
 _LINE_BYTES = 128
 
+# On a larger grid, every tile's search for its points costs more than the launch that it saves.
+_MOST_INLINE_CELLS = 2**21
+
 
 class TritonPass:
     @staticmethod
@@ -41,16 +46,30 @@ class TritonPass:
             return (*(1,) * (len(view.shape) - 1), tiling.most_programs(view.shape))
         return view.shape
 
+    @staticmethod
+    def prepare(value: Node, args: tuple[Node, ...]) -> Node:
+        """The rule for `rewrite` that readies a graph to be cut into loops.
+
+        Sources and receivers ride in their neighbours' kernels, and need no launch of their own.
+        """
+        cells = math.prod(value.shape or ())
+        if value.op == "spread" and cells <= _MOST_INLINE_CELLS:
+            return node("inline spread", args[0].args, args[0].detail[0], value.shape)
+        if value.op == "take" and 4 * cells <= math.prod(args[0].shape or ()):
+            return node("inline take", args, value.detail, value.shape)
+        return linear.folded(value, args)
+
     def __init__(self, loops: list[stages.Loop], dtype: torch.dtype) -> None:
-        levels = [list(group) for _, group in itertools.groupby(loops, lambda loop: loop.level)]
-        line = _LINE_BYTES // dtype.itemsize
+        levels, line = stages.by_depth(loops), _LINE_BYTES // dtype.itemsize
         self.memory = Memory(levels, lambda cells: math.ceil(cells / line) * line)
         lowered = [[lower(loop, self.memory) for loop in level] for level in levels]
         bodies = list(itertools.chain(*lowered))
         every = (array[:2] for body in bodies for array in body.arrays())
         external = dict.fromkeys(name for name in every if name[0] != "scratch")
         self.arrays = [SCALARS, SCRATCH, *external]
-        self._itemsize, self.launches, self.work = dtype.itemsize, len(levels), Work.of(bodies)
+        self._layout = Layout(self.memory, self.arrays, dtype.itemsize)
+        self.launches, self.work = len(levels), Work.of(bodies)
+        self._carried = None if self.memory.offsets or len(levels) > 1 else _carried(bodies)
         self.keeps: set[int] = set()
         kernels, self._programs = zip(
             *itertools.starmap(self._kernel, enumerate(lowered)), strict=True
@@ -78,25 +97,53 @@ class TritonPass:
             linecache.cache[file] = (len(self.source), None, self.source.splitlines(True), file)
             module: dict[str, Any] = {"__name__": "revstep.generated"}
             exec(compile(self.source, file, "exec"), module)
-            levels = enumerate(self._programs)
-            self._routine = Routine(
-                [Kernel(module[f"level{i}"], n, tiling.WARPS) for i, n in levels]
-            )
+            kernels = [
+                Kernel(module[f"level{level}"], programs, tiling.WARPS)
+                for level, programs in enumerate(self._programs)
+            ]
+            self._routine = Routine(kernels, recurrent=self._carried is not None)
         return self._routine
 
     def _kernel(self, level: int, bodies: list[Body]) -> tuple[str, int]:
         """The text of one level's kernel, and its count of programs."""
         lines, programs = [], 0
         for number, body in enumerate(bodies):
-            tiles = tiling.choose(body, self._itemsize)
-            suffix = f"_{number}" if len(bodies) > 1 else ""
-            loop = TritonLoop(body, tiles, self.memory, self.arrays, self._itemsize, suffix)
+            tiles = tiling.choose(body, self._layout.itemsize)
+            arguments = (body, tiles, self._layout, f"_{number}" if len(bodies) > 1 else "")
+            if self._carried is None:
+                statements = TritonLoop(*arguments).statements()
+            else:
+                statements = TritonRecurrence(*arguments, self._carried).statements()
             lines.append(f"tile = tl.program_id(0) - {programs}")
             if len(bodies) > 1:
                 lines.append(f"if (tile >= 0) & (tile < {tiles.programs}):")
-                lines += [f"    {line}" for line in loop.lines]
-            else:
-                lines += loop.lines
+                statements = [f"    {statement}" for statement in statements]
+            lines += statements
             programs += tiles.programs
-        text = "\n    ".join([f"@jit_for_any_size\ndef level{level}(row):", *lines])
+        parameters = "row" if self._carried is None else "first, steps, width"
+        text = "\n    ".join([f"@jit_for_any_size\ndef level{level}({parameters}):", *lines])
         return text + "\n", programs
+
+
+def _carried(bodies: list[Body]) -> dict[Place, Place] | None:
+    """Where each value that a step reads from the step before was stored.
+
+    None unless there are some, and each lane reads only what it stored itself.
+    """
+    targets = (target for body in bodies for target, _ in body.stores)
+    written = {array.kind for target in targets for array in arrays_of(target)}
+    kinds = {kind for kind, source in CARRIED.items() if source in written}
+    carried = {}
+    for body in bodies:
+        if any(value.op in linear.INLINE or value.op == "fold" for value in body.values):
+            return None
+        own = [target for target, _ in body.stores]
+        for read in body.reads():
+            if kinds.isdisjoint(array.kind for array in arrays_of(read)):
+                continue
+            if not isinstance(read, Place):
+                return None
+            carried[read] = Place(read.array._replace(kind=CARRIED[read.array.kind]), read.view)
+            if carried[read] not in own:
+                return None
+    return carried or None

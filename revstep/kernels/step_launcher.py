@@ -6,7 +6,8 @@ So a launch costs little, and a block of launches captured in a CUDA graph serve
 with the same codes, whatever its tensors: replaying it takes only a copy of that block's rows.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,17 +33,22 @@ class Kernel(NamedTuple):
 
 
 class Routine:
-    """The kernels that one step launches, in order."""
+    """The kernels that one step launches, in order.
 
-    def __init__(self, kernels: Sequence[Kernel]) -> None:
-        self.kernels = kernels
+    A `recurrent` one is a single kernel that takes many steps. After its first row it is given
+    their count, and the distance from one row to the next.
+    """
+
+    def __init__(self, kernels: Sequence[Kernel], recurrent: bool = False) -> None:
+        self.kernels, self.recurrent = kernels, recurrent
         self._binaries: dict[int, list[launch.Binary]] = {}  # by device
 
     def binaries(self, device: torch.device) -> list[launch.Binary]:
         """They are compiled when first needed on `device`, which must be the current one."""
         index = triton.runtime.driver.active.get_current_device()
         if index not in self._binaries:
-            specs = [(k.function, (torch.int64, *k.constants), k.warps) for k in self.kernels]
+            examples = (torch.int64, 0, 0) if self.recurrent else (torch.int64,)
+            specs = [(k.function, examples + k.constants, k.warps) for k in self.kernels]
             self._binaries[index] = launch.compile_all(specs, device)
         return self._binaries[index]
 
@@ -72,7 +78,8 @@ class Launcher:
             self._interpret(codes, table)
             return
         with launch.on_device(self._device):
-            if not cuda_graphs.usable(self._device):
+            one_launch = [routine.recurrent for routine in self._routines.values()] == [True]
+            if one_launch or not cuda_graphs.usable(self._device):
                 self._launch(codes, table)
                 return
             most = max(len(routine.kernels) for routine in self._routines.values())
@@ -92,18 +99,29 @@ class Launcher:
             table[chosen, : len(bound)] = step_table.addresses(rows[chosen], bound)
         return torch.from_numpy(table)
 
+    def _calls(self, codes: Rows) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+        """Each call of a routine: its code, its first row, and its further run-time arguments."""
+        row = 0
+        for code, equal in itertools.groupby(codes.tolist()):
+            steps = len(list(equal))
+            if self._routines[code].recurrent:
+                yield code, row, (steps, self._width)
+            else:
+                yield from ((code, number, ()) for number in range(row, row + steps))
+            row += steps
+
     def _launch(self, codes: Rows, table: Tensor) -> None:
         launches = {}
         for code, routine in self._routines.items():
             pairs = zip(routine.binaries(self._device), routine.kernels, strict=True)
             launches[code] = [(b.launch, kernel.programs, kernel.constants) for b, kernel in pairs]
-        stream, row, row_bytes = launch.current_stream(), table.data_ptr(), table[0].nbytes
-        for code in codes.tolist():
+        stream, first, row_bytes = launch.current_stream(), table.data_ptr(), 8 * self._width
+        for code, row, arguments in self._calls(codes):
             for start, programs, constants in launches[code]:
-                start(programs, stream, row, *constants)
-            row += row_bytes
+                start(programs, stream, first + row * row_bytes, *arguments, *constants)
 
     def _interpret(self, codes: Rows, table: Tensor) -> None:
-        for code, row in zip(codes.tolist(), table, strict=True):
+        for code, row, arguments in self._calls(codes):
+            rows = table[row : row + (arguments[0] if arguments else 1)]
             for kernel in self._routines[code].kernels:
-                kernel.function[kernel.programs,](row, *kernel.constants)
+                kernel.function[kernel.programs,](rows, *arguments, *kernel.constants)

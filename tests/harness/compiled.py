@@ -41,6 +41,7 @@ class Binary:
     loads: Counter  # global load instructions, by width in bits
     float32_in_float64: bool
     launches: int
+    assembly: str
 
 
 def compile_launches(scenario, *args, targets=tuple(TARGETS)):
@@ -154,6 +155,7 @@ def _inspect(kernel, target, launches):
         shared_bytes=kernel.metadata.shared,
         float32_in_float64=reals == {"f64"} and "f32" in operations,
         launches=launches,
+        assembly=kernel.asm["amdgcn" if "amdgcn" in kernel.asm else "ptx"],
         **read(kernel.asm),
     )
 

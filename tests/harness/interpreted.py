@@ -68,17 +68,20 @@ class Launch:
         return interpreter.TensorHandle(plain, pointers.dtype)
 
     def check_races(self):
-        """An address may be written once, and read only before that, by the lane that writes it."""
-        stores = [access.addresses for access in self.accesses if access.store]
+        """One lane alone may write an address, and read it, and it must read it first."""
+        stores = {}
+        for index, access in enumerate(self.accesses):
+            if access.store:  # a kernel that takes several steps repeats its stores
+                stores.setdefault((access.program, access.addresses.tobytes()), index)
         if not stores:
             return
-        written, counts = np.unique(np.concatenate(stores), return_counts=True)
+        addresses = [self.accesses[index].addresses for index in stores.values()]
+        written, counts = np.unique(np.concatenate(addresses), return_counts=True)
         if (counts > 1).any():
             raise self.fault("race: an address is written twice")
         writer = np.empty(written.size, int)
-        for index, access in enumerate(self.accesses):
-            if access.store:
-                writer[np.searchsorted(written, access.addresses)] = index
+        for index in stores.values():
+            writer[np.searchsorted(written, self.accesses[index].addresses)] = index
         for index, load in enumerate(self.accesses):
             if load.store:
                 continue
