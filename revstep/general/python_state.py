@@ -163,7 +163,7 @@ class Snapshot:
 
         functions, outer = self._functions, sys.gettrace()
         # If this loop is inside a watched step, that step's snapshot must see these lines too.
-        enclosing = outer if getattr(outer, "__code__", None) is on_call.__code__ else None
+        enclosing: Any = outer if getattr(outer, "__code__", None) is on_call.__code__ else None
         sys.settrace(on_call)
         try:
             yield
