@@ -23,6 +23,9 @@ REFUSALS = {
     "has no forward mode inside a compiled graph": "duals",
     "backward pass of a loop cannot be traced alone": "of backward",
     "backward pass of the operator .* cannot be transformed": "make_fx|export|compile|aot_function",
+    # PyTorch's own, when only a checkpoint's recomputation is traced, or Dynamo meets a Function.
+    "during backward but not found in storage": "of backward selective checkpoint",
+    "already unpacked once": "compile of backward .*checkpoint",
 }
 
 
@@ -31,7 +34,8 @@ def evaluate(f, names, field="apply"):
     try:
         for name in reversed(names):
             f = getattr(WRAPPERS[name], field)(f)
-        return f(*inputs(2)).tolist()
+        result = f(*inputs(2))
+        return result.tolist() if type(result) is torch.Tensor else f"a {type(result).__name__}"
     except Exception:
         return traceback.format_exc()
 
