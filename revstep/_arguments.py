@@ -7,7 +7,7 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
-from revstep.transforms import tracers, wrappers
+from revstep.transforms import tracers
 
 FLOATS = (torch.float32, torch.float64)
 
@@ -22,11 +22,7 @@ def dense_tensor(name: str, value: object) -> Tensor:
             f"{name} must be a torch.Tensor, got {type(value).__name__}; "
             f"convert it with torch.as_tensor({name})"
         )
-    if torch._C._is_tracing() and wrappers.is_wrapped(value):
-        raise NotImplementedError(
-            f"torch.jit.trace cannot read the shape of {name} under a transform of torch.func; "
-            "trace with make_fx or torch.export"
-        )
+    tracers.refuse_transformed_jit_trace(name, value)
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor; convert it, as with {name}.to_dense()")
     if value.is_meta:

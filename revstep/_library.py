@@ -12,6 +12,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from revstep._backends import untraced
+from revstep.transforms import tracers
 
 _native: Any = torch._C
 _libraries: dict[str, torch.library.Library] = {}
@@ -23,6 +24,9 @@ class LevelFunction(torch.autograd.Function):
     @classmethod
     def apply(cls, *args: Any) -> Any:
         """Skips Function's own handling of the transforms."""
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                tracers.refuse_transformed_jit_trace("an operator's argument", arg)
         with enable_single_level_autograd_function():
             return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 

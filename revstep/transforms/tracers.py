@@ -20,6 +20,7 @@ from revstep.transforms import wrappers
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _native: Any = torch._C
+_in_jit_trace: Callable[[], bool] = getattr(_native, "_is_tracing", lambda: False)
 _KEYS = _native._TorchDispatchModeKey
 _SELECTIVE = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
 
@@ -41,7 +42,7 @@ def recording() -> bool:
             return True
     return (
         _native._dispatch_tls_is_dispatch_key_included(_native.DispatchKey.PreDispatch)
-        or _native._is_tracing()
+        or _in_jit_trace()
         or wrappers.functionalizing()
     )
 
@@ -50,7 +51,15 @@ def takes_loop_operators() -> bool:
     """Whether a whole loop is to be one operator. Such a one has a first derivative and no more."""
     if torch.compiler.is_dynamo_compiling():
         return not wrappers.maybe_active()
-    return active() and not wrappers.active() and not _native._is_tracing()
+    return active() and not wrappers.active() and not _in_jit_trace()
+
+
+def refuse_transformed_jit_trace(name: str, tensor: Tensor) -> None:
+    if _in_jit_trace() and wrappers.is_wrapped(tensor):
+        raise NotImplementedError(
+            f"torch.jit.trace cannot read the shape of {name} under a transform of torch.func; "
+            "trace with make_fx or torch.export"
+        )
 
 
 def is_placeholder(tensor: Tensor) -> bool:

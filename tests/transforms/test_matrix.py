@@ -73,6 +73,13 @@ def is_refusal(result, names):
     )
 
 
+CONSTANT = torch.arange(3, dtype=torch.int8)
+
+
+def with_a_constant(u, p):
+    return (u * p * CONSTANT).sin()
+
+
 def check(call, *names):
     ours, plain = CALLS[call]
     actual, expected = evaluate_in_a_child(ours, names), evaluate(plain, names, "meaning")
@@ -83,6 +90,10 @@ def check(call, *names):
         pytest.skip("PyTorch gives this same value with plain operations")
     if isinstance(actual, str) and not agree(theirs, expected):
         pytest.skip("PyTorch cannot do this with plain operations")
+    if call in ("CSR", "csr_gather") and not agree(
+        evaluate_in_a_child(with_a_constant, names), evaluate(with_a_constant, names, "meaning")
+    ):
+        pytest.skip("PyTorch cannot do this with a captured tensor, as a gather's arrays are")
     pytest.fail(f"expected {expected}, got {actual}", pytrace=False)
 
 
