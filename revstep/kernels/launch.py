@@ -1,6 +1,7 @@
 """Defining, compiling and launching Triton kernels, with little work on the host."""
 
 import contextlib
+import functools
 import inspect
 import os
 import threading
@@ -11,6 +12,9 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+
+# For one thread, on every NVIDIA card.
+_MOST_REGISTERS = 255
 
 
 def jit_for_any_size(kernel: Callable[..., None]) -> Any:
@@ -40,13 +44,23 @@ class Binary:
     def __init__(self, kernel: Any, examples: Iterable[object], warps: int) -> None:
         # Unfused, a product rounds as PyTorch's does.
         options = {"num_warps": warps, "enable_fp_fusion": False}
-        if triton.runtime.driver.active.get_current_target().backend == "cuda":
+        self._nvidia = triton.runtime.driver.active.get_current_target().backend == "cuda"
+        if self._nvidia:
             options["enable_reflect_ftz"] = False  # or float32 functions flush denormals to zero
-        self._compiled = kernel.warmup(*examples, grid=(1,), **options)
+        self._compile = functools.partial(kernel.warmup, *examples, grid=(1,), **options)
+        self._compiled = self._compile()
 
     def load(self) -> None:
         """Put it on the device. This must not first happen while a CUDA graph is captured."""
         self._run = self._compiled.run
+        if self._nvidia and self._compiled.n_spills:
+            # ptxas may spill to reach a round count of registers. Told that it has them all, it
+            # does not, but it then takes far more than it needs, so this is no default.
+            roomy = self._compile(maxnreg=_MOST_REGISTERS)
+            run = roomy.run
+            if roomy.n_spills < self._compiled.n_spills:
+                self._compiled, self._run = roomy, run
+        del self._compile  # the examples may be large tensors
         self._handles = (self._compiled.function, self._compiled.packed_metadata, None, None, None)
 
     def launch(self, programs: int, stream: int, *arguments: object) -> None:
@@ -80,8 +94,8 @@ def compile_all(
             compile_one(arguments) if job.exception() else job.result()
             for arguments, job in zip(kernels, jobs, strict=True)
         ]
-    for binary in binaries:
-        binary.load()
+        for binary in binaries:
+            binary.load()
     return binaries
 
 

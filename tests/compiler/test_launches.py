@@ -6,8 +6,8 @@ import torch
 import revstep
 import waves
 from revstep import _workload
-from revstep.compiler import tiling, triton_pass
-from revstep.compiler.split import split
+from revstep.compiler import split, tiling, triton_pass
+
 from tests.compiler.moves import MOVES
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, scan
@@ -29,9 +29,9 @@ def triton(fused):
 @pytest.fixture
 def untraced():
     """For tests that change the compiler's constants, which its cache does not know of."""
-    split.cache_clear()
+    split._split_or_refusal.cache_clear()
     yield
-    split.cache_clear()
+    split._split_or_refusal.cache_clear()
 
 
 def wave(state, pulse, scale, sources, receivers):

@@ -93,8 +93,12 @@ class _Driver:
     def get_device_properties(self, device):
         return {"max_shared_mem": 64 * 1024}
 
-    def load_binary(self, *_):
-        return None, None, 0, 0, 1024
+    def load_binary(self, name, binary, *_):
+        spilled = _resources(binary)["spilled_bytes"] if self.target.startswith("sm") else 0
+        return object(), None, 0, spilled // 4, 1024
+
+    def unload_module(self, module):
+        pass
 
     def launcher_cls(self, source, metadata):
         def launch(*call):
@@ -160,23 +164,28 @@ def _inspect(kernel, target, launches):
     )
 
 
-def _read_nvidia(asm):
+@functools.cache
+def _resources(binary):
     from triton import knobs
 
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(asm["cubin"])
+        cubin.write_bytes(binary)
         command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-elf", cubin]
         dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     usage = {key: int(n) for key, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", dump)}
     text_bytes = re.search(r"^\s*\w+\s+\w+\s+(\w+)\s.*PROGBITS.* \.text\.", dump, re.M)[1]
-    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", asm["ptx"])
     return {
         "registers": usage["REG"],
         "spilled_bytes": usage["STACK"] + usage["LOCAL"],
         "instructions": int(text_bytes, 16) // 16,
-        "loads": Counter(int(lanes or 1) * int(bits) for lanes, bits in loads),
     }
+
+
+def _read_nvidia(asm):
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", asm["ptx"])
+    widths = Counter(int(lanes or 1) * int(bits) for lanes, bits in loads)
+    return {**_resources(asm["cubin"]), "loads": widths}
 
 
 def _read_amd(asm):
