@@ -13,7 +13,7 @@ from revstep._backends import Backend, untraced
 from revstep._gather_operators import remember
 from revstep.kernels.csr.checks import checked_pattern
 from revstep.kernels.csr.pattern import Pattern
-from revstep.transforms import tracers
+from revstep.transforms import tracers, wrappers
 
 
 def csr_gather(
@@ -40,6 +40,8 @@ def csr_gather(
             GPU and C on a CPU, and warns once if it must use PyTorch instead.
     """
     if _is_traced(x, weights):
+        if not torch.compiler.is_dynamo_compiling():
+            tracers.refuse_transformed_jit_trace("x", x)
         arrays = (_as_tensor(offsets), _as_tensor(indices), x.shape[-1])
         y: Tensor = _gather_operators.gather(x, weights, *arrays, signed, False, backend)
         return y
@@ -124,7 +126,11 @@ def _is_traced(x: object, weights: object) -> bool:
 def _as_tensor(array: Any) -> Any:
     if isinstance(array, Tensor | Proxy):
         return array
-    return torch.as_tensor(array, dtype=None if len(array) else torch.int64)
+    dtype = None if len(array) else torch.int64
+    if torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(array, dtype=dtype)
+    with wrappers.lowered():  # a graph would keep a transform's wrapper as its constant
+        return torch.as_tensor(array, dtype=dtype)
 
 
 def _gather_once(

@@ -80,6 +80,18 @@ def with_a_constant(u, p):
     return (u * p * CONSTANT).sin()
 
 
+def with_a_new_scalar(u, p):
+    return u * p * torch.full((), 0.1, dtype=u.dtype)
+
+
+# Plain functions with a kind of constant that a call has, and that its plain twin lacks.
+CONTROLS = {
+    "CSR": with_a_constant,
+    "csr_gather": with_a_constant,
+    "advection_diffusion": with_a_new_scalar,
+}
+
+
 def check(call, *names):
     ours, plain = CALLS[call]
     actual, expected = evaluate_in_a_child(ours, names), evaluate(plain, names, "meaning")
@@ -90,10 +102,10 @@ def check(call, *names):
         pytest.skip("PyTorch gives this same value with plain operations")
     if isinstance(actual, str) and not agree(theirs, expected):
         pytest.skip("PyTorch cannot do this with plain operations")
-    if call in ("CSR", "csr_gather") and not agree(
-        evaluate_in_a_child(with_a_constant, names), evaluate(with_a_constant, names, "meaning")
+    if (control := CONTROLS.get(call)) is not None and not agree(
+        evaluate_in_a_child(control, names), evaluate(control, names, "meaning")
     ):
-        pytest.skip("PyTorch cannot do this with a captured tensor, as a gather's arrays are")
+        pytest.skip("PyTorch cannot do this with the kind of constant that the call has")
     pytest.fail(f"expected {expected}, got {actual}", pytrace=False)
 
 
