@@ -22,7 +22,7 @@ from revstep import _progress
 from revstep._driver import Driver
 from revstep._preserved import Preserved
 from revstep._stepper import Cotangents, Leaves, Outcome, Program
-from revstep._tensors import refuse_batched, version
+from revstep._tensors import aligned, refuse_batched, version
 from revstep.tape import plan as planning
 from revstep.tape import schedule
 from revstep.tape.memory import MemoryStore
@@ -138,7 +138,7 @@ def _reverse(history: _History, tensors: Leaves, cotangents: Cotangents) -> Cota
     plan, saved = history.plan, iter(tensors)
     # A saved-tensor hook may hand the tape back in another layout. Through .data, reusing a
     # slot does not count as changing a saved tensor.
-    stacks = tuple(leaf.contiguous().data for leaf in itertools.islice(saved, history.stacks))
+    stacks = tuple(aligned(t.contiguous()).data for t in itertools.islice(saved, history.stacks))
     params, leaves = tuple(itertools.islice(saved, history.params)), len(plan.specs)
     size = (plan.steps, plan.places - 1)
     with history.lock:

@@ -143,7 +143,7 @@ def _execute(
         return outputs[: system.leaves], outputs[system.leaves :]
     if transformed:
         if attempt.disturbed:
-            general_transformed.refuse_effects()
+            general_transformed.refuse_effects(attempt.disturbed)
         return general_transformed.run(call, *inputs, tape, progress)
     with _progress.bar(progress, "forward", call.steps) as tick:
         return general.run(call, *inputs, tape, progress, tick, attempt.taken)

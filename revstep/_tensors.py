@@ -1,7 +1,12 @@
 """Making sure that a tensor's values are in its memory, where kernels read them."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+
+# The widest access of a GPU, in bytes. An array whose size is a multiple must start on one.
+ALIGNMENT = 16
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -14,6 +19,21 @@ def readable(tensor: Tensor) -> Tensor:
 def dense(tensor: Tensor) -> Tensor:
     """`tensor` with its values in row-major order."""
     return readable(tensor).contiguous()
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A contiguous `tensor`, or a copy if it is a view that starts at an odd address."""
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
+def require_device(values: Iterable[object], device: torch.device) -> None:
+    """The last check before the tensors among `values` become addresses, which could crash."""
+    for value in values:
+        if isinstance(value, Tensor) and value.device != device:
+            raise RuntimeError(
+                f"kernels on {device} were given a tensor on {value.device}. This is a fault in "
+                "revstep: please report it, and pass backend='torch' meanwhile."
+            )
 
 
 def version(tensor: Tensor) -> int:

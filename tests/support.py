@@ -80,7 +80,7 @@ def run_python(code, *, timeout=120, **environment):
         text=True,
         timeout=timeout,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr or done.stdout
     return done
 
 

@@ -13,7 +13,7 @@ SCRATCH: Name = ("scratch", 0)
 
 
 class Pass(Protocol):
-    """The code of one forward or reverse step. Its class's `bind` makes passes run a step table."""
+    """The code of one forward or reverse step. Its class's `execute` runs a step table."""
 
     source: str
     arrays: list[Name]  # in the order of its bindings

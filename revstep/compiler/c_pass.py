@@ -1,8 +1,8 @@
 """Emits and runs a pass as C: one function per distinct loop, called in a native time loop."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Callable
 
 import torch
 
@@ -15,6 +15,7 @@ from revstep.compiler.stages import Place
 from revstep.compiler.views import Shape, View
 from revstep.compiler.work import Work
 from revstep.kernels import build, native, step_table
+from revstep.kernels.accumulators import Flushes
 from revstep.kernels.step_table import Binding, Rows
 
 # Operations on cells that make a further thread worth a barrier.
@@ -65,29 +66,29 @@ class CPass:
         self._library()
 
     @staticmethod
-    def bind(
-        passes: dict[int, "CPass"], bindings: dict[int, list[Binding]], device: torch.device
-    ) -> Callable[[Rows], None]:
+    def execute(
+        passes: dict[int, "CPass"],
+        bindings: dict[int, list[Binding]],
+        rows: Rows,
+        flushes: Flushes,
+        device: torch.device,
+    ) -> None:
         threads = max(code._useful_threads(bindings[i]) for i, code in passes.items())
         for i, code in passes.items():
-            step_table.require_device(bindings[i], torch.device("cpu"))
+            step_table.check_device(bindings[i], torch.device("cpu"))
             library = code._library()
             threads = native.thread_count(library, threads)
         jobs = {i: code._job(bindings[i], threads) for i, code in passes.items()}
-        by_code = (ctypes.c_void_p * (max(jobs) + 1))()
-        for i, job in jobs.items():
-            by_code[i] = ctypes.addressof(job)
-        by_code.keep_alive = (jobs, bindings)  # type: ignore[attr-defined]
-
-        def execute(rows: Rows) -> None:
-            def call() -> None:
-                library.functions.run(
-                    threads, by_code, ctypes.c_void_p(rows.ctypes.data), len(rows)
-                )
-
-            native.call(call, threads)
-
-        return execute
+        by_code = _words(
+            [ctypes.addressof(jobs[i]) if i in jobs else 0 for i in range(max(jobs) + 1)]
+        )
+        stops, table = _words([*flushes.rows, len(rows)]), [rows.ctypes.data, len(rows)]
+        table += [ctypes.addressof(stops), len(flushes.sums)]
+        for narrow, wide in flushes.sums:
+            table += [narrow.data_ptr(), wide.data_ptr(), narrow.numel()]
+        call = functools.partial(library.functions.run, threads, _words(table), by_code)
+        call.keep_alive = (jobs, bindings, rows, stops, flushes)  # type: ignore[attr-defined]
+        native.call(call, threads)
 
     def _useful_threads(self, bindings: list[Binding]) -> int:
         return self.work.total(self.arrays, bindings) // self._barriers // _WORK_PER_THREAD
@@ -97,7 +98,7 @@ class CPass:
         words = [take_steps, *self._wavefront(threads)]
         for binding in bindings:
             words += binding.words()
-        return (ctypes.c_int64 * len(words))(*words)
+        return _words(words)
 
     def _wavefront(self, threads: int) -> tuple[int, ...]:
         """Its depth, slabs, halo, rows per slab and stride, as grid.h has them."""
@@ -161,6 +162,10 @@ class CPass:
                 "}\n",
             ]
         )
+
+
+def _words(values: list[int]) -> "ctypes.Array[ctypes.c_int64]":
+    return (ctypes.c_int64 * len(values))(*values)
 
 
 def _kept(body: Body, dtype: torch.dtype) -> list[Array]:

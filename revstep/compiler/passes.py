@@ -54,6 +54,7 @@ class Compiled:
                 frame, view = _framed(view, step.shapes.values())
                 number, shape = viewed.detail.number, self.emitter.accumulator(view)
                 self.totals[value] = Total(len(self.totals), number, view, shape, frame)
+        self.loops = functools.cache(self._loops)
         self.forward = functools.cache(self._forward)
         self._reverses: dict[tuple[Names, Names], Reverse | None] = {}
         self.active = functools.cache(self._active)
@@ -85,7 +86,7 @@ class Compiled:
         return stages.cut(self._prepared(results))
 
     def _forward(self, with_y: bool) -> Pass:
-        return self.emitter(self._loops(with_y), self.dtype)
+        return self.emitter(self.loops(with_y), self.dtype)
 
     def _differentiate(self, active: Names, seeded: Names) -> tuple[Names, dict[Node, Node]]:
         """Seeds are added until they cover every leaf of the state that a cotangent reaches."""
@@ -129,7 +130,7 @@ class Compiled:
             return None
         # The forward stages are cut first and kept whole. Cutting the adjoint without them would
         # recompute each stage for every offset at which a later one reads it.
-        forward = self._loops(any(kind == "y" for kind, _ in seeded))
+        forward = self.loops(any(kind == "y" for kind, _ in seeded))
         ready = {value for loop in forward for value in loop.stores}
         backward = stages.cut(self._prepared(results), ready)
         forward = stages.needed(forward, (value for loop in backward for value in loop.reads))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from revstep._stepper import Leaves
-from revstep._tensors import dense
+from revstep._tensors import aligned, dense
 from revstep.compiler import tables
 from revstep.compiler.binding import SCALARS, SCRATCH, Pass
 from revstep.compiler.graph import Name
@@ -48,7 +48,7 @@ class Runner:
 
     def native(self, tensor: Tensor) -> Tensor:
         """`tensor` as kernels read it."""
-        return step_table.aligned(dense(upload(tensor, self._device).to(self.code.dtype)))
+        return aligned(dense(upload(tensor, self._device).to(self.code.dtype)))
 
     def work(self, code: Pass) -> int:
         """About how many additions one step of `code` is worth."""
@@ -73,8 +73,8 @@ class Runner:
             i: [arrays.get(name) or self._find(name, code) for name in code.arrays]
             for i, code in passes.items()
         }
-        execute = self.code.emitter.bind(passes, bindings, self._device)  # type: ignore[arg-type]
-        self._accumulators.run(execute, rows, reverses)
+        flushes = self._accumulators.flushes(reverses)
+        self.code.emitter.execute(passes, bindings, rows, flushes, self._device)  # type: ignore[arg-type]
 
     def gradients(self) -> dict[int, Tensor]:
         """By parameter."""
@@ -106,7 +106,7 @@ class Runner:
             order = tables.find(self._objects, "columns_order", pattern)[: weights.shape[-1]]
             return weights.index_select(-1, order)
         table = tables.find(self._objects, kind.removeprefix(TABLE), number)
-        return step_table.aligned(upload(table, self._device))
+        return aligned(upload(table, self._device))
 
     def _scratch_of(self, code: Pass) -> Binding:
         if code not in self._scratch:

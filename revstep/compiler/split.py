@@ -54,7 +54,7 @@ def _split_or_refusal(trace: Trace, backend: Backend, strong_zero: bool) -> Spli
         codes = [stretch.code for stretch in found.stretches if isinstance(stretch, Kernel)]
         if found.whole is not None:
             codes.append(found.whole)
-        limits.check_loops([loop for code in codes for loop in code._loops(with_y=True)])
+        limits.check_loops([loop for code in codes for loop in code.loops(True)])
     except RecursionError:
         return limits.TOO_DEEP
     except NotFusedError as error:

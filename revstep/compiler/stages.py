@@ -66,8 +66,11 @@ def cut(results: list[tuple[Place, Node]], ready: Container[Node] = ()) -> list[
     for result, level in zip(results, result_levels, strict=True):
         items[level, result[0].view.shape].append(result)
     loops = []
+    earlier = {value for value in order if value in ready}
+    waiting = sorted(levels, key=levels.__getitem__, reverse=True)
     for level, shape in sorted(items):
-        earlier = {v for v in order if v in ready or levels.get(v, level) < level}
+        while waiting and levels[waiting[-1]] < level:
+            earlier.add(waiting.pop())
         for members in _group(items[level, shape], earlier, costly, small):
             behind = topological((value for _, value in members), earlier)
             stores = [value for place, value in members if place is None]
@@ -152,10 +155,9 @@ def _group(
 def needed(loops: list[Loop], wanted: Iterable[Node]) -> list[Loop]:
     """What is left of `loops` if only the stored values `wanted` are, and no result."""
     kept, required = [], set(wanted)
-    everything = {value for loop in loops for value in loop.stores}
     for loop in reversed(loops):
         if stores := [value for value in loop.stores if value in required]:
-            earlier = everything.difference(loop.stores).intersection(loop.reads)
+            earlier = set(loop.reads)
             reads = [value for value in topological(stores, earlier) if value in earlier]
             required.update(reads)
             kept.append(Loop(loop.level, loop.shape, stores, [], reads))

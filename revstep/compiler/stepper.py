@@ -136,67 +136,74 @@ class CompiledStepper(NativeStepper):
 
     def _forward_passes(self, rows: Rows) -> dict[int, Pass]:
         """Give the steps whose y is kept their own code. Returns the passes, by code."""
-        if self._keeps_y:
-            rows[self._kept(rows), CODE] = _FORWARD_WITH_Y
+        if not self._keeps_y:
+            return {FORWARD: self._code.forward(False)}
+        rows[:, CODE] = np.where(self._kept(rows), _FORWARD_WITH_Y, FORWARD)
         return {code: self._code.forward(code == _FORWARD_WITH_Y) for code in _codes(rows)}
 
     def _kept(self, rows: Rows) -> NDArray[np.bool_]:
         """Which steps' y is kept. It also says where, in the rows."""
-        every = min(self._program.every, np.iinfo(np.int32).max + 1)
-        rows[:, OUTPUT], phase = np.divmod(rows[:, TIME], np.int64(every))
-        kept: NDArray[np.bool_] = phase == every - 1
+        every, times = self._program.every, rows[:, TIME].astype(np.int64)
+        rows[:, OUTPUT] = outputs = times // every
+        kept: NDArray[np.bool_] = times - outputs * every == every - 1
         return kept
 
     def _backward(self, cotangent: Cotangents, rows: Rows, tape: dict[Name, Binding]) -> Cotangents:
         """Run rows of the backward pass. Any forward steps among them are recomputations."""
         reverses = rows[:, CODE] == REVERSE
-        times = rows[reverses, TIME]
+        if not reverses.any():
+            self._runner.execute(
+                {FORWARD: self._code.forward(False)}, self._arrays | tape, rows, reverses
+            )
+            return cotangent
+        latest, earliest = rows[reverses.argmax(), TIME], rows[::-1][reverses[::-1].argmax(), TIME]
         given = {("state", i): bar for i, bar in enumerate(cotangent) if bar is not None}
-        found = self._reverse_passes(rows, reverses, self._program.active.intersection(given))
+        seeds = self._seeds(rows, reverses, self._program.active.intersection(given))
+        found: dict[int, Reverse] = {}
+        for code, seeded in seeds.items():
+            if (reverse := self._code.reverse(self._program.active, seeded)) is not None:
+                found[code] = reverse
+            else:  # no cotangent has come this far
+                wanted = rows[:, CODE] != code
+                rows, reverses = rows[wanted], reverses[wanted]
         passes = {code: reverse.code for code, reverse in found.items()}
         if not reverses.all():
             passes[FORWARD] = self._code.forward(False)
-        if len(passes) < len(_codes(rows)):  # no cotangent has come this far
-            wanted = np.isin(rows[:, CODE], list(passes))
-            rows, reverses = rows[wanted], reverses[wanted]
 
         arrays, result = self._arrays | tape, list[Tensor | None]([None] * len(cotangent))
         for kind, i in frozenset[Name]().union(*(reverse.gives for reverse in found.values())):
             if kind == "state":
                 pair = self._pair("state_bar", i)
                 if (kind, i) in given:
-                    _fill(pair[(times[0] + 1) % 2], given[kind, i])
+                    _fill(pair[(latest + 1) % 2], given[kind, i])
                 else:
                     for buffer in pair:  # the first steps may leave both unwritten
                         buffer.zero_()
                 arrays["state_seed", i] = Binding(None, AFTER, pair)
                 arrays["state_bar", i] = Binding(None, BEFORE, pair)
-                result[i] = pair[times[-1] % 2]
+                result[i] = pair[earliest % 2]
             elif kind == "x":
                 if i not in self._xs_bar:
                     self._xs_bar[i] = torch.zeros_like(self._xs[i])
                 arrays["x_bar", i] = Binding(self._xs_bar[i], TIME)
         if passes:
             self._runner.execute(passes, arrays, rows, reverses)
-        return tuple(result) if len(times) else cotangent
+        return tuple(result)
 
-    def _reverse_passes(
-        self, rows: Rows, reverses: NDArray[np.bool_], seeded: Names
-    ) -> dict[int, Reverse]:
-        """Give reverse steps codes by the cotangents that they take. Returns the passes, by code.
+    def _seeds(self, rows: Rows, reverses: NDArray[np.bool_], given: Names) -> dict[int, Names]:
+        """Give reverse steps codes by the cotangents that they take. Returns those, by code.
 
         The leaves that have a cotangent grow once, at the first kept y that the reverse pass meets.
         """
-        active, seeds = self._program.active, {REVERSE: seeded}
-        if self._y_seeds and (kept := reverses & self._kept(rows)).any():
-            seeds[_REVERSE_WITH_Y] = seeded | self._y_seeds
-            with_y = self._code.reverse(active, seeds[_REVERSE_WITH_Y])
-            carried = frozenset(n for n in with_y.gives if n[0] == "state") if with_y else seeded
-            seeds[_REVERSE_AFTER_Y] = carried
-            rows[reverses & np.logical_or.accumulate(kept), CODE] = _REVERSE_AFTER_Y
-            rows[kept, CODE] = _REVERSE_WITH_Y
-        found = {c: self._code.reverse(active, seeds[c]) for c in _codes(rows) if c != FORWARD}
-        return {code: reverse for code, reverse in found.items() if reverse is not None}
+        if not self._y_seeds or not (kept := reverses & self._kept(rows)).any():
+            return {REVERSE: given}
+        seeds = {REVERSE: given, _REVERSE_WITH_Y: given | self._y_seeds, _REVERSE_AFTER_Y: given}
+        if with_y := self._code.reverse(self._program.active, seeds[_REVERSE_WITH_Y]):
+            seeds[_REVERSE_AFTER_Y] = frozenset(name for name in with_y.gives if name[0] == "state")
+        after_y = reverses & (np.arange(len(rows)) > kept.argmax())
+        np.copyto(rows[:, CODE], _REVERSE_AFTER_Y, where=after_y)
+        np.copyto(rows[:, CODE], _REVERSE_WITH_Y, where=kept)
+        return {code: seeds[code] for code in _codes(rows) if code != FORWARD}
 
     def _pair(self, kind: str, leaf: int) -> tuple[Tensor, ...]:
         """Two buffers for a leaf or its cotangent, which stay in use from one run to the next."""

@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from revstep._tensors import ALIGNMENT
 from revstep.compiler.binding import SCALARS, SCRATCH
 from revstep.compiler.graph import Array, Name, Node, topological
 from revstep.compiler.lowering import (
@@ -26,7 +27,6 @@ from revstep.compiler.operations import OPERATIONS
 from revstep.compiler.stages import Place
 from revstep.compiler.tiling import Tiling
 from revstep.compiler.triton_cells import Cells
-from revstep.kernels.step_table import ALIGNMENT
 
 
 class Layout(NamedTuple):

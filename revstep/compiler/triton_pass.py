@@ -3,7 +3,6 @@
 import itertools
 import linecache
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +16,7 @@ from revstep.compiler.triton_loop import Layout, TritonLoop, TritonRecurrence
 from revstep.compiler.views import Shape, View
 from revstep.compiler.work import Work
 from revstep.kernels import cache
+from revstep.kernels.accumulators import Flushes
 from revstep.kernels.step_table import Binding, Rows
 
 if TYPE_CHECKING:
@@ -81,12 +81,17 @@ class TritonPass:
         self._loaded()
 
     @staticmethod
-    def bind(
-        passes: dict[int, "TritonPass"], bindings: dict[int, list[Binding]], device: torch.device
-    ) -> Callable[[Rows], None]:
+    def execute(
+        passes: dict[int, "TritonPass"],
+        bindings: dict[int, list[Binding]],
+        rows: Rows,
+        flushes: Flushes,
+        device: torch.device,
+    ) -> None:
         from revstep.kernels.step_launcher import Launcher
 
-        return Launcher({i: code._loaded() for i, code in passes.items()}, bindings, device)
+        routines = {i: code._loaded() for i, code in passes.items()}
+        flushes.around(Launcher(routines, bindings, device), rows)
 
     def _loaded(self) -> "Routine":
         if self._routine is None:

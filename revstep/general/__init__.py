@@ -1,5 +1,6 @@
 """The general stepper: any differentiable PyTorch step, reversed one tape slice at a time."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -109,7 +110,8 @@ def keep_heap_between_steps() -> None:
     """glibc hands a step's freed graph back to the system, and the next step faults it in again:
     256 × 256 then takes half as long again. Once it has seen a block this large freed, it keeps
     twice as much. The block is never touched."""
-    np.empty(31 * 2**20, np.uint8)
+    with contextlib.suppress(MemoryError):
+        np.empty(31 * 2**20, np.uint8)
 
 
 def _plain(call: Call, start: int, state: Leaves, xs: Leaves, tick: Tick) -> tuple[Leaves, Leaves]:

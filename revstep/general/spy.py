@@ -117,6 +117,8 @@ class Spy(TorchFunctionMode):
             self.sightings.append(Sighting(weakref.ref(args[1]), -1))
         if name == "backward":
             self.effect = "the .grad of tensors, by calling backward,"
+        if name == "register_hook" and any(seen.tensor() is args[0] for seen in self.sightings):
+            self.effect = "the hooks of a captured tensor"
         if func == _DATA and any(seen.tensor() is args[0] for seen in self.sightings):
             self.aliases.append(result)  # it has a version of its own, which must outlive the step
             self.sightings.append(Sighting(weakref.ref(result), version(result)))

@@ -5,7 +5,9 @@ every FLUSH_STEPS reverse steps the float32 sums are added to float64 ones, and 
 step is reversed once, in the same order on any tape, so the bits do not depend on the tape.
 """
 
+import itertools
 from collections.abc import Callable, Hashable
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +18,23 @@ from revstep.kernels.step_table import Rows
 
 # Equal terms, the worst case, lose 2e-6 of their sum in this many float32 additions.
 FLUSH_STEPS = 256
+
+
+class Flushes(NamedTuple):
+    """Before each of these rows of a step table, each float32 sum moves into its float64 one."""
+
+    rows: list[int]
+    sums: list[tuple[Tensor, Tensor]]
+
+    def around(self, execute: Callable[[Rows], None], rows: Rows) -> None:
+        """Execute `rows`, stopping to flush. grid.h does the same without stopping."""
+        for first, end in itertools.pairwise([0, *self.rows, len(rows)]):
+            if first < end:
+                execute(rows[first:end])
+            if end < len(rows):
+                for narrow, wide in self.sums:
+                    wide += narrow
+                    narrow.zero_()
 
 
 class Accumulators:
@@ -40,28 +59,17 @@ class Accumulators:
             return self._wide[key] + self._sums[key]
         return self._sums.get(key)
 
-    def run(self, execute: Callable[[Rows], None], rows: Rows, adds: NDArray[np.bool_]) -> None:
-        """Execute `rows`, stopping to flush. `adds` marks those that are reverse steps."""
-        done = 0
-        if self._narrow:
-            reverse_rows = np.flatnonzero(adds)
-            for row in reverse_rows[FLUSH_STEPS - self._steps :: FLUSH_STEPS].tolist():
-                if row > done:
-                    execute(rows[done:row])
-                self._flush()
-                done = row
-            if len(reverse_rows):
-                self._steps = (self._steps + len(reverse_rows) - 1) % FLUSH_STEPS + 1
-        execute(rows[done:])
+    def flushes(self, reverses: NDArray[np.bool_]) -> Flushes:
+        """The flushes that fall in a step table, whose reverse steps are marked."""
+        if not self._narrow or not (count := np.count_nonzero(reverses)):
+            return Flushes([], [])
+        rows = np.flatnonzero(reverses)[FLUSH_STEPS - self._steps :: FLUSH_STEPS].tolist()
+        self._steps = (self._steps + int(count) - 1) % FLUSH_STEPS + 1
+        keys = self._narrow if rows else []
+        return Flushes(rows, [(self._sums[key], cast(Tensor, self.wide(key))) for key in keys])
 
     def wide(self, key: Hashable) -> Tensor | None:
         """Where a sum is flushed to, for a kernel that does so itself. None if it needs none."""
         if key in self._narrow and key not in self._wide:
             self._wide[key] = torch.zeros_like(self._sums[key], dtype=torch.float64)
         return self._wide.get(key)
-
-    def _flush(self) -> None:
-        for key, sums in self._sums.items():
-            if (wide := self.wide(key)) is not None:
-                wide += sums
-                sums.zero_()

@@ -4,16 +4,21 @@ A small kernel runs in less time than the host takes to launch it, and a graph l
 block at once. All that differs between two uses of a block must be in one tensor, its arguments.
 """
 
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from revstep._backends import warn_once
 from revstep.kernels import launch
+
+# Launches kernels on the current stream, which read their arguments from the given tensor.
+Enqueue: TypeAlias = Callable[[Tensor], None]
 
 # Capturing a block costs about as much as launching it directly this many times.
 _DIRECT_USES = 2
@@ -21,11 +26,23 @@ _DIRECT_USES = 2
 _MOST_BLOCKS = 256
 
 
-@dataclass
 class _Block:
-    uses: int = 0
-    graph: torch.cuda.CUDAGraph | None = None
-    arguments: Tensor | None = None  # where the graph's kernels read theirs
+    """The same launches on one stream: direct at first, and then from a graph."""
+
+    def __init__(self) -> None:
+        self._uses = 0
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    def run(self, enqueue: Enqueue, arguments: Tensor) -> None:
+        self._uses += 1
+        if self._uses == _DIRECT_USES + 1:
+            self._captured = _capture(enqueue, arguments)
+        if self._captured is None:
+            enqueue(arguments)
+            return
+        graph, its_arguments = self._captured
+        its_arguments.copy_(arguments)
+        graph.replay()
 
 
 _blocks: OrderedDict[Hashable, _Block] = OrderedDict()
@@ -35,40 +52,58 @@ _lock = threading.RLock()
 
 
 def usable(device: torch.device) -> bool:
-    """On NVIDIA cards, unless the caller is capturing a graph of their own."""
-    if device.type != "cuda" or torch.version.hip:
+    """On NVIDIA cards that pass a trial, unless the caller is capturing a graph of their own."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.is_current_stream_capturing():
         return False
-    return not torch.cuda.is_current_stream_capturing()
+    return replays_faithfully(device)
 
 
-def run(key: Hashable, enqueue: Callable[[Tensor], None], arguments: Tensor) -> None:
+def run(key: Hashable, enqueue: Enqueue, arguments: Tensor) -> None:
     """Do what `enqueue(arguments)` does, which launches the same kernels for equal keys."""
     key = (key, arguments.device, launch.current_stream())
     with _lock:
-        block = _blocks.setdefault(key, _Block())
+        if key not in _blocks:
+            _blocks[key] = _Block()
         _blocks.move_to_end(key)
         if len(_blocks) > _MOST_BLOCKS:
             _blocks.popitem(last=False)
-        if block.uses == _DIRECT_USES:
-            _capture(block, enqueue, arguments)
-        block.uses += 1
-        if block.graph is None or block.arguments is None:
-            enqueue(arguments)
-        else:
-            block.arguments.copy_(arguments)
-            block.graph.replay()
+        _blocks[key].run(enqueue, arguments)
 
 
-def clear() -> None:
+@functools.cache
+def replays_faithfully(device: torch.device) -> bool:
+    """Whether a block gives the same from a graph as directly, with new arguments each time.
+
+    A launch that escaped the capture would make every later result wrong, without a sign.
+    """
     with _lock:
-        _blocks.clear()
+        rows = torch.arange(1, 2 * (_DIRECT_USES + 2) + 1, device=device).view(-1, 2)
+        direct, replayed, block = rows.new_zeros(1), rows.new_zeros(1), _Block()
+        for arguments in rows:
+            _append_digits(direct, arguments)
+            block.run(functools.partial(_append_digits, replayed), arguments)
+        if torch.equal(direct, replayed):
+            return True
+    warn_once(f"launching kernels one by one, as a CUDA graph gave a wrong result on {device}")
+    return False
 
 
-def _capture(block: _Block, enqueue: Callable[[Tensor], None], like: Tensor) -> None:
-    """Leaves the block without a graph if capturing fails. No kernel runs."""
+def _append_digits(number: Tensor, digits: Tensor) -> None:
+    for position in range(len(digits)):
+        launch.launch(_append_digit, 1, (number, digits, position), warps=1)
+
+
+@launch.jit_for_any_size
+def _append_digit(number: tl.tensor, digits: tl.tensor, position: tl.tensor) -> None:
+    tl.store(number, 10 * tl.load(number) + tl.load(digits + position))
+
+
+def _capture(enqueue: Enqueue, like: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
+    """A graph, and the tensor that its kernels read their arguments from. No kernel runs."""
     with torch.inference_mode(False):
-        arguments, graph = torch.empty_like(like), torch.cuda.CUDAGraph()
+        arguments = torch.empty_like(like)
         try:
+            graph = torch.cuda.CUDAGraph()
             # torch.cuda.graph would also wait for the device and empty the allocator's cache.
             with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
                 graph.capture_begin(capture_error_mode="thread_local")
@@ -77,8 +112,6 @@ def _capture(block: _Block, enqueue: Callable[[Tensor], None], like: Tensor) -> 
                 finally:
                     graph.capture_end()
         except RuntimeError as error:
-            warn_once(
-                f"launching kernels one by one, as no CUDA graph could be made: {error!s:.200}"
-            )
-            return
-    block.graph, block.arguments = graph, arguments
+            warn_once(f"launching kernels one by one, as no CUDA graph was made: {error!s:.200}")
+            return None
+    return graph, arguments

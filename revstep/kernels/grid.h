@@ -127,16 +127,41 @@ void take_steps(const Job *job, const Step *at, int64_t count, int thread, int t
     }
 }
 
+/* A sum of gradients, and where accumulators.py has it flushed to. */
+typedef struct {
+    real *narrow;
+    double *wide;
+    int64_t size;
+} Sum;
+
+/* Mirrored by CPass.execute. */
 typedef struct {
     const Step *rows;
     int64_t count;
+    const int64_t *stops; /* the rows before which to flush, and then `count` */
+    int64_t sum_count;
+    Sum sums[];
 } StepTable;
+
+static void flush(const StepTable *table, int thread, int team) {
+    for (const Sum *sum = table->sums; sum < table->sums + table->sum_count; sum++)
+        for (int64_t i = sum->size * thread / team; i < sum->size * (thread + 1) / team; i++) {
+            sum->wide[i] += sum->narrow[i];
+            sum->narrow[i] = 0;
+        }
+    meet(team);
+}
 
 static void time_loop(const void *argument, const void *jobs_by_code, int thread, int team) {
     const StepTable *table = argument;
+    const int64_t *stop = table->stops;
     for (int64_t first = 0, end = 0; first < table->count; first = end) {
+        if (first == *stop) {
+            flush(table, thread, team);
+            stop++;
+        }
         const int32_t code = table->rows[first][CODE];
-        while (end < table->count && table->rows[end][CODE] == code) end++;
+        while (end < *stop && table->rows[end][CODE] == code) end++;
         const Job *job = ((const Job *const *)jobs_by_code)[code];
         job->take_steps(job, table->rows + first, end - first, thread, team);
     }
@@ -144,6 +169,6 @@ static void time_loop(const void *argument, const void *jobs_by_code, int thread
 }
 
 /* Runs a step table. The jobs may be those of other generated files. */
-void run(int threads, const Job *const *jobs_by_code, const Step *rows, int count) {
-    on_threads(threads, time_loop, &(StepTable){rows, count}, jobs_by_code);
+void run(int threads, const StepTable *table, const Job *const *jobs_by_code) {
+    on_threads(threads, time_loop, table, jobs_by_code);
 }

@@ -7,11 +7,13 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import torch
 import triton
 from torch import Tensor
+
+from revstep._tensors import require_device
 
 # For one thread, on every NVIDIA card.
 _MOST_REGISTERS = 255
@@ -122,7 +124,8 @@ def launch(kernel: Any, programs: int, arguments: tuple[object, ...], warps: int
             kinds.append(-(2**31) <= argument < 2**31)
         else:
             kinds.append(argument)
-    device = arguments[0].device  # type: ignore[attr-defined]
+    device = cast(Tensor, arguments[0]).device
+    require_device(arguments, device)
     with on_device(device):
         key = (kernel.fn, warps, triton.runtime.driver.active.get_current_device(), *kinds)
         if (binary := _binaries.get(key)) is None:

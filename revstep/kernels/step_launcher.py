@@ -15,8 +15,9 @@ import torch
 import triton
 from torch import Tensor
 
+from revstep._tensors import ALIGNMENT
 from revstep.kernels import cuda_graphs, launch, step_table
-from revstep.kernels.step_table import ALIGNMENT, CODE, Binding, Rows
+from revstep.kernels.step_table import CODE, Binding, Rows
 from revstep.kernels.transfer import upload
 
 # About how many launches a CUDA graph holds. Its own launch and copy cost as much as ten of them.
@@ -63,7 +64,7 @@ class Launcher:
         device: torch.device,
     ) -> None:
         for bound in bindings.values():
-            step_table.require_device(bound, device)
+            step_table.check_device(bound, device)
             if any(binding.misaligned() for binding in bound):
                 raise RuntimeError(
                     f"kernels were given memory that is not aligned to {ALIGNMENT} bytes. This is "

@@ -7,6 +7,7 @@ A place is a slot of the tape if it is 0 or more. The places −1 and −2 are a
 take turns: the state before step t, or its cotangent, is in buffer t mod 2.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from revstep._tensors import ALIGNMENT, require_device
 from revstep.tape import schedule
 
 Rows: TypeAlias = NDArray[np.int32]
@@ -22,16 +24,13 @@ Rows: TypeAlias = NDArray[np.int32]
 # The columns, mirrored by grid.h.
 CODE = 0  # which code runs
 TIME = 1  # t, counted from the start of the loop
-OUTPUT = 2  # the entry of scan's outputs that the step writes
+OUTPUT = 2  # the entry of scan's outputs that the step writes; a stepper with outputs fills it
 SOURCE, TARGET = 3, 4  # the places of the states before and after the step
 BEFORE, AFTER = 5, 6  # the buffers of the pair for times t and t + 1
 COLUMNS = 7
 
 # The codes of a new table. A stepper may give further ones their own meaning.
 FORWARD, REVERSE = 0, 1
-
-# The widest access of a GPU, in bytes. An array whose size is a multiple must start on one.
-ALIGNMENT = 16
 
 
 class Binding(NamedTuple):
@@ -67,20 +66,8 @@ def address(tensor: Tensor) -> int:
     return tensor.data_ptr()
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """A contiguous `tensor`, or a copy if it is a view that starts at an odd address."""
-    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
-
-
-def require_device(bindings: Sequence[Binding], device: torch.device) -> None:
-    """The last check before tensors become addresses, since a wrong one would crash."""
-    for binding in bindings:
-        for tensor in binding.tensors():
-            if tensor.device != device:
-                raise RuntimeError(
-                    f"kernels on {device} were given a tensor on {tensor.device}. This is a fault "
-                    "in revstep: please report it, and pass backend='torch' meanwhile."
-                )
+def check_device(bindings: Sequence[Binding], device: torch.device) -> None:
+    require_device((tensor for binding in bindings for tensor in binding.tensors()), device)
 
 
 def addresses(rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
@@ -94,17 +81,35 @@ def addresses(rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
 
 def forward(start: int, steps: int, recorded: bool) -> Rows:
     """Steps that end in the pair. They start there too, or else run through slots 0, 1, ..."""
-    rows = _new(FORWARD, np.arange(start, start + steps, dtype=np.int32))
+    return _later(_forward(start % 2, steps, recorded), start - start % 2)
+
+
+def reverse(start: int, steps: int) -> Rows:
+    """Reverse steps over the states in slots 0 to `steps` − 1, from the last to the first."""
+    return _later(_reverse(start % 2, steps), start - start % 2)
+
+
+@functools.lru_cache(16)
+def _forward(start: int, steps: int, recorded: bool) -> Rows:
+    rows = _new(FORWARD, np.arange(start, start + steps))
     if recorded:
         rows[:, SOURCE] = rows[:, TIME] - start
         rows[:-1, TARGET] = rows[1:, SOURCE]
     return rows
 
 
-def reverse(start: int, steps: int) -> Rows:
-    """Reverse steps over the states in slots 0 to `steps` − 1, from the last to the first."""
-    rows = _new(REVERSE, np.arange(start + steps - 1, start - 1, -1, dtype=np.int32))
+@functools.lru_cache(16)
+def _reverse(start: int, steps: int) -> Rows:
+    rows = _new(REVERSE, np.arange(start, start + steps)[::-1])
     rows[:, SOURCE] = rows[:, TIME] - start
+    return rows
+
+
+def _later(rows: Rows, steps: int) -> Rows:
+    """A copy that is an even count of steps later, and so uses the pair in the same way."""
+    rows = rows.copy()
+    if steps:
+        rows[:, TIME] += steps
     return rows
 
 
@@ -126,7 +131,8 @@ def _new(code: NDArray[Any] | int, time: NDArray[Any]) -> Rows:
     rows = np.empty((len(time), COLUMNS), np.int32)
     before = ~(time & 1)
     rows[:, CODE] = code
-    rows[:, TIME] = rows[:, OUTPUT] = time
+    rows[:, TIME] = time
+    rows[:, OUTPUT] = 0
     rows[:, SOURCE] = rows[:, BEFORE] = before
     rows[:, TARGET] = rows[:, AFTER] = before ^ 1
     return rows

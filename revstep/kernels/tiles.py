@@ -67,7 +67,7 @@ def array(row: tensor, NUMBER: constexpr, ELEMENT: constexpr) -> tensor:
 
 @triton.jit
 def aligned_array(row: tensor, NUMBER: constexpr, ELEMENT: constexpr) -> tensor:
-    """The same, for one that is a multiple of step_table.ALIGNMENT and so allows wide accesses."""
+    """The same, for one that is a multiple of 16 bytes and so allows wide accesses."""
     return tl.multiple_of(tl.load(row + NUMBER).to(tl.pointer_type(ELEMENT)), 16)
 
 

@@ -335,3 +335,15 @@ def test_a_checksum_sees_moves_and_signs_in_any_layout(dtype, device):
             assert torch.equal(checksum(view), before)
             field.copy_(change(field))
             assert not torch.equal(checksum(view), before)
+
+
+def test_a_step_that_hooks_a_captured_tensor_is_refused():
+    """The plain loop adds one hook for each step, and running steps again would add more."""
+    k = torch.ones(3, requires_grad=True)
+
+    def step(u):
+        k.register_hook(lambda g: 2 * g)
+        return u * k
+
+    with pytest.raises(RuntimeError, match="the hooks of a captured tensor"):
+        revstep.loop(step, torch.ones(3), steps=4, backend="torch")

@@ -7,7 +7,6 @@ import revstep
 import waves
 from revstep import _workload
 from revstep.compiler import split, tiling, triton_pass
-
 from tests.compiler.moves import MOVES
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, scan

@@ -153,3 +153,14 @@ def test_a_tensor_on_another_device_never_reaches_a_kernel(monkeypatch):
     monkeypatch.setattr(step_table, "address", lambda tensor: pytest.fail("took an address"))
     with pytest.raises(RuntimeError, match="given a tensor on meta"):
         revstep.loop(torch.mul, torch.ones(3), torch.ones(3), steps=2, backend="c")
+
+
+def test_a_tape_that_a_hook_hands_back_at_an_odd_address(fused):
+    def unpack(tensor):
+        flat = tensor.new_empty(tensor.numel() + 1)
+        return flat[1:].view(tensor.shape).copy_(tensor)
+
+    u, k = leaf(8, device=fused.device), leaf(8, device=fused.device)
+    run = lambda solve: solve(lambda u: (k * u.roll(1)).sin(), u, steps=5)  # noqa: E731
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        assert_fused_matches(run, (u, k), fused, tape=revstep.Tape(slots=2))

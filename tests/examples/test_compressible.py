@@ -9,7 +9,6 @@ import torch
 
 import compressible
 import revstep
-from tests.compiler.conftest import fused  # noqa: F401
 from tests.compiler.support import assert_fused_matches
 
 # Size, cold: J and its derivatives by height, width and wind.
@@ -46,7 +45,7 @@ def perturbed(device):
     return compressible.Air(*(field.to(device).requires_grad_() for field in fields))
 
 
-def test_every_field_perturbed(fused):  # noqa: F811
+def test_every_field_perturbed(fused):
     air, steps = perturbed(fused.device), 1 if fused.interpreted else 4
     run = lambda solve: solve(compressible.step, air, 3.0, 0.002, steps=steps)  # noqa: E731
     assert_fused_matches(run, air, fused)
@@ -63,4 +62,4 @@ def test_few_launches_and_no_spills_on_sm_90():
     from tests.harness.compiled import compile_launches
 
     launches = sum(binary.launches for binary in compile_launches(one_step, targets=["sm_90"]))
-    assert launches <= 40  # forward and reverse together
+    assert launches <= 23  # forward and reverse together

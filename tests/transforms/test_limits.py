@@ -253,7 +253,12 @@ def test_what_cannot_work_says_so():
 
     def hidden_until_later(p):
         find = iter([p]).__reduce__  # no snapshot of the step can see through this
-        step = lambda u, t: (u * find()[1][0][0] if t else u, None)  # noqa: E731
+
+        def step(u, t):
+            if t:
+                u = u * find()[1][0][0]
+            return u, None
+
         return revstep.scan(step, u, torch.arange(2))[0].sum()
 
     with pytest.raises(NotImplementedError, match="as an argument"):

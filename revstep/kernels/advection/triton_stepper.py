@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from revstep._stepper import Leaves
+from revstep._tensors import aligned
 from revstep.kernels import step_table
 from revstep.kernels.advection.stepper import FusedStepper, Problem
 from revstep.kernels.advection.triton_kernels import forward_step, reverse_step
@@ -39,7 +40,7 @@ class TritonStepper(FusedStepper):
         self._tiling = tiling(nx, ny, _TILE_BYTES // problem.dtype.itemsize)
         self._routines = _routines(replace(problem, coupling=0), self._tiling, self.strides)
         coupling = self.blocks[0].new_full((), problem.coupling)
-        self._fixed = [Binding(step_table.aligned(t)) for t in (*self.blocks, coupling)]
+        self._fixed = [Binding(aligned(t)) for t in (*self.blocks, coupling)]
 
     def forward_run(self, c: Tensor, steps: int, tape: Tensor | None) -> Tensor:
         pair = self._pair()
@@ -79,7 +80,7 @@ class TritonStepper(FusedStepper):
             bindings[REVERSE] = [*self._fixed, source, result, seed, *map(Binding, self.sums())]
         routines = {code: self._routines[code] for code in bindings}
         launcher = Launcher(routines, bindings, self.blocks[0].device)
-        self.accumulators.run(launcher, rows, rows[:, CODE] == REVERSE)
+        self.accumulators.flushes(rows[:, CODE] == REVERSE).around(launcher, rows)
 
 
 @functools.lru_cache(64)
