@@ -25,7 +25,10 @@ REFUSALS = {
     "backward pass of the operator .* cannot be transformed": "make_fx|export|compile|aot_function",
     # PyTorch's own, when only a checkpoint's recomputation is traced, or Dynamo meets a Function.
     "during backward but not found in storage": "of backward selective checkpoint",
+    "CheckpointError": "make_fx of backward checkpoint",
     "already unpacked once": "compile of backward .*checkpoint",
+    # Likewise, when it copies a compiled backward graph that has constants, under a tracer.
+    "argument of type: <class 'torch.storage": "make_fx of backward compile",
 }
 
 
