@@ -29,7 +29,7 @@ from revstep.tape.memory import MemoryStore
 from revstep.tape.options import Tape
 from revstep.tape.spill import SpillFile
 from revstep.tape.store import Spec
-from revstep.transforms import functions, wrappers
+from revstep.transforms import functions, tracers, wrappers
 from revstep.transforms.system import System
 
 
@@ -113,6 +113,7 @@ class _TimeLoop(torch.autograd.Function):
         return outcome.outputs
 
     @staticmethod
+    @tracers.kernel_backward
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         refuse_batched(*given)

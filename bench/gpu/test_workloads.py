@@ -78,7 +78,7 @@ def neurons(library, state, drive):
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_recurrence(compare, system):
     *state, drive = torch.rand(3, 10_000, device=DEVICE)
-    problem = (functools.partial(neurons, torch), tuple(state), (drive,), 1000, neurons)
+    problem = (functools.partial(neurons, torch), tuple(state), (0.2 * drive,), 1000, neurons)
     side_by_side(compare, "10000 neurons x 1000", system, *problem)
 
 
