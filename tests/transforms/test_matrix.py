@@ -133,6 +133,7 @@ def warm():
         ("fused loop", "compile", "jvp"),
         ("fused loop", "strict export"),
         ("fused loop", "symbolic_trace"),
+        ("fused loop", "make_fx of backward"),
         ("fused loop", "make_fx of backward", "vmap"),
         ("fused scan", "backward", "export"),
         ("fused scan", "backward", "selective checkpoint"),
