@@ -1,7 +1,6 @@
 """Drives the Triton kernels: one launch per level, and no word from the device to the host."""
 
 import torch
-import triton
 from torch import Tensor
 
 from revstep.kernels.csr.pattern import Pattern
@@ -15,10 +14,15 @@ LONGEST = 32
 _TILE, _WARPS = 256, 4
 
 
+def _tiles(count: int, tile: int) -> int:
+    """As triton.cdiv, which takes microseconds on the host."""
+    return (count + tile - 1) // tile
+
+
 def _batch_tile(batch: Tensor) -> tuple[int, bool]:
     """How many batch entries a tile takes, and whether they are neighbours in memory."""
     innermost = batch.shape[1] > 1 and batch.stride(1) == 1 < batch.stride(2)
-    return min(triton.next_power_of_2(batch.shape[1]), 32 if innermost else 4), innermost
+    return min(1 << (batch.shape[1] - 1).bit_length(), 32 if innermost else 4), innermost
 
 
 def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
@@ -29,8 +33,8 @@ def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> No
     for number, (offsets, targets, count) in enumerate(pattern.levels(LONGEST)):
         if number:
             indices = _identity(pattern, x.shape[-1])
-        pieces, partials = len(offsets) - 1, y.new_empty(outer, inner, count) if count else y
-        programs = outer * triton.cdiv(inner, batch) * triton.cdiv(pieces, _TILE // batch)
+        pieces, partials = offsets.shape[0] - 1, y.new_empty(outer, inner, count) if count else y
+        programs = outer * _tiles(inner, batch) * _tiles(pieces, _TILE // batch)
         # Arrays that a level lacks get stand-ins and a flag, so that one binary serves all levels.
         arguments = (
             *(offsets, offsets if targets is None else targets, indices),
@@ -50,7 +54,7 @@ def products(pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
         *(pattern.entry_rows(), pattern.indices, g, x, out),
         *(pattern.entries, *g.shape[:2], *g.stride(), *x.stride(), _TILE // batch, batch),
     )
-    programs = triton.cdiv(pattern.entries, _TILE // batch)
+    programs = _tiles(pattern.entries, _TILE // batch)
     launch(entry_products, programs, arguments, _WARPS)
 
 

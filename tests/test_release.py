@@ -1,0 +1,47 @@
+"""What released programs and files rely on."""
+
+import inspect
+import re
+
+import pytest
+import torch
+
+import revstep
+from tests.support import ROOT
+
+OPTIONS = "tape=None, backend='auto', progress=False"
+SIGNATURES = {
+    "CSR": "(offsets, indices, size, signed=False)",
+    "CSR.forward": "(self, x, weights=None, *, backend='auto')",
+    "CSR.from_matrix": "(matrix)",
+    "Tape": "(memory=None, slots=None, offload=None, dtype=None)",
+    "advection_diffusion": f"(c, u, kappa, dt, steps, coupling=0.1, *, {OPTIONS})",
+    "csr_gather": "(x, offsets, indices, weights=None, signed=False, *, backend='auto')",
+    "custom_op": "(name)",
+    "explain": f"(step, state, *args, steps=None, xs=..., every=1, {OPTIONS}, strong_zero=False)",
+    "loop": f"(step, state, *args, steps, {OPTIONS}, strong_zero=False)",
+    "release_memory": "()",
+    "scan": f"(step, state, xs, *args, steps=None, every=1, {OPTIONS}, strong_zero=False)",
+}
+
+
+def test_every_public_name_is_pinned():
+    assert sorted(revstep.__all__) == [name for name in SIGNATURES if "." not in name]
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature_is_as_released(name):
+    owner, _, member = name.partition(".")
+    function = getattr(revstep, owner)
+    signature = inspect.signature(getattr(function, member) if member else function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    assert re.sub(r"<object .*?>", "...", text) == SIGNATURES[name]
+
+
+def test_pickles_of_format_1_load_whole():
+    saved = torch.load(ROOT / "tests/data/format-1.pt", weights_only=False)
+    x = torch.tensor([1.0, 2, 4, 8], dtype=torch.float64)
+    assert saved["signed"](x).tolist() == [-3, 0, 18]
+    assert saved["matrix"](x).tolist() == [-14.5, 0, 22]
+    assert saved["tape"] == revstep.Tape(memory="2MiB", slots=5, dtype=torch.float16)
