@@ -106,8 +106,14 @@ class TritonPass:
                 Kernel(module[f"level{level}"], programs, tiling.WARPS)
                 for level, programs in enumerate(self._programs)
             ]
-            self._routine = Routine(kernels, recurrent=self._carried is not None)
+            self._routine = Routine(kernels, self._direction())
         return self._routine
+
+    def _direction(self) -> int:
+        """Which way in time a recurrence carries its values. It is 0 for any other pass."""
+        if self._carried is None:
+            return 0
+        return 1 if any(read.array.kind == "state" for read in self._carried) else -1
 
     def _kernel(self, level: int, bodies: list[Body]) -> tuple[str, int]:
         """The text of one level's kernel, and its count of programs."""

@@ -8,17 +8,21 @@ with the same codes, whatever its tensors: replaying it takes only a copy of tha
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from revstep._tensors import ALIGNMENT
 from revstep.kernels import cuda_graphs, launch, step_table
-from revstep.kernels.step_table import CODE, Binding, Rows
+from revstep.kernels.step_table import CODE, TIME, Binding, Rows
 from revstep.kernels.transfer import upload
+
+# All that decides the launches. For each row: its code, and 1 if it joins the row before's launch.
+Steps: TypeAlias = NDArray[np.int32]
 
 # About how many launches a CUDA graph holds. Its own launch and copy cost as much as ten of them.
 _BLOCK_LAUNCHES = 256
@@ -36,12 +40,13 @@ class Kernel(NamedTuple):
 class Routine:
     """The kernels that one step launches, in order.
 
-    A `recurrent` one is a single kernel that takes many steps. After its first row it is given
-    their count, and the distance from one row to the next.
+    With a `direction` in time, 1 or −1, it is a recurrence: a single kernel that takes many steps,
+    each from where the last one ended. After its first row it is given their count, and the
+    distance from one row to the next.
     """
 
-    def __init__(self, kernels: Sequence[Kernel], recurrent: bool = False) -> None:
-        self.kernels, self.recurrent = kernels, recurrent
+    def __init__(self, kernels: Sequence[Kernel], direction: int = 0) -> None:
+        self.kernels, self.direction, self.recurrent = kernels, direction, direction != 0
         self._binaries: dict[int, list[launch.Binary]] = {}  # by device
 
     def binaries(self, device: torch.device) -> list[launch.Binary]:
@@ -74,19 +79,19 @@ class Launcher:
         self._width = max(map(len, bindings.values()))
 
     def __call__(self, rows: Rows) -> None:
-        codes, table = rows[:, CODE], upload(self._addresses(rows), self._device)
+        steps, table = self._steps(rows), upload(self._addresses(rows), self._device)
         if launch.interpreted(next(iter(self._routines.values())).kernels[0].function):
-            self._interpret(codes, table)
+            self._interpret(steps, table)
             return
         with launch.on_device(self._device):
             one_launch = [routine.recurrent for routine in self._routines.values()] == [True]
             if one_launch or not cuda_graphs.usable(self._device):
-                self._launch(codes, table)
+                self._launch(steps, table)
                 return
             most = max(len(routine.kernels) for routine in self._routines.values())
             block, routines = max(1, _BLOCK_LAUNCHES // most), tuple(self._routines.items())
             for first in range(0, len(rows), block):
-                some = codes[first : first + block]
+                some = steps[first : first + block]
                 cuda_graphs.run(
                     (routines, some.tobytes()),
                     lambda addresses, some=some: self._launch(some, addresses),  # type: ignore[misc]
@@ -100,29 +105,35 @@ class Launcher:
             table[chosen, : len(bound)] = step_table.addresses(rows[chosen], bound)
         return torch.from_numpy(table)
 
-    def _calls(self, codes: Rows) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-        """Each call of a routine: its code, its first row, and its further run-time arguments."""
-        row = 0
-        for code, equal in itertools.groupby(codes.tolist()):
-            steps = len(list(equal))
-            if self._routines[code].recurrent:
-                yield code, row, (steps, self._width)
-            else:
-                yield from ((code, number, ()) for number in range(row, row + steps))
-            row += steps
+    def _steps(self, rows: Rows) -> Steps:
+        steps = np.zeros((len(rows), 2), np.int32)
+        steps[:, 0] = codes = rows[:, CODE]
+        for code, routine in self._routines.items():
+            if routine.recurrent:
+                # Where reverse steps have been left out, recomputation jumps back in time.
+                follows = np.diff(rows[:, TIME]) == routine.direction
+                steps[1:, 1] |= follows & (codes[1:] == code) & (codes[:-1] == code)
+        return steps
 
-    def _launch(self, codes: Rows, table: Tensor) -> None:
+    def _calls(self, steps: Steps) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+        """Each call of a routine: its code, its first row, and its further run-time arguments."""
+        codes, starts = steps[:, 0].tolist(), np.flatnonzero(steps[1:, 1] == 0) + 1
+        for row, end in itertools.pairwise([0, *starts.tolist(), len(steps)]):
+            recurrent = self._routines[codes[row]].recurrent
+            yield codes[row], row, (end - row, self._width) if recurrent else ()
+
+    def _launch(self, steps: Steps, table: Tensor) -> None:
         launches = {}
         for code, routine in self._routines.items():
             pairs = zip(routine.binaries(self._device), routine.kernels, strict=True)
             launches[code] = [(b.launch, kernel.programs, kernel.constants) for b, kernel in pairs]
         stream, first, row_bytes = launch.current_stream(), table.data_ptr(), 8 * self._width
-        for code, row, arguments in self._calls(codes):
+        for code, row, arguments in self._calls(steps):
             for start, programs, constants in launches[code]:
                 start(programs, stream, first + row * row_bytes, *arguments, *constants)
 
-    def _interpret(self, codes: Rows, table: Tensor) -> None:
-        for code, row, arguments in self._calls(codes):
+    def _interpret(self, steps: Steps, table: Tensor) -> None:
+        for code, row, arguments in self._calls(steps):
             rows = table[row : row + (arguments[0] if arguments else 1)]
             for kernel in self._routines[code].kernels:
                 kernel.function[kernel.programs,](rows, *arguments, *kernel.constants)

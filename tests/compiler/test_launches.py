@@ -89,6 +89,15 @@ def test_a_recurrence_runs_inside_its_kernel(triton, every, slots):
     assert_fused_matches(run, inputs, triton, scan, tape=revstep.Tape(slots=slots))
 
 
+@pytest.mark.parametrize(("steps", "every", "active"), [(15, 8, True), (12, 4, False)])
+def test_a_recurrence_is_recomputed_past_steps_that_need_no_reverse(triton, steps, every, active):
+    u, xs, k = (leaf(*shape, device=triton.device) for shape in ((5,), (steps, 5), (5,)))
+    start = u if active else u.detach()
+    step = lambda u, x: ((u + x).sin(), u * k)  # noqa: E731
+    run = lambda solve: solve(step, start, xs.detach(), every=every)[1]  # noqa: E731
+    assert_fused_matches(run, (k, u), triton, scan, tape=revstep.Tape(slots=2))
+
+
 RECURRENCES = {
     "swap": lambda s: (s[1], s[0] * 0.9),
     "stacked": lambda s: (torch.stack([s[0][1].sin(), s[0][0] * s[0][1]]), s[1]),
