@@ -4,10 +4,11 @@ A small kernel runs in less time than the host takes to launch it, and a graph l
 block at once. All that differs between two uses of a block must be in one tensor, its arguments.
 """
 
+import contextlib
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeAlias
 
 import torch
@@ -105,7 +106,7 @@ def _capture(enqueue: Enqueue, like: Tensor) -> tuple[torch.cuda.CUDAGraph, Tens
         try:
             graph = torch.cuda.CUDAGraph()
             # torch.cuda.graph would also wait for the device and empty the allocator's cache.
-            with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            with _side_stream():
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
                     enqueue(arguments)
@@ -115,3 +116,17 @@ def _capture(enqueue: Enqueue, like: Tensor) -> tuple[torch.cuda.CUDAGraph, Tens
             warn_once(f"launching kernels one by one, as no CUDA graph was made: {error!s:.200}")
             return None
     return graph, arguments
+
+
+@contextlib.contextmanager
+def _side_stream() -> Iterator[None]:
+    """A stream to capture on, in order with the current one. The host waits for neither.
+
+    Beginning a capture resets the offset from which all graphs draw random numbers. Out of order,
+    that could land inside a replay of the caller's own graph, which would repeat its numbers.
+    """
+    current, side = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
+    side.wait_stream(current)
+    with torch.cuda.stream(side):
+        yield
+    current.wait_stream(side)

@@ -1,6 +1,7 @@
 """The cache of CUDA graphs, over a stand-in graph that records launches and repeats them."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -48,14 +49,28 @@ def graphs(fused, monkeypatch):
 
     monkeypatch.setattr(launch.Binary, "launch", recorded)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda priority: None)
-    monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
+    monkeypatch.setattr(cuda_graphs, "_side_stream", contextlib.nullcontext)
     monkeypatch.setattr(cuda_graphs, "usable", cuda_graphs.replays_faithfully)
     monkeypatch.setattr(cuda_graphs, "_blocks", type(cuda_graphs._blocks)())
     monkeypatch.setattr(step_launcher, "_BLOCK_LAUNCHES", 8)
     monkeypatch.setattr(Graph, "replays", 0)
     cuda_graphs.replays_faithfully.cache_clear()
     return fused
+
+
+def test_a_capture_is_in_order_with_the_current_stream(monkeypatch):
+    streams = mock.Mock()
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams.current)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda priority: streams.side)
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: streams.graph)
+    cuda_graphs._capture(lambda arguments: None, torch.zeros(1))
+    assert [name for name, _, _ in streams.mock_calls] == [
+        "side.wait_stream",
+        "graph.capture_begin",
+        "graph.capture_end",
+        "current.wait_stream",
+    ]
 
 
 def check(target, every=1, slots=None):
@@ -78,6 +93,13 @@ class TestOverTheEmulator:
             check(graphs, every, slots)
         assert Graph.replays > trial or most_blocks == 2
         assert len(cuda_graphs._blocks) <= most_blocks
+
+    def test_blocks_of_recurrences_differ_by_where_time_jumps(self, graphs):
+        step = lambda u, x, k: ((u + x).sin(), u * k)  # noqa: E731
+        for _ in range(3):
+            u, xs, k = leaf(5).detach(), leaf(37, 5).detach(), leaf(5)
+            run = lambda solve: solve(step, u, xs, k, every=5)[1]  # noqa: B023, E731
+            assert_fused_matches(run, (k,), graphs, scan, tape=revstep.Tape(slots=2))
 
     @pytest.mark.parametrize(
         ("fault", "warning"), [("no capture", "not permitted"), ("launches escape", "wrong result")]
