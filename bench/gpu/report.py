@@ -1,19 +1,39 @@
 """What can be known of the Triton kernels without a GPU."""
 
+import functools
+import itertools
 import os
+import sys
+from pathlib import Path
 
 import torch
 
 import revstep
 from revstep import _workload
 
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+import waves
+
+fused = functools.partial(revstep.loop, backend="triton")
+
 
 def advection(dtype, size):
-    def solve(*args):
-        return revstep.advection_diffusion(*args, backend="triton")
-
+    solve = functools.partial(revstep.advection_diffusion, backend="triton")
     _workload.value_and_gradient(solve, *_workload.inputs(size, dtype, "cpu"), 1)
     return size * size
+
+
+def generated(dtype, size):
+    solve = lambda *args: fused(_workload.plain_step, *args[:4], steps=1)  # noqa: E731
+    _workload.value_and_gradient(solve, *_workload.inputs(size, dtype, "cpu"), 1)
+    return size * size
+
+
+def wave(dtype, size):
+    u, scale = torch.ones(2, size, size, size, dtype=dtype).requires_grad_()
+    step = lambda s, scale: (2 * s[0] - s[1] + scale * waves.laplacian(s[0], 1, 3), s[0])  # noqa: E731
+    fused(step, (u, u), scale, steps=1)[0].sum().backward()
+    return size**3
 
 
 def gather(dtype, rows):
@@ -26,7 +46,7 @@ def gather(dtype, rows):
 
 
 # Each is compiled at a large size and interpreted at a small one, and returns its count of cells.
-SCENARIOS = [(advection, 4096, 64), (gather, 4096, 512)]
+SCENARIOS = [(advection, 4096, 64), (generated, 4096, 64), (wave, 256, 16), (gather, 4096, 512)]
 
 
 def main():
@@ -36,18 +56,19 @@ def main():
 
     print("No GPU: these figures come from compiling, and from counting accesses.\n")
     print(
-        f"{'kernel':<16}{'dtype':<9}{'target':<8}registers  spilled  shared  instructions  "
-        "bytes/cell  loads (count x bits)"
+        f"{'scenario':<11}{'kernel':<16}{'dtype':<9}{'target':<8}registers  spilled  shared  "
+        "instructions  bytes/cell  loads (count x bits)"
     )
     for scenario, large, small in SCENARIOS:
         for dtype in (torch.float64, torch.float32):
             with watch() as launches:
                 cells = scenario(dtype, small)
-            traffic = {launch.kernel: launch.traffic() / cells for launch in launches}
-            for b in sorted(compile_launches(scenario, dtype, large), key=lambda b: b.kernel):
+            # Each scenario launches two kernels, once each, in the same order on every target.
+            traffic = itertools.cycle([launch.traffic() / cells for launch in launches])
+            for b in compile_launches(scenario, dtype, large):
                 loads = ", ".join(f"{n} x {bits}" for bits, n in sorted(b.loads.items())[::-1])
                 print(
-                    f"{b.kernel:<16}{str(dtype)[6:]:<9}{b.target:<8}{b.registers:9}"
-                    f"{b.spilled_bytes:9}{b.shared_bytes:8}{b.instructions:14}"
-                    f"{traffic[b.kernel]:12.1f}  {loads}"
+                    f"{scenario.__name__:<11}{b.kernel:<16}{str(dtype)[6:]:<9}{b.target:<8}"
+                    f"{b.registers:9}{b.spilled_bytes:9}{b.shared_bytes:8}{b.instructions:14}"
+                    f"{next(traffic):12.1f}  {loads}"
                 )
