@@ -254,7 +254,9 @@ class Attempt:
             if effect or unsure or self.taken:
                 self.taken.append((after, y))
         trace = recorder.finish(after + y)
-        if snapshot.opaque:
+        # A first call may fill a cache by any means. The second then has a snapshot of its own.
+        fills_cache = changed and t == 0 and call.steps > 1 and not discarded
+        if snapshot.opaque and not fills_cache:
             raise NotFusedError(_uses_opaque(snapshot, call))
         if altering:
             raise NotFusedError(

@@ -28,7 +28,14 @@ class Variable:
     name: str
 
 
-# The subscripts that follow a name: constants and variables. With none, the whole value is used.
+@dataclass(frozen=True)
+class Attribute:
+    """Of a module, `np.sin` uses no other attribute, even if the code also has `self.load`."""
+
+    name: str
+
+
+# The subscripts and attributes that follow a name. With none, the whole value is used.
 Path: TypeAlias = tuple[object, ...]
 Paths: TypeAlias = dict[str, set[Path]]
 
@@ -46,6 +53,7 @@ _CONSTANTS = frozenset({"LOAD_CONST", "LOAD_SMALL_INT"})
 _VARIABLES = frozenset(
     {"LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL"}
 )
+_ATTRIBUTES = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _SIZES = frozenset({"shape", "ndim", "size", "dtype"})
 
 
@@ -125,7 +133,13 @@ def _path(listing: list[dis.Instruction], at: int) -> Path:
         return (End.REBOUND,)
     path: list[object] = []
     end = at + 1
-    while end + 1 < len(listing) and _is_subscript(listing[end + 1]):
+    while end + 1 < len(listing):
+        if listing[end].opname in _ATTRIBUTES and listing[end].argval not in _SIZES:
+            path.append(Attribute(listing[end].argval))
+            end += 1
+            continue
+        if not _is_subscript(listing[end + 1]):
+            break
         if listing[end].opname in _CONSTANTS:
             path.append(listing[end].argval)
         elif _line(listing[end]) == _line(listing[at]) and _is_steady(listing, end):

@@ -52,11 +52,11 @@ ATOMS = frozenset(
 # So their code is not read. Printing, logging and warning count as output, not as state.
 _TRUSTED = _words(
     """torch numpy scipy revstep builtins abc bisect cmath collections contextlib copy dataclasses
-    enum fractions functools heapq itertools json logging math numbers operator pprint re reprlib
-    statistics string struct textwrap types typing warnings"""
+    enum fractions functools heapq importlib itertools json logging math numbers operator pprint re
+    reprlib statistics string struct textwrap types typing warnings"""
 )
 
-# But these of their functions read files or run source text.
+# But these of their functions read files or run source text, as those of importlib do.
 _IMPURE = _words(
     """open input eval exec __import__ breakpoint load loadtxt genfromtxt fromfile from_file memmap
     loadmat"""
@@ -69,7 +69,7 @@ _SEEDED = _words("default_rng Random RandomState SeedSequence PCG64 MT19937 Phil
 _PURE = {
     "posix": _words("fspath getpid cpu_count _path_normpath _path_splitroot_ex"),
     **dict.fromkeys(("io", "_io"), _words("text_encoding")),
-    "sys": _words("intern exc_info"),
+    "sys": _words("intern exc_info getrecursionlimit getsizeof"),
     "time": _words("sleep"),
     "_thread": _words("get_ident"),
 }
@@ -126,9 +126,19 @@ def takes_a_seed(function: object) -> bool:
 
 def is_pure(function: object, module: object) -> bool:
     """Of a function or class whose code is not read."""
-    if is_trusted(module):
+    if is_trusted(module) and not str(module).startswith("importlib"):
         return getattr(function, "__name__", None) not in _IMPURE
     return getattr(function, "__name__", None) in _PURE.get(str(module), ())
+
+
+def may_draw(module: object) -> bool:
+    """Whether a trusted module's functions can use NumPy's global generator."""
+    return str(module).startswith(("numpy.random", "scipy"))
+
+
+def is_output(function: types.FunctionType) -> bool:
+    """`tqdm.write` is `print`, under a lock."""
+    return function.__module__ == "tqdm.std" and function.__qualname__ == "tqdm.write"
 
 
 def is_reflective(function: object) -> bool:
@@ -200,7 +210,9 @@ def cell(holder: types.CellType) -> object:
 
 def _is_inert(cls: type) -> bool:
     """Whether nothing in its instances can change what a step computes."""
-    if issubclass(cls, logging.Filterer | logging.LoggerAdapter | np.dtype | dataclasses.Field):
+    if issubclass(cls, logging.Filterer | logging.LoggerAdapter):
+        return is_trusted_class(cls)
+    if issubclass(cls, np.dtype | dataclasses.Field):
         return True
     if issubclass(cls, np.generic):
         return not issubclass(cls, np.void)
@@ -232,7 +244,9 @@ def _managed_dict(cls: type) -> bool:
 
 
 def _has_library_methods(cls: type) -> bool:
-    if not is_trusted_class(cls) or cls is torch.nn.Module or cls.__module__ == "typing":
+    if not is_trusted_class(cls) or cls is torch.nn.Module:
+        return False
+    if cls.__module__.partition(".")[0] in ("typing", "logging"):
         return False
     return any(type(member) is types.FunctionType for member in vars(cls).values())
 
@@ -319,6 +333,11 @@ def _referents(values: list[Any]) -> list[Any]:
     return [part for part in get_referents(*values) if not isinstance(part, type)]
 
 
+def _python_functions(ufuncs: list[Any]) -> list[Any]:
+    """Those that `np.frompyfunc` has wrapped."""
+    return list(filter(callable, _referents(ufuncs)))
+
+
 def _attributes(*names: str) -> Reader:
     return lambda values: [getattr(value, name) for value in values for name in names]
 
@@ -334,7 +353,7 @@ _IMMUTABLE = (
         type(sys.version_info),
     ),
     *(type(sys.float_info), datetime.timedelta, datetime.date, datetime.datetime, datetime.time),
-    *(torch.finfo, torch.iinfo, np.ufunc, type(NotImplemented), types.GenericAlias),
+    *(torch.finfo, torch.iinfo, type(NotImplemented), types.GenericAlias),
     *(types.UnionType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.SimpleNamespace, _thread._local, BaseException),  # all is in their __dict__
 )
@@ -351,6 +370,7 @@ _READERS: dict[type, Any] = {
     memoryview: _attributes("obj"),
     np.ndarray: _all_of(_array),
     np.void: _attributes("base"),
+    np.ufunc: _python_functions,
     torch.Tensor: None,  # the tracer sees what is done to its memory
     torch.Generator: _each(torch.Generator.initial_seed),  # the tracer sees its draws
     _random.Random: _each(lambda value: hash(_random.Random.getstate(value))),

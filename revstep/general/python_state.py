@@ -17,6 +17,7 @@ for what it merely holds.
 import builtins
 import contextlib
 import datetime
+import enum
 import functools
 import importlib.util
 import io
@@ -33,7 +34,7 @@ import torch
 
 from revstep._tensors import version
 from revstep.general import bytecode, inspection
-from revstep.general.bytecode import End, Path, Paths, Uses, Variable
+from revstep.general.bytecode import Attribute, End, Path, Paths, Uses, Variable
 from revstep.general.inspection import ATOMS
 
 # A line's number, and the values that its variable subscripts had when it ran.
@@ -88,15 +89,14 @@ class _Namespace(NamedTuple):
 
 
 class Snapshot:
-    def __init__(
-        self, roots: Iterable[object], lazy: bool = False, items: int = _EAGER_ITEMS
-    ) -> None:
+    def __init__(self, roots: Iterable[object], lazy: bool = False, search: bool = False) -> None:
+        """An eager one gives up at the first thing that it cannot read, unless it is a `search`."""
         self.opaque: str | None = None  # the first thing in use whose state cannot be read
         self.consumes = False  # it is an iterator or a stream, so calling the step uses it up
         self.complete = True  # False if an eager snapshot left out something large
         self.reached: dict[int, object] = {}
         self.outline: list[object] = []  # the values and types met, but not which objects they are
-        self._lazy = lazy
+        self._lazy, self._gives_up = lazy, not (lazy or search)
         self._checks: list[tuple[str, Callable[[], list[Any]], list[Any]]] = []
         self._cache_checks: set[int] = set()  # those of `functools` caches and of imports
         self._pending: list[tuple[str, list[Any]]] = []
@@ -110,7 +110,8 @@ class Snapshot:
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # by code
         self._lines: dict[int, dict[_Line, types.CodeType]] = defaultdict(dict)  # run, by code
         self._uses: dict[int, dict[int, Uses]] = {}  # by code and line
-        self._function_budget, self._item_budget = _EAGER_FUNCTIONS, items
+        self._function_budget = _EAGER_FUNCTIONS
+        self._item_budget = _SEARCHED_ITEMS if search else _EAGER_ITEMS
         step, *args = roots
         self._pending += [(f"args[{i}]", [arg]) for i, arg in enumerate(args)]
         self._pending.append(("step", [step]))
@@ -195,6 +196,8 @@ class Snapshot:
         with torch._C.DisableTorchFunction():
             while self._pending or self._new_names or self._new_namespaces:
                 while self._pending:
+                    if self._gives_up and (self.opaque or not self.complete):
+                        return
                     self._visit(*self._pending.pop())
                 self._look_up_names()
 
@@ -235,7 +238,13 @@ class Snapshot:
     def _follow_path(self, label: str, value: Any, path: Path) -> None:
         """Read no more of a container than its subscripts can get at."""
         for key in path:
-            if type(value) not in _SIZED or type(key) is Variable:
+            if type(value) is types.ModuleType and type(key) is Attribute:
+                if key.name not in vars(value):
+                    break
+                label = key.name
+                value = self._check(label, functools.partial(_item, vars(value), label))[0]
+                continue
+            if type(value) not in _SIZED or type(key) in (Variable, Attribute):
                 break
             if key is End.SIZE:
                 self.outline += self._check(label, functools.partial(_size, value))
@@ -258,6 +267,8 @@ class Snapshot:
         return contents
 
     def _refuse(self, description: str) -> None:
+        if self._reflects:
+            description = f"a computed attribute name, which could reach {description}"
         self.opaque = self.opaque or description
 
     def _name(self, names: Iterable[str], paths: Collection[Path] = _WHOLE) -> None:
@@ -368,6 +379,8 @@ class Snapshot:
         space = _Namespace(keys, lambda name: [d[name] for d in dicts if name in d])
         self._new_namespaces.append(space)
         unnamed = keys if library else set()
+        if issubclass(cls, enum.Enum):
+            unnamed = unnamed | {"_value_"}
         if issubclass(cls, torch.nn.Module):
             self._name(["forward"])
             unnamed = (unnamed - _module_internals()) | _MODULE_PARTS | _MODULE_HOOKS
@@ -461,6 +474,8 @@ class Snapshot:
             self._refuse(f"`{getattr(function, '__name__', label)}`")
         elif inspection.is_reflective(function):
             self._name(["__dict__", *_CONSTRUCTORS])
+        if inspection.may_draw(module):
+            self._pending.append(("np.random", [vars(np.random.mtrand)["_rand"]]))
         self._guard_seed(label, function)
 
     def _guard_seed(self, label: str, function: object) -> None:
@@ -469,6 +484,8 @@ class Snapshot:
 
     def _function(self, label: str, function: types.FunctionType) -> None:
         module, code = function.__globals__.get("__name__"), function.__code__
+        if inspection.is_output(function):
+            return
         if inspection.is_trusted(module):
             self._library_function(label, function, module)
             for cell in function.__closure__ or ():  # it may wrap a function of the user's
@@ -531,7 +548,7 @@ class Snapshot:
 
 def tensors_in_reach(step: object, *args: object) -> list[torch.Tensor]:
     """Those that any branch of a step names, short of what is too large for an eager snapshot."""
-    reached = Snapshot((step, *args), items=_SEARCHED_ITEMS).reached.values()
+    reached = Snapshot((step, *args), search=True).reached.values()
     return [cast(torch.Tensor, v) for v in reached if issubclass(type(v), torch.Tensor)]
 
 

@@ -28,16 +28,17 @@ def run(
     before, spy = randomness.get(), Spy(state + x + args)
     snapshot = Snapshot.of((call.step, *call.args))
     with under(spy), snapshot.watching():
-        spy.digest(call(0, state, x, call.args, keep=True))
+        digest = spy.digest(call(0, state, x, call.args, keep=True))
     randomness.set(before := randomness.adopt(spy.generators, before))
     if any(seen.changed() is not None for seen in spy.sightings):
         refuse_effects("a tensor that is not its own")
     changed = snapshot.change(caches=False)
-    if changed is None and snapshot.change() is not None:  # it has filled a cache
-        snapshot = Snapshot.of((call.step, *call.args))
-        with randomness.preserved(), snapshot.watching():
-            call(0, state, x, call.args, keep=True)
-        changed = snapshot.change()
+    if snapshot.change() is not None and not snapshot.consumes:  # it may have filled a cache
+        snapshot, again = Snapshot.of((call.step, *call.args)), Spy(state + x + args)
+        with randomness.preserved(), under(again), snapshot.watching():
+            repeated = again.digest(call(0, state, x, call.args, keep=True))
+        if changed is None or (repeated == digest and _same_tensors(spy, again)):
+            changed = snapshot.change()
     if changed is not None:
         refuse_effects(f"`{changed}`")
     # Anything else that is opaque is left to the replay, which is compared with the forward pass.
@@ -68,6 +69,12 @@ def run(
             "randomness='same'; for noise that differs across the batch, pass it as scan's xs"
         )
     return outputs[: len(state)], outputs[len(state) :]
+
+
+def _same_tensors(first: Spy, second: Spy) -> bool:
+    """Whether two calls used the same outside tensors, which their digests do not tell apart."""
+    ids = [[id(seen.tensor()) for seen in spy.sightings] for spy in (first, second)]
+    return ids[0] == ids[1] and id(None) not in ids[0]
 
 
 def refuse_effects(changed: str | None = None) -> NoReturn:

@@ -5,9 +5,11 @@ import collections
 import contextvars
 import ctypes
 import dataclasses
+import enum
 import functools
 import io
 import itertools
+import logging
 import math
 import mmap
 import operator
@@ -480,6 +482,32 @@ def in_draws(name, seed, draw):
 
 in_draws("random", random.seed, lambda: random.random())
 in_draws("np.random", np.random.seed, lambda: np.random.rand())
+in_draws("np.random's functions", np.random.seed, lambda: np.random.sample())
+
+
+@counter
+def value_of_an_enum():
+    counts = enum.Enum("Counts", {"STEPS": [0]})
+    return lambda: bump(counts.STEPS.value, 0)
+
+
+@counter
+def cell_behind_a_ufunc():
+    box = Box()
+    return np.frompyfunc(lambda: bump_n(box), 0, 1)
+
+
+@counter
+def in_a_log_handler():
+    class Counting(logging.Handler):
+        n = 0
+
+        def emit(self, record):
+            self.n += 1
+
+    log, handler = logging.Logger("counted"), Counting()
+    log.addHandler(handler)
+    return lambda: log.error("step") or handler.n
 
 
 @counter

@@ -18,6 +18,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from tqdm import tqdm
 
 import revstep
 from revstep.compiler import attempt
@@ -237,6 +238,7 @@ def test_reading_without_changing_fuses(tmp_path, monkeypatch):
             lambda: float(np.sqrt(np.float64(0.25))),
             lambda: 0.5 + 0 * torch.finfo(torch.float32).eps * sys.float_info.epsilon,
             lambda: 0.5 + 0 * np.random.default_rng(1).random() * random.Random(1).random(),
+            lambda: tqdm.write("stepping", file=file) or 0.5,
             cached,
             locked,
             imported,
@@ -263,6 +265,49 @@ def test_filling_a_cache_is_no_side_effect_under_a_transform(transform, backend)
         else:
             with pytest.raises(NotImplementedError, match="Python state"):
                 derivative(COUNTERS["behind_a_cache"]())
+
+
+def test_an_attribute_is_not_a_function_of_the_same_name():
+    beam = argparse.Namespace(load=0.5, system=1.0)  # as in np.load, torch.load and os.system
+    assert_fuses(lambda u: torch.mul(u, np.sqrt(beam.load * beam.system * len(os.sep))))
+
+
+def looked_up_once(first=0.5):
+    """As einops finds its back end: the first call uses what cannot be inspected."""
+    found = {}
+
+    def step(u):
+        if not found:
+            found["classes"] = Model.__subclasses__()
+            return u * first
+        return u * 0.5
+
+    return step
+
+
+def test_a_first_call_may_fill_a_cache_by_any_means():
+    u = torch.ones(3, dtype=torch.float64)
+    assert torch.equal(revstep.loop(looked_up_once(), u, steps=3, backend="c"), u / 8)
+    with pytest.warns(RuntimeWarning, match="plain PyTorch"):
+        assert torch.equal(revstep.loop(looked_up_once(first=2.0), u, steps=3), u / 2)
+
+    def gradient(step):
+        return torch.func.grad(lambda u: revstep.loop(step, u, steps=3, backend="torch").sum())(u)
+
+    assert torch.equal(gradient(looked_up_once()), u / 8)
+    with pytest.raises(NotImplementedError, match="Python state"):
+        gradient(looked_up_once(first=2.0))
+
+
+def test_an_eager_snapshot_stops_at_what_it_cannot_read():
+    rows = [[[n]] for n in range(99)]
+
+    def step(u, held):
+        return u * time.time() * len(held[0])
+
+    snapshot = Snapshot((step, rows))
+    assert snapshot.opaque
+    assert id(rows) not in snapshot.reached
 
 
 def test_a_single_step_may_fill_a_cache():
