@@ -56,7 +56,7 @@ class Recorder(Spy):
     def __init__(
         self, state: Leaves, x: Leaves, like: Tensor, strong_zero: bool, script: Script | None
     ) -> None:
-        super().__init__(state + x)
+        super().__init__(state + x, grad_mode=True)
         self.failure: str | None = None
         self.ledger = Ledger(self, script)
         self._values, self._names = self.ledger.values, torch_calls.names()

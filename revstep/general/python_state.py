@@ -292,11 +292,11 @@ class Snapshot:
             if cls in ATOMS:
                 self._visit(label, group)
                 continue
-            self.outline.append(cls)
             new = dict(zip(map(id, group), group, strict=True))
             for seen in new.keys() & self.reached.keys():
                 del new[seen]
             self.reached |= new
+            self.outline += (cls, len(new))  # the count tells which names are of one object
             if new:
                 self._visit_new(label, cls, list(new.values()))
 

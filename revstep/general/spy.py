@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -17,7 +18,7 @@ from revstep._stepper import Leaves
 from revstep._tensors import version
 from revstep.transforms import wrappers
 
-_PLAIN = (int, float, complex, str, slice, torch.dtype)
+_PLAIN = (int, float, complex, str, slice, range, torch.dtype, np.generic)
 _SAMPLE = 2**20
 _DATA = vars(torch._C.TensorBase)["data"].__get__
 
@@ -72,10 +73,10 @@ def _checksum(tensor: Tensor) -> int:
 class Spy(TorchFunctionMode):
     """Lists the outside tensors and generators used, and digests how each result was computed."""
 
-    def __init__(self, inputs: Leaves, contents: bool = False) -> None:
-        """With `contents`, digests also cover the values of outside tensors."""
+    def __init__(self, inputs: Leaves, contents: bool = False, grad_mode: bool = False) -> None:
+        """Digests can also cover the `contents` of outside tensors, and each call's `grad_mode`."""
         super().__init__()
-        self._contents = contents
+        self._contents, self._grad_mode = contents, grad_mode
         self.effect: str | None = None  # what it changed, where no version would show it
         self.aliases: list[Tensor] = []
         self.calls = 0
@@ -95,6 +96,9 @@ class Spy(TorchFunctionMode):
             return digest
         if isinstance(value, tuple | list):
             return hash(tuple(map(self.digest, value)))
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            sample = np.asarray(value).flat[:: 1 + value.size // _SAMPLE]
+            return hash((value.shape, zlib.crc32(sample.tobytes())))
         if isinstance(value, torch.Generator) and value not in self.generators:
             self.generators[value] = value.get_state()
         return hash(repr(value)) if isinstance(value, _PLAIN) else 0
@@ -110,7 +114,8 @@ class Spy(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        digest = self.digest((name, args, tuple(kwargs.items())))
+        recording = self._grad_mode and torch.is_grad_enabled()
+        digest = self.digest((name, args, tuple(kwargs.items()), recording))
         result = func(*args, **kwargs)
         if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
             # It updates its running statistics without counting a new version.

@@ -25,7 +25,7 @@ def run(
         return _plain(call, state, xs, progress)
 
     randomness, x = ambient.Randomness(devices), tuple(leaf[0] for leaf in xs)
-    before, spy = randomness.get(), Spy(state + x + args)
+    before, spy = randomness.get(), Spy(state + x + args, grad_mode=True)
     snapshot = Snapshot.of((call.step, *call.args))
     with under(spy), snapshot.watching():
         digest = spy.digest(call(0, state, x, call.args, keep=True))
@@ -34,7 +34,10 @@ def run(
         refuse_effects("a tensor that is not its own")
     changed = snapshot.change(caches=False)
     if snapshot.change() is not None and not snapshot.consumes:  # it may have filled a cache
-        snapshot, again = Snapshot.of((call.step, *call.args)), Spy(state + x + args)
+        snapshot, again = (
+            Snapshot.of((call.step, *call.args)),
+            Spy(state + x + args, grad_mode=True),
+        )
         with randomness.preserved(), under(again), snapshot.watching():
             repeated = again.digest(call(0, state, x, call.args, keep=True))
         if changed is None or (repeated == digest and _same_tensors(spy, again)):

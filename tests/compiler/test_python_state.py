@@ -336,6 +336,50 @@ def test_a_known_step_that_starts_to_count(switch):
     assert result.tolist() == [2**4 * 3**3] * 3
 
 
+@pytest.mark.parametrize("modes", [(object(), object()), enum.Enum("Mode", "QUIET COUNTING")])
+def test_a_known_step_that_is_switched_by_identity(modes):
+    quiet, counting = modes
+    holder, tick = [quiet], COUNTERS["cell"]()
+    step = lambda u: u * (3.0 if holder[0] is counting and tick() >= 5 else 2.0)  # noqa: E731
+    assert_fuses(step)
+    holder[0] = counting
+    with pytest.warns(RuntimeWarning, match="`n` changes"):
+        result = revstep.loop(step, torch.ones(3, dtype=torch.float64), steps=7)
+    assert result.tolist() == [2**4 * 3**3] * 3
+
+
+def in_grad_mode(w, enabled):
+    with torch.set_grad_enabled(enabled):
+        return 2 * w
+
+
+@pytest.mark.parametrize(
+    ("rate", "first", "later"),
+    [
+        (lambda w, a: w * a, np.float32(1), np.float32(2)),
+        (lambda w, a: w[a], np.int64(0), np.int64(1)),
+        (lambda w, a: w * torch.tensor(a), np.ones(3), np.zeros(3) + 2),
+        (lambda w, a: w[a], range(3), range(2, -1, -1)),
+        (in_grad_mode, True, False),
+    ],
+    ids=["NumPy float", "NumPy index", "array", "range", "grad mode"],
+)
+def test_a_first_step_that_differs_only_in_its_work_on_parameters(rate, first, later):
+    u, w, holder = leaf(3), leaf(3), [first]
+
+    def step(u):
+        value, holder[0] = holder[0], later
+        return u * rate(w, value)
+
+    def run(solve):
+        holder[0] = first
+        return solve(step, u, steps=3)
+
+    assert "changes from one call to the next" in revstep.explain(step, u, steps=3).unfused
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        torch.testing.assert_close(run(revstep.loop), run(plain_loop))
+
+
 def test_a_watched_call_inside_another_is_seen_by_both():
     tick = COUNTERS["cell"]()
     snapshots = [Snapshot((tick,), lazy=True) for _ in range(2)]
