@@ -171,6 +171,8 @@ class Snapshot:
             if sys.gettrace() is not on_call:
                 self._refuse("a debugger or tracer")
         finally:
+            # The outer tracer did not see this frame resume, so it must not see it return.
+            sys._getframe().f_trace = None
             sys.settrace(outer)
         if len(_watched) >= _MOST_WATCHED:
             _watched.clear()

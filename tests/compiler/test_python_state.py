@@ -1,6 +1,7 @@
 """A step that changes Python state is never fused. One that only holds or reads it is."""
 
 import argparse
+import collections
 import dataclasses
 import datetime
 import enum
@@ -389,13 +390,16 @@ def test_a_watched_call_inside_another_is_seen_by_both():
 
 
 def test_another_tracer_is_put_back():
-    def tracer(*event):
-        return None
+    def tracer(frame, event, arg):
+        events[event] += 1
+        return tracer
 
-    before = sys.gettrace()
+    step, before, events = Model(iter(())).step, sys.gettrace(), collections.Counter()
+    assert_fuses(step)
     sys.settrace(tracer)
     try:
-        assert_fuses(Model(iter(())).step)
+        assert_fuses(step)
         assert sys.gettrace() is tracer
     finally:
         sys.settrace(before)
+    assert events["call"] == events["return"]  # coverage keeps a stack of them
