@@ -74,6 +74,9 @@ _PURE = {
     "_thread": _words("get_ident"),
 }
 
+# These only print or read, though their code takes a lock or names `__globals__`.
+_HARMLESS = frozenset({("tqdm.std", "tqdm.write"), ("inspect", "signature")})
+
 # These reach attributes that no bytecode names.
 _REFLECTIVE = _words(
     """getattr setattr delattr hasattr vars attrgetter methodcaller asdict astuple replace copy
@@ -136,9 +139,13 @@ def may_draw(module: object) -> bool:
     return str(module).startswith(("numpy.random", "scipy"))
 
 
-def is_output(function: types.FunctionType) -> bool:
-    """`tqdm.write` is `print`, under a lock."""
-    return function.__module__ == "tqdm.std" and function.__qualname__ == "tqdm.write"
+def is_harmless(function: types.FunctionType) -> bool:
+    return (function.__module__, function.__qualname__) in _HARMLESS
+
+
+def is_progress_bar(cls: type) -> bool:
+    """A computed name is not taken to reach its clock or its lock. Its count is still compared."""
+    return str(cls.__module__).partition(".")[0] == "tqdm"
 
 
 def is_reflective(function: object) -> bool:

@@ -378,7 +378,8 @@ class Snapshot:
         self._check_dicts(label, dicts)
         if not keys:
             return
-        space = _Namespace(keys, lambda name: [d[name] for d in dicts if name in d])
+        reflectable = not inspection.is_progress_bar(cls)
+        space = _Namespace(keys, lambda name: [d[name] for d in dicts if name in d], reflectable)
         self._new_namespaces.append(space)
         unnamed = keys if library else set()
         if issubclass(cls, enum.Enum):
@@ -434,7 +435,8 @@ class Snapshot:
         self._classes.add(id(cls))
         members = vars(cls)
         self._check_dicts(cls.__name__, [members])
-        space = _Namespace(members.keys(), lambda name: [members[name]])
+        reflectable = not inspection.is_progress_bar(cls)
+        space = _Namespace(members.keys(), lambda name: [members[name]], reflectable)
         self._new_namespaces.append(space)
         for name, member in members.items():
             if _is_special(name):
@@ -486,7 +488,7 @@ class Snapshot:
 
     def _function(self, label: str, function: types.FunctionType) -> None:
         module, code = function.__globals__.get("__name__"), function.__code__
-        if inspection.is_output(function):
+        if inspection.is_harmless(function):
             return
         if inspection.is_trusted(module):
             self._library_function(label, function, module)

@@ -6,6 +6,8 @@ import dataclasses
 import datetime
 import enum
 import functools
+import inspect
+import io
 import logging
 import math
 import os
@@ -240,6 +242,7 @@ def test_reading_without_changing_fuses(tmp_path, monkeypatch):
             lambda: 0.5 + 0 * torch.finfo(torch.float32).eps * sys.float_info.epsilon,
             lambda: 0.5 + 0 * np.random.default_rng(1).random() * random.Random(1).random(),
             lambda: tqdm.write("stepping", file=file) or 0.5,
+            lambda: 0.5 + len(inspect.signature(locked).parameters),
             cached,
             locked,
             imported,
@@ -271,6 +274,14 @@ def test_filling_a_cache_is_no_side_effect_under_a_transform(transform, backend)
 def test_an_attribute_is_not_a_function_of_the_same_name():
     beam = argparse.Namespace(load=0.5, system=1.0)  # as in np.load, torch.load and os.system
     assert_fuses(lambda u: torch.mul(u, np.sqrt(beam.load * beam.system * len(os.sep))))
+
+
+def test_a_computed_name_beside_a_progress_bar():
+    with tqdm(total=9, file=io.StringIO()) as bar:
+        model, rate, update = Model(bar), "rate", "update"
+        assert_fuses(lambda u: u * getattr(model, rate))
+        counting = lambda u: u * (getattr(bar, update)() or 1.0)  # noqa: E731
+        assert revstep.explain(counting, leaf(3), steps=3).backend == "torch"
 
 
 def looked_up_once(first=0.5):
