@@ -52,7 +52,8 @@ def define(
     if name in _libraries:
         _libraries.pop(name)._destroy()
     library = _libraries[name] = torch.library.Library(namespace, "FRAGMENT")
-    library.define(short + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # Each keeps state in Python, a tape or a checked pattern, that a graph's replay would skip.
+    library.define(short + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     operator = getattr(getattr(torch.ops, namespace), short).default
 
     def with_autograd(keys: Any, *args: Any) -> Any:

@@ -1,4 +1,7 @@
-"""How a loop's cells are shared out among Triton programs. The figures are an H100's."""
+"""How a loop's cells are shared out among Triton programs.
+
+The constants are estimates from an H100's resources, and have not been tuned on a card.
+"""
 
 import math
 from typing import NamedTuple

@@ -21,7 +21,7 @@ from revstep.kernels import launch
 # Launches kernels on the current stream, which read their arguments from the given tensor.
 Enqueue: TypeAlias = Callable[[Tensor], None]
 
-# Capturing a block costs about as much as launching it directly this many times.
+# A block is launched directly this many times, since one that is rarely used repays no capture.
 _DIRECT_USES = 2
 
 _MOST_BLOCKS = 256

@@ -24,7 +24,7 @@ from revstep.kernels.transfer import upload
 # All that decides the launches. For each row: its code, and 1 if it joins the row before's launch.
 Steps: TypeAlias = NDArray[np.int32]
 
-# About how many launches a CUDA graph holds. Its own launch and copy cost as much as ten of them.
+# About how many launches a CUDA graph holds. They share the cost of one replay and one copy.
 _BLOCK_LAUNCHES = 256
 
 

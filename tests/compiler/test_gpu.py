@@ -142,3 +142,15 @@ def test_large_grids(shape, dtype):
         return new, u.mean()
 
     assert_fused_matches(lambda solve: solve(large, u, None, steps=5), (u, field, k), GPU, scan)
+
+
+def test_operators_under_reduce_overhead():
+    gather = revstep.CSR([0, 2, 3], [0, 2, 1], 37).cuda()
+
+    def loss(c):
+        return gather(revstep.advection_diffusion(c.sin(), 0.3, 0.1, 0.1, 9)).square().sum()
+
+    compiled = torch.compile(loss, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        c = on_gpu(13, 37)
+        torch.testing.assert_close(*(torch.autograd.grad(f(c), c) for f in (compiled, loss)))
