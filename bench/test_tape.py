@@ -9,6 +9,7 @@ import torch
 import revstep
 from bench import measure
 from revstep import _workload
+from tests.loop.support import plain_scan
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 TAPES = {
@@ -41,3 +42,30 @@ def test_tape(compare, name):
     compare(
         "tapes, per 1,000 steps", name, lambda: [run().value for _ in range(calls)], 5, **figures
     )
+
+
+def drift(u, x, k):
+    return u + k * (u.roll(1) - u) + 0.01 * x * (1 - u), u
+
+
+SHORT_RUNS = {
+    "every=1": (revstep.scan, {}),
+    "every=2": (revstep.scan, {"every": 2}),
+    "slots=8": (revstep.scan, {"tape": revstep.Tape(slots=8)}),
+    "slots=8, every=2": (revstep.scan, {"tape": revstep.Tape(slots=8), "every": 2}),
+    "plain loop": (plain_scan, {}),
+}
+
+
+@pytest.mark.parametrize("name", SHORT_RUNS)
+def test_short_runs(compare, name):
+    """A step so light that any return to Python would be all of its time."""
+    u, xs = torch.rand(256, dtype=torch.float64), torch.rand(2000, dtype=torch.float64)
+    k, (scan, options) = u.new_tensor(0.1, requires_grad=True), SHORT_RUNS[name]
+
+    def run(scan, **options):
+        return torch.autograd.grad(scan(drift, u, xs, k, **options)[1].square().sum(), k)
+
+    expected = run(plain_scan, every=options.get("every", 1))
+    torch.testing.assert_close(run(scan, **options), expected)
+    compare("256 cells, 2,000 steps", name, lambda: run(scan, **options), 9)

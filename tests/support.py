@@ -70,6 +70,11 @@ def check_advection(arrays, steps, target, dtype=torch.float64, wanted=(True,) *
     return [result.detach(), *(tensor.grad for tensor in inputs if tensor.grad is not None)]
 
 
+def slow_are_long(values, slow):
+    """A test's parameters, of which the `slow` ones are left to `make test-long`."""
+    return [pytest.param(v, marks=pytest.mark.long) if v in slow else v for v in values]
+
+
 def run_python(code, *, timeout=120, **environment):
     """Run `code` in a new interpreter and return its output. A variable set to None is removed."""
     merged = {**os.environ, "PYTHONPATH": str(ROOT), **environment}

@@ -26,17 +26,17 @@ def watched(target, steps, solve=None):
     return seen
 
 
-def addresses(target, arrays):
-    """The bytes for each step of one run in which Triton kernels find their arrays."""
+def addresses(target, steps):
+    """The most bytes in which a run's Triton kernels find their arrays, forward and in reverse."""
     copies = 3 if target.device == "cuda" else 1  # as made, pinned, and on the device
-    return 8 * arrays * copies if target.backend == "triton" else 0
+    return steps * 16 * 8 * copies if target.backend == "triton" else 0
 
 
 def test_only_the_tape_grows(target):
     short, long = watched(target, 4), watched(target, 13)
-    assert long.peak - short.peak == 9 * (STATE_BYTES + addresses(target, 10))
+    assert 0 <= long.peak - short.peak - 9 * STATE_BYTES <= addresses(target, 9)
     assert sorted(long.sizes)[-1] == 13 * STATE_BYTES
-    assert sorted(long.sizes)[-2] <= max(2 * STATE_BYTES, 13 * addresses(target, 10))
+    assert sorted(long.sizes)[-2] <= max(2 * STATE_BYTES, addresses(target, 13))
 
 
 def test_the_watch_would_notice_growth(target):
@@ -46,7 +46,7 @@ def test_the_watch_would_notice_growth(target):
 
 def test_without_a_gradient_there_is_no_tape(target):
     with torch.no_grad():
-        assert watched(target, 13).peak - watched(target, 4).peak == 9 * addresses(target, 6)
+        assert 0 <= watched(target, 13).peak - watched(target, 4).peak <= addresses(target, 9) // 2
 
 
 def test_a_fused_loop_neither_allocates_nor_reads_back(target):

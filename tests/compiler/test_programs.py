@@ -9,6 +9,7 @@ import revstep
 from revstep import _workload
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, loop, scan
+from tests.support import slow_are_long
 
 MOVES = [
     lambda a, b, c: a * b,
@@ -63,7 +64,7 @@ def random_case(seed, device, most):
     return lambda solve: solve(step, state, xs, passed, every=every), inputs
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", slow_are_long(range(16), {3, 6, 11}))
 def test_random_programs(fused, seed):
     if fused.backend == "triton" and seed >= (10 if fused.interpreted else 5):
         pytest.skip("each takes seconds on Triton")
@@ -80,7 +81,7 @@ def run_random(seed):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("seed", [1, 2, 4])
+@pytest.mark.parametrize("seed", slow_are_long([1, 2, 4], {2}))
 def test_random_programs_compile_for_every_target(seed):
     from tests.harness.compiled import TARGETS, compile_launches
 

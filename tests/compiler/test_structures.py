@@ -11,6 +11,7 @@ import revstep
 from tests.compiler.moves import FOREIGN, MOVES, patterns
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, loop, scan
+from tests.support import slow_are_long
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(encountered in|padding='same')")
 
@@ -54,7 +55,7 @@ def random_case(seed, device, widths):
     return lambda solve: solve(step, (u, v), xs, every=every), (u, v, p, xs), whole
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", slow_are_long(range(12), {5}))
 def test_random_programs(fused, seed):
     if fused.backend == "triton" and seed >= 5:
         pytest.skip("each takes seconds on Triton")

@@ -57,6 +57,13 @@ def one_step():
     )
 
 
+@pytest.mark.interpreter
+def test_launches_for_each_step():
+    report = revstep.explain(compressible.step, perturbed("cpu"), 3.0, 0.1, steps=2, backend="triton")
+    assert report.kernels == "9 forward, 14 reverse per step"
+
+
+@pytest.mark.long
 @pytest.mark.compiles
 def test_few_launches_and_no_spills_on_sm_90():
     from tests.harness.compiled import compile_launches

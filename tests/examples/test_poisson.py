@@ -25,6 +25,10 @@ TABLE = {
     ("fichera", 2): (13897, 63, 0.397401498310592, 0.153734170922286),
     ("fichera", 4): (802081, 270, 0.397881601803415, 0.154129156037057),
 }
+CASES = [
+    pytest.param(*case, marks=[pytest.mark.long] if dofs > 500_000 else [])
+    for case, (dofs, *_) in TABLE.items()
+]
 
 
 def solve(grid, stop=EXACT, device="cpu"):
@@ -34,7 +38,7 @@ def solve(grid, stop=EXACT, device="cpu"):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "level"), TABLE)
+@pytest.mark.parametrize(("name", "level"), CASES)
 def test_mfems_figures(name, level, device):
     coarse = mesh.fichera() if name == "fichera" else mfem_file.read(data("star.mesh"))
     operator = Laplacian(coarse.refined(level), device)
