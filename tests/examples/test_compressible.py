@@ -59,7 +59,9 @@ def one_step():
 
 @pytest.mark.interpreter
 def test_launches_for_each_step():
-    report = revstep.explain(compressible.step, perturbed("cpu"), 3.0, 0.1, steps=2, backend="triton")
+    report = revstep.explain(
+        compressible.step, perturbed("cpu"), 3.0, 0.1, steps=2, backend="triton"
+    )
     assert report.kernels == "9 forward, 14 reverse per step"
 
 
