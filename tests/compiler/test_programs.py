@@ -81,7 +81,7 @@ def run_random(seed):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("seed", slow_are_long([1, 2, 4], {2}))
+@pytest.mark.parametrize("seed", slow_are_long([1, 2, 4], {2, 4}))
 def test_random_programs_compile_for_every_target(seed):
     from tests.harness.compiled import TARGETS, compile_launches
 

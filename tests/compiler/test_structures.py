@@ -55,7 +55,7 @@ def random_case(seed, device, widths):
     return lambda solve: solve(step, (u, v), xs, every=every), (u, v, p, xs), whole
 
 
-@pytest.mark.parametrize("seed", slow_are_long(range(12), {5}))
+@pytest.mark.parametrize("seed", slow_are_long(range(12), {5, 6, 7, 9, 11}))
 def test_random_programs(fused, seed):
     if fused.backend == "triton" and seed >= 5:
         pytest.skip("each takes seconds on Triton")

@@ -10,6 +10,7 @@ import torch
 import compressible
 import revstep
 from tests.compiler.support import assert_fused_matches
+from tests.support import slow_are_long
 
 # Size, cold: J and its derivatives by height, width and wind.
 TABLE = {
@@ -23,12 +24,13 @@ TABLE = {
 
 
 @pytest.mark.parametrize("cold", [True, False])
-def test_the_known_values_and_convergence(cold):
+@pytest.mark.parametrize("sizes", slow_are_long([(16, 64), (16, 32, 64)], {(16, 32, 64)}), ids=str)
+def test_the_known_values_and_convergence(sizes, cold):
     z = 20**2 + 2 * compressible.KAPPA
     value = math.pi * 2**2 * 20**4 / z
     exact = np.array([value, value, value * (4 / 20 - 2 * 20 / z), 0])
     errors = []
-    for n in (16, 32, 64):
+    for n in sizes:
         figures = compressible.value_and_gradient(n, cold)
         assert figures == pytest.approx(TABLE[n, cold], rel=2e-12, abs=1e-11)
         errors.append(np.abs(figures - exact))

@@ -26,7 +26,7 @@ TABLE = {
     ("fichera", 4): (802081, 270, 0.397881601803415, 0.154129156037057),
 }
 CASES = [
-    pytest.param(*case, marks=[pytest.mark.long] if dofs > 500_000 else [])
+    pytest.param(*case, marks=[pytest.mark.long] if dofs > 100_000 else [])
     for case, (dofs, *_) in TABLE.items()
 ]
 

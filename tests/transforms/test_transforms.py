@@ -12,7 +12,9 @@ from revstep import _workload
 from revstep.compiler.systems import MixedSystem
 from revstep.general.system import PlainSystem
 from tests.compiler.moves import MOVES
+from tests.harness.compiled import TARGETS, compile_launches
 from tests.loop.support import leaf, plain_loop, plain_scan
+from tests.support import slow_are_long
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(encountered in|torch.jit|performance drop)")
 
@@ -171,7 +173,10 @@ def test_every_transform(target, f, name, request):
     assert_same(TRANSFORMS[name], f, Ours(target.backend, tape), target.device)
 
 
-@pytest.mark.parametrize("move", ["reflect pad", "stacked", "hard_sources", "mesh", "convolved"])
+ACCESSES = ["reflect pad", "stacked", "hard_sources", "mesh", "convolved"]
+
+
+@pytest.mark.parametrize("move", slow_are_long(ACCESSES, {"hard_sources", "mesh"}))
 @pytest.mark.filterwarnings("ignore:.*padding='same'")
 @pytest.mark.usefixtures("only_kernels")
 def test_batches_and_tangents_of_each_kind_of_access(move):
@@ -199,11 +204,9 @@ def run_batched_tangent():
 
 
 @pytest.mark.compiles
-def test_batched_and_tangent_kernels_compile_for_every_target():
-    from tests.harness.compiled import TARGETS, compile_launches
-
-    binaries = compile_launches(run_batched_tangent)
-    assert {binary.target for binary in binaries} == set(TARGETS)
+@pytest.mark.parametrize("gpu", slow_are_long(TARGETS, set(TARGETS) - {"sm_90"}))
+def test_batched_and_tangent_kernels_compile(gpu):
+    assert {b.target for b in compile_launches(run_batched_tangent, targets=[gpu])} == {gpu}
 
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
