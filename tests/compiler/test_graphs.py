@@ -15,6 +15,8 @@ from tests.support import ROOT, STUB_DRIVER, run_python
 pytest.importorskip("triton")
 
 from revstep.kernels import cuda_graphs, launch, step_launcher
+from tests.harness.compiled import TARGETS, compile_launches
+from tests.harness.interpreted import watch
 
 CPU = torch.device("cpu")
 
@@ -108,6 +110,23 @@ class TestOverTheEmulator:
         monkeypatch.setattr(Graph, "fault", fault)
         with pytest.warns(RuntimeWarning, match=warning):
             check(graphs)
+
+
+def append_digits():
+    number = torch.tensor([7])
+    cuda_graphs._append_digits(number, torch.tensor([4, 2]))
+    return number.item()
+
+
+@pytest.mark.interpreter
+def test_the_trials_kernel_shows_the_order_of_its_launches():
+    with watch():
+        assert append_digits() == 742
+
+
+@pytest.mark.compiles
+def test_the_trials_kernel_compiles_for_every_target():
+    assert [binary.launches for binary in compile_launches(append_digits)] == [2] * len(TARGETS)
 
 
 @pytest.mark.compiles
