@@ -5,7 +5,6 @@ from typing import Protocol
 from revstep.compiler.graph import Name
 from revstep.compiler.lowering import Memory
 from revstep.compiler.work import Work
-from revstep.kernels.step_table import Binding as Binding
 
 # Every pass has these two arrays: the step's run-time numbers, and the memory for `Pass.memory`.
 SCALARS: Name = ("scalars", 0)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from revstep._stepper import Cotangents, Leaves, Outcome, Program
-from revstep.compiler.binding import Binding
 from revstep.compiler.graph import Name
 from revstep.compiler.instructions import Trace
 from revstep.compiler.passes import Names
 from revstep.compiler.runner import Constants, Runner
 from revstep.compiler.split import Calls, Kernel
 from revstep.general import ambient
+from revstep.kernels.step_table import Binding
 
 # Cotangents, by instruction.
 _Pairs: TypeAlias = Iterable[tuple[int, Tensor | None]]
@@ -144,7 +144,7 @@ class MixedStepper:
             assert spec is not None
             values[n] = runner.empty(*spec.shape)
             arrays["y", n] = Binding(values[n][None])
-        runner.run(stretch.code.forward(True), arrays, 1)
+        runner.step(stretch.code.forward(True), arrays)
         for n in stretch.outputs:
             if (spec := code[n].spec) and spec.dtype == torch.bool:
                 values[n] = values[n].bool()
@@ -204,7 +204,7 @@ class MixedStepper:
         bars = {n: runner.empty(*values[n].shape) for kind, n in reverse.gives if kind == "x"}
         arrays = _bound(runner, "x", {n: values[n] for n in kernel.inputs})
         arrays |= _bound(runner, "y_seed", seeds) | _bound(runner, "x_bar", bars)
-        runner.run(reverse.code, arrays, 1)
+        runner.step(reverse.code, arrays)
         return [(n, bar.to(values[n])) for n, bar in bars.items()]
 
     def _add(self, index: int, gradient: Tensor) -> None:

@@ -55,11 +55,11 @@ class Runner:
         names = [name for name, _ in code.work.gathers]
         return code.work.total(names, [self._find(name) for name in names])
 
-    def run(self, code: Pass, arrays: Mapping[Name, Binding], steps: int) -> None:
-        """Take steps whose `arrays` stay where they are."""
-        reverses = any(kind == ACCUMULATED for kind, _ in code.arrays)
-        rows = step_table.forward(0, steps, recorded=False)
-        self.execute({step_table.FORWARD: code}, arrays, rows, np.full(steps, reverses))
+    def step(self, code: Pass, arrays: Mapping[Name, Binding]) -> None:
+        """Take one step, on arrays that are whole tensors and not entries of stacks."""
+        accumulates = any(kind == ACCUMULATED for kind, _ in code.arrays)
+        rows = step_table.forward(0, 1, recorded=False)
+        self.execute({step_table.FORWARD: code}, arrays, rows, np.array([accumulates]))
 
     def execute(
         self,

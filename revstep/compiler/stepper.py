@@ -30,8 +30,8 @@ from revstep.kernels.step_table import (
 from revstep.tape import schedule
 from revstep.tape.store import Specs
 
-# The most work in a run, which is about a fifth of a second forward and four times that in reverse,
-# and the most steps, which bounds its step table.
+# The most work in a run, meant to take a fifth of a second forward and four times that in reverse,
+# and the most steps, which bounds its step table. The GPU's work is an estimate.
 _CPU_RUN, _GPU_RUN = (2**31, 2**14), (2**39, 2**12)
 
 # Further codes for the step table. REVERSE serves until the reverse pass meets a kept y.
@@ -156,7 +156,8 @@ class CompiledStepper(NativeStepper):
                 {FORWARD: self._code.forward(False)}, self._arrays | tape, rows, reverses
             )
             return cotangent
-        latest, earliest = rows[reverses.argmax(), TIME], rows[::-1][reverses[::-1].argmax(), TIME]
+        times = rows[:, TIME][reverses]
+        latest, earliest = times[0], times[-1]
         given = {("state", i): bar for i, bar in enumerate(cotangent) if bar is not None}
         seeds = self._seeds(rows, reverses, self._program.active.intersection(given))
         found: dict[int, Reverse] = {}
@@ -170,8 +171,9 @@ class CompiledStepper(NativeStepper):
         if not reverses.all():
             passes[FORWARD] = self._code.forward(False)
 
-        arrays, result = self._arrays | tape, list[Tensor | None]([None] * len(cotangent))
-        for kind, i in frozenset[Name]().union(*(reverse.gives for reverse in found.values())):
+        arrays = self._arrays | tape
+        result: list[Tensor | None] = [None] * len(cotangent)
+        for kind, i in {name for reverse in found.values() for name in reverse.gives}:
             if kind == "state":
                 pair = self._pair("state_bar", i)
                 if (kind, i) in given:
