@@ -1,5 +1,5 @@
 """The advection–diffusion gradient in each system. `prepare` returns a call that gives the four
-figures of `_workload.Result.summary`."""
+figures of `workload.Result.summary`."""
 
 import functools
 
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import revstep
-from revstep import _workload
+from revstep.check import workload
 
 TORCH_SYSTEMS = ("revstep", "eager", "torch.compile")
 JAX_SYSTEMS = ("jax scan", "jax scan, checkpoint", "enzyme-jax", "enzyme-jax, checkpoint")
@@ -16,12 +16,12 @@ JAX_SYSTEMS = ("jax scan", "jax scan, checkpoint", "enzyme-jax", "enzyme-jax, ch
 def prepare(system, n, steps, device="cpu"):
     if system in JAX_SYSTEMS:
         return _jax(system, n, steps)
-    solve = revstep.advection_diffusion if system == "revstep" else _workload.plain_loop
+    solve = revstep.advection_diffusion if system == "revstep" else workload.plain_loop
     if system == "torch.compile":
         torch.compiler.reset()
-        solve = functools.partial(solve, step=torch.compile(_workload.plain_step, dynamic=False))
-    inputs = _workload.inputs(n, torch.float64, device)
-    return lambda: _workload.value_and_gradient(solve, *inputs, steps).summary()
+        solve = functools.partial(solve, step=torch.compile(workload.plain_step, dynamic=False))
+    inputs = workload.inputs(n, torch.float64, device)
+    return lambda: workload.value_and_gradient(solve, *inputs, steps).summary()
 
 
 def _jax(system, n, steps):
@@ -52,14 +52,14 @@ def jax_gradient(n, steps, scan, optimise=lambda loss: loss):
         fx, fy = v * jnp.where(v > 0, c, c_xp), v * jnp.where(v > 0, c, c_yp)
         advected = (fx - jnp.roll(fx, 1, 0)) + (fy - jnp.roll(fy, 1, 1))
         laplacian = c_xp + jnp.roll(c, 1, 0) + c_yp + jnp.roll(c, 1, 1) - 4 * c
-        return c - _workload.DT * advected + _workload.DT * kappa * laplacian
+        return c - workload.DT * advected + workload.DT * kappa * laplacian
 
     def loss(c0, speed, kappa):
         u = speed * (0.5 + 0.5 * jnp.tanh(c0))
         return jnp.sum(scan(lambda c, _: (step(c, u, kappa), None), c0, length=steps)[0] ** 2)
 
     gradient = jax.jit(jax.value_and_grad(optimise(loss), argnums=(0, 1, 2)))
-    inputs = [jnp.asarray(t.detach().numpy()) for t in _workload.inputs(n, torch.float64, "cpu")]
+    inputs = [jnp.asarray(t.detach().numpy()) for t in workload.inputs(n, torch.float64, "cpu")]
 
     def run():
         value, (d_c0, d_speed, d_kappa) = gradient(*inputs)

@@ -11,15 +11,15 @@ from torch.utils.checkpoint import checkpoint
 
 import revstep
 from bench.advection_peers import jax_gradient
-from revstep import _workload
+from revstep.check import workload
 
 N, STEPS = 128, 2000
 SLOTS = (4, 12, 40, 150, 600, STEPS)
 
 
 def torch_run(solve):
-    inputs = _workload.inputs(N, torch.float64, "cpu")
-    return lambda: _workload.value_and_gradient(solve, *inputs, STEPS).summary()
+    inputs = workload.inputs(N, torch.float64, "cpu")
+    return lambda: workload.value_and_gradient(solve, *inputs, STEPS).summary()
 
 
 def hand_written(slots):
@@ -28,14 +28,14 @@ def hand_written(slots):
 
 def general(slots):
     options = {"tape": revstep.Tape(slots=slots), "backend": "torch"}
-    return torch_run(lambda *a: revstep.loop(_workload.plain_step, *a[:4], steps=a[4], **options))
+    return torch_run(lambda *a: revstep.loop(workload.plain_step, *a[:4], steps=a[4], **options))
 
 
 def segmented(length):
     def solve(c, u, kappa, dt, steps):
         for start in range(0, steps, length):
             count = min(length, steps - start)
-            c = checkpoint(_workload.plain_loop, c, u, kappa, dt, count, use_reentrant=False)
+            c = checkpoint(workload.plain_loop, c, u, kappa, dt, count, use_reentrant=False)
         return c
 
     return torch_run(solve)
@@ -50,13 +50,13 @@ def equinox(slots):
 
 def segment_states(length):
     """The states at the segments' starts, and one segment's graph, in states."""
-    saved, inputs = {}, _workload.inputs(N, torch.float64, "cpu")
+    saved, inputs = {}, workload.inputs(N, torch.float64, "cpu")
 
     def pack(tensor):
         saved[tensor.data_ptr()] = tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
-        _workload.plain_loop(inputs[0], inputs[0] * 1, inputs[2], _workload.DT, length)
+        workload.plain_loop(inputs[0], inputs[0] * 1, inputs[2], workload.DT, length)
     return math.ceil(STEPS / length) + sum(t.nbytes for t in saved.values()) / inputs[0].nbytes
 
 

@@ -7,7 +7,7 @@ import torch
 
 from bench import measure
 from bench.advection_peers import JAX_SYSTEMS, TORCH_SYSTEMS, prepare
-from revstep import _workload
+from revstep.check import workload
 
 SIZES = [(64, 229), (128, 500), (256, 500)]
 LARGE_SIZES = [(1024, 500), (256, 5000)]
@@ -17,7 +17,7 @@ FRUGAL_SYSTEMS = ("revstep", "torch.compile", "jax scan, checkpoint")
 
 @functools.cache
 def expected(n, steps):
-    return _workload.EXPECTED.get((n, steps, 0.5)) or prepare("revstep", n, steps)()
+    return workload.EXPECTED.get((n, steps, 0.5)) or prepare("revstep", n, steps)()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import compressible
 import revstep
 from bench import measure
 from bench.test_advection import SIZES
-from revstep import _workload
+from revstep.check import workload
 
 COMPRESSIBLE = (4190.55798662587, 4190.55798644085, 488.604277627269, -0.000704091662411602)
 
@@ -49,7 +49,7 @@ def test_compressible_scaling(compare, n):
 
 
 def fused(c, u, kappa, dt, steps):
-    return revstep.loop(_workload.plain_step, c, u, kappa, dt, steps=steps)
+    return revstep.loop(workload.plain_step, c, u, kappa, dt, steps=steps)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def fused(c, u, kappa, dt, steps):
 )
 @pytest.mark.parametrize(("n", "steps"), SIZES)
 def test_advection(compare, n, steps, solve):
-    inputs = _workload.inputs(n, torch.float64, "cpu")
-    run = functools.partial(_workload.value_and_gradient, solve, *inputs, steps)
-    assert run().summary() == pytest.approx(_workload.EXPECTED[n, steps, 0.5], rel=1e-11)
+    inputs = workload.inputs(n, torch.float64, "cpu")
+    run = functools.partial(workload.value_and_gradient, solve, *inputs, steps)
+    assert run().summary() == pytest.approx(workload.EXPECTED[n, steps, 0.5], rel=1e-11)
     compare(f"advection-diffusion through loop, {n} x {n}", solve.__name__, run)
 
 

@@ -8,16 +8,16 @@ from torch.utils.checkpoint import checkpoint
 
 import revstep
 from bench import measure
-from revstep import _workload
+from revstep.check import workload
 
 
 def general(c, u, kappa, dt, steps):
-    return revstep.loop(_workload.plain_step, c, u, kappa, dt, steps=steps, backend="torch")
+    return revstep.loop(workload.plain_step, c, u, kappa, dt, steps=steps, backend="torch")
 
 
 def checkpointed(reentrant):
-    step = functools.partial(checkpoint, _workload.plain_step, use_reentrant=reentrant)
-    return functools.partial(_workload.plain_loop, step=step)
+    step = functools.partial(checkpoint, workload.plain_step, use_reentrant=reentrant)
+    return functools.partial(workload.plain_loop, step=step)
 
 
 SYSTEMS = {
@@ -30,11 +30,11 @@ SYSTEMS = {
 def prepare(system, n, steps):
     def run():
         # Through .backward(), since reentrant checkpoints refuse autograd.grad.
-        c0, speed, kappa = _workload.inputs(n, torch.float64, "cpu")
+        c0, speed, kappa = workload.inputs(n, torch.float64, "cpu")
         u = speed * (0.5 + 0.5 * c0.tanh())
-        value = SYSTEMS[system](c0, u, kappa, _workload.DT, steps).square().sum()
+        value = SYSTEMS[system](c0, u, kappa, workload.DT, steps).square().sum()
         value.backward()
-        return _workload.Result(value.detach(), c0.grad, speed.grad, kappa.grad).summary()
+        return workload.Result(value.detach(), c0.grad, speed.grad, kappa.grad).summary()
 
     return run
 
@@ -50,6 +50,6 @@ def warmed(system, n, steps):
 def test_general_stepper(compare, n, steps, system):
     added = measure.cold(warmed, system, n, steps)["added MiB"]
     run = prepare(system, n, steps)
-    assert run() == pytest.approx(_workload.EXPECTED[n, steps, 0.5], rel=1e-11)
+    assert run() == pytest.approx(workload.EXPECTED[n, steps, 0.5], rel=1e-11)
     figures = {"added MiB": added, "tape MiB": steps * n * n * 8 / 2**20}
     compare(f"a plain PyTorch step, {n} x {n}, {steps} steps", system, run, 7, **figures)

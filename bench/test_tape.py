@@ -8,7 +8,7 @@ import torch
 
 import revstep
 from bench import measure
-from revstep import _workload
+from revstep.check import workload
 from tests.loop.support import plain_scan
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -22,8 +22,8 @@ TAPES = {
 
 def prepare(steps, options):
     solve = functools.partial(revstep.advection_diffusion, tape=revstep.Tape(**options))
-    inputs = _workload.inputs(256, torch.float64, "cpu")
-    return lambda: _workload.value_and_gradient(solve, *inputs, steps)
+    inputs = workload.inputs(256, torch.float64, "cpu")
+    return lambda: workload.value_and_gradient(solve, *inputs, steps)
 
 
 @pytest.mark.parametrize("name", TAPES)

@@ -6,17 +6,17 @@ from torch.func import grad, jvp, vmap
 
 import revstep
 import shallow_water
-from revstep import _workload
+from revstep.check import workload
 from tests.loop.support import plain_loop
 
 
 def advection(loop, steps):
-    c, speed, kappa = (t.detach() for t in _workload.inputs(256, torch.float64, "cpu"))
+    c, speed, kappa = (t.detach() for t in workload.inputs(256, torch.float64, "cpu"))
 
     def loss(u):
         if loop is None:
-            return revstep.advection_diffusion(c, u, kappa, _workload.DT, steps).square().sum()
-        return loop(_workload.plain_step, c, u, kappa, _workload.DT, steps=steps).square().sum()
+            return revstep.advection_diffusion(c, u, kappa, workload.DT, steps).square().sum()
+        return loop(workload.plain_step, c, u, kappa, workload.DT, steps=steps).square().sum()
 
     return loss, speed * (c - 0.2)
 

@@ -3,11 +3,11 @@
 The names in `__all__` are the public interface. The subpackages are internal.
 """
 
-from revstep._advection import advection_diffusion
-from revstep._explain import explain
-from revstep._gather import CSR, csr_gather
-from revstep._loop import loop, scan
-from revstep._operators import custom_op
+from revstep.api.advection import advection_diffusion
+from revstep.api.explain import explain
+from revstep.api.gather import CSR, csr_gather
+from revstep.api.loop import loop, scan
+from revstep.api.operators import custom_op
 from revstep.tape.host import release_memory
 from revstep.tape.options import Tape
 

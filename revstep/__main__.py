@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from revstep import Tape, _backends, _workload, advection_diffusion, check
+from revstep import Tape, advection_diffusion, check
+from revstep.check import workload
+from revstep.core import backends
+from revstep.core.specs import Spec
 from revstep.kernels.advection import load_stepper
 from revstep.kernels.advection.stepper import Problem, Wanted
 from revstep.tape import plan
 from revstep.tape.sizes import format_bytes
-from revstep.tape.store import Spec
 
 _LABELS = ("J", "dJ/dU", "dJ/dkappa", "sum dJ/dc0")
 
@@ -54,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=("float32", "float64"), default="float64", help="precision")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     add("--device", default=default_device, help="a PyTorch device")
-    add("--backend", choices=_backends.BACKENDS, default="auto", help="kernels to run")
+    add("--backend", choices=backends.BACKENDS, default="auto", help="kernels to run")
     add(
         "--check",
         action="store_true",
@@ -65,12 +67,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(args: argparse.Namespace) -> dict[str, str]:
-    c0, speed, kappa = _workload.inputs(args.size, getattr(torch, args.dtype), args.device)
+    c0, speed, kappa = workload.inputs(args.size, getattr(torch, args.dtype), args.device)
     solve = functools.partial(advection_diffusion, backend=args.backend)
 
     def timed() -> tuple[float, tuple[float, ...]]:
         start = time.perf_counter()
-        figures = _workload.value_and_gradient(solve, c0, speed, kappa, args.steps).summary()
+        figures = workload.value_and_gradient(solve, c0, speed, kappa, args.steps).summary()
         return time.perf_counter() - start, figures
 
     first, figures = timed()
@@ -80,7 +82,7 @@ def _report(args: argparse.Namespace) -> dict[str, str]:
 
     # The same choice as the call's own, which has been made and built by now.
     problem = Problem(c0.shape, c0.dtype, 0.1, fields=False, wanted=Wanted(True, True, False))
-    stepper = _backends.select(args.backend, c0.device, functools.partial(load_stepper, problem))
+    stepper = backends.select(args.backend, c0.device, functools.partial(load_stepper, problem))
     digits = 15 if c0.dtype == torch.float64 else 7
     return {
         "problem": f"{args.size} x {args.size}, {args.steps} steps, {args.dtype}, {c0.device}",

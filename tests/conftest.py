@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from revstep import _backends
+from revstep.core import backends, errors
 from tests.harness import emulated
 from tests.support import STUB_DRIVER
 
@@ -89,7 +89,7 @@ def target(request, monkeypatch):
         from tests.harness.interpreted import poisoned
 
         checks = poisoned()
-        monkeypatch.setattr(_backends, "_check_device", lambda name, device: None)
+        monkeypatch.setattr(backends, "_check_device", lambda name, device: None)
     with checks:
         yield request.param
 
@@ -102,12 +102,14 @@ def fused(target):
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_kernel_cache(tmp_path_factory):
-    """One for the whole run, which its workers share."""
+    """One for the whole run, which its workers share. $REVSTEP_TEST_CACHE names one that lasts."""
     base = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         base = base.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REVSTEP_CACHE_DIR", str(base / "kernels"))
+        patch.setenv(
+            "REVSTEP_CACHE_DIR", os.environ.get("REVSTEP_TEST_CACHE", str(base / "kernels"))
+        )
         yield
 
 
@@ -115,6 +117,6 @@ def _private_kernel_cache(tmp_path_factory):
 def _fresh_state():
     threads = torch.get_num_threads()
     torch.manual_seed(0)
-    _backends.warn_once.cache_clear()
+    errors.warn_once.cache_clear()
     yield
     torch.set_num_threads(threads)

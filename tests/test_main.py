@@ -2,8 +2,8 @@
 
 import pytest
 
-from revstep import _workload
 from revstep.__main__ import main
+from revstep.check import workload
 
 
 def report(capsys, *flags):
@@ -14,7 +14,7 @@ def report(capsys, *flags):
 def test_the_default_job_gives_the_known_values_on_the_tuned_path(capsys):
     lines = report(capsys, "--device", "cpu")
     figures = [float(lines[label]) for label in ("J", "dJ/dU", "dJ/dkappa", "sum dJ/dc0")]
-    assert figures == pytest.approx(_workload.EXPECTED[64, 229, 0.5], rel=1e-11)
+    assert figures == pytest.approx(workload.EXPECTED[64, 229, 0.5], rel=1e-11)
     assert (lines["back end"], lines["tape"]) == ("c", "7.2 MiB")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import revstep
-from revstep import _workload
+from revstep.check import workload
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import waves
@@ -19,13 +19,13 @@ fused = functools.partial(revstep.loop, backend="triton")
 
 def advection(dtype, size):
     solve = functools.partial(revstep.advection_diffusion, backend="triton")
-    _workload.value_and_gradient(solve, *_workload.inputs(size, dtype, "cpu"), 1)
+    workload.value_and_gradient(solve, *workload.inputs(size, dtype, "cpu"), 1)
     return size * size
 
 
 def generated(dtype, size):
-    solve = lambda *args: fused(_workload.plain_step, *args[:4], steps=1)  # noqa: E731
-    _workload.value_and_gradient(solve, *_workload.inputs(size, dtype, "cpu"), 1)
+    solve = lambda *args: fused(workload.plain_step, *args[:4], steps=1)  # noqa: E731
+    workload.value_and_gradient(solve, *workload.inputs(size, dtype, "cpu"), 1)
     return size * size
 
 

@@ -13,7 +13,7 @@ import revstep
 import waves
 from bench.gpu.timing import DEVICE, finished
 from bench.test_compiler import laplacian
-from revstep import _workload
+from revstep.check import workload
 from tests.loop.support import plain_loop
 
 pytestmark = pytest.mark.gpu
@@ -28,12 +28,12 @@ def field(dtype, rank):
 
 def advection(dtype, hand_written):
     c, u = field(dtype, 2), field(dtype, 2) - 0.5
-    inputs = (c, u, c.new_tensor(_workload.KAPPA))
+    inputs = (c, u, c.new_tensor(workload.KAPPA))
 
     def solve(loop, steps):
         if hand_written and loop is fused:
-            return revstep.advection_diffusion(*inputs, _workload.DT, steps, backend="triton")
-        return loop(_workload.plain_step, *inputs, _workload.DT, steps=steps)
+            return revstep.advection_diffusion(*inputs, workload.DT, steps, backend="triton")
+        return loop(workload.plain_step, *inputs, workload.DT, steps=steps)
 
     return solve, inputs
 

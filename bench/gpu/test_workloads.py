@@ -12,7 +12,7 @@ from bench import advection_peers, test_compiler, test_simulations
 from bench import test_waves as waves
 from bench.gpu.timing import DEVICE, added_mib, finished, graphed
 from bench.test_advection import SIZES
-from revstep import _workload
+from revstep.check import workload
 
 pytestmark = pytest.mark.gpu
 
@@ -30,8 +30,8 @@ def advection(system, n, steps):
     if system in advection_peers.TORCH_SYSTEMS + advection_peers.JAX_SYSTEMS:
         return advection_peers.prepare(system, n, steps, DEVICE)
     solve = test_compiler.fused if "loop" in system else revstep.advection_diffusion
-    inputs = _workload.inputs(n, torch.float64, DEVICE)
-    run = functools.partial(_workload.value_and_gradient, solve, *inputs, steps)
+    inputs = workload.inputs(n, torch.float64, DEVICE)
+    run = functools.partial(workload.value_and_gradient, solve, *inputs, steps)
     run = graphed(run) if "graph" in system else run
     return lambda: run().summary()
 
@@ -42,7 +42,7 @@ def test_advection(compare, n, steps, system):
     if "jax" in system:
         pytest.importorskip("jax")
     run = advection(system, n, steps)
-    assert run() == pytest.approx(_workload.EXPECTED[n, steps, 0.5], rel=1e-11)
+    assert run() == pytest.approx(workload.EXPECTED[n, steps, 0.5], rel=1e-11)
     compare(f"advection-diffusion, {n}^2 x {steps}", system, run, 3 if system == "eager" else 9)
 
 

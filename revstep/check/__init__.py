@@ -8,11 +8,11 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from revstep._backends import Backend
 from revstep.check import environment
 from revstep.check.cases import CASES
 from revstep.check.compare import Target
 from revstep.check.worker import Job, Worker
+from revstep.core.backends import Backend
 
 _LABEL_WIDTH, _STATUS_WIDTH = 32, 9
 

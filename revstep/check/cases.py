@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import revstep
-from revstep._workload import plain_step
 from revstep.check.compare import (
     Named,
     SkippedError,
@@ -24,6 +23,7 @@ from revstep.check.compare import (
     with_gradients,
 )
 from revstep.check.worker import Job
+from revstep.check.workload import plain_step
 
 _STEPS = 11
 

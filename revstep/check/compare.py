@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import revstep
-from revstep._backends import Backend
+from revstep.core.backends import Backend
 
 # Values and gradients, by the names that a failure gives them.
 Named: TypeAlias = Mapping[str, Tensor]

@@ -16,8 +16,8 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 
 import torch
 
-from revstep._backends import BackendUnavailableError, warn_once
 from revstep.check.compare import CheckError, SkippedError, Target
+from revstep.core.errors import BackendUnavailableError, warn_once
 
 # Returns a line for the report, or raises. It must be picklable.
 Job: TypeAlias = Callable[[Target], str]

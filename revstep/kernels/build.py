@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from revstep._backends import BackendUnavailableError, warn_once
+from revstep.core.errors import BackendUnavailableError, warn_once
 from revstep.kernels import cache, precompiled, toolchain
 from revstep.kernels.toolchain import BuildError, CrashError, ResourceError, Toolchain
 

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from revstep._backends import warn_once
+from revstep.core.errors import warn_once
 
 _LIBRARY = ".so"
 _DIGITS = 32

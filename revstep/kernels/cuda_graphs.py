@@ -15,7 +15,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from revstep._backends import warn_once
+from revstep.core.errors import warn_once
 from revstep.kernels import launch
 
 # Launches kernels on the current stream, which read their arguments from the given tensor.

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from revstep._tensors import require_device
+from revstep.core.tensors import require_device
 
 # For one thread, on every NVIDIA card.
 _MOST_REGISTERS = 255

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from revstep._backends import warn_once
+from revstep.core.errors import warn_once
 from revstep.kernels.build import Library
 from revstep.tape.limits import mappable_bytes
 

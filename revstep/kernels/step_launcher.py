@@ -16,7 +16,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from revstep._tensors import ALIGNMENT
+from revstep.core.tensors import ALIGNMENT
 from revstep.kernels import cuda_graphs, launch, step_table
 from revstep.kernels.step_table import CODE, TIME, Binding, Rows
 from revstep.kernels.transfer import upload

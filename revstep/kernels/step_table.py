@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from revstep._tensors import ALIGNMENT, require_device
+from revstep.core.tensors import ALIGNMENT, require_device
 from revstep.tape import schedule
 
 Rows: TypeAlias = NDArray[np.int32]

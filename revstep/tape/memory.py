@@ -2,9 +2,9 @@
 
 import itertools
 
-from revstep._stepper import Leaves
+from revstep.core.specs import Leaves, Specs
 from revstep.tape import host
-from revstep.tape.store import Specs, rows
+from revstep.tape.store import rows
 
 
 class MemoryStore:

@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from revstep._stepper import Leaves
-from revstep.tape.store import Spec, Specs, Store, rows
+from revstep.core.specs import Leaves, Spec, Specs
+from revstep.tape.store import Store, rows
 
 # A row is the fewest trailing axes that hold this many values, to keep the scales' share small.
 _ROW = 64

@@ -11,9 +11,9 @@ from typing import Protocol
 
 import torch
 
-from revstep._stepper import Leaves
+from revstep.core.specs import Leaves, Specs
 from revstep.tape.staging import Staging
-from revstep.tape.store import Specs, rows
+from revstep.tape.store import rows
 
 
 class Backing(Protocol):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from revstep import _arguments
+from revstep.core import checks
 from revstep.tape.sizes import parse_bytes
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
@@ -37,7 +37,7 @@ class Tape:
     def __post_init__(self) -> None:
         budget(self)
         if self.slots is not None:
-            object.__setattr__(self, "slots", _arguments.integer("slots", self.slots, least=1))
+            object.__setattr__(self, "slots", checks.integer("slots", self.slots, least=1))
         if not isinstance(self.offload, str | os.PathLike | None):
             raise TypeError(f"offload must be 'cpu' or a directory, got {self.offload!r}")
         if (folder := directory(self)) is not None and not os.path.isdir(folder):

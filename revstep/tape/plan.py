@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from revstep._stepper import Leaves
+from revstep.core.specs import Leaves, Specs, total_bytes
 from revstep.tape import cuda_memory, host, memory, narrow, options
 from revstep.tape.limits import available_bytes
 from revstep.tape.offload import HostBacking, OffloadStore
@@ -14,7 +14,7 @@ from revstep.tape.options import Tape
 from revstep.tape.sizes import format_bytes
 from revstep.tape.spill import SpillFile
 from revstep.tape.staging import Staging
-from revstep.tape.store import Specs, Store, total_bytes
+from revstep.tape.store import Store
 
 # A tape below this is taken to fit, which saves a short loop the time of asking.
 _SURELY_FITS = 16 * 2**20

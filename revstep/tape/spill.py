@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from revstep._stepper import Leaves
+from revstep.core.specs import Leaves, Specs, total_bytes
 from revstep.tape.sizes import format_bytes
-from revstep.tape.store import Specs, rows, total_bytes
+from revstep.tape.store import rows
 
 # Moves some of these bytes to or from this offset, and returns how many.
 _Transfer: TypeAlias = Callable[[FileIO, memoryview, int], int]

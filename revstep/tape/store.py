@@ -1,39 +1,8 @@
 """What a schedule needs of the place where states are kept."""
 
-import math
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol
 
-import torch
-from torch import Tensor
-
-from revstep._stepper import Leaves
-
-
-class Spec(NamedTuple):
-    """One leaf of one state."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, leaf: Tensor) -> "Spec":
-        return cls(leaf.shape, leaf.dtype, leaf.device)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def stack(self, count: int) -> Tensor:
-        return torch.empty((count, *self.shape), dtype=self.dtype, device=self.device)
-
-
-Specs: TypeAlias = tuple[Spec, ...]
-
-
-def total_bytes(specs: Iterable[Spec]) -> int:
-    return sum(spec.nbytes for spec in specs)
+from revstep.core.specs import Leaves
 
 
 def rows(stacks: Leaves, start: int, count: int) -> Leaves:

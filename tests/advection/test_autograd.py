@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import revstep
-from revstep import _workload
+from revstep.check import workload
 from tests.support import advection_arrays, assert_matches, leaves, run_python
 
 
@@ -17,7 +17,7 @@ def loss(*inputs, solve=revstep.advection_diffusion):
 
 
 def assert_eager_gradients(value, inputs):
-    eager = torch.autograd.grad(loss(*inputs, solve=_workload.plain_loop), inputs)
+    eager = torch.autograd.grad(loss(*inputs, solve=workload.plain_loop), inputs)
     for actual, expected in zip(torch.autograd.grad(value, inputs), eager, strict=True):
         assert_matches(actual, expected)
 
@@ -56,7 +56,7 @@ def test_inputs_and_cotangents_are_left_alone_and_backward_repeats(target):
 def test_one_tensor_in_two_roles(inputs):
     c, _, kappa, _ = inputs
     ours = torch.autograd.grad(loss(c, c, kappa, kappa), (c, kappa))
-    eager = torch.autograd.grad(loss(c, c, kappa, kappa, solve=_workload.plain_loop), (c, kappa))
+    eager = torch.autograd.grad(loss(c, c, kappa, kappa, solve=workload.plain_loop), (c, kappa))
     torch.testing.assert_close(ours, eager)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import revstep
-from revstep import _workload
+from revstep.check import workload
 from tests.support import advection_arrays, assert_matches, check_advection, leaves
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["f64", "f32"])
@@ -18,14 +18,14 @@ def solver(target):
     return functools.partial(revstep.advection_diffusion, backend=target.backend)
 
 
-@pytest.mark.parametrize("row", _workload.EXPECTED, ids=str)
+@pytest.mark.parametrize("row", workload.EXPECTED, ids=str)
 def test_the_known_values(target, row):
     if target.interpreted:
         pytest.skip("thousands of programs")
     n, steps, s = row
-    inputs = _workload.inputs(n, torch.float64, target.device)
-    result = _workload.value_and_gradient(solver(target), *inputs, steps, s)
-    assert result.summary() == pytest.approx(_workload.EXPECTED[row], rel=1e-11)
+    inputs = workload.inputs(n, torch.float64, target.device)
+    result = workload.value_and_gradient(solver(target), *inputs, steps, s)
+    assert result.summary() == pytest.approx(workload.EXPECTED[row], rel=1e-11)
 
 
 @DTYPES
@@ -100,7 +100,7 @@ def test_gradcheck(target, coefficient):
 def test_cotangents_of_any_layout(target, loss):
     inputs = leaves(advection_arrays((2, 5)), target.device)
     ours = torch.autograd.grad(loss(solver(target)(*inputs, 3)), inputs)
-    eager = torch.autograd.grad(loss(_workload.plain_loop(*inputs, 3)), inputs)
+    eager = torch.autograd.grad(loss(workload.plain_loop(*inputs, 3)), inputs)
     for actual, expected in zip(ours, eager, strict=True):
         torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-13)
 
@@ -111,7 +111,7 @@ def test_inputs_of_any_layout(target):
     views = (c.permute(1, 2, 0)[:, 1::2], u.T, kappa[1::2].expand(5, 7), dt[1])
     cotangent = torch.randn(2, 5, 7).to(c)
     ours = torch.autograd.grad(solver(target)(*views, 2), bases, cotangent, retain_graph=True)
-    eager = torch.autograd.grad(_workload.plain_loop(*views, 2), bases, cotangent)
+    eager = torch.autograd.grad(workload.plain_loop(*views, 2), bases, cotangent)
     for actual, expected in zip(ours, eager, strict=True):
         assert_matches(actual, expected)
 
@@ -122,7 +122,7 @@ def test_ties_take_the_branch_that_eager_takes(target):
     inputs = leaves((c, u, kappa, dt), target.device)
     cotangent = torch.randn(5, 7).to(inputs[0])
     ours = torch.autograd.grad(solver(target)(*inputs, 2), inputs, cotangent)
-    eager = torch.autograd.grad(_workload.plain_loop(*inputs, 2), inputs, cotangent)
+    eager = torch.autograd.grad(workload.plain_loop(*inputs, 2), inputs, cotangent)
     for actual, expected in zip(ours, eager, strict=True):
         assert_matches(actual, expected)
 
@@ -132,7 +132,7 @@ def test_a_nan_spreads_as_in_eager_and_stays_in_its_batch_entry(target):
     arrays = advection_arrays((2, 11, 13), kappa=(2, 1, 1), dt=(2, 1, 1))
     arrays[0][0, 10, 12] = np.nan
     inputs = leaves(arrays, target.device)
-    ours, eager = solver(target)(*inputs, 2), _workload.plain_loop(*inputs, 2)
+    ours, eager = solver(target)(*inputs, 2), workload.plain_loop(*inputs, 2)
     torch.testing.assert_close(ours, eager, equal_nan=True)
     gradients = (torch.autograd.grad(c.square().sum(), inputs) for c in (ours, eager))
     for actual, expected in zip(*gradients, strict=True):

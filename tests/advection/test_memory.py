@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import revstep
-from revstep import _workload
+from revstep.check import workload
 from tests.harness.allocations import Allocations
 from tests.support import advection_arrays, leaves, run_python
 
@@ -40,7 +40,7 @@ def test_only_the_tape_grows(target):
 
 
 def test_the_watch_would_notice_growth(target):
-    short, long = (watched(target, steps, _workload.plain_loop) for steps in (4, 13))
+    short, long = (watched(target, steps, workload.plain_loop) for steps in (4, 13))
     assert long.peak - short.peak > 5 * 9 * STATE_BYTES
 
 
@@ -77,10 +77,10 @@ def test_resident_memory_is_the_tape_and_is_given_back():
         """
         import torch, revstep
         from bench.measure import resident_bytes, reset_peak
-        from revstep import _workload
+        from revstep.check import workload
         def run(steps):
-            inputs = _workload.inputs(256, torch.float64, "cpu")
-            _workload.value_and_gradient(revstep.advection_diffusion, *inputs, steps)
+            inputs = workload.inputs(256, torch.float64, "cpu")
+            workload.value_and_gradient(revstep.advection_diffusion, *inputs, steps)
         run(1)
         before = reset_peak()
         for steps in (300, 500, 500, 400):

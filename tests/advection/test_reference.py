@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from revstep import _workload
+from revstep.check import workload
 from revstep.reference import advection as reference
 from tests.support import advection_arrays
 
@@ -24,6 +24,6 @@ def test_adjoint_agrees_with_a_complex_step_in_every_entry(shapes):
 
 
 def test_forward_gives_the_published_value():
-    c0 = _workload.inputs(64, torch.float64, "cpu")[0].detach().numpy()
+    c0 = workload.inputs(64, torch.float64, "cpu")[0].detach().numpy()
     last = reference.forward(c0, 0.5 * (-0.2 + 0.5 * np.tanh(c0)), 0.01, 0.001, 229)[-1]
-    assert (last**2).sum() == pytest.approx(_workload.EXPECTED[64, 229, -0.2][0], rel=1e-12)
+    assert (last**2).sum() == pytest.approx(workload.EXPECTED[64, 229, -0.2][0], rel=1e-12)

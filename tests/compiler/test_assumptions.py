@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import revstep
-from revstep._checksum import checksum
+from revstep.core.checksum import checksum
 from tests.loop.support import DEVICES, assert_drop_in, leaf, loop, plain_loop, plain_scan, scan
 
 COPIES = {
@@ -223,7 +223,7 @@ def test_an_outer_mode(kind):
     with mode(passing_on), torch.device("cpu"):
         assert torch.equal(loop(torch.add, u, k, steps=9, backend="c"), 9 * k)
     for handler in (doubling, clamping):
-        revstep._backends.warn_once.cache_clear()
+        revstep.core.errors.warn_once.cache_clear()
         with mode(handler), falls_back("mode Outer alters"):
             ours, plain = (solve(torch.add, u, k, steps=9) for solve in (revstep.loop, plain_loop))
         assert torch.equal(ours, plain)

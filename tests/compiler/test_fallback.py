@@ -37,7 +37,7 @@ def test_a_changed_body_meets_no_stale_kernel():
 
 def test_a_new_process_compiles_nothing():
     code = """
-        import os, torch, revstep, revstep.kernels.build as build, revstep._workload as w
+        import os, torch, revstep, revstep.kernels.build as build, revstep.check.workload as w
         if os.environ["PYTHONHASHSEED"] == "2":
             build._compile = lambda *_: 1 / 0
         c = torch.rand(5, 7, requires_grad=True)

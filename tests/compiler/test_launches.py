@@ -5,8 +5,9 @@ import torch
 
 import revstep
 import waves
-from revstep import _workload
-from revstep.compiler import split, tiling, triton_pass
+from revstep.check import workload
+from revstep.compiler.codegen import tiling, triton_pass
+from revstep.compiler.frontend import split
 from tests.compiler.moves import MOVES
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, scan
@@ -156,10 +157,10 @@ def test_instructions_for_each_cell_of_a_wave():
 def run_advection(generated):
     def solve(*args):
         if generated:
-            return revstep.loop(_workload.plain_step, *args[:4], steps=1, backend="triton")
+            return revstep.loop(workload.plain_step, *args[:4], steps=1, backend="triton")
         return revstep.advection_diffusion(*args, backend="triton")
 
-    _workload.value_and_gradient(solve, *_workload.inputs(1024, torch.float32, "cpu"), 1)
+    workload.value_and_gradient(solve, *workload.inputs(1024, torch.float32, "cpu"), 1)
 
 
 @pytest.mark.compiles

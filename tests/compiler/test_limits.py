@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import revstep
-from revstep.compiler import limits
+from revstep.compiler.frontend import limits
 from revstep.kernels import build
 from tests.loop.support import assert_drop_in, leaf
 

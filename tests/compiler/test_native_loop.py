@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import revstep
-from revstep import _driver, _workload
-from revstep.compiler import runner, stepper
+from revstep.check import workload
+from revstep.compiler.executor import stepper, workspace
 from revstep.kernels import accumulators, native, step_table
 from revstep.kernels.advection import c_stepper
 from revstep.kernels.advection.stepper import AdvectionStepper
+from revstep.runtime import driver
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, scan
 
@@ -67,11 +68,11 @@ def test_generated_steps_do_not_return_to_python(every, slots, native_calls):
 @pytest.mark.parametrize("slots", [1, 3, 8])
 def test_the_hand_written_op_does_not_either(slots, threads, native_calls):
     torch.set_num_threads(threads)
-    inputs = _workload.inputs(83, torch.float32, "cpu")
+    inputs = workload.inputs(83, torch.float32, "cpu")
 
     def result(**tape):
         solve = functools.partial(revstep.advection_diffusion, tape=revstep.Tape(**tape))
-        return _workload.value_and_gradient(solve, *inputs, 300, -0.2)
+        return workload.value_and_gradient(solve, *inputs, 300, -0.2)
 
     few = result(slots=slots)
     assert len(native_calls) <= 20
@@ -79,13 +80,13 @@ def test_the_hand_written_op_does_not_either(slots, threads, native_calls):
 
 
 def test_segments_longer_than_a_listed_one_are_split(target, monkeypatch):
-    monkeypatch.setattr(_driver, "_LONGEST_SEGMENT", 5)
+    monkeypatch.setattr(driver, "_LONGEST_SEGMENT", 5)
     monkeypatch.setattr(AdvectionStepper, "least_cells", 2**50)
-    inputs = _workload.inputs(5, torch.float64, target.device)
+    inputs = workload.inputs(5, torch.float64, target.device)
     solve = functools.partial(revstep.advection_diffusion, backend=target.backend)
-    expected = _workload.value_and_gradient(solve, *inputs, 13)
+    expected = workload.value_and_gradient(solve, *inputs, 13)
     solve = functools.partial(solve, tape=revstep.Tape(slots=2))
-    torch.testing.assert_close(_workload.value_and_gradient(solve, *inputs, 13), expected)
+    torch.testing.assert_close(workload.value_and_gradient(solve, *inputs, 13), expected)
 
 
 @pytest.mark.parametrize("shape", [(), (4,)], ids=["number", "field"])
@@ -114,7 +115,7 @@ def test_flushes_lose_no_term_and_fall_alike_on_any_tape(fused, kind, monkeypatc
     c, u = (leaf(3, 5, dtype=torch.float32, device=fused.device) for _ in range(2))
 
     def plain(c):
-        c = _workload.plain_step(c, u, 0.2, 0.1)
+        c = workload.plain_step(c, u, 0.2, 0.1)
         return c.sort().values if kind == "partly fused" else c
 
     def gradients(backend, slots=None):
@@ -149,7 +150,7 @@ def test_views_at_odd_addresses(fused):
 
 
 def test_a_tensor_on_another_device_never_reaches_a_kernel(monkeypatch):
-    monkeypatch.setattr(runner.Runner, "native", lambda self, tensor: tensor.to("meta"))
+    monkeypatch.setattr(workspace.Workspace, "native", lambda self, tensor: tensor.to("meta"))
     monkeypatch.setattr(step_table, "address", lambda tensor: pytest.fail("took an address"))
     with pytest.raises(RuntimeError, match="given a tensor on meta"):
         revstep.loop(torch.mul, torch.ones(3), torch.ones(3), steps=2, backend="c")

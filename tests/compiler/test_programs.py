@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import revstep
-from revstep import _workload
+from revstep.check import workload
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, loop, scan
 from tests.support import slow_are_long
@@ -89,15 +89,15 @@ def test_random_programs_compile_for_every_target(seed):
 
 
 def test_the_advection_step_is_one_kernel_each_way_and_gives_the_known_values(fused):
-    c, speed, kappa = _workload.inputs(64, torch.float64, fused.device)
+    c, speed, kappa = workload.inputs(64, torch.float64, fused.device)
     options = {"backend": fused.backend}
-    report = revstep.explain(_workload.plain_step, c, c * speed, kappa, 0.1, steps=9, **options)
+    report = revstep.explain(workload.plain_step, c, c * speed, kappa, 0.1, steps=9, **options)
     assert (report.unfused, report.kernels) == (None, "1 forward, 1 reverse per step")
     assert "The reverse step" in str(report)
     if not fused.interpreted:
-        solve = lambda *a: revstep.loop(_workload.plain_step, *a[:4], steps=a[4], **options)  # noqa: E731
-        result = _workload.value_and_gradient(solve, c, speed, kappa, 229, -0.2).summary()
-        assert result == pytest.approx(_workload.EXPECTED[64, 229, -0.2], rel=1e-11)
+        solve = lambda *a: revstep.loop(workload.plain_step, *a[:4], steps=a[4], **options)  # noqa: E731
+        result = workload.value_and_gradient(solve, c, speed, kappa, 229, -0.2).summary()
+        assert result == pytest.approx(workload.EXPECTED[64, 229, -0.2], rel=1e-11)
 
 
 @pytest.mark.parametrize("shape", [(97, 89), (20_011,), (3, 9001)], ids=str)

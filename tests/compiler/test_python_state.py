@@ -24,8 +24,8 @@ import torch
 from tqdm import tqdm
 
 import revstep
-from revstep.compiler import attempt
-from revstep.general.python_state import Snapshot
+from revstep.compiler.executor import attempt
+from revstep.eager.python_state import Snapshot
 from tests.compiler.counters import COUNTERS
 from tests.loop.support import assert_drop_in, leaf, plain_loop, plain_scan
 
@@ -46,7 +46,7 @@ def switched(tick):
 def test_a_counter_is_found_wherever_it_is_kept(place):
     u = torch.ones(3, dtype=torch.float64)
     for _ in range(2):  # the second call finds what the first has cached
-        revstep._backends.warn_once.cache_clear()
+        revstep.core.errors.warn_once.cache_clear()
         with pytest.warns(RuntimeWarning, match="plain PyTorch.*(carry|pass)"):
             result = revstep.loop(switched(COUNTERS[place]()), u, steps=7)
         assert result.tolist() == [2**4 * 3**3] * 3

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import revstep
-from revstep.compiler import stepper
+from revstep.compiler.executor import stepper
 from tests.compiler.support import assert_fused_matches
 from tests.conftest import Target
 from tests.loop.support import leaf, scan

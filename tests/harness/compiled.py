@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from revstep import _backends
+from revstep.core import backends
 from tests.harness import KernelFaultError
 
 TARGETS = {
@@ -127,7 +127,7 @@ def _compile(target, scenario, args):
     driver.set_active(_Driver(target))
     with (
         mock.patch.object(CompiledKernel, "_init_handles", noting_load),
-        mock.patch.object(_backends, "_check_device"),
+        mock.patch.object(backends, "_check_device"),
     ):
         scenario(*args)
     return [_inspect(_loaded[key], target, count) for key, count in _launched.items()]

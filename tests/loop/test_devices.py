@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import revstep
-from revstep import _backends, _loop
-from revstep._call import Call
+from revstep.api import loop
+from revstep.core import backends
+from revstep.runtime.call import Call
 from tests.loop.support import leaf, plain_scan, value_and_gradients
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -30,8 +31,8 @@ def test_the_largest_float_leaf_decides(state, expected, monkeypatch):
     call.bind([tensor for tensor, _ in state], None, (), 0)
     pairs = zip(call.state.specs, state, strict=True)
     call.state.specs = tuple(spec._replace(device=device) for spec, (_, device) in pairs)
-    monkeypatch.setattr(_backends, "select", lambda backend, device, *rest: device)
-    assert _loop.select(None, "auto", call, False) == expected
+    monkeypatch.setattr(backends, "select", lambda backend, device, *rest: device)
+    assert loop.select(None, "auto", call, False) == expected
 
 
 def step(state, x, k):

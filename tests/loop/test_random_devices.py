@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from revstep.general.ambient import Randomness
+from revstep.eager.ambient import Randomness
 
 
 @pytest.fixture(params=["mps", "xpu", "mtia"])

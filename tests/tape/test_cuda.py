@@ -8,8 +8,8 @@ import torch
 
 import revstep
 from revstep import Tape
+from revstep.core.specs import Spec
 from revstep.tape import cuda_memory, plan, staging
-from revstep.tape.store import Spec
 
 MIB, GIB = 2**20, 2**30
 CUDA = torch.device("cuda", 0)

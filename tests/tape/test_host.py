@@ -85,7 +85,7 @@ def test_under_ulimit_the_tape_checkpoints_and_no_thread_fails_to_start():
     done = run_python(
         """
         import resource, torch, revstep
-        from revstep._workload import plain_step
+        from revstep.check.workload import plain_step
 
         c = torch.rand(127, 131, dtype=torch.float64, requires_grad=True)
         solvers = (

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import revstep
+from revstep.core.specs import Spec
 from revstep.tape.spill import SpillFile
-from revstep.tape.store import Spec
 from tests.loop.support import leaf, plain_loop
 from tests.tape.test_tapes import C, assert_same_as_full, spill_files
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import revstep
-from revstep import Tape, _workload
+from revstep import Tape
+from revstep.check import workload
 from revstep.tape import plan, schedule, spill
 from tests.conftest import Target
 from tests.harness.allocations import Allocations
@@ -24,7 +25,7 @@ C = Target("c", "cpu")
 def advect(target, tape, steps=23, shape=(2, 7, 11), backward_passes=1):
     inputs = leaves(advection_arrays(shape), target.device)
     if target.backend == "general":
-        last = loop(_workload.plain_step, *inputs, steps=steps, tape=tape)
+        last = loop(workload.plain_step, *inputs, steps=steps, tape=tape)
     else:
         last = revstep.advection_diffusion(*inputs, steps, tape=tape, backend=target.backend)
     for more in reversed(range(backward_passes)):

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 import revstep
-from revstep import _workload
+from revstep.check import workload
 from tests.loop.support import plain_loop, plain_scan
 
 SHAPE = (2, 3)
@@ -95,7 +95,7 @@ CALLS = {
     "fused scan": _call(scanned, revstep.scan, plain_scan),
     "partly fused scan": _call(partly_fused, revstep.scan, plain_scan),
     "unfused loop": _call(unfused, eager_loop, plain_loop),
-    "advection_diffusion": _call(advected, revstep.advection_diffusion, _workload.plain_loop),
+    "advection_diffusion": _call(advected, revstep.advection_diffusion, workload.plain_loop),
     "csr_gather": _call(gathered, gather_once, plain_gather),
     "CSR": _call(gathered, MESH, plain_gather),
     "custom_op": (lambda u, p: operator(u, p), lambda u, p: fused(plain_loop, u, p)),

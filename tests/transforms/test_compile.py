@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import revstep
-from revstep import _operators
+from revstep.api import operators
 from tests.loop.support import leaf
 from tests.support import ROOT, run_python
 
@@ -95,15 +95,15 @@ def test_the_graph_does_not_grow_with_the_steps():
 def test_the_tape_is_used_once_and_goes_with_the_graph(monkeypatch):
     compiled, u = torch.compile(Model(), fullgraph=True, backend="aot_eager"), leaf(3, 5)
     y = compiled(u).sum()
-    starts, start = [], _operators.functions.start
-    monkeypatch.setattr(_operators.functions, "start", lambda *a: starts.append(0) or start(*a))
-    assert len(_operators._runs) == 3
+    starts, start = [], operators.functions.start
+    monkeypatch.setattr(operators.functions, "start", lambda *a: starts.append(0) or start(*a))
+    assert len(operators._runs) == 3
     y.backward()
-    assert (starts, _operators._runs) == ([], {})
+    assert (starts, operators._runs) == ([], {})
     y = compiled(u)
     del y
     gc.collect()
-    assert not _operators._runs
+    assert not operators._runs
 
 
 def test_threads_leave_the_compiler_on():

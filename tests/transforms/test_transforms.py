@@ -8,9 +8,9 @@ from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import revstep
-from revstep import _workload
-from revstep.compiler.systems import MixedSystem
-from revstep.general.system import PlainSystem
+from revstep.check import workload
+from revstep.compiler.executor.systems import MixedSystem
+from revstep.eager.system import PlainSystem
 from tests.compiler.moves import MOVES
 from tests.harness.compiled import TARGETS, compile_launches
 from tests.loop.support import leaf, plain_loop, plain_scan
@@ -50,7 +50,7 @@ def gathers(solve, u, p):
 
 class Plain:
     loop, scan = staticmethod(plain_loop), staticmethod(plain_scan)
-    advection_diffusion = staticmethod(_workload.plain_loop)
+    advection_diffusion = staticmethod(workload.plain_loop)
 
     @staticmethod
     def csr_gather(x, offsets, indices, weights, signed):

@@ -1,6 +1,6 @@
 """The hand-written advection–diffusion stepper, on each back end."""
 
-from revstep._backends import Backend
+from revstep.core.backends import Backend
 from revstep.kernels.advection.c_stepper import CStepper, library
 from revstep.kernels.advection.stepper import AdvectionStepper, Problem
 from revstep.kernels.advection.torch_stepper import TorchStepper

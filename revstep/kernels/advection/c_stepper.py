@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from revstep._tensors import dense
+from revstep.core.tensors import dense
 from revstep.kernels import build, sweep
 from revstep.kernels.accumulators import FLUSH_STEPS
 from revstep.kernels.advection.stepper import FusedStepper, Problem

@@ -27,9 +27,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from revstep._stepper import Cotangents, Leaves, NativeStepper, Program
-from revstep._tensors import dense
+from revstep.core.specs import Cotangents, Leaves
+from revstep.core.tensors import dense
 from revstep.kernels.accumulators import Accumulators
+from revstep.runtime.stepper import NativeStepper, Program
 from revstep.tape import schedule
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from revstep._stepper import Leaves
-from revstep._tensors import dense
+from revstep.core.specs import Leaves
+from revstep.core.tensors import dense
 from revstep.kernels.advection.stepper import AdvectionStepper, Problem
 
 _X, _Y = -2, -1

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from revstep._stepper import Leaves
-from revstep._tensors import aligned
+from revstep.core.specs import Leaves
+from revstep.core.tensors import aligned
 from revstep.kernels import step_table
 from revstep.kernels.advection.stepper import FusedStepper, Problem
 from revstep.kernels.advection.triton_kernels import forward_step, reverse_step

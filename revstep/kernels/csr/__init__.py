@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from revstep._backends import Backend
+from revstep.core.backends import Backend
 from revstep.kernels.csr import c_gather, torch_gather
 from revstep.kernels.csr.pattern import Pattern
 

@@ -5,9 +5,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from revstep import _arguments
+from revstep.core import checks, wrappers
 from revstep.kernels.csr.pattern import Pattern
-from revstep.transforms import wrappers
 
 # Beyond this, with room for a tile's overhang, positions take 64 bits.
 NARROW_LIMIT = 2**31 - 2**16
@@ -17,7 +16,7 @@ def checked_pattern(
     offsets: Tensor | ArrayLike, indices: Tensor | ArrayLike, size: int, signed: bool, reused: bool
 ) -> Pattern:
     """Copies come first, so nothing that happens to the caller's arrays can undo a check."""
-    size, signed = _arguments.integer("size", size), _arguments.flag("signed", signed)
+    size, signed = checks.integer("size", size), checks.flag("signed", signed)
     offsets, indices = _unwrapped("offsets", offsets), _unwrapped("indices", indices)
     with wrappers.lowered(), torch.inference_mode(False):  # a compiled graph saves the arrays
         return _checked(offsets, indices, size, signed, reused)
@@ -49,7 +48,7 @@ def _checked(
 
 def _copy(name: str, value: Tensor | ArrayLike) -> Tensor:
     if isinstance(value, Tensor):
-        tensor = _arguments.dense_tensor(name, value).clone(memory_format=torch.contiguous_format)
+        tensor = checks.dense_tensor(name, value).clone(memory_format=torch.contiguous_format)
     else:
         try:
             array = np.array(value)

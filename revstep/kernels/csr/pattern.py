@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from revstep.transforms import wrappers
+from revstep.core import wrappers
 
 _T = TypeVar("_T")
 

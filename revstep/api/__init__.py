@@ -1,0 +1,1 @@
+"""The public calls. They check their arguments and choose an executor."""

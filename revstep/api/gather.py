@@ -1,0 +1,157 @@
+"""The public CSR gathers."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.fx import Proxy
+
+from revstep.core import tracers, wrappers
+from revstep.core.backends import Backend, untraced
+from revstep.kernels.csr import function, operators
+from revstep.kernels.csr.checks import checked_pattern
+from revstep.kernels.csr.operators import remember
+from revstep.kernels.csr.pattern import Pattern
+
+
+def csr_gather(
+    x: Tensor,
+    offsets: Tensor | ArrayLike,
+    indices: Tensor | ArrayLike,
+    weights: Tensor | None = None,
+    signed: bool = False,
+    *,
+    backend: Backend = "auto",
+) -> Tensor:
+    """y[..., i] = sum of weights[j] * x[..., indices[j]] for offsets[i] <= j < offsets[i + 1].
+
+    Each call checks and copies `offsets` and `indices`. To use them more than once, make a `CSR`.
+    The result is differentiable, to any order, in `x` and `weights`.
+
+    Args:
+        x: float32 or float64, of shape (..., size), with any strides.
+        offsets: int32 or int64, rising from 0 to len(indices); one more than there are rows.
+        indices: int32 or int64, in any order, repeats allowed.
+        weights: One for each index, of x's dtype. None stands for ones.
+        signed: Whether a negative index s stands for −x[..., −1 − s].
+        backend: "triton", "c" or "torch" runs that back end or raises. "auto" takes Triton on a
+            GPU and C on a CPU, and warns once if it must use PyTorch instead.
+    """
+    if _is_traced(x, weights):
+        if not torch.compiler.is_dynamo_compiling():
+            tracers.refuse_transformed_jit_trace("x", x)
+        arrays = (_as_tensor(offsets), _as_tensor(indices), x.shape[-1])
+        y: Tensor = operators.gather(x, weights, *arrays, signed, False, backend)
+        return y
+    return untraced(_gather_once)(x, offsets, indices, weights, signed, backend)
+
+
+class CSR(torch.nn.Module):
+    """A `csr_gather` whose rows are copied, checked and prepared once. `size` is x.shape[-1].
+
+    It starts on the device of `indices` and moves with `.to()`. Its arrays are constants: they are
+    pickled and deep-copied, but are no part of a `state_dict`.
+    """
+
+    def __init__(
+        self,
+        offsets: Tensor | ArrayLike,
+        indices: Tensor | ArrayLike,
+        size: int,
+        signed: bool = False,
+    ) -> None:
+        super().__init__()
+        self._pattern = remember(checked_pattern(offsets, indices, size, signed, reused=True))
+        self._signed = signed
+
+    @classmethod
+    def from_matrix(cls, matrix: Any) -> Self:
+        """The product with a SciPy or PyTorch CSR matrix. Its values are the default weights."""
+        if isinstance(matrix, Tensor) and matrix.layout == torch.sparse_csr:
+            if matrix.requires_grad:
+                raise ValueError(
+                    "matrix requires a gradient, which a copy of its values would not pass on; use "
+                    "CSR.from_matrix(matrix.detach()) and call it with weights=matrix.values()"
+                )
+            offsets, indices, values = matrix.crow_indices(), matrix.col_indices(), matrix.values()
+        elif getattr(matrix, "format", None) == "csr":
+            offsets, indices, values = matrix.indptr, matrix.indices, torch.tensor(matrix.data)
+        else:
+            raise TypeError(
+                f"matrix must be a SciPy or PyTorch CSR matrix, got {type(matrix).__name__}; "
+                "convert it with matrix.tocsr() or matrix.to_sparse_csr()"
+            )
+        if len(matrix.shape) != 2 or values.is_complex() or values.shape != (len(indices),):
+            raise ValueError(
+                f"matrix must be 2-D with one real value per index, got shape "
+                f"{tuple(matrix.shape)} with {tuple(values.shape)} values of {values.dtype}"
+            )
+        gather = cls(offsets, indices, matrix.shape[1])
+        gather._pattern.values = values.to(gather._pattern.device, copy=True)
+        return gather
+
+    def forward(
+        self, x: Tensor, weights: Tensor | None = None, *, backend: Backend = "auto"
+    ) -> Tensor:
+        p = self._pattern
+        if not _is_traced(x, weights):
+            return untraced(_gather)(x, p, weights, self._signed, backend)
+        if p.values is not None and weights is not None and self._signed:
+            weights = weights * tracers.constant(p.values)
+        return function.Operator(p, backend).traced_gather(x, weights)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        remember(self._pattern)
+
+    def extra_repr(self) -> str:
+        p = self._pattern
+        return f"rows={p.rows}, size={p.size}, entries={p.entries}, signed={self._signed}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # As buffers, checked indices could be replaced by to_empty, type or a DDP broadcast.
+        device = fn(torch.empty(0, dtype=torch.int32, device=self._pattern.device)).device
+        if device.type != "meta":
+            self._pattern = remember(self._pattern.to(device))
+        super()._apply(fn, recurse)
+        return self
+
+
+def _is_traced(x: object, weights: object) -> bool:
+    return tracers.active() or isinstance(x, Proxy) or isinstance(weights, Proxy)
+
+
+def _as_tensor(array: Any) -> Any:
+    if isinstance(array, Tensor | Proxy):
+        return array
+    dtype = None if len(array) else torch.int64
+    if torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(array, dtype=dtype)
+    with wrappers.lowered():  # a graph would keep a transform's wrapper as its constant
+        return torch.as_tensor(array, dtype=dtype)
+
+
+def _gather_once(
+    x: Tensor,
+    offsets: Tensor | ArrayLike,
+    indices: Tensor | ArrayLike,
+    weights: Tensor | None,
+    signed: bool,
+    backend: Backend,
+) -> Tensor:
+    size = function.source(x).shape[-1]
+    with tracers.outside_selective_checkpoints():
+        pattern = checked_pattern(offsets, indices, size, signed, reused=False)
+        return _gather(x, pattern.to(x.device), weights, signed, backend)
+
+
+def _gather(
+    x: Tensor, pattern: Pattern, weights: Tensor | None, signed: bool, backend: Backend
+) -> Tensor:
+    weights = function.checked_weights(x, weights, pattern)
+    if signed and weights is not None and pattern.values is not None:
+        weights = weights * pattern.values
+    with tracers.outside_selective_checkpoints():
+        return function.csr(x, weights, pattern, backend)

@@ -1,0 +1,1 @@
+"""The emitters, which spell a schedule as C or as Triton."""

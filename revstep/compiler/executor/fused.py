@@ -1,0 +1,115 @@
+"""One call of a loop whose step has been traced: its system, its inputs and its description."""
+
+from typing import Any
+
+import torch
+
+from revstep.compiler.executor import mixed
+from revstep.compiler.executor.systems import FusedSystem, MixedSystem, TracedSystem
+from revstep.compiler.executor.workspace import Constants
+from revstep.compiler.frontend import instructions
+from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.frontend.split import Kernel, split
+from revstep.compiler.frontend.trace import Recorder
+from revstep.compiler.pipeline import CompiledStep, Names
+from revstep.core import wrappers
+from revstep.core.backends import Backend
+from revstep.core.errors import Unsupported
+from revstep.core.specs import Leaves
+from revstep.eager import ambient
+from revstep.runtime.call import Call
+from revstep.tape.options import Tape
+
+
+class Fused:
+    """Raises Unsupported if no part of the step is worth a kernel.
+
+    Under a transform any trace will do, since it knows all that the step captures.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        state: Leaves,
+        xs: Leaves,
+        recorder: Recorder,
+        trace: Trace,
+        backend: Backend,
+    ) -> None:
+        self.backend, self._call, self._trace = backend, call, trace
+        self.inputs = (*state, *xs, *recorder.parameters())
+        self._constants = Constants(recorder.ledger.scalars, recorder.ledger.objects)
+        self.whole, self._stretches, foreign = split(trace, backend, recorder.strong_zero)
+        reasons = (_reason(trace, n, line) for n in foreign if (line := recorder.ledger.lines[n]))
+        self.unfused = "; ".join(dict.fromkeys(reasons)) or None
+        kernels = [stretch.code for stretch in self._stretches if isinstance(stretch, Kernel)]
+        self.no_kernels: str | None = None  # why all of it runs in PyTorch, if it does
+        if self.whole is not None:
+            self.whole.forward(call.every == 1 and len(trace.results) > trace.leaves).load()
+        elif recorder.strong_zero or not kernels:
+            reason = (
+                f"{self.unfused}, cannot be fused"
+                if self.unfused
+                else "the state and y are not all of one dtype and device"
+            )
+            if recorder.strong_zero or not wrappers.active():
+                raise Unsupported(reason)
+            self.no_kernels = reason
+        for code in kernels:
+            code.forward(True).load()
+
+    def system(self, tape: Tape, progress: bool) -> TracedSystem:
+        call, trace = self._call, self._trace
+        settings: dict[str, Any] = {
+            "leaves": trace.leaves,
+            "inputs": len(call.xs.specs),
+            "steps": call.steps,
+            "every": call.every,
+            "tape": tape,
+            "progress": progress,
+            "constants": self._constants,
+            "y": call.y.specs if call.y else (),
+        }
+        if self.whole is not None:
+            return FusedSystem(**settings, code=self.whole)
+        autocast = ambient.autocast({"cpu", trace.device.type})
+        return MixedSystem(**settings, trace=trace, stretches=self._stretches, autocast=autocast)
+
+    def describe(self) -> tuple[str, str, list[bool] | None]:
+        """The kernels of a step, their source, and which leaves of the state the tape holds."""
+        system, specs = self.system(Tape(), False), self._call.state.specs
+        state = (("state", i) for i, spec in enumerate(specs) if spec.dtype.is_floating_point)
+        program = system.program(specs, system.wanted(self.inputs) or frozenset(state), ())
+        if not isinstance(program, mixed.MixedProgram):
+            counts, source = _described(program.code, program.active)
+            return f"{counts} per step", source, program.taped_leaves()
+        parts, sources = [], []
+        for stretch in self._stretches:
+            if isinstance(stretch, Kernel):
+                counts, source = _described(stretch.code, program.wanted_by(stretch))
+                parts.append(f"fused ({counts})")
+                sources.append(source)
+            else:
+                funcs = (self._trace.instructions[n].func for n in stretch.numbers)
+                names = dict.fromkeys(func.__name__.strip("_") for func in funcs)
+                parts.append(f"PyTorch ({', '.join(names)})")
+        return ", then ".join(parts), "\n".join(sources), None
+
+
+def _reason(trace: Trace, number: int, line: instructions.Line) -> str:
+    call = trace.instructions[number]
+    specs = (call.spec, *(trace.instructions[n].spec for n in call.operands()))
+    other = next((s.dtype for s in specs if s and s.dtype not in (trace.dtype, torch.bool)), None)
+    return instructions.describe(
+        line, f" with {str(other).removeprefix('torch.')}" if other else ""
+    )
+
+
+def _described(code: CompiledStep, active: Names) -> tuple[str, str]:
+    reverse = code.reverse(active, active.intersection(code.results))
+    passes = {"forward": code.forward(True), **({"reverse": reverse.code} if reverse else {})}
+    mark = "//" if code.backend == "c" else "#"
+    return (
+        ", ".join(f"{p.launches} {name}" for name, p in passes.items()),
+        "\n".join(f"{mark} The {name} step\n{p.source}" for name, p in passes.items()),
+    )

@@ -1,0 +1,1 @@
+"""From a user's step to graphs: tracing, guards, rules and partitioning."""

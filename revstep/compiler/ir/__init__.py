@@ -1,0 +1,1 @@
+"""The typed graph, its table of operations, and the schedule that passes make of it."""

@@ -1,0 +1,94 @@
+"""Choosing among Triton, C and PyTorch. A named back end runs or raises; "auto" says when it
+falls back."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias, TypeVar, cast, get_args
+
+import torch
+
+from revstep.core.errors import BackendUnavailableError, warn_once
+
+Backend: TypeAlias = Literal["auto", "triton", "c", "torch"]
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+
+_FASTEST: dict[str, Backend] = {"cpu": "c", "cuda": "triton"}
+
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_UNTRACEABLE = (
+    "revstep runs this outside the graph. For one graph, decorate the function that calls loop or "
+    "scan with revstep.custom_op, pass it plain values, and apply torch.func outside the compiler"
+)
+
+_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., object])
+
+
+def untraced(function: _F) -> _F:
+    """Keep Dynamo out of launch code. Asking only when it runs spares eager users its import.
+
+    It also runs while it watches for new frames, as it does after a graph break.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=_UNTRACEABLE)  # what fullgraph=True reports
+    if torch.compiler.is_compiling() or _frame_callback():
+        return cast(_F, torch.compiler.disable(function))
+    return function
+
+
+def select(
+    backend: Backend, device: torch.device, load: Callable[[Backend], _T], fall_back: bool = True
+) -> _T:
+    """Return `load(name)` for the back end that is to run tensors on `device`."""
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+    name = _FASTEST.get(device.type) if backend == "auto" else backend
+    try:
+        if name is None:
+            raise BackendUnavailableError(f"there are no fused kernels for {device.type} tensors")
+        _check_device(name, device)
+        return load(name)
+    except BackendUnavailableError as error:
+        give_way(backend, str(error), fall_back)
+    return load("torch")
+
+
+def give_way(backend: Backend, reason: str, fall_back: bool = True) -> None:
+    """Say that PyTorch is to run in the place of kernels: an error, if they were named."""
+    if backend != "auto" or not fall_back:
+        raise BackendUnavailableError(f"backend={backend!r} cannot run: {reason}") from None
+    warn_once(
+        f"running in plain PyTorch, which is many times slower (backend='torch' asks for that "
+        f"without this warning), because {reason}"
+    )
+
+
+def unroll(backend: Backend, device: torch.device) -> None:
+    """Say that a tracer is to see every step in PyTorch: an error, if kernels were named."""
+
+    def load(name: Backend) -> None:
+        if name != "torch":
+            raise BackendUnavailableError(
+                "a tracer such as make_fx, export or linearize cannot see kernels, and gets every "
+                "step with no tape; revstep.custom_op makes a loop one operator"
+            )
+
+    select(backend, device, load)
+
+
+def _check_device(name: Backend, device: torch.device) -> None:
+    if name == "c" and device.type != "cpu":
+        raise BackendUnavailableError(
+            f"it takes CPU tensors and these are on {device}; use backend='auto'"
+        )
+    if name == "triton":
+        try:
+            import triton
+        except ImportError as error:
+            raise BackendUnavailableError(
+                f"Triton cannot be imported ({error}); install triton>=3.6"
+            ) from None
+        if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
+            raise BackendUnavailableError(
+                f"it takes CUDA tensors and these are on {device}; move them to a GPU, use "
+                "backend='auto', or start Python with TRITON_INTERPRET=1"
+            )

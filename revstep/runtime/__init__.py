@@ -1,0 +1,1 @@
+"""Loops and steppers, and the autograd Functions that drive them over a tape."""

@@ -1,0 +1,81 @@
+"""Defining `torch.library` operators that have their own autograd kernels.
+
+`torch.library.custom_op` has no forward mode, and drops a tangent without a word.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from revstep.core import tracers
+from revstep.core.backends import untraced
+
+_native: Any = torch._C
+_libraries: dict[str, torch.library.Library] = {}
+
+
+class LevelFunction(torch.autograd.Function):
+    """For an autograd kernel, which the dispatcher runs once for each level of `torch.func`."""
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        """Skips Function's own handling of the transforms."""
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                tracers.refuse_transformed_jit_trace("an operator's argument", arg)
+        with enable_single_level_autograd_function():
+            return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+
+
+def define(
+    name: str,
+    schema: str,
+    *,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    autograd: Callable[..., Any],
+    vmap: Callable[..., Any] | None = None,
+    transformed: Callable[..., Any] | None = None,
+) -> Any:
+    """Define the operator `name`, in the place of any earlier one.
+
+    Args:
+        autograd: Called with a function that runs the operator beneath it, then the arguments.
+        vmap: Its batching rule.
+        transformed: Called instead of the operator, under `torch.func` and `torch.jit.trace`.
+    """
+    namespace, short = name.split("::")
+    if name in _libraries:
+        _libraries.pop(name)._destroy()
+    library = _libraries[name] = torch.library.Library(namespace, "FRAGMENT")
+    # Each keeps state in Python, a tape or a checked pattern, that a graph's replay would skip.
+    library.define(short + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+    operator = getattr(getattr(torch.ops, namespace), short).default
+
+    def with_autograd(keys: Any, *args: Any) -> Any:
+        modes = torch.is_grad_enabled(), _native._is_fwd_grad_enabled()
+        return autograd(functools.partial(_beneath_autograd, operator, keys, *modes), *args)
+
+    library.impl(short, lambda *args: untraced(kernel)(*args), "CompositeExplicitAutograd")
+    library.impl(short, lambda *args: untraced(with_autograd)(*args), "Autograd", with_keyset=True)
+    torch.library.register_fake(name, fake, lib=library)
+    if vmap is not None:
+        torch.library.register_vmap(name, vmap, lib=library)
+    if transformed is not None:
+        library.impl(short, transformed, "FuncTorchDynamicLayerFrontMode")
+        library.impl(short, transformed, "Tracer")
+    return operator
+
+
+def _beneath_autograd(operator: Any, keys: Any, reverse: bool, forward: bool, *args: Any) -> Any:
+    """A Function turns both modes of differentiation off, and outer transforms need them."""
+    with (
+        torch.set_grad_enabled(reverse),
+        forward_ad._set_fwd_grad_enabled(forward),
+        _native._AutoDispatchBelowAutograd(),
+    ):
+        return operator.redispatch(keys & _native._after_autograd_keyset, *args)

@@ -1,1 +1,0 @@
-"""Loops under `torch.func`, forward mode and higher derivatives."""
