@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels import build, precompiled, sweep
+from revstep.kernels.advection import sweep
+from revstep.kernels.c import build, precompiled
 from tests.conftest import Target
 from tests.support import advection_arrays, check_advection, run_python
 
@@ -70,7 +71,7 @@ def test_a_damaged_entry_is_rebuilt(cache, tmp_path):
     (tmp_path / "a.c").write_text("int answer(void) { return 7; }")
     code = f"""
         import pathlib
-        from revstep.kernels import build
+        from revstep.kernels.c import build
         print(build.load(pathlib.Path({str(tmp_path / "a.c")!r}), {{}}).functions.answer())
         """
     run_python(code)

@@ -10,7 +10,7 @@ import torch
 
 from revstep.check.cases import CASES
 from revstep.check.compare import Target
-from revstep.kernels import build, toolchain
+from revstep.kernels.c import build, toolchain
 from tests.test_build import use_compiler
 
 # Between them they use every header, in both precisions.

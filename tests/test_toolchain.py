@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels import build, toolchain
+from revstep.kernels.c import build, toolchain
 from tests.loop.support import leaf, plain_loop
 from tests.support import run_python
 from tests.test_build import cache, use_compiler  # noqa: F401

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from revstep.check.compare import Target
-from revstep.kernels import toolchain
+from revstep.kernels.c import toolchain
 
 # The prefixes of those features of a CPU that kernels depend on.
 _FEATURES = ("sse4", "avx", "fma", "bmi2", "asimd", "sve")

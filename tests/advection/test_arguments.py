@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels import build
+from revstep.kernels.c import build
 
 GOOD = {"c": torch.ones(3, 5), "u": torch.ones(3, 5), "kappa": 0.1, "dt": 0.1, "steps": 2}
 

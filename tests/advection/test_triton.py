@@ -14,8 +14,8 @@ from tests.support import advection_arrays, leaves
 pytest.importorskip("triton")
 
 from revstep.kernels.advection import triton_stepper
-from revstep.kernels.step_launcher import Launcher
 from revstep.kernels.step_table import SOURCE, TARGET
+from revstep.kernels.triton.routine import Launcher
 from tests.harness.compiled import TARGETS, compile_launches
 from tests.harness.interpreted import watch
 

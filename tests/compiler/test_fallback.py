@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels import build
+from revstep.kernels.c import build
 from tests.loop.support import assert_drop_in, leaf, loop, plain_loop, scan, torchscript
 from tests.loop.test_drop_in import Scale
 from tests.support import run_python
@@ -37,7 +37,7 @@ def test_a_changed_body_meets_no_stale_kernel():
 
 def test_a_new_process_compiles_nothing():
     code = """
-        import os, torch, revstep, revstep.kernels.build as build, revstep.check.workload as w
+        import os, torch, revstep, revstep.kernels.c.build as build, revstep.check.workload as w
         if os.environ["PYTHONHASHSEED"] == "2":
             build._compile = lambda *_: 1 / 0
         c = torch.rand(5, 7, requires_grad=True)

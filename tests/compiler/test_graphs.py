@@ -14,7 +14,8 @@ from tests.support import ROOT, STUB_DRIVER, run_python
 
 pytest.importorskip("triton")
 
-from revstep.kernels import cuda_graphs, launch, step_launcher
+from revstep.kernels.triton import cuda_graphs, launch
+from revstep.kernels.triton import routine as step_launcher
 from tests.harness.compiled import TARGETS, compile_launches
 from tests.harness.interpreted import watch
 

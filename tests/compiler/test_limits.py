@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import revstep
 from revstep.compiler.frontend import limits
-from revstep.kernels import build
+from revstep.kernels.c import build
 from tests.loop.support import assert_drop_in, leaf
 
 

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 import revstep
 from revstep.check import workload
 from revstep.compiler.executor import stepper, workspace
-from revstep.kernels import accumulators, native, step_table
+from revstep.kernels import accumulators, step_table
 from revstep.kernels.advection import c_stepper
 from revstep.kernels.advection.stepper import AdvectionStepper
+from revstep.kernels.c import threads as native
 from revstep.runtime import driver
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, scan

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels import build
+from revstep.kernels.c import build
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

@@ -16,7 +16,8 @@ import torch
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 
-from revstep.kernels import step_launcher, step_table
+from revstep.kernels import step_table
+from revstep.kernels.triton import routine as step_launcher
 from revstep.tape import host
 from tests.harness import KernelFaultError
 

@@ -11,7 +11,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 import revstep  # noqa: E402
-from revstep.kernels.launch import Binary  # noqa: E402
+from revstep.kernels.triton.launch import Binary  # noqa: E402
 from tests.harness import KernelFaultError  # noqa: E402
 from tests.harness.compiled import TARGETS, compile_launches  # noqa: E402
 from tests.harness.interpreted import watch  # noqa: E402

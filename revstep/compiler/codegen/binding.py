@@ -5,6 +5,7 @@ from typing import Protocol
 from revstep.compiler.codegen.work import Work
 from revstep.compiler.ir.graph import Name
 from revstep.compiler.passes.lowering import Memory
+from revstep.kernels.routine import Routine
 
 # Every pass has these two arrays: the step's run-time numbers, and the memory for `Pass.memory`.
 SCALARS: Name = ("scalars", 0)
@@ -12,7 +13,7 @@ SCRATCH: Name = ("scratch", 0)
 
 
 class Pass(Protocol):
-    """The code of one forward or reverse step. Its class's `execute` runs a step table."""
+    """The code of one forward or reverse step."""
 
     source: str
     arrays: list[Name]  # in the order of its bindings
@@ -21,5 +22,5 @@ class Pass(Protocol):
     memory: Memory
     keeps: set[int]  # leaves of the state that it copies to arrays of kind "tape", where bound
 
-    def load(self) -> None:
+    def load(self) -> Routine:
         """Build it, or raise BackendUnavailableError."""

@@ -1,4 +1,4 @@
-"""Spells one loop as a C function, on the pieces in kernels/grid.h.
+"""Spells one loop as a C function, on the pieces in kernels/include/grid.h.
 
 Most vectors of a loop lie in the longest piece of every view that it reads, and take plain loads.
 The rest run a second copy of the code, with EDGE set, that masks each piece.
@@ -41,7 +41,7 @@ class CLoop:
             for v in body.values
         ]
         cells += [self._store(target, names[value]) for target, value in body.stores]
-        cells = [f"ask_ahead({self._row(place)} + y);" for place in _foremost(body)] + cells
+        cells = [f"prefetch({self._row(place)} + y);" for place in _foremost(body)] + cells
         for i, array in enumerate(kept):
             here = f"{self._row(Place(array, views.identity(array.shape)))} + y"
             cells.append(f"if (tape{i}) stream(tape{i} + row * NY + y, load({here}));")
@@ -53,7 +53,7 @@ class CLoop:
         ] + [f"real {name}" for name in self._scalars.values()]
         parameters += [f"real *tape{i}" for i in range(len(kept))]
         below = views.strides(self._shape[:-1])
-        each = "EACH_LIGHT_VECTOR" if light else "EACH_VECTOR"
+        each = "FOR_EACH_VECTOR_PEELED" if light else "FOR_EACH_VECTOR"
         lines = [
             *(f"const int64_t i{a} = row / {k} % {self._shape[a]};" for a, k in enumerate(below)),
             *(f"{kind} {name} = {text};" for (kind, text), name in self._per_row.items()),
@@ -65,7 +65,7 @@ class CLoop:
         ]
         self.text = "\n".join(
             [
-                f"LOOP void NAME({', '.join(['Part part', *parameters])}) {{",
+                f"STAGE void NAME({', '.join(['Part part', *parameters])}) {{",
                 f"    enum {{ NY = {self.width} }};",
                 "    for (uint64_t row = part.first_row; row < part.end_row; row++) {",
                 *(f"        {line}" for line in lines),
@@ -82,7 +82,7 @@ class CLoop:
             case "fold":
                 place, stride, count = value.detail
                 across = self._across(place)[0][1]
-                return f"fold(EDGE, {self._row(place)}, {across}, y, NY, {stride}, {count})"
+                return f"partial_sum(EDGE, {self._row(place)}, {across}, y, NY, {stride}, {count})"
             case "take" | "spread" | "sum":
                 return self._indirect(value.op, value.detail)
             case "constant":
@@ -98,19 +98,21 @@ class CLoop:
         pieces = _last(place.view).pieces
         for piece, (offset, stride) in zip(pieces, self._across(place), strict=True):
             start = f"{row} + {offset}" if offset else row
-            general = f"some({general}, {start}, {stride}, y, {piece.start}, {_stop(piece, ok)})"
+            general = (
+                f"load_between({general}, {start}, {stride}, y, {piece.start}, {_stop(piece, ok)})"
+            )
             if piece == usual:
-                plain = f"all({start}, {stride}, y)"
+                plain = f"load_strided({start}, {stride}, y)"
                 if ok is None and piece[:2] == (0, self.width):
-                    return f"get(EDGE, {start}, {stride}, y, NY)"
+                    return f"load_cells(EDGE, {start}, {stride}, y, NY)"
         return general if usual is None else f"EDGE ? {general} : {plain}"
 
     def _within(self, view: View) -> str:
         ok, usual = self._regions(view)
         pieces = _last(view).pieces
-        general = " | ".join(f"between(y, {p.start}, {_stop(p, ok)})" for p in pieces)
+        general = " | ".join(f"lanes_between(y, {p.start}, {_stop(p, ok)})" for p in pieces)
         return (
-            general if usual is None else f"EDGE ? {general} : everywhere({int(usual in pieces)})"
+            general if usual is None else f"EDGE ? {general} : uniform_mask({int(usual in pieces)})"
         )
 
     def _regions(self, view: View) -> tuple[str | None, Piece | None]:
@@ -167,11 +169,11 @@ class CLoop:
             rows, kept = cells_from(self._shape[:-1], access.lead), access.arrays["field"].shape[-2]
             slot = f"row / {rows} * {kept} + {names['slots']}[row % {rows}]"
             row = self._once("real *const", f"{names['field']} + ({slot}) * NY", "r")
-            return f"get(EDGE, {row}, 1, y, NY)"
+            return f"load_cells(EDGE, {row}, 1, y, NY)"
         field, cell, lane = self._lanes(access, access.arrays["field"])
         count = "EDGE ? NY - y : LANES"
         if op == "take":
-            return f"take({field}, {names['index']} + {cell}, {lane}, {count})"
+            return f"gather({field}, {names['index']} + {cell}, {lane}, {count})"
         weights = "0"
         if "weights" in names:
             *batch, entries = access.arrays["weights"].shape
@@ -179,7 +181,7 @@ class CLoop:
         ends = names.get("ends", f"{names['starts']} + 1")
         spans = f"{names['starts']} + {cell}, {ends} + {cell}, {lane}, {count}"
         how = f"{int('weights' in names) + int('order' in names)}, {names.get('order', 0)}"
-        return f"sum_rows({field}, {spans}, {names['indices']}, {weights}, {how})"
+        return f"segment_sum({field}, {spans}, {names['indices']}, {weights}, {how})"
 
     def _lanes(self, access: Indirect, field: Array) -> tuple[str, str, int]:
         """The first lane's batch entry of `field` with the step to the next lane's, then the same
@@ -194,15 +196,17 @@ class CLoop:
         if isinstance(target, Indirect):
             field, cell, lane = self._lanes(target, target.arrays["field"])
             places = f"{self._arrays[target.arrays['places']]} + {cell}"
-            return f"place({field}, {places}, {lane}, EDGE ? NY - y : LANES, {value});"
+            return f"scatter({field}, {places}, {lane}, EDGE ? NY - y : LANES, {value});"
         if target.array.kind == ACCUMULATED and target.array.shape != target.view.source:
             row = f"{self._arrays[target.array]} + row * {target.array.shape[-1]}"
             total = f"sum{len(self._after)}"
             self._before.append(f"vec {total} = load({row});")
             self._after.append(f"store({row}, {total});")
-            return f"{total} += cells_only(EDGE, y, NY, {value});"
+            return f"{total} += zero_overhang(EDGE, y, NY, {value});"
         where = f"EDGE, {self._row(target)}, {self._across(target)[0][1]}, y, NY"
-        return f"put({where}, {f'get({where}) + ' * (target.array.kind == ACCUMULATED)}{value});"
+        if target.array.kind == ACCUMULATED:
+            value = f"load_cells({where}) + {value}"
+        return f"store_cells({where}, {value});"
 
     def _once(self, kind: str, text: str, prefix: str) -> str:
         return self._per_row.setdefault((kind, text), f"{prefix}{len(self._per_row)}")

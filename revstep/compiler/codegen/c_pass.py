@@ -1,7 +1,5 @@
-"""Emits and runs a pass as C: one function per distinct loop, called in a native time loop."""
+"""Emits a pass as C: one function per distinct loop, called in a native time loop."""
 
-import ctypes
-import functools
 import math
 
 import torch
@@ -15,12 +13,8 @@ from revstep.compiler.ir.views import Shape, View
 from revstep.compiler.passes import stages
 from revstep.compiler.passes.lowering import CARRIED, TABLE, Body, Memory, arrays_of, lower
 from revstep.compiler.passes.stages import Place
-from revstep.kernels import build, native, step_table
-from revstep.kernels.accumulators import Flushes
-from revstep.kernels.step_table import Binding, Rows
-
-# Operations on cells that make a further thread worth a barrier.
-_WORK_PER_THREAD = 2**15
+from revstep.kernels.c import routine
+from revstep.kernels.routine import Routine
 
 # A parameter that is uniform along rows sums its gradient in this many reals per row, the widest
 # vector's lanes, and not in a whole field. It needs rows enough to share among the threads.
@@ -28,9 +22,6 @@ _ROW_SUMS, _FEWEST_ROWS = 16, 32
 
 # A pass of no more values than this can afford a copy of its code for each end of a row.
 _LIGHT = 400
-
-# The steps in a wavefront, and how much of each field it takes at a time.
-_DEPTH, _STRIDE_BYTES = 8, 8192
 
 
 class CPass:
@@ -63,55 +54,11 @@ class CPass:
         self._shape, self._halo = bodies[0].shape, None if bodies[1:] else _halo(bodies[0])
         self.source = self._source(bodies, kept)
 
-    def load(self) -> None:
-        self._library()
-
-    @staticmethod
-    def execute(
-        passes: dict[int, "CPass"],
-        bindings: dict[int, list[Binding]],
-        rows: Rows,
-        flushes: Flushes,
-        device: torch.device,
-    ) -> None:
-        threads = max(code._useful_threads(bindings[i]) for i, code in passes.items())
-        for i, code in passes.items():
-            step_table.check_device(bindings[i], torch.device("cpu"))
-            library = code._library()
-            threads = native.thread_count(library, threads)
-        jobs = {i: code._job(bindings[i], threads) for i, code in passes.items()}
-        by_code = _words(
-            [ctypes.addressof(jobs[i]) if i in jobs else 0 for i in range(max(jobs) + 1)]
+    def load(self) -> Routine:
+        stencil = None if self._halo is None else routine.Stencil(self._shape, self._halo)
+        return routine.from_source(
+            self.source, self._dtype, barriers=self._barriers, stencil=stencil
         )
-        stops, table = _words([*flushes.rows, len(rows)]), [rows.ctypes.data, len(rows)]
-        table += [ctypes.addressof(stops), len(flushes.sums)]
-        for narrow, wide in flushes.sums:
-            table += [narrow.data_ptr(), wide.data_ptr(), narrow.numel()]
-        call = functools.partial(library.functions.run, threads, _words(table), by_code)
-        call.keep_alive = (jobs, bindings, rows, stops, flushes)  # type: ignore[attr-defined]
-        native.call(call, threads)
-
-    def _useful_threads(self, bindings: list[Binding]) -> int:
-        return self.work.total(self.arrays, bindings) // self._barriers // _WORK_PER_THREAD
-
-    def _job(self, bindings: list[Binding], threads: int) -> "ctypes.Array[ctypes.c_int64]":
-        take_steps = ctypes.c_int64.from_buffer(self._library().functions.take_steps).value
-        words = [take_steps, *self._wavefront(threads)]
-        for binding in bindings:
-            words += binding.words()
-        return _words(words)
-
-    def _wavefront(self, threads: int) -> tuple[int, ...]:
-        """Its depth, slabs, halo, rows per slab and stride, as grid.h has them."""
-        if self._halo is None or self._shape[0] < 4 * threads:
-            return 1, 0, 0, 0, 0
-        (slabs, *rows, _), cells = self._shape, math.prod(self._shape[1:])
-        depth = max(1, min(_DEPTH, slabs // threads // max(1, 4 * self._halo)))
-        stride = math.ceil(_STRIDE_BYTES / (cells * self._dtype.itemsize))
-        return depth, slabs, self._halo, math.prod(rows), stride
-
-    def _library(self) -> build.Library:
-        return build.load(self.source, {"REAL_BYTES": self._dtype.itemsize}, "-fno-math-errno")
 
     def _source(self, bodies: list[Body], kept: list[Array]) -> str:
         light = sum(len(body.values) for body in bodies) <= _LIGHT
@@ -122,7 +69,7 @@ class CPass:
         for body in bodies:
             loop = CLoop(body, kept, light)
             name = functions.setdefault(loop.text, f"loop{len(functions)}")
-            part = f"share({loop.rows}, {loop.width}, {int(loop.by_rows)}, thread, team)"
+            part = f"thread_part({loop.rows}, {loop.width}, {int(loop.by_rows)}, thread, team)"
             accesses = [(False, read) for read in body.reads()] + [
                 (True, t) for t, _ in body.stores
             ]
@@ -136,7 +83,7 @@ class CPass:
                 for a, writes, how in uses
                 for wrote, then in touched.get(a, ())
             ):
-                calls.append("meet(team);")
+                calls.append("barrier(team);")
                 self._barriers += 1
                 touched.clear()
             for array, writes, how in uses:
@@ -150,7 +97,7 @@ class CPass:
             calls.append(f"{name}({', '.join([part, *pointers, *loop.scalars, *copies])});")
         arrays = [
             f"{'const int32_t' if kind.startswith(TABLE) else 'real'} *const {kind}{number} = "
-            f"slice(&job->arrays[{i}], at);"
+            f"array_at(&job->arrays[{i}], at);"
             for i, (kind, number) in enumerate(self.arrays)
         ]
         return "\n".join(
@@ -163,10 +110,6 @@ class CPass:
                 "}\n",
             ]
         )
-
-
-def _words(values: list[int]) -> "ctypes.Array[ctypes.c_int64]":
-    return (ctypes.c_int64 * len(values))(*values)
 
 
 def _kept(body: Body, dtype: torch.dtype) -> list[Array]:

@@ -95,7 +95,7 @@ class TritonLoop:
             case "fold":
                 place, stride, count = value.detail
                 first = self._pointers(place, cells)
-                return f"fold({first}, {self._mask(cells.inside)}, {stride}, {count})"
+                return f"partial_sum({first}, {self._mask(cells.inside)}, {stride}, {count})"
             case "take" | "spread" | "sum":
                 return self._indirect(value.op, value.detail, cells)
             case "inline take":
@@ -178,7 +178,7 @@ class TritonLoop:
         names.setdefault("ends", f"{names['starts']} + 1")
         spans = (_load(f"{names[end]} + {at}", inside) for end in ("starts", "ends"))
         tables = f"{names['indices']}, {weights}, {names.get('order')}"
-        return f"sum_rows({field}, {', '.join(spans)}, {tables})"
+        return f"segment_sum({field}, {', '.join(spans)}, {tables})"
 
     def _operand(self, inlined: Inlined, number: str, mask: str | None, wide: bool) -> str:
         """An inlined operand's value at the cells with this `number`."""

@@ -1,9 +1,7 @@
-"""Emits and runs a pass as Triton: one kernel per level, whose programs divide among its loops."""
+"""Emits a pass as Triton: one kernel per level, whose programs divide among its loops."""
 
 import itertools
-import linecache
 import math
-from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,19 +15,14 @@ from revstep.compiler.ir.views import Shape, View
 from revstep.compiler.passes import stages
 from revstep.compiler.passes.lowering import CARRIED, Body, Memory, arrays_of, lower
 from revstep.compiler.passes.stages import Place
-from revstep.kernels import cache
-from revstep.kernels.accumulators import Flushes
-from revstep.kernels.step_table import Binding, Rows
-
-if TYPE_CHECKING:
-    from revstep.kernels.step_launcher import Routine
+from revstep.kernels.routine import Routine
 
 _HEADER = """import triton.language as tl
 
-from revstep.kernels import triton_math as m
-from revstep.kernels.launch import jit_for_any_size
-from revstep.kernels.tiles import aligned_array, array, fold, sum_rows
-from revstep.kernels.triton_math import library
+from revstep.kernels.triton import math as m
+from revstep.kernels.triton.launch import jit_for_any_size
+from revstep.kernels.triton.tiles import aligned_array, array, partial_sum, segment_sum
+from revstep.kernels.triton.math import library
 """
 
 # Each field of scratch starts on a cache line.
@@ -77,39 +70,14 @@ class TritonPass:
             *itertools.starmap(self._kernel, enumerate(lowered)), strict=True
         )
         self.source = "\n\n".join([_HEADER, *kernels])
-        self._routine: Routine | None = None
 
-    def load(self) -> None:
-        self._loaded()
+    def load(self) -> Routine:
+        from revstep.kernels.triton import routine
 
-    @staticmethod
-    def execute(
-        passes: dict[int, "TritonPass"],
-        bindings: dict[int, list[Binding]],
-        rows: Rows,
-        flushes: Flushes,
-        device: torch.device,
-    ) -> None:
-        from revstep.kernels.step_launcher import Launcher
-
-        routines = {i: code._loaded() for i, code in passes.items()}
-        flushes.around(Launcher(routines, bindings, device), rows)
-
-    def _loaded(self) -> "Routine":
-        if self._routine is None:
-            from revstep.kernels.step_launcher import Kernel, Routine
-
-            # Triton reads a kernel's text through linecache.
-            file = f"<revstep {cache.digest(self.source.encode())}>"
-            linecache.cache[file] = (len(self.source), None, self.source.splitlines(True), file)
-            module: dict[str, Any] = {"__name__": "revstep.generated"}
-            exec(compile(self.source, file, "exec"), module)
-            kernels = [
-                Kernel(module[f"level{level}"], programs, tiling.WARPS)
-                for level, programs in enumerate(self._programs)
-            ]
-            self._routine = Routine(kernels, self._direction())
-        return self._routine
+        grids = tuple((f"level{level}", count) for level, count in enumerate(self._programs))
+        return routine.from_source(
+            self.source, grids, warps=tiling.WARPS, direction=self._direction()
+        )
 
     def _direction(self) -> int:
         """Which way in time a recurrence carries its values. It is 0 for any other pass."""

@@ -16,8 +16,9 @@ from revstep.compiler.passes.lowering import ACCUMULATED, ORDERED, TABLE
 from revstep.compiler.pipeline import CompiledStep, Total
 from revstep.core.specs import Leaves
 from revstep.core.tensors import aligned, dense
-from revstep.kernels import step_table
+from revstep.kernels import routine, step_table
 from revstep.kernels.accumulators import Accumulators
+from revstep.kernels.routine import Job
 from revstep.kernels.step_table import Binding, Rows
 from revstep.kernels.transfer import upload
 from revstep.tape.host import with_huge_pages
@@ -69,12 +70,11 @@ class Workspace:
         reverses: NDArray[np.bool_],
     ) -> None:
         """Run a step table whose codes stand for `passes`. `reverses` marks its reverse steps."""
-        bindings = {
-            i: [arrays.get(name) or self._find(name, code) for name in code.arrays]
-            for i, code in passes.items()
-        }
-        flushes = self._accumulators.flushes(reverses)
-        self.code.emitter.execute(passes, bindings, rows, flushes, self._device)  # type: ignore[arg-type]
+        jobs = {}
+        for i, code in passes.items():
+            bindings = [arrays.get(name) or self._find(name, code) for name in code.arrays]
+            jobs[i] = Job(code.load(), bindings, code.work.total(code.arrays, bindings))
+        routine.execute(jobs, rows, self._accumulators.flushes(reverses), self._device)
 
     def gradients(self) -> dict[int, Tensor]:
         """By parameter."""

@@ -6,10 +6,11 @@ from pathlib import Path
 from torch import Tensor
 
 from revstep.core.tensors import dense
-from revstep.kernels import build, sweep
 from revstep.kernels.accumulators import FLUSH_STEPS
+from revstep.kernels.advection import sweep
 from revstep.kernels.advection.stepper import FusedStepper, Problem
-from revstep.kernels.native import address
+from revstep.kernels.c import build
+from revstep.kernels.c.threads import address
 from revstep.tape import schedule
 
 _SOURCE = Path(__file__).with_name("kernels.c")

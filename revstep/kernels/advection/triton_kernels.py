@@ -14,8 +14,15 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from revstep.kernels.launch import jit_for_any_size
-from revstep.kernels.tiles import accumulate, accumulate_partial, aligned_array, array, get, locate
+from revstep.kernels.triton.launch import jit_for_any_size
+from revstep.kernels.triton.tiles import (
+    accumulate,
+    accumulate_partial,
+    aligned_array,
+    array,
+    get,
+    locate,
+)
 
 
 @triton.jit

@@ -10,7 +10,6 @@ from revstep.core.tensors import aligned
 from revstep.kernels import step_table
 from revstep.kernels.advection.stepper import FusedStepper, Problem
 from revstep.kernels.advection.triton_kernels import forward_step, reverse_step
-from revstep.kernels.step_launcher import Kernel, Launcher, Routine
 from revstep.kernels.step_table import (
     AFTER,
     BEFORE,
@@ -23,7 +22,8 @@ from revstep.kernels.step_table import (
     Binding,
     Rows,
 )
-from revstep.kernels.tiles import Tiling, tiling
+from revstep.kernels.triton.routine import Kernel, Launcher, TritonRoutine
+from revstep.kernels.triton.tiles import Tiling, tiling
 from revstep.tape import schedule
 
 # 16 bytes for each of 128 threads: the widest load, with registers left for many resident warps.
@@ -79,12 +79,16 @@ class TritonStepper(FusedStepper):
             seed, result = Binding(None, AFTER, cotangents), Binding(None, BEFORE, cotangents)
             bindings[REVERSE] = [*self._fixed, source, result, seed, *map(Binding, self.sums())]
         routines = {code: self._routines[code] for code in bindings}
+        for bound in bindings.values():
+            step_table.check_device(bound, self.blocks[0].device)
         launcher = Launcher(routines, bindings, self.blocks[0].device)
         self.accumulators.flushes(rows[:, CODE] == REVERSE).around(launcher, rows)
 
 
 @functools.lru_cache(64)
-def _routines(problem: Problem, tiles: Tiling, strides: tuple[int, ...]) -> dict[int, Routine]:
+def _routines(
+    problem: Problem, tiles: Tiling, strides: tuple[int, ...]
+) -> dict[int, TritonRoutine]:
     nx, ny = problem.shape[-2:]
     programs = problem.shape[:-2].numel() * tiles.per_grid
     constants = (
@@ -92,6 +96,8 @@ def _routines(problem: Problem, tiles: Tiling, strides: tuple[int, ...]) -> dict
         *(problem.fields, *strides),
     )
     return {
-        FORWARD: Routine([Kernel(forward_step, programs, tiles.warps, constants)]),
-        REVERSE: Routine([Kernel(reverse_step, programs, tiles.warps, constants + problem.wanted)]),
+        FORWARD: TritonRoutine([Kernel(forward_step, programs, tiles.warps, constants)]),
+        REVERSE: TritonRoutine(
+            [Kernel(reverse_step, programs, tiles.warps, constants + problem.wanted)]
+        ),
     }

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.kernels import build, native
+from revstep.kernels.c import build
+from revstep.kernels.c import threads as native
+from revstep.kernels.c.threads import address
 from revstep.kernels.csr import runs
 from revstep.kernels.csr.pattern import Pattern
-from revstep.kernels.native import address
 
 _SOURCE = Path(__file__).with_name("kernels.c")
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from revstep.kernels.csr.pattern import Pattern
 from revstep.kernels.csr.triton_kernels import entry_products, gather_rows
-from revstep.kernels.launch import launch
+from revstep.kernels.triton.launch import launch
 
 # The longest piece, and so the most trips that one row can cost its tile.
 LONGEST = 32

@@ -8,7 +8,7 @@ Strides are named by tensor and axis, for batches of shape [outer, inner, last].
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from revstep.kernels.launch import jit_for_any_size
+from revstep.kernels.triton.launch import jit_for_any_size
 
 
 @jit_for_any_size

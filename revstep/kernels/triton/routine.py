@@ -6,9 +6,11 @@ So a launch costs little, and a block of launches captured in a CUDA graph serve
 with the same codes, whatever its tensors: replaying it takes only a copy of that block's rows.
 """
 
+import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import linecache
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -16,10 +18,14 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
+from revstep.core import cache
 from revstep.core.tensors import ALIGNMENT
-from revstep.kernels import cuda_graphs, launch, step_table
+from revstep.kernels import step_table
+from revstep.kernels.accumulators import Flushes
+from revstep.kernels.routine import Job, Routine
 from revstep.kernels.step_table import CODE, TIME, Binding, Rows
 from revstep.kernels.transfer import upload
+from revstep.kernels.triton import cuda_graphs, launch
 
 # All that decides the launches. For each row: its code, and 1 if it joins the row before's launch.
 Steps: TypeAlias = NDArray[np.int32]
@@ -37,7 +43,7 @@ class Kernel(NamedTuple):
     constants: tuple[object, ...] = ()
 
 
-class Routine:
+class TritonRoutine(Routine):
     """The kernels that one step launches, in order.
 
     With a `direction` in time, 1 or −1, it is a recurrence: a single kernel that takes many steps,
@@ -49,6 +55,15 @@ class Routine:
         self.kernels, self.direction, self.recurrent = kernels, direction, direction != 0
         self._binaries: dict[int, list[launch.Binary]] = {}  # by device
 
+    @staticmethod
+    def run_table(
+        jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device
+    ) -> None:
+        """Enqueue the table's launches, and the flushes between them."""
+        routines = {code: cast(TritonRoutine, job.routine) for code, job in jobs.items()}
+        bindings = {code: job.bindings for code, job in jobs.items()}
+        flushes.around(Launcher(routines, bindings, device), rows)
+
     def binaries(self, device: torch.device) -> list[launch.Binary]:
         """They are compiled when first needed on `device`, which must be the current one."""
         index = triton.runtime.driver.active.get_current_device()
@@ -59,17 +74,34 @@ class Routine:
         return self._binaries[index]
 
 
+@cache.memoized(1024)
+def from_source(
+    source: str, grids: tuple[tuple[str, int], ...], *, warps: int, direction: int
+) -> TritonRoutine:
+    """Load generated Triton, the text of a module. Equal arguments give the same routine.
+
+    `grids` has the name and the count of programs of each kernel that a step launches, in order.
+    `direction` is TritonRoutine's.
+    """
+    # Triton reads a kernel's text through linecache.
+    file = f"<revstep {hashlib.sha256(source.encode()).hexdigest()[:32]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    module: dict[str, Any] = {"__name__": "revstep.generated"}
+    exec(compile(source, file, "exec"), module)
+    kernels = [Kernel(module[name], programs, warps) for name, programs in grids]
+    return TritonRoutine(kernels, direction)
+
+
 class Launcher:
     """Routines and their arrays, each by its code in the step table. Call it with rows."""
 
     def __init__(
         self,
-        routines: dict[int, Routine],
-        bindings: dict[int, list[Binding]],
+        routines: dict[int, TritonRoutine],
+        bindings: Mapping[int, Sequence[Binding]],
         device: torch.device,
     ) -> None:
         for bound in bindings.values():
-            step_table.check_device(bound, device)
             if any(binding.misaligned() for binding in bound):
                 raise RuntimeError(
                     f"kernels were given memory that is not aligned to {ALIGNMENT} bytes. This is "

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from revstep.core.errors import BackendUnavailableError, warn_once
-from revstep.kernels import cache, precompiled, toolchain
-from revstep.kernels.toolchain import BuildError, CrashError, ResourceError, Toolchain
+from revstep.kernels.c import disk_cache, precompiled, toolchain
+from revstep.kernels.c.toolchain import BuildError, CrashError, ResourceError, Toolchain
 
-_HEADERS = Path(__file__).parent
+_HEADERS = Path(__file__).parents[1] / "include"
 
 # Builds and loads only if the compiler takes the flags, and the OpenMP runtime is there.
 _PROBE = """#include "threads.h"
@@ -85,9 +85,9 @@ def _build(
     tools: Toolchain, text: str, macros: tuple[str, ...], options: tuple[str, ...]
 ) -> ctypes.CDLL:
     headers = [file.read_bytes() for file in sorted(_HEADERS.glob("*.h"))]
-    key = cache.digest(repr((text, headers, tools, macros, options, _machine(tools))).encode())
+    key = disk_cache.digest(repr((text, headers, tools, macros, options, _machine(tools))).encode())
     try:
-        return cache.load(key, functools.partial(_compile, tools, text, macros, options))
+        return disk_cache.load(key, functools.partial(_compile, tools, text, macros, options))
     except OSError as error:
         if error.errno is not None:
             raise toolchain.no_space(error.strerror or str(error)) from None

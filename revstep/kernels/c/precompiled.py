@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from revstep.kernels import cache, toolchain
+from revstep.kernels.c import disk_cache, toolchain
 
-_PRELUDE = Path(__file__).with_name("prelude.h")
+_PRELUDE = Path(__file__).parents[1] / "include" / "prelude.h"
 
 # By key, this process's builds that found no header. The second one makes it: a lone build would
 # not repay it, and if that fails no later one tries again.
@@ -22,20 +22,20 @@ _misses: Counter[str] = Counter()
 def header(command: Sequence[str], machine: object) -> Path | None:
     """The prelude as `command` compiles it on `machine`, if it has been or is worth making."""
     text = _PRELUDE.read_bytes()
-    key = cache.digest(repr((text, command, machine, platform.libc_ver())).encode())
-    if found := cache.find(key, ".gch"):
+    key = disk_cache.digest(repr((text, command, machine, platform.libc_ver())).encode())
+    if found := disk_cache.find(key, ".gch"):
         return found
     _misses[key] += 1
     if _misses[key] != 2:
         return None
     try:
         # clang checks that a header's source is still there, so that goes in the cache too.
-        source = cache.find(key, ".h") or cache.store(key, ".h", text)
+        source = disk_cache.find(key, ".h") or disk_cache.store(key, ".h", text)
         if source is None:
             return None
         data = toolchain.run([*command, "-x", "c-header", str(source)], {})
         # Another process may have been quicker, and no two of these files are alike.
-        return cache.find(key, ".gch") or cache.store(key, ".gch", data)
+        return disk_cache.find(key, ".gch") or disk_cache.store(key, ".gch", data)
     except (toolchain.BuildError, MemoryError, OSError):
         return None
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.kernels import native
-from revstep.kernels.build import Library
+from revstep.kernels.c import threads as native
+from revstep.kernels.c.build import Library
 from revstep.tape.schedule import Runs
 
 # Tuned on two Zen 5 cores, with 48 KiB of L1 and 1 MiB of L2 each.

@@ -6,7 +6,7 @@
 #include "vector_math.h"
 
 /* The lanes of the vector at y that lie from `start` to `stop`. */
-INLINE mask between(int64_t y, int64_t start, int64_t stop) {
+INLINE mask lanes_between(int64_t y, int64_t start, int64_t stop) {
 #if defined(__AVX512F__)
     const int64_t low = start - y, high = stop - y;
     return _bzhi_u32(~0u, high < 0 ? 0 : high > LANES ? LANES : high) &
@@ -17,7 +17,7 @@ INLINE mask between(int64_t y, int64_t start, int64_t stop) {
 #endif
 }
 
-INLINE mask everywhere(int truth) { return between(0, 0, truth * LANES); }
+INLINE mask uniform_mask(int truth) { return lanes_between(0, 0, truth * LANES); }
 
 static __attribute__((noinline)) vec lane_by_lane(vec x, const real *p, int64_t stride, int64_t y,
                                                   int64_t start, int64_t stop) {
@@ -27,29 +27,29 @@ static __attribute__((noinline)) vec lane_by_lane(vec x, const real *p, int64_t 
 }
 
 /* x, with the cells from `start` to `stop` read into their lanes. */
-INLINE vec some(vec x, const real *p, int64_t stride, int64_t y, int64_t start, int64_t stop) {
-    if (stride == 0) return choose(between(y, start, stop), splat(*p), x);
+INLINE vec load_between(vec x, const real *p, int64_t stride, int64_t y, int64_t start, int64_t stop) {
+    if (stride == 0) return choose(lanes_between(y, start, stop), splat(*p), x);
     if (__builtin_constant_p(stop - start) && stop - start == 1)
-        return choose(between(y, start, stop), splat(p[stride * start]), x);
+        return choose(lanes_between(y, start, stop), splat(p[stride * start]), x);
 #if defined(__AVX512F__)
-    if (stride == 1) return X86(_mm512_mask_loadu)(x, between(y, start, stop), p + y);
+    if (stride == 1) return X86(_mm512_mask_loadu)(x, lanes_between(y, start, stop), p + y);
 #elif defined(__AVX__)
-    const mask lanes = between(y, start, stop);
+    const mask lanes = lanes_between(y, start, stop);
     if (stride == 1) return choose(lanes, X86(_mm256_maskload)(p + y, (__m256i)lanes), x);
 #endif
     return lane_by_lane(x, p, stride, y, start, stop);
 }
 
-INLINE vec all(const real *p, int64_t stride, int64_t y) {
+INLINE vec load_strided(const real *p, int64_t stride, int64_t y) {
     if (stride == 0 || stride == 1) return stride ? load(p + y) : splat(*p);
     return lane_by_lane(splat(0), p, stride, y, y, y + LANES);
 }
 
-INLINE vec get(int edge, const real *p, int64_t stride, int64_t y, int64_t ny) {
-    return edge && stride && ny % LANES ? some(splat(0), p, stride, y, 0, ny) : all(p, stride, y);
+INLINE vec load_cells(int edge, const real *p, int64_t stride, int64_t y, int64_t ny) {
+    return edge && stride && ny % LANES ? load_between(splat(0), p, stride, y, 0, ny) : load_strided(p, stride, y);
 }
 
-INLINE void put(int edge, real *p, int64_t stride, int64_t y, int64_t ny, vec x) {
+INLINE void store_cells(int edge, real *p, int64_t stride, int64_t y, int64_t ny, vec x) {
     const int count = edge && ny % LANES && ny - y < LANES ? ny - y : LANES;
     if (stride != 1)
         for (int i = 0; i < count; i++) p[stride * (y + i)] = x[i];
@@ -60,23 +60,23 @@ INLINE void put(int edge, real *p, int64_t stride, int64_t y, int64_t ny, vec x)
 }
 
 /* Zero in the lanes that overhang the row. */
-INLINE vec cells_only(int edge, int64_t y, int64_t ny, vec x) {
-    return edge && ny % LANES ? choose(between(y, 0, ny), x, splat(0)) : x;
+INLINE vec zero_overhang(int edge, int64_t y, int64_t ny, vec x) {
+    return edge && ny % LANES ? choose(lanes_between(y, 0, ny), x, splat(0)) : x;
 }
 
 /* The sum of `count` rows that lie `apart`. */
-INLINE vec fold(int edge, const real *p, int64_t stride, int64_t y, int64_t ny, int64_t apart,
+INLINE vec partial_sum(int edge, const real *p, int64_t stride, int64_t y, int64_t ny, int64_t apart,
                 int64_t count) {
-    vec even = count % 2 ? get(edge, p + (count - 1) * apart, stride, y, ny) : splat(0), odd = {0};
+    vec even = count % 2 ? load_cells(edge, p + (count - 1) * apart, stride, y, ny) : splat(0), odd = {0};
     for (int64_t k = 0; k + 1 < count; k += 2) {
-        even += get(edge, p + k * apart, stride, y, ny);
-        odd += get(edge, p + (k + 1) * apart, stride, y, ny);
+        even += load_cells(edge, p + k * apart, stride, y, ny);
+        odd += load_cells(edge, p + (k + 1) * apart, stride, y, ny);
     }
     return even + odd;
 }
 
 /* LANES listed cells. Zen's own gather instruction is slower than this. */
-INLINE vec listed(const real *p, const int32_t *index) {
+INLINE vec load_indexed(const real *p, const int32_t *index) {
     vec x;
 #pragma GCC unroll 16
     for (int i = 0; i < LANES; i++) x[i] = p[index[i]];
@@ -86,14 +86,14 @@ INLINE vec listed(const real *p, const int32_t *index) {
 /* In these, lane i has the field p + i * apart and entry i * next of the tables. The first `count`
  * lanes exist. */
 
-INLINE vec take(const real *p, int64_t apart, const int32_t *index, int next, int64_t count) {
-    if (next && count >= LANES) return listed(p, index);
+INLINE vec gather(const real *p, int64_t apart, const int32_t *index, int next, int64_t count) {
+    if (next && count >= LANES) return load_indexed(p, index);
     vec x = {0};
     for (int i = 0; i < LANES && i < count; i++) x[i] = p[i * apart + index[i * next]];
     return x;
 }
 
-INLINE void place(real *p, int64_t apart, const int32_t *places, int next, int64_t count, vec x) {
+INLINE void scatter(real *p, int64_t apart, const int32_t *places, int next, int64_t count, vec x) {
     for (int i = 0; i < LANES && i < count; i++)
         if (places[i * next] >= 0) p[i * apart + places[i * next]] = x[i];
 }
@@ -113,7 +113,7 @@ INLINE vec lane_sums(vec rows[LANES]) {
  *
  * A mesh's rows are short and unequal, and a loop over each would
  * mispredict its end. So all their terms are listed at once, and each row is one masked load. */
-INLINE vec sum_rows(const real *p, int64_t apart, const int32_t *starts, const int32_t *ends,
+INLINE vec segment_sum(const real *p, int64_t apart, const int32_t *starts, const int32_t *ends,
                     int next, int64_t count, const int32_t *indices, const real *weights,
                     int weighted, const int32_t *order) {
     enum { MOST = 32 * LANES };
@@ -122,16 +122,16 @@ INLINE vec sum_rows(const real *p, int64_t apart, const int32_t *starts, const i
         real terms[MOST + LANES];
         vec rows[LANES];
         for (int64_t j = first; j < last; j += LANES) { /* tables.py pads the tables */
-            vec x = listed(p, indices + j);
-            if (weighted == 1) x *= some(splat(0), weights, 1, j, 0, last);
-            if (weighted == 2) x *= listed(weights, order + j);
+            vec x = load_indexed(p, indices + j);
+            if (weighted == 1) x *= load_between(splat(0), weights, 1, j, 0, last);
+            if (weighted == 2) x *= load_indexed(weights, order + j);
             store(terms + j - first, x);
         }
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) {
-            rows[i] = some(splat(0), terms - first, 1, starts[i], 0, ends[i]);
+            rows[i] = load_between(splat(0), terms - first, 1, starts[i], 0, ends[i]);
             for (int64_t j = starts[i] + LANES; j < ends[i]; j += LANES)
-                rows[i] += some(splat(0), terms - first, 1, j, 0, ends[i]);
+                rows[i] += load_between(splat(0), terms - first, 1, j, 0, ends[i]);
         }
         return lane_sums(rows);
     }

@@ -5,7 +5,7 @@
 #include "cells.h"
 #include "threads.h"
 
-#define LOOP static __attribute__((noinline))
+#define STAGE static __attribute__((noinline))
 
 /* One row of a step table. step_table.py describes the columns. */
 enum { CODE = 0, COLUMNS = 7 };
@@ -29,13 +29,13 @@ typedef struct {
     int64_t first_row, end_row, first_column, end_column;
 } Part;
 
-INLINE void *slice(const Binding *b, const Step at) {
+INLINE void *array_at(const Binding *b, const Step at) {
     const int64_t place = at[b->column];
     return place >= 0 ? b->stack + place * b->stride : b->pair[~place];
 }
 
 /* A thread's rows, or its columns if the rows are too few to share evenly. */
-static Part share(int64_t rows, int64_t ny, int by_rows, int thread, int team) {
+static Part thread_part(int64_t rows, int64_t ny, int by_rows, int thread, int team) {
     const int64_t vectors = (ny + LANES - 1) / LANES;
     if (by_rows || rows >= 4 * team || rows % team == 0)
         return (Part){rows * thread / team, rows * (thread + 1) / team, 0, ny};
@@ -43,10 +43,10 @@ static Part share(int64_t rows, int64_t ny, int by_rows, int thread, int team) {
 }
 
 /* States are slices of the tape, and so come from memory. */
-INLINE void ask_ahead(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES); }
+INLINE void prefetch(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES); }
 
 /* Runs the cells' code over a row. It is plain from `start` to `stop`, if the row is `plain`. */
-#define EACH_VECTOR(plain, start, stop, ...)                                         \
+#define FOR_EACH_VECTOR(plain, start, stop, ...)                                         \
     for (int64_t y = part.first_column; y < part.end_column && y < NY; y += LANES)   \
         if ((plain) && ((start == 0 && stop == NY && NY % LANES == 0) ||             \
                         __builtin_expect(y >= start && y + LANES <= stop, 1))) {     \
@@ -58,10 +58,10 @@ INLINE void ask_ahead(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES)
         }
 
 /* The same with the first and last vectors apart, where their masks are constants. */
-#define EACH_LIGHT_VECTOR(plain, start, stop, ...)                                   \
+#define FOR_EACH_VECTOR_PEELED(plain, start, stop, ...)                                   \
     enum { LAST = (NY - 1) / LANES * LANES };                                        \
     if (start > LANES || stop < LAST || NY < 3 * LANES) {                            \
-        EACH_VECTOR(plain, start, stop, __VA_ARGS__)                                 \
+        FOR_EACH_VECTOR(plain, start, stop, __VA_ARGS__)                                 \
     } else if (plain) {                                                              \
         enum { FROM = start ? LANES : 0, TO = stop < LAST + LANES ? LAST : NY };     \
         if (FROM > 0 && part.first_column == 0 && part.end_column > 0) {             \
@@ -78,10 +78,10 @@ INLINE void ask_ahead(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES)
             __VA_ARGS__                                                              \
         }                                                                            \
     } else {                                                                         \
-        EACH_VECTOR(0, 0, 0, __VA_ARGS__)                                            \
+        FOR_EACH_VECTOR(0, 0, 0, __VA_ARGS__)                                            \
     }
 
-static void meet(int team) {
+static void barrier(int team) {
     if (team > 1) {
 #pragma omp barrier
     }
@@ -108,7 +108,7 @@ static void wavefront(const Job *job, const Step *at, int64_t depth, int thread,
             const int64_t stop = front + job->stride < end ? front + job->stride : end;
             slabs(job, at[level], front - lag > first + lag ? front - lag : first + lag, stop - lag);
         }
-    meet(team);
+    barrier(team);
     for (int64_t level = 1; level < depth; level++) {
         slabs(job, at[level], end - level * job->halo, end);
         slabs(job, at[level], end % job->slabs, end % job->slabs + level * job->halo);
@@ -123,7 +123,7 @@ void take_steps(const Job *job, const Step *at, int64_t count, int thread, int t
             step(job, at[i], thread, team, 0);
         else
             wavefront(job, at + i, depth, thread, team);
-        meet(team);
+        barrier(team);
     }
 }
 
@@ -149,7 +149,7 @@ static void flush(const StepTable *table, int thread, int team) {
             sum->wide[i] += sum->narrow[i];
             sum->narrow[i] = 0;
         }
-    meet(team);
+    barrier(team);
 }
 
 static void time_loop(const void *argument, const void *jobs_by_code, int thread, int team) {

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from revstep.core.errors import warn_once
-from revstep.kernels import launch
+from revstep.kernels.triton import launch
 
 # Launches kernels on the current stream, which read their arguments from the given tensor.
 Enqueue: TypeAlias = Callable[[Tensor], None]

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from revstep.kernels import cache
+from revstep.kernels.c import disk_cache
 
 INSTALL = "install gcc or clang, or set CC to one"
 
@@ -95,7 +95,7 @@ def run(command: Sequence[str], files: Mapping[str, str | Path]) -> bytes:
     try:
         return _run_under(None, command, files)
     except ResourceError:
-        if (folder := next(cache.folders(), None)) is None:
+        if (folder := next(disk_cache.folders(), None)) is None:
             raise
     return _run_under(folder, command, files)
 

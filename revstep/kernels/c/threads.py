@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from revstep.core.errors import warn_once
-from revstep.kernels.build import Library
+from revstep.kernels.c.build import Library
 from revstep.tape.limits import mappable_bytes
 
 if sys.platform != "win32":

@@ -89,7 +89,7 @@ def accumulate_partial(partials_ptr: tensor, term: tensor) -> None:
 
 
 @triton.jit
-def fold(first: tensor, inside: tensor, APART: constexpr, COUNT: constexpr) -> tensor:
+def partial_sum(first: tensor, inside: tensor, APART: constexpr, COUNT: constexpr) -> tensor:
     """For each pointer, the sum of COUNT values that lie APART.
 
     A small tile takes several terms of each sum at once, and leaves the rest to Triton's reduction.
@@ -112,7 +112,7 @@ def fold(first: tensor, inside: tensor, APART: constexpr, COUNT: constexpr) -> t
 
 
 @triton.jit
-def sum_rows(
+def segment_sum(
     x: tensor, entry: tensor, end: tensor, indices: tensor, weights: tensor, order: tensor
 ) -> tensor:
     """Each lane's CSR row. The trip count is that of the tile's longest, read from the data."""

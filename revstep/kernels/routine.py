@@ -1,0 +1,45 @@
+"""Routines, the loaded code of one step, and the call that runs a step table with them.
+
+This is all that a stepper sees of a back end. `c.routine` and `triton.routine` make routines,
+from generated source or from hand-written kernels.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from revstep.kernels import step_table
+from revstep.kernels.accumulators import Flushes
+from revstep.kernels.step_table import Binding, Rows
+
+
+class Routine(ABC):
+    """Native code that takes one forward or reverse step, on arrays that it is given in order."""
+
+    @staticmethod
+    @abstractmethod
+    def run_table(
+        jobs: Mapping[int, "Job"], rows: Rows, flushes: Flushes, device: torch.device
+    ) -> None:
+        """Carry out `execute` for jobs whose routines are all of this back end."""
+
+
+class Job(NamedTuple):
+    """A routine with its arrays: what one code of a step table stands for."""
+
+    routine: Routine
+    bindings: Sequence[Binding]
+    work: int  # in one step, counted in additions on one cell; it decides how many threads pay
+
+
+def execute(jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device) -> None:
+    """Take the steps in `rows`, each by the job under its code, with `flushes` between them.
+
+    On a GPU the steps are only enqueued, on the current stream.
+    """
+    for job in jobs.values():
+        step_table.check_device(job.bindings, device)
+    first_job = next(iter(jobs.values()))
+    first_job.routine.run_table(jobs, rows, flushes, device)
