@@ -45,6 +45,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ[errors.STRICT_VARIABLE] = "1"  # a bug of ours fails the test, in subprocesses too
     # Triton reads this when a kernel is defined, so one process either interprets or compiles.
     if config.getoption("--emulate-gpu"):
         os.environ.pop("TRITON_INTERPRET", None)

@@ -134,7 +134,7 @@ def _execute(
     with tracers.outside_saved_tensor_hooks():
         fused = select(attempt, backend, call, strong_zero)
     if fused is not None and fused.no_kernels:
-        backends.give_way(backend, fused.no_kernels)
+        backends.fall_back(backend, fused.no_kernels)
     elif fused is not None and fused.unfused and backend == "auto":
         errors.warn_once(
             f"part of this step runs in plain PyTorch, and the rest is fused (naming the back end "
@@ -166,7 +166,7 @@ def select(
     if not strong_zero:
         return backends.select(backend, device, attempt.load, fall_back)
     try:
-        if (fused := backends.select(backend, device, attempt.load, fall_back=False)) is None:
+        if (fused := backends.select(backend, device, attempt.load, allow_fallback=False)) is None:
             raise BackendUnavailableError("backend='torch' fuses nothing")
     except BackendUnavailableError as error:
         raise BackendUnavailableError(

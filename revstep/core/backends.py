@@ -36,7 +36,10 @@ def untraced(function: _F) -> _F:
 
 
 def select(
-    backend: Backend, device: torch.device, load: Callable[[Backend], _T], fall_back: bool = True
+    backend: Backend,
+    device: torch.device,
+    load: Callable[[Backend], _T],
+    allow_fallback: bool = True,
 ) -> _T:
     """Return `load(name)` for the back end that is to run tensors on `device`."""
     if not isinstance(backend, str) or backend not in BACKENDS:
@@ -48,13 +51,13 @@ def select(
         _check_device(name, device)
         return load(name)
     except BackendUnavailableError as error:
-        give_way(backend, str(error), fall_back)
+        fall_back(backend, str(error), allow_fallback)
     return load("torch")
 
 
-def give_way(backend: Backend, reason: str, fall_back: bool = True) -> None:
+def fall_back(backend: Backend, reason: str, allow_fallback: bool = True) -> None:
     """Say that PyTorch is to run in the place of kernels: an error, if they were named."""
-    if backend != "auto" or not fall_back:
+    if backend != "auto" or not allow_fallback:
         raise BackendUnavailableError(f"backend={backend!r} cannot run: {reason}") from None
     warn_once(
         f"running in plain PyTorch, which is many times slower (backend='torch' asks for that "

@@ -11,8 +11,8 @@ from revstep.core.specs import Leaves, Spec, Specs
 from revstep.eager.ambient import Randomness
 from revstep.eager.forward import FirstPass
 from revstep.eager.log import Log
+from revstep.eager.observer import CallObserver, under
 from revstep.eager.program import GeneralProgram
-from revstep.eager.spy import Spy, under
 from revstep.eager.system import PlainSystem, flattened
 from revstep.runtime import function
 from revstep.runtime.call import Call
@@ -85,16 +85,16 @@ def survey(call: Call, state: Leaves, xs: Leaves, args: Leaves) -> tuple[int, Sp
     state = tuple(
         leaf.detach().clone().requires_grad_(leaf.requires_grad).clone() for leaf in state
     )
-    x, spy = tuple(leaf[0].clone() for leaf in xs), Spy(())
+    x, observer = tuple(leaf[0].clone() for leaf in xs), CallObserver(())
     before = randomness.get()
     try:
-        with under(spy):
+        with under(observer):
             call(0, state, x, call.arguments(args))
-        before = randomness.adopt(spy.generators, before)
+        before = randomness.adopt(observer.generators, before)
         drew = not all(map(torch.equal, before, randomness.get()))
     finally:
         randomness.set(before)
-    return spy.calls, call.state.specs + tuple(map(Spec.of, before if drew else ()))
+    return observer.calls, call.state.specs + tuple(map(Spec.of, before if drew else ()))
 
 
 def outline(call: Call, state: Leaves, xs: Leaves) -> tuple[Leaves, Leaves]:

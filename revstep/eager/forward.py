@@ -21,7 +21,7 @@ from revstep.core.tensors import version
 from revstep.eager import ambient, graph
 from revstep.eager.bindings import Bindings
 from revstep.eager.log import Log, Note, strides_of
-from revstep.eager.spy import Sighting, Spy, under
+from revstep.eager.observer import CallObserver, TensorVersion, under
 from revstep.runtime.call import Call, describe
 from revstep.runtime.stepper import Outcome
 
@@ -42,7 +42,7 @@ class _Graph(NamedTuple):
     nodes: int
     leaves: list[weakref.ref[Tensor]]  # that it reached
     edges: set[graph.Edge]  # to outside tensors that are no leaves
-    spy: Spy | None
+    observer: CallObserver | None
     survivors: graph.Survivors | None  # for a graph of a new form
 
 
@@ -115,7 +115,7 @@ class FirstPass:
         pairs = itertools.zip_longest(self._argument_leaves, pytree.tree_leaves(self._arguments))
         if self._args and any(before is not now for before, now in pairs):
             refuse_change("a list or dict among args")
-        self.log.bindings.settle({id(seen.tensor()) for seen in self.log.sightings})
+        self.log.bindings.settle({id(seen.tensor()) for seen in self.log.captured_versions})
         # The caller may change the outputs, and the replay is checked against the originals.
         outputs = (*(leaf.clone() for leaf in state), *self.ys)
         flags = [*self._differentiable, *[False] * (len(state) - len(self._differentiable))]
@@ -136,14 +136,18 @@ class FirstPass:
         versions, before = list(map(version, own + self._args)), log.randomness.get()
         found = self._run(t, own, self._indices)
         unchanged = versions == list(map(version, own + self._args))
-        if unchanged and found.survivors is not None and _maybe_foreign(found.survivors, found.spy):
+        if (
+            unchanged
+            and found.survivors is not None
+            and _maybe_foreign(found.survivors, found.observer)
+        ):
             # The nodes that a second call reaches too are outside the step.
             log.randomness.set(before)
-            if found.spy is not None:
-                for generator, start in found.spy.generators.items():
+            if found.observer is not None:
+                for generator, start in found.observer.generators.items():
                     generator.set_state(start)
             found = self._run(t, own, _Either(self._indices, found.survivors))
-        spy = found.spy
+        observer = found.observer
 
         # The graph is gone. So a leaf that is still alive was not made by the step itself.
         leaves = filter(_is_tensor, (reference() for reference in found.leaves))
@@ -152,10 +156,12 @@ class FirstPass:
         if versions != (now := list(map(version, own + self._args))):
             names = [*call.state.names, *call.xs.names, *call.arg_names]
             changed = next(n for n, a, b in zip(names, versions, now, strict=True) if a != b)
-        if spy is not None:
-            log.sightings += [seen for seen in spy.sightings if seen.tensor() is not None]
-            changed = changed or spy.effect or changed_outside(log)
-            before = log.randomness.adopt(spy.generators if t == log.first else {}, before)
+        if observer is not None:
+            log.captured_versions += [
+                seen for seen in observer.captured_versions if seen.tensor() is not None
+            ]
+            changed = changed or observer.effect or changed_outside(log)
+            before = log.randomness.adopt(observer.generators if t == log.first else {}, before)
         note = Note(flags, tuple(map(strides_of, state)), found.nodes, captures)
         has_gradient = any(self._differentiable) or bool(self._ys_differentiable)
         return _Taken(found.state, note, has_gradient, before, log.randomness.get(), changed)
@@ -165,16 +171,16 @@ class FirstPass:
         call, count = self._call, len(self._differentiable)
         guards = self._guards | {leaf.grad_fn for leaf in own}
         inputs = {id(leaf) for leaf in own + self._args}  # the step may make one require a gradient
-        first, spy = graph.next_number(), None
+        first, observer = graph.next_number(), None
         if self.log.watches(t):
-            spy = Spy(own + self._args, contents=t == call.steps - 1)
-        if spy is None:
+            observer = CallObserver(own + self._args, contents=t == call.steps - 1)
+        if observer is None:
             state, y = call(t, own[:count], own[count:], self._arguments)
         else:
-            with under(spy):
+            with under(observer):
                 state, y = call(t, own[:count], own[count:], self._arguments)
-            self.log.last_digest = spy.digest(state + y)
-            self._outside |= graph.by_edge(seen.tensor() for seen in spy.sightings)
+            self.log.last_digest = observer.digest(state + y)
+            self._outside |= graph.by_edge(seen.tensor() for seen in observer.captured_versions)
         inside, edges = graph.boundary(state + y, first, outside)
         edges = {edge for edge in edges if edge[0] not in guards}
         variables = (node.variable for node, _ in edges if hasattr(node, "variable"))
@@ -187,7 +193,7 @@ class FirstPass:
         self._differentiable = tuple(leaf.requires_grad for leaf in state)
         self._keep(t, y)
         after = tuple(leaf.detach() for leaf in state)
-        return _Graph(after, len(inside), leaves, others, spy, survivors)
+        return _Graph(after, len(inside), leaves, others, observer, survivors)
 
     def _keep(self, t: int, y: Leaves) -> None:
         every = self._call.every
@@ -226,7 +232,7 @@ class FirstPass:
         if edge not in self._indices:
             self._indices[edge] = len(self.log.captured)
             self.log.captured.append(tensor)
-            self.log.sightings.append(Sighting(weakref.ref(tensor), version(tensor)))
+            self.log.captured_versions.append(TensorVersion(weakref.ref(tensor), version(tensor)))
             self._anchor = graph.guarded([self._anchor, tensor])[0]
             self._anchors.add(self._anchor.grad_fn)
         return self._indices[edge]
@@ -242,7 +248,7 @@ class _Either:
         return any(edge in part for part in self._parts)
 
 
-def _maybe_foreign(survivors: graph.Survivors, spy: Spy | None) -> bool:
+def _maybe_foreign(survivors: graph.Survivors, observer: CallObserver | None) -> bool:
     """Whether nodes that outlived the step's graph may be another thread's, not kept by the step.
 
     A backward pass has its own thread on a GPU, and runs only steps that can be repeated. Elsewhere
@@ -252,7 +258,9 @@ def _maybe_foreign(survivors: graph.Survivors, spy: Spy | None) -> bool:
         return False
     if torch._C._current_graph_task_id() != -1:
         return True
-    sighted = graph.by_edge(seen.tensor() for seen in spy.sightings) if spy else {}
+    sighted = (
+        graph.by_edge(seen.tensor() for seen in observer.captured_versions) if observer else {}
+    )
     return any(survivors.tagged(node) for node, _ in sighted)
 
 
@@ -265,7 +273,7 @@ def _drew(taken: _Taken) -> bool:
 
 
 def changed_outside(log: Log) -> str | None:
-    for seen in log.sightings:
+    for seen in log.captured_versions:
         if (tensor := seen.changed()) is not None:
             return f"a captured tensor ({describe(Spec.of(tensor))})"
     return None

@@ -10,7 +10,7 @@ from torch import Tensor
 from revstep.core.specs import Leaves
 from revstep.eager.ambient import Autocast, Randomness
 from revstep.eager.bindings import Bindings
-from revstep.eager.spy import Sighting
+from revstep.eager.observer import TensorVersion
 from revstep.runtime.call import Call
 
 
@@ -42,7 +42,7 @@ class Log:
     random_at_start: Leaves = ()
     captured: list[Tensor] = field(default_factory=list)
     wanted: tuple[bool, ...] = ()  # by leaf of xs, then of args
-    sightings: list[Sighting] = field(default_factory=list)
+    captured_versions: list[TensorVersion] = field(default_factory=list)
     last_digest: int = 0
     lossy: bool = False
     notes: dict[Note, int] = field(default_factory=dict)

@@ -16,7 +16,8 @@ from revstep.core.tensors import is_smooth
 from revstep.eager import ambient, graph
 from revstep.eager.forward import changed_outside
 from revstep.eager.log import Log, Note
-from revstep.eager.spy import Spy, Substitution, under
+from revstep.eager.observer import CallObserver, under
+from revstep.eager.substitution import Substitution
 
 # Sums may be ordered differently in a replay: by a GPU's atomics, or by another count of threads.
 _ROUNDINGS = 64
@@ -97,14 +98,14 @@ class Replay:
         x = (_leaf(leaf[t], wanted) for leaf, wanted in zip(self._xs, self._xs_wanted, strict=True))
         return (*map(Tensor.requires_grad_, copies, note.differentiable), *x)
 
-    def _run(self, t: int, inputs: Leaves, spy: Spy | None) -> tuple[Leaves, Leaves]:
+    def _run(self, t: int, inputs: Leaves, observer: CallObserver | None) -> tuple[Leaves, Leaves]:
         state, x = inputs[: self._count], inputs[self._count :]
-        if spy is None and self._log.watches(t):  # a compiled step ran eagerly here
-            spy = Spy(())
+        if observer is None and self._log.watches(t):  # a compiled step ran eagerly here
+            observer = CallObserver(())
         with self._log.bindings.restored():
-            if spy is None and self._substitution is None:
+            if observer is None and self._substitution is None:
                 return self._call(t, state, x, self._arguments)
-            with under(self._substitution, spy):
+            with under(self._substitution, observer):
                 return self._call(t, state, x, self._arguments)
 
     def _replay(
@@ -114,10 +115,10 @@ class Replay:
         log, note = self._log, self._note(t)
         with ambient.stepping(log.autocast):
             inputs, first = self._inputs(t, state), graph.next_number()
-            spy = None
+            observer = None
             if exact and t == self._call.steps - 1:
-                spy = Spy(inputs + self._args, contents=True)
-            after, y = self._run(t, inputs, spy)
+                observer = CallObserver(inputs + self._args, contents=True)
+            after, y = self._run(t, inputs, observer)
             inside, edges = graph.boundary(after + y, first, self._known)
         if not self._bypassed.isdisjoint(edges):
             raise RuntimeError(
@@ -130,7 +131,7 @@ class Replay:
         if exact:
             if (len(inside), captures) != (note.nodes, note.captures):
                 _refuse(t, "used other tensors or operations")
-            if spy is not None and spy.digest(after + y) != log.last_digest:
+            if observer is not None and observer.digest(after + y) != log.last_digest:
                 _refuse(t, "used other constants or operations")
             self._compare(t, self._call.state.names, after, self._expected)
             if y and self._call.y and t + self._call.every >= self._call.steps:

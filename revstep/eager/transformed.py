@@ -8,8 +8,8 @@ from revstep.core import wrappers
 from revstep.core.progress import bar
 from revstep.core.specs import Leaves
 from revstep.eager import ambient
+from revstep.eager.observer import CallObserver, under
 from revstep.eager.python_state import Snapshot, tensors_in_reach
-from revstep.eager.spy import Spy, under
 from revstep.eager.system import PlainSystem, flattened, is_traced
 from revstep.runtime import transforms
 from revstep.runtime.call import Call
@@ -26,22 +26,22 @@ def run(
         return _plain(call, state, xs, progress)
 
     randomness, x = ambient.Randomness(devices), tuple(leaf[0] for leaf in xs)
-    before, spy = randomness.get(), Spy(state + x + args, grad_mode=True)
+    before, observer = randomness.get(), CallObserver(state + x + args, grad_mode=True)
     snapshot = Snapshot.of((call.step, *call.args))
-    with under(spy), snapshot.watching():
-        digest = spy.digest(call(0, state, x, call.args, keep=True))
-    randomness.set(before := randomness.adopt(spy.generators, before))
-    if any(seen.changed() is not None for seen in spy.sightings):
+    with under(observer), snapshot.watching():
+        digest = observer.digest(call(0, state, x, call.args, keep=True))
+    randomness.set(before := randomness.adopt(observer.generators, before))
+    if any(seen.changed() is not None for seen in observer.captured_versions):
         refuse_effects("a tensor that is not its own")
     changed = snapshot.change(caches=False)
     if snapshot.change() is not None and not snapshot.consumes:  # it may have filled a cache
         snapshot, again = (
             Snapshot.of((call.step, *call.args)),
-            Spy(state + x + args, grad_mode=True),
+            CallObserver(state + x + args, grad_mode=True),
         )
         with randomness.preserved(), under(again), snapshot.watching():
             repeated = again.digest(call(0, state, x, call.args, keep=True))
-        if changed is None or (repeated == digest and _same_tensors(spy, again)):
+        if changed is None or (repeated == digest and _same_tensors(observer, again)):
             changed = snapshot.change()
     if changed is not None:
         refuse_effects(f"`{changed}`")
@@ -50,7 +50,9 @@ def run(
         refuse_effects(snapshot.opaque)
     # A tensor that is both passed and captured is two inputs.
     passed = set(map(id, args)).difference(map(id, tensors_in_reach(call.step)))
-    found += [tensor for seen in spy.sightings if (tensor := seen.tensor()) is not None]
+    found += [
+        tensor for seen in observer.captured_versions if (tensor := seen.tensor()) is not None
+    ]
     captured = tuple({id(t): t for t in found if is_traced(t) and id(t) not in passed}.values())
     drawn: list[Leaves] = []
     system = PlainSystem(
@@ -75,9 +77,11 @@ def run(
     return outputs[: len(state)], outputs[len(state) :]
 
 
-def _same_tensors(first: Spy, second: Spy) -> bool:
+def _same_tensors(first: CallObserver, second: CallObserver) -> bool:
     """Whether two calls used the same outside tensors, which their digests do not tell apart."""
-    ids = [[id(seen.tensor()) for seen in spy.sightings] for spy in (first, second)]
+    ids = [
+        [id(seen.tensor()) for seen in observer.captured_versions] for observer in (first, second)
+    ]
     return ids[0] == ids[1] and id(None) not in ids[0]
 
 

@@ -23,8 +23,8 @@ from revstep.core.errors import BackendUnavailableError, Unsupported
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
 from revstep.eager import ambient
+from revstep.eager.observer import under
 from revstep.eager.python_state import Interrupted, Snapshot
-from revstep.eager.spy import under
 from revstep.runtime.call import Call
 from revstep.tape import host
 
@@ -55,7 +55,7 @@ class _TraceResult(NamedTuple):
         return self.recorder.ledger.hoisted, self.recorder.ledger.scalars, self.trace
 
     def outside(self) -> list[torch.Tensor | None]:
-        return [seen.tensor() for seen in self.recorder.sightings]
+        return [seen.tensor() for seen in self.recorder.captured_versions]
 
     def accounted_for(self) -> bool:
         """Whether it changed nothing, and used only tensors that were there before."""

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from revstep.compiler.executor import mixed
+from revstep.compiler.executor.parts import CompiledPart, compile_trace
 from revstep.compiler.executor.systems import FusedSystem, MixedSystem, TracedSystem
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend import instructions
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.split import Kernel, split
 from revstep.compiler.frontend.trace import Recorder
 from revstep.compiler.pipeline import CompiledStep, Names
 from revstep.core import wrappers
@@ -39,10 +39,10 @@ class Fused:
         self.backend, self._call, self._trace = backend, call, trace
         self.inputs = (*state, *xs, *recorder.parameters())
         self._constants = Constants(recorder.ledger.scalars, recorder.ledger.objects)
-        self.whole, self._stretches, foreign = split(trace, backend, recorder.strong_zero)
+        self.whole, self._parts, foreign = compile_trace(trace, backend, recorder.strong_zero)
         reasons = (_reason(trace, n, line) for n in foreign if (line := recorder.ledger.lines[n]))
         self.unfused = "; ".join(dict.fromkeys(reasons)) or None
-        kernels = [stretch.code for stretch in self._stretches if isinstance(stretch, Kernel)]
+        kernels = [part.code for part in self._parts if isinstance(part, CompiledPart)]
         self.no_kernels: str | None = None  # why all of it runs in PyTorch, if it does
         if self.whole is not None:
             self.whole.forward(call.every == 1 and len(trace.results) > trace.leaves).load()
@@ -73,7 +73,7 @@ class Fused:
         if self.whole is not None:
             return FusedSystem(**settings, code=self.whole)
         autocast = ambient.autocast({"cpu", trace.device.type})
-        return MixedSystem(**settings, trace=trace, stretches=self._stretches, autocast=autocast)
+        return MixedSystem(**settings, trace=trace, parts=self._parts, autocast=autocast)
 
     def describe(self) -> tuple[str, str, list[bool] | None]:
         """The kernels of a step, their source, and which leaves of the state the tape holds."""
@@ -83,17 +83,17 @@ class Fused:
         if not isinstance(program, mixed.MixedProgram):
             counts, source = _described(program.code, program.active)
             return f"{counts} per step", source, program.taped_leaves()
-        parts, sources = [], []
-        for stretch in self._stretches:
-            if isinstance(stretch, Kernel):
-                counts, source = _described(stretch.code, program.wanted_by(stretch))
-                parts.append(f"fused ({counts})")
+        descriptions, sources = [], []
+        for part in self._parts:
+            if isinstance(part, CompiledPart):
+                counts, source = _described(part.code, program.wanted_by(part))
+                descriptions.append(f"fused ({counts})")
                 sources.append(source)
             else:
-                funcs = (self._trace.instructions[n].func for n in stretch.numbers)
+                funcs = (self._trace.instructions[n].func for n in part.numbers)
                 names = dict.fromkeys(func.__name__.strip("_") for func in funcs)
-                parts.append(f"PyTorch ({', '.join(names)})")
-        return ", then ".join(parts), "\n".join(sources), None
+                descriptions.append(f"PyTorch ({', '.join(names)})")
+        return ", then ".join(descriptions), "\n".join(sources), None
 
 
 def _reason(trace: Trace, number: int, line: instructions.Line) -> str:

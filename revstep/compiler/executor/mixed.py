@@ -1,7 +1,7 @@
 """The stepper of a partly fused step: kernels and PyTorch calls take turns, one step at a time.
 
-Forward, no graph is built. In reverse the step is taken again, with a graph for each stretch of
-PyTorch calls, and the stretches are differentiated from last to first.
+Forward, no graph is built. In reverse the step is taken again, with a graph for each part of
+PyTorch calls, and the parts are differentiated from last to first.
 """
 
 from collections.abc import Iterable
@@ -11,9 +11,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from revstep.compiler.executor.parts import CompiledPart
 from revstep.compiler.executor.workspace import Constants, Workspace
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.split import Calls, Kernel
+from revstep.compiler.frontend.partition import EagerPart
 from revstep.compiler.ir.graph import Name
 from revstep.compiler.pipeline import Names
 from revstep.core.specs import Cotangents, Leaves
@@ -48,7 +49,7 @@ class MixedProgram(Program):
     """Its parameters are the leaves of xs, then the trace's own."""
 
     trace: Trace
-    stretches: list[Kernel | Calls]
+    parts: list[CompiledPart | EagerPart]
     constants: Constants
     inputs: int  # leaves of xs
     every: int
@@ -70,7 +71,7 @@ class MixedProgram(Program):
     ) -> "MixedStepper":
         return MixedStepper(self, params, (), outputs_bar)
 
-    def wanted_by(self, kernel: Kernel) -> Names:
+    def wanted_by(self, kernel: CompiledPart) -> Names:
         code = self.trace.instructions
         params = (code[n].args[0] for n in self.active if code[n].func == "param")
         names = [("x", n) for n in kernel.inputs if n in self.active]
@@ -96,8 +97,8 @@ class MixedStepper:
                 Workspace(k.code, own, program.constants, self._trace.device),
                 program.wanted_by(k),
             )
-            for k in program.stretches
-            if isinstance(k, Kernel)
+            for k in program.parts
+            if isinstance(k, CompiledPart)
         }
         self._totals: list[Tensor | None] = [None] * len(params)
 
@@ -108,8 +109,8 @@ class MixedStepper:
                 for stack, leaf in zip(record or (), state, strict=False):
                     stack[t - start] = leaf
                 values = self._inputs(t, state)
-                for stretch in self._program.stretches:
-                    self._forward(stretch, values)
+                for part in self._program.parts:
+                    self._forward(part, values)
                 results = [values[n] for n in self._trace.results]
                 for stack, y in zip(self._ys, results[leaves:], strict=False):
                     if (t + 1) % every == 0:
@@ -133,24 +134,24 @@ class MixedStepper:
         """The state and x are a trace's first instructions."""
         return self._fixed | dict(enumerate((*state, *(x[t] for x in self._xs))))
 
-    def _forward(self, stretch: Kernel | Calls, values: dict[int, Any]) -> None:
+    def _forward(self, part: CompiledPart | EagerPart, values: dict[int, Any]) -> None:
         code = self._trace.instructions
-        if isinstance(stretch, Calls):
-            values |= self._call(stretch, {n: values[n] for n in stretch.inputs})
+        if isinstance(part, EagerPart):
+            values |= self._call(part, {n: values[n] for n in part.inputs})
             return
-        runner, _ = self._kernels[id(stretch)]
-        arrays = _bound(runner, "x", {n: values[n] for n in stretch.inputs})
-        for n in stretch.outputs:
+        runner, _ = self._kernels[id(part)]
+        arrays = _bound(runner, "x", {n: values[n] for n in part.inputs})
+        for n in part.outputs:
             spec = code[n].spec
             assert spec is not None
             values[n] = runner.empty(*spec.shape)
             arrays["y", n] = Binding(values[n][None])
-        runner.step(stretch.code.forward(True), arrays)
-        for n in stretch.outputs:
+        runner.step(part.code.forward(True), arrays)
+        for n in part.outputs:
             if (spec := code[n].spec) and spec.dtype == torch.bool:
                 values[n] = values[n].bool()
 
-    def _call(self, calls: Calls, values: dict[int, Any]) -> dict[int, Any]:
+    def _call(self, calls: EagerPart, values: dict[int, Any]) -> dict[int, Any]:
         for n in calls.numbers:
             instruction = self._trace.instructions[n]
             result = values[n] = instruction.run(values.__getitem__)
@@ -164,28 +165,28 @@ class MixedStepper:
     def _reverse_step(self, t: int, state: Leaves, cotangent: Cotangents) -> Cotangents:
         program, values, graphs = self._program, self._inputs(t, state), {}
         with ambient.stepping(program.autocast):
-            for stretch in program.stretches:
-                if isinstance(stretch, Calls):
-                    leaves = {n: values[n] for n in stretch.inputs}
+            for part in program.parts:
+                if isinstance(part, EagerPart):
+                    leaves = {n: values[n] for n in part.inputs}
                     wanted = [n for n in leaves if n in program.active]
                     leaves |= {n: leaves[n].detach().requires_grad_() for n in wanted}
-                    outputs = self._call(stretch, leaves)
-                    graphs[id(stretch)] = ({n: leaves[n] for n in wanted}, outputs)
+                    outputs = self._call(part, leaves)
+                    graphs[id(part)] = ({n: leaves[n] for n in wanted}, outputs)
                     values |= {n: output.detach() for n, output in outputs.items()}
-                elif stretch is not program.stretches[-1]:
-                    self._forward(stretch, values)
+                elif part is not program.parts[-1]:
+                    self._forward(part, values)
         kept = (t + 1) % program.every == 0
         ys_bar = (
             bar[t // program.every] if kept and bar is not None else None for bar in self._ys_bar
         )
         bars: dict[int, Tensor] = {}
         _merge(bars, zip(self._trace.results, (*cotangent, *ys_bar), strict=True))
-        for stretch in reversed(program.stretches):
-            seeds = {n: bars.pop(n) for n in stretch.outputs if n in bars and n in program.active}
-            if isinstance(stretch, Calls):
-                _merge(bars, _differentiate(*graphs.pop(id(stretch)), seeds))
+        for part in reversed(program.parts):
+            seeds = {n: bars.pop(n) for n in part.outputs if n in bars and n in program.active}
+            if isinstance(part, EagerPart):
+                _merge(bars, _differentiate(*graphs.pop(id(part)), seeds))
             else:
-                _merge(bars, self._reverse_kernel(stretch, values, seeds))
+                _merge(bars, self._reverse_kernel(part, values, seeds))
         for n, bar in bars.items():
             if n in self._params:
                 self._add(self._params[n], bar)
@@ -196,7 +197,7 @@ class MixedStepper:
         return tuple(map(bars.get, range(len(state))))
 
     def _reverse_kernel(
-        self, kernel: Kernel, values: dict[int, Any], seeds: dict[int, Tensor]
+        self, kernel: CompiledPart, values: dict[int, Any], seeds: dict[int, Tensor]
     ) -> _Pairs:
         runner, active = self._kernels[id(kernel)]
         reverse = kernel.code.reverse(active, active.intersection(("y", n) for n in seeds))

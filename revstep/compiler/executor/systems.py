@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from revstep.compiler.executor import mixed
+from revstep.compiler.executor.parts import CompiledPart
 from revstep.compiler.executor.stepper import CompiledProgram
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.split import Calls, Kernel
+from revstep.compiler.frontend.partition import EagerPart
 from revstep.compiler.ir.graph import Name
 from revstep.compiler.passes import derived
 from revstep.compiler.pipeline import CompiledStep, Names
@@ -90,7 +91,7 @@ class MixedSystem(TracedSystem):
     """Its tangent and batched loops run all of the trace in PyTorch."""
 
     trace: Trace
-    stretches: list[Kernel | Calls]
+    parts: list[CompiledPart | EagerPart]
     autocast: ambient.Autocast
 
     always_batches = False
@@ -98,7 +99,7 @@ class MixedSystem(TracedSystem):
     def program(self, state: Specs, wanted: Names, ys: Leaves) -> mixed.MixedProgram:
         active = mixed.active_values(self.trace, wanted)
         settings = (self.constants, self.inputs, self.every, active, self.autocast)
-        return mixed.MixedProgram(self.trace, self.stretches, *settings, ys)
+        return mixed.MixedProgram(self.trace, self.parts, *settings, ys)
 
     def tangent(self, moving: Mask) -> System:
         return self._plain().tangent(moving)

@@ -17,7 +17,7 @@ from revstep.compiler.frontend.values import Values, tensors_in
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Spec
 from revstep.core.tensors import version
-from revstep.eager.spy import Sighting, Spy
+from revstep.eager.observer import CallObserver, TensorVersion
 from revstep.kernels.csr.pattern import Pattern
 
 _CONSTANTS = (
@@ -47,8 +47,8 @@ class OffScript(BaseException):
 class Ledger:
     """With a `script`, any other instruction than its next raises OffScript."""
 
-    def __init__(self, spy: Spy, script: Script | None) -> None:
-        self.script, self._spy = script, weakref.proxy(spy)
+    def __init__(self, observer: CallObserver, script: Script | None) -> None:
+        self.script, self._observer = script, weakref.proxy(observer)
         self.instructions: list[Instruction] = []
         self.lines: list[Line | None] = []  # by instruction
         self.layouts: dict[int, tuple[int, ...]] = {}
@@ -58,7 +58,7 @@ class Ledger:
         self.objects: list[object] = []
         self.indices: list[Tensor] = []  # that the objects were made from
         self.hoisted: list[int] = []  # digests of how the parameters and indices were computed
-        self.used: list[Sighting] = []
+        self.used: list[TensorVersion] = []
         self.reads: list[int] = []
         self.unversioned = UnversionedWrites()
         self.line: Line | None = None
@@ -72,7 +72,7 @@ class Ledger:
 
     def note_read(self, value: object) -> None:
         """The step could branch on another value than before, and then have side effects."""
-        digest, number = self._spy.digest(value), len(self.reads)
+        digest, number = self._observer.digest(value), len(self.reads)
         if self.script and self.script.reads[number : number + 1] != [digest]:
             raise OffScript
         self.reads.append(digest)
@@ -182,7 +182,7 @@ class Ledger:
 
     def freeze_copy(self, tensor: Tensor) -> Frozen:
         copy = tensor.clone()
-        self._spy.equate(copy, tensor)
+        self._observer.equate(copy, tensor)
         return self.freeze(copy)
 
     def _input(self, value: Any) -> int:
@@ -203,8 +203,8 @@ class Ledger:
 
     def _use(self, tensor: Tensor) -> None:
         self.values.settle(tensor)
-        self.hoisted.append(self._spy.digest(tensor))
-        self.used.append(Sighting(weakref.ref(tensor), version(tensor)))
+        self.hoisted.append(self._observer.digest(tensor))
+        self.used.append(TensorVersion(weakref.ref(tensor), version(tensor)))
 
     def emit(self, instruction: Instruction) -> int:
         number = len(self.instructions)

@@ -16,7 +16,7 @@ MOST_CALLS = 50_000  # instructions in a trace
 MOST_KERNELS = 2000  # loops over the grid, in the forward step
 MOST_OPERATIONS = 4000  # in any one of those
 MOST_NESTED_VIEWS = 256  # in any one of those: lowering recurses, twice as deep in reverse
-MOST_STRETCHES = 256  # fused parts of a partly fused step, each of which is built apart
+MOST_PARTS = 256  # fused parts of a partly fused step, each of which is built apart
 
 _SHORTEN = "if it repeats a substep, make that the step"
 
@@ -32,10 +32,10 @@ def check_leaves(count: int) -> None:
         )
 
 
-def check_stretches(count: int) -> None:
-    if count > MOST_STRETCHES:
+def check_parts(count: int) -> None:
+    if count > MOST_PARTS:
         raise Unsupported(
-            f"calls that do not fuse cut it into {count:,} parts, and at most {MOST_STRETCHES:,} "
+            f"calls that do not fuse cut it into {count:,} parts, and at most {MOST_PARTS:,} "
             f"are fused; {_SHORTEN}"
         )
 

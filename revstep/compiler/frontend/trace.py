@@ -31,7 +31,7 @@ from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec
 from revstep.core.tensors import version
 from revstep.eager import graph
-from revstep.eager.spy import Sighting, Spy
+from revstep.eager.observer import CallObserver, TensorVersion
 
 _OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]) + "/")
 
@@ -54,7 +54,7 @@ _HOISTING_HAZARDS = hoisting.HOOKS | hoisting.ALIASES | hoisting.EXPORTS | {"__s
 _PYTHON_VALUES = (int, float, complex, list)
 
 
-class Recorder(Spy):
+class Recorder(CallObserver):
     """After the first call that it cannot record it only spies, and the step runs to its end.
 
     With a `script` it rehearses: as long as the step follows that, results are left unwritten.
@@ -96,7 +96,7 @@ class Recorder(Spy):
 
     def changed_outside(self) -> bool:
         """Whether the step has changed a tensor that it did not make."""
-        if self.effect or any(seen.changed() is not None for seen in self.sightings):
+        if self.effect or any(seen.changed() is not None for seen in self.captured_versions):
             return True
         return self.ledger.unversioned.happened()
 
@@ -155,7 +155,7 @@ class Recorder(Spy):
         except Unsupported as error:
             self.failure = f"{describe(line, str(error))}, cannot be fused"
             return self.__torch_function__(func, types, args, kwargs)
-        before = [] if pointwise else [Sighting(weakref.ref(t), version(t)) for t in tensors]
+        before = [] if pointwise else [TensorVersion(weakref.ref(t), version(t)) for t in tensors]
         if pointwise:
             result = func(*args, **kwargs)
         else:
@@ -180,7 +180,7 @@ class Recorder(Spy):
         kwargs: dict[str, Any],
     ) -> Any:
         """Run a call that is not recorded."""
-        result = Spy.__torch_function__(self, func, types, args, kwargs)
+        result = CallObserver.__torch_function__(self, func, types, args, kwargs)
         if name in _HOISTING_HAZARDS and args and isinstance(args[0], Tensor):
             self._note_hazard(name, args[0], result)
         custom = name == "custom_function_call" and hoisting.is_custom(args[0])  # under torch.func
@@ -194,7 +194,9 @@ class Recorder(Spy):
         if name in hoisting.HOOKS:
             if result is not None:
                 self.failure = self.failure or _not_linear(f"`{name}`")
-            if name != "grad_fn" and any(seen.tensor() is tensor for seen in self.sightings):
+            if name != "grad_fn" and any(
+                seen.tensor() is tensor for seen in self.captured_versions
+            ):
                 self.effect = "a tensor's hooks"
         elif self._values.is_fresh(tensor) or tensor in self._values:
             return

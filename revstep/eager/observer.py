@@ -48,7 +48,7 @@ class _Uncompiled:
 _uncompiled = _Uncompiled()
 
 
-class Sighting(NamedTuple):
+class TensorVersion(NamedTuple):
     """A tensor that the step did not make, as it was when the step first used it."""
 
     tensor: weakref.ref[Tensor]
@@ -70,7 +70,7 @@ def _checksum(tensor: Tensor) -> int:
         return zlib.crc32(copy.view(torch.uint8).numpy().data)
 
 
-class Spy(TorchFunctionMode):
+class CallObserver(TorchFunctionMode):
     """Lists the outside tensors and generators used, and digests how each result was computed."""
 
     def __init__(self, inputs: Leaves, contents: bool = False, grad_mode: bool = False) -> None:
@@ -80,7 +80,7 @@ class Spy(TorchFunctionMode):
         self.effect: str | None = None  # what it changed, where no version would show it
         self.aliases: list[Tensor] = []
         self.calls = 0
-        self.sightings: list[Sighting] = []
+        self.captured_versions: list[TensorVersion] = []
         self.generators: dict[torch.Generator, Tensor] = {}  # with their states before use
         self._digests = {id(leaf): (weakref.ref(leaf), i) for i, leaf in enumerate(inputs)}
 
@@ -90,7 +90,7 @@ class Spy(TorchFunctionMode):
             known = self._digests.get(id(value))
             if known is not None and known[0]() is value:
                 return known[1]
-            self.sightings.append(Sighting(weakref.ref(value), version(value)))
+            self.captured_versions.append(TensorVersion(weakref.ref(value), version(value)))
             digest = _checksum(value) if self._contents else -2
             self._digests[id(value)] = (weakref.ref(value), digest)
             return digest
@@ -119,42 +119,22 @@ class Spy(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
             # It updates its running statistics without counting a new version.
-            self.sightings.append(Sighting(weakref.ref(args[1]), -1))
+            self.captured_versions.append(TensorVersion(weakref.ref(args[1]), -1))
         if name == "backward":
             self.effect = "the .grad of tensors, by calling backward,"
-        if name == "register_hook" and any(seen.tensor() is args[0] for seen in self.sightings):
+        if name == "register_hook" and any(
+            seen.tensor() is args[0] for seen in self.captured_versions
+        ):
             self.effect = "the hooks of a captured tensor"
-        if func == _DATA and any(seen.tensor() is args[0] for seen in self.sightings):
+        if func == _DATA and any(seen.tensor() is args[0] for seen in self.captured_versions):
             self.aliases.append(result)  # it has a version of its own, which must outlive the step
-            self.sightings.append(Sighting(weakref.ref(result), version(result)))
+            self.captured_versions.append(TensorVersion(weakref.ref(result), version(result)))
         made = args[0] if name == "__setitem__" else result
         for i, tensor in enumerate(made if isinstance(made, tuple | list) else (made,)):
             if isinstance(tensor, Tensor):
                 self.calls += not i
                 self._digests[id(tensor)] = (weakref.ref(tensor), hash((digest, i)))
         return result
-
-
-class Substitution(TorchFunctionMode):
-    """Hands each call stand-ins for some tensors, which are named by id."""
-
-    def __init__(self, stand_ins: dict[int, Tensor]) -> None:
-        super().__init__()
-        self._stand_ins = stand_ins
-
-    def _swap(self, value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(self._swap, value))
-        return self._stand_ins.get(id(value), value)
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        return func(*self._swap(args), **{k: self._swap(v) for k, v in (kwargs or {}).items()})
 
 
 @contextlib.contextmanager

@@ -256,7 +256,7 @@ def global_by_a_computed_name():
 @counter
 def global_of_a_module_imported_in_the_step():
     def tick():
-        import tests.compiler.counters as module
+        import tests.compiler.frontend.counters as module
 
         module.TICKS += 1
         return module.TICKS

@@ -26,7 +26,7 @@ from tqdm import tqdm
 import revstep
 from revstep.compiler.executor import attempt
 from revstep.eager.python_state import Snapshot
-from tests.compiler.counters import COUNTERS
+from tests.compiler.frontend.counters import COUNTERS
 from tests.loop.support import assert_drop_in, leaf, plain_loop, plain_scan
 
 

@@ -39,11 +39,11 @@ def _nothing_is_built(monkeypatch):
         (repeated(torch.sin, limits.MOST_OPERATIONS), "a kernel of 4,001 operations"),
         (shrinking, "nest more than 256 deep"),
         (
-            repeated(lambda u: u.sin().cos().sin().cos().cumsum(0), limits.MOST_STRETCHES + 1),
+            repeated(lambda u: u.sin().cos().sin().cos().cumsum(0), limits.MOST_PARTS + 1),
             "into 257 parts",
         ),
     ],
-    ids=["operations", "views", "stretches"],
+    ids=["operations", "views", "parts"],
 )
 def test_a_large_step(step, reason):
     u = leaf(7)

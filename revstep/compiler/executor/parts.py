@@ -1,0 +1,66 @@
+"""Hands each graph of a partitioned trace to the pipeline, once for each trace."""
+
+from typing import NamedTuple
+
+from revstep.compiler.frontend import limits
+from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.frontend.partition import EagerPart, FusedPart, partition
+from revstep.compiler.pipeline import CompiledStep
+from revstep.core import cache
+from revstep.core.backends import Backend
+from revstep.core.errors import Unsupported
+
+
+class CompiledPart(NamedTuple):
+    """A `FusedPart` with its kernels. Its arrays "x" and "y" are numbered by instruction."""
+
+    code: CompiledStep
+    inputs: list[int]
+    outputs: list[int]
+
+
+class CompiledTrace(NamedTuple):
+    """A `Partition` with kernels in the place of its graphs."""
+
+    whole: CompiledStep | None
+    parts: list[CompiledPart | EagerPart]
+    foreign: list[int]
+
+
+def compile_trace(trace: Trace, backend: Backend, strong_zero: bool) -> CompiledTrace:
+    """Partition and schedule a trace. Raises Unsupported for one that is past a limit."""
+    outcome = _compiled_or_refused(trace, backend, strong_zero)
+    if isinstance(outcome, Unsupported):
+        raise Unsupported(outcome.reason, outcome.hint)
+    return outcome
+
+
+@cache.memoized(64)
+def _compiled_or_refused(
+    trace: Trace, backend: Backend, strong_zero: bool
+) -> CompiledTrace | Unsupported:
+    """A refusal is remembered too, as it is slow to repeat."""
+    try:
+        return _compile(trace, backend, strong_zero)
+    except RecursionError:
+        return Unsupported(limits.TOO_DEEP)
+    except Unsupported as error:
+        return Unsupported(error.reason, error.hint)  # without the frames of its traceback
+
+
+def _compile(trace: Trace, backend: Backend, strong_zero: bool) -> CompiledTrace:
+    found = partition(trace, strong_zero=strong_zero)
+    if found.whole is not None:
+        whole = CompiledStep(found.whole, trace.dtype, backend, strong_zero)
+        limits.check_loops(whole.loops(True))
+        return CompiledTrace(whole, [], found.foreign)
+    parts: list[CompiledPart | EagerPart] = []
+    for part in found.parts:
+        if isinstance(part, FusedPart):
+            code = CompiledStep(part.step, trace.dtype, backend, strong_zero)
+            parts.append(CompiledPart(code, part.inputs, part.outputs))
+        else:
+            parts.append(part)
+    compiled = [part.code for part in parts if isinstance(part, CompiledPart)]
+    limits.check_loops([loop for code in compiled for loop in code.loops(True)])
+    return CompiledTrace(None, parts, found.foreign)

@@ -1,0 +1,187 @@
+"""Partitions a trace into fused parts, which become kernels, and eager parts, which PyTorch runs.
+
+A value is known by the number of the instruction that makes it. Each instruction gets a phase, and
+the phases run in order: the even ones are fused and the odd ones eager. A call that cannot be fused
+runs as early as its operands allow. Fused work runs as late as its readers allow, so that few
+values cross from one part to the next.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from revstep.compiler.frontend import instructions, limits
+from revstep.compiler.frontend.building import Builder, Step
+from revstep.compiler.frontend.instructions import Trace
+
+# Fewer calls than this are quicker in PyTorch than in a kernel of their own.
+_FEWEST_FUSED_CALLS = 4
+
+# These cost nothing, so every part that needs one repeats it, and none passes it on.
+_FREE_CALLS = (instructions.view, instructions.full)
+
+
+class FusedPart(NamedTuple):
+    """Instructions that became one graph.
+
+    Its arrays of kind "x" are `inputs` and those of kind "y" are `outputs`, numbered by
+    instruction. It reads parameters and run-time scalars directly.
+    """
+
+    step: Step
+    inputs: list[int]
+    outputs: list[int]
+
+
+class EagerPart(NamedTuple):
+    """The instructions `numbers`, which run in PyTorch, from `inputs` to `outputs`."""
+
+    numbers: list[int]
+    inputs: list[int]
+    outputs: list[int]
+
+
+class Partition(NamedTuple):
+    """A trace as one graph, or else as a sequence of parts.
+
+    Attributes:
+        whole: The graph from the state and x to the next state and y, if everything fuses.
+        parts: In the order that they run. It is empty if there is a `whole`.
+        foreign: The instructions that cannot be fused.
+    """
+
+    whole: Step | None
+    parts: list[FusedPart | EagerPart]
+    foreign: list[int]
+
+
+class _Group(NamedTuple):
+    """The instructions that one part is made for, without the free ones that it repeats."""
+
+    fused: bool
+    members: list[int]
+
+
+def partition(trace: Trace, *, strong_zero: bool) -> Partition:
+    """Build the graphs of a trace. Raises Unsupported if there would be too many."""
+    live = _ancestors(trace, trace.results, through=range(len(trace.instructions)))
+    builder = Builder(trace, live, {}, strong_zero)
+    if not builder.foreign and _kernels_can_write_results(trace):
+        names = [("state", i) for i in range(trace.leaves)]
+        names += [("y", i) for i in range(len(trace.results) - trace.leaves)]
+        return Partition(builder.step(dict(zip(names, trace.results, strict=True))), [], [])
+    parts = _parts(trace, live, builder.foreign, strong_zero=strong_zero)
+    return Partition(None, parts, sorted(builder.foreign))
+
+
+def _kernels_can_write_results(trace: Trace) -> bool:
+    """Whether the next state and y all have the kernels' dtype and device, and none is empty."""
+    specs = (trace.instructions[number].spec for number in trace.results)
+    return all(
+        spec is not None
+        and spec.dtype == trace.dtype
+        and spec.device == trace.device
+        and spec.nbytes > 0
+        for spec in specs
+    )
+
+
+def _parts(
+    trace: Trace, live: list[int], foreign: Collection[int], *, strong_zero: bool
+) -> list[FusedPart | EagerPart]:
+    """The parts that compute the instructions `live`, of which `foreign` cannot be fused."""
+    code = trace.instructions
+    free = {n for n in live if code[n].func in _FREE_CALLS and n not in foreign}
+    work = [n for n in live if n not in free and not code[n].is_input]
+    sources = {n: _sources(trace, code[n].operands(), free) for n in work}
+    groups = _groups(_phases(sources, foreign))
+    limits.check_parts(sum(group.fused for group in groups))
+
+    last_reader: dict[int, int] = {}  # by value, the index of a group
+    for index, group in enumerate(groups):
+        for number in group.members:
+            last_reader.update(dict.fromkeys(sources[number], index))
+    last_reader.update(dict.fromkeys(_sources(trace, trace.results, free), len(groups)))
+
+    parts: list[FusedPart | EagerPart] = []
+    for index, group in enumerate(groups):
+        outputs = sorted(n for n in group.members if last_reader.get(n, index) > index)
+        part = _eager_part(trace, free.union(group.members), outputs)
+        parts.append(_fuse(trace, part, strong_zero=strong_zero) if group.fused else part)
+    if free_results := sorted(free.intersection(trace.results)):
+        parts.append(_eager_part(trace, free, free_results))
+    return parts
+
+
+def _phases(sources: dict[int, set[int]], foreign: Collection[int]) -> dict[int, int]:
+    """The phase of each instruction. `sources` has what each one reads, in the trace's order."""
+    phases: dict[int, int] = {}
+    for number, read in sources.items():
+        earliest = max((phases.get(source, 0) for source in read), default=0)
+        suits = _is_fused(earliest) == (number not in foreign)
+        phases[number] = earliest if suits else earliest + 1
+
+    last = max(phases.values(), default=0)
+    if not _is_fused(last):
+        last += 1
+    first_reader: dict[int, int] = {}  # by value, a phase
+    for number in reversed(sources):
+        if number not in foreign:
+            latest = first_reader.get(number, last)
+            phases[number] = latest if _is_fused(latest) else latest - 1
+        for source in sources[number]:
+            first_reader[source] = min(first_reader.get(source, last), phases[number])
+    return phases
+
+
+def _is_fused(phase: int) -> bool:
+    return phase % 2 == 0
+
+
+def _groups(phases: dict[int, int]) -> list[_Group]:
+    """One group for each phase. A phase too small for a kernel joins its eager neighbours."""
+    by_phase: dict[int, list[int]] = {}
+    for number, phase in phases.items():
+        by_phase.setdefault(phase, []).append(number)
+    groups: list[_Group] = []
+    for phase, members in sorted(by_phase.items()):
+        fused = _is_fused(phase) and len(members) >= _FEWEST_FUSED_CALLS
+        if groups and not fused and not groups[-1].fused:
+            groups[-1].members.extend(members)
+        else:
+            groups.append(_Group(fused, members))
+    return groups
+
+
+def _eager_part(trace: Trace, available: set[int], outputs: list[int]) -> EagerPart:
+    """Those of the `available` instructions that `outputs` need."""
+    needed = _ancestors(trace, outputs, through=available)
+    numbers = [n for n in needed if n in available]
+    inputs = [n for n in needed if n not in available]
+    return EagerPart(numbers, inputs, outputs)
+
+
+def _fuse(trace: Trace, part: EagerPart, *, strong_zero: bool) -> FusedPart:
+    """The same part as a graph."""
+    code = trace.instructions
+    inputs = [n for n in part.inputs if code[n].func not in ("param", "scalar", "object")]
+    numbers = sorted(part.inputs + part.numbers)
+    builder = Builder(trace, numbers, {n: ("x", n) for n in inputs}, strong_zero)
+    return FusedPart(builder.step({("y", n): n for n in part.outputs}), inputs, part.outputs)
+
+
+def _ancestors(trace: Trace, roots: Iterable[int], through: Collection[int]) -> list[int]:
+    """`roots` and what they read, in order, following only the operands of those in `through`."""
+    found: set[int] = set()
+    pending = list(roots)
+    while pending:
+        number = pending.pop()
+        if number not in found:
+            found.add(number)
+            if number in through:
+                pending += trace.instructions[number].operands()
+    return sorted(found)
+
+
+def _sources(trace: Trace, operands: Iterable[int], free: set[int]) -> set[int]:
+    """`operands`, with each free instruction replaced by what it reads."""
+    return set(_ancestors(trace, operands, through=free)) - free
