@@ -7,7 +7,7 @@ from torch import Tensor
 
 from revstep.api import operators
 from revstep.api.advection_loop import AdvectionSystem
-from revstep.core import backends, checks, tracers, wrappers
+from revstep.core import backends, checks, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.specs import Leaves, Spec
 from revstep.kernels.advection.torch_stepper import step
@@ -56,7 +56,7 @@ def advection_diffusion(
     Returns:
         The final state, with the batch dimensions of all the arguments broadcast together.
     """
-    if not tracers.takes_loop_operators():
+    if not tracing.wants_loop_operator():
         return untraced(_advance)(c, u, kappa, dt, steps, coupling, tape, backend, progress)
     params = [
         value if isinstance(value, Tensor) else c.new_full((), value) for value in (u, kappa, dt)
@@ -122,14 +122,18 @@ def _advance(
         backends.select(backend, c.device, lambda name: None)
         # A sum of nothing gives each parameter its gradient of zero.
         return tensors[0] + sum(tensor[None][:0].sum() for tensor in tensors[1:])
-    if tracers.recording():
+    if tracing.is_recording():
         backends.unroll(backend, c.device)
         c, u, kappa, dt = tensors
         for _ in range(steps):
             c = step(c, u, kappa, dt, system.coupling)
         return c
-    with tracers.outside_selective_checkpoints():
-        return (transforms.run(system, tensors) if wrappers.active() else system.run(tensors))[0]
+    with tracing.outside_selective_checkpoints():
+        return (
+            transforms.run(system, tensors)
+            if functorch.in_transform_or_forward_ad()
+            else system.run(tensors)
+        )[0]
 
 
 def _broadcast(name: str, shape: torch.Size, state: torch.Size) -> torch.Size:

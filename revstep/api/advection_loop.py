@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from revstep import compiler
-from revstep.core import backends, wrappers
+from revstep.core import backends, functorch
 from revstep.core.backends import Backend
 from revstep.core.specs import Leaves, Specs
 from revstep.eager.system import PlainSystem
@@ -33,13 +33,13 @@ class AdvectionSystem(System):
             dtype=c.dtype,
             coupling=self.coupling,
             fields=any(n != 1 for param in params[1:] for n in param.shape[-2:]),
-            wanted=Wanted(*map(wrappers.wants_gradient, params)),
+            wanted=Wanted(*map(functorch.needs_grad, params)),
         )
         stepper = backends.select(self.backend, c.device, functools.partial(load_stepper, problem))
         return function.run_system(self, AdvectionProgram(stepper, problem), (c, *params))
 
     def tangent(self, moving: Mask) -> System:
-        with wrappers.lowered(), torch.no_grad():
+        with functorch.outside_transforms(), torch.no_grad():
             return self._in_pytorch().tangent(moving)
 
     def batched(self, mapped: Mask, size: int) -> System:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.fx import Proxy
 
-from revstep.core import tracers, wrappers
+from revstep.core import functorch, torch_private, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.kernels.csr import function, operators
 from revstep.kernels.csr.checks import checked_pattern
@@ -41,14 +41,14 @@ def csr_gather(
     """
     if _is_traced(x, weights):
         if not torch.compiler.is_dynamo_compiling():
-            tracers.refuse_transformed_jit_trace("x", x)
+            tracing.refuse_transformed_jit_trace("x", x)
         arrays = (_as_tensor(offsets), _as_tensor(indices), x.shape[-1])
         y: Tensor = operators.gather(x, weights, *arrays, signed, False, backend)
         return y
     return untraced(_gather_once)(x, offsets, indices, weights, signed, backend)
 
 
-class CSR(torch.nn.Module):
+class CSR(torch_private.DeviceAwareModule):
     """A `csr_gather` whose rows are copied, checked and prepared once. `size` is x.shape[-1].
 
     It starts on the device of `indices` and moves with `.to()`. Its arrays are constants: they are
@@ -99,7 +99,7 @@ class CSR(torch.nn.Module):
         if not _is_traced(x, weights):
             return untraced(_gather)(x, p, weights, self._signed, backend)
         if p.values is not None and weights is not None and self._signed:
-            weights = weights * tracers.constant(p.values)
+            weights = weights * tracing.lift_constant(p.values)
         return function.Operator(p, backend).traced_gather(x, weights)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -110,17 +110,15 @@ class CSR(torch.nn.Module):
         p = self._pattern
         return f"rows={p.rows}, size={p.size}, entries={p.entries}, signed={self._signed}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         # As buffers, checked indices could be replaced by to_empty, type or a DDP broadcast.
-        device = fn(torch.empty(0, dtype=torch.int32, device=self._pattern.device)).device
+        device = convert(torch.empty(0, dtype=torch.int32, device=self._pattern.device)).device
         if device.type != "meta":
             self._pattern = remember(self._pattern.to(device))
-        super()._apply(fn, recurse)
-        return self
 
 
 def _is_traced(x: object, weights: object) -> bool:
-    return tracers.active() or isinstance(x, Proxy) or isinstance(weights, Proxy)
+    return tracing.is_tracing() or isinstance(x, Proxy) or isinstance(weights, Proxy)
 
 
 def _as_tensor(array: Any) -> Any:
@@ -129,7 +127,7 @@ def _as_tensor(array: Any) -> Any:
     dtype = None if len(array) else torch.int64
     if torch.compiler.is_dynamo_compiling():
         return torch.as_tensor(array, dtype=dtype)
-    with wrappers.lowered():  # a graph would keep a transform's wrapper as its constant
+    with functorch.outside_transforms():  # a graph would keep a transform's wrapper as its constant
         return torch.as_tensor(array, dtype=dtype)
 
 
@@ -142,7 +140,7 @@ def _gather_once(
     backend: Backend,
 ) -> Tensor:
     size = function.source(x).shape[-1]
-    with tracers.outside_selective_checkpoints():
+    with tracing.outside_selective_checkpoints():
         pattern = checked_pattern(offsets, indices, size, signed, reused=False)
         return _gather(x, pattern.to(x.device), weights, signed, backend)
 
@@ -153,5 +151,5 @@ def _gather(
     weights = function.checked_weights(x, weights, pattern)
     if signed and weights is not None and pattern.values is not None:
         weights = weights * pattern.values
-    with tracers.outside_selective_checkpoints():
+    with tracing.outside_selective_checkpoints():
         return function.csr(x, weights, pattern, backend)

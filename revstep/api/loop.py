@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from revstep import compiler, eager
 from revstep.api import operators
-from revstep.core import backends, checks, errors, tracers, wrappers
+from revstep.core import backends, checks, errors, functorch, tracing
 from revstep.core import progress as _progress
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError
@@ -105,7 +105,7 @@ def _run(
     strong_zero = checks.flag("strong_zero", strong_zero)
     if operators.wants_shapes_only():
         return call.result(*eager.outline(call, *inputs[:2]))
-    if tracers.recording():
+    if tracing.is_recording():
         if strong_zero:
             raise BackendUnavailableError(
                 "strong_zero=True needs a fused step, and a tracer cannot see kernels; decorate "
@@ -116,7 +116,7 @@ def _run(
     if is_lifting() and not strong_zero:
         # The outer step is being transformed, and only PyTorch's own calls get its stand-ins.
         return call.result(*unrolled.run(call, *inputs[:2], progress))
-    with tracers.outside_selective_checkpoints():
+    with tracing.outside_selective_checkpoints():
         return call.result(*_execute(call, inputs, tape, backend, progress, strong_zero))
 
 
@@ -131,7 +131,7 @@ def _execute(
     """The last state and the kept outputs, from the fastest stepper that can give them."""
     eager.keep_heap_between_steps()
     attempt = compiler.Attempt(call, *inputs, strong_zero)
-    with tracers.outside_saved_tensor_hooks():
+    with tracing.outside_saved_tensor_hooks():
         fused = select(attempt, backend, call, strong_zero)
     if fused is not None and fused.no_kernels:
         backends.fall_back(backend, fused.no_kernels)
@@ -140,7 +140,7 @@ def _execute(
             f"part of this step runs in plain PyTorch, and the rest is fused (naming the back end "
             f"asks for that without this warning): {fused.unfused}"
         )
-    transformed = wrappers.active()
+    transformed = functorch.in_transform_or_forward_ad()
     if fused is not None:
         system = fused.system(tape, progress)
         outputs = transforms.run(system, fused.inputs) if transformed else system.run(fused.inputs)

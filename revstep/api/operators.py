@@ -18,13 +18,12 @@ from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from revstep.core import autograd_nodes, tracers, wrappers
+from revstep.core import autograd_nodes, functorch, torch_private, tracing
 from revstep.core.backends import untraced
 from revstep.core.specs import Leaves, Spec, Specs
-from revstep.core.tensors import is_smooth, version
+from revstep.core.tensors import is_differentiable, version
 from revstep.eager.ambient import Randomness
 from revstep.eager.bindings import Bindings
 from revstep.runtime import library, signature, transforms
@@ -34,7 +33,6 @@ Implementation: TypeAlias = Callable[[Leaves, list[int], list[float], str], Leav
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _SETTINGS = "bool[] wanted, SymInt[] integers, float[] reals, str text"
-_AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 
 _runs: dict[int, transforms.Run] = {}  # by the address of the ticket
 _local = threading.local()
@@ -79,7 +77,7 @@ def custom_op(name: str) -> Callable[[_F], _F]:
 
         @functools.wraps(function)
         def wrapper(*args: Any) -> Any:
-            if tracers.takes_loop_operators():
+            if tracing.wants_loop_operator():
                 tensors: list[Tensor] = []
                 ints: list[int] = []
                 reals: list[float] = []
@@ -142,7 +140,7 @@ class _LoopOperator:
         self._captures = _Captures(root)
 
     def forward(self, tensors: list[Tensor], wanted: list[bool], *settings: Any) -> list[Tensor]:
-        with _with_autograd(), self._captures.watched() as epoch:
+        with torch_private.with_autograd_keys(), self._captures.watched() as epoch:
             results, run = self._start(tensors, wanted, *settings)
         ticket = _ticket(epoch)
         if any(wanted):
@@ -153,8 +151,8 @@ class _LoopOperator:
     def backward(
         self, tensors: list[Tensor], ticket: Tensor, bars: list[Any], wanted: list[bool], *rest: Any
     ) -> list[Tensor]:
-        with _with_autograd():
-            find = _runs.get if wrappers.graph_is_kept() else _runs.pop
+        with torch_private.with_autograd_keys():
+            find = _runs.get if torch_private.backward_retains_graph() else _runs.pop
             run = find(ticket.data_ptr(), None)
             if run is None or not transforms.serves(run, tuple(tensors), tuple(wanted)):
                 if not self._captures.are_as_in(int(ticket)):
@@ -279,7 +277,9 @@ class _Final(torch.autograd.Function):
 
 
 def _have_tangents(tensors: list[Tensor]) -> bool:
-    return wrappers.active() and any(is_smooth(t) and wrappers.has_tangent(t) for t in tensors)
+    return functorch.in_transform_or_forward_ad() and any(
+        is_differentiable(t) and functorch.has_tangent(t) for t in tensors
+    )
 
 
 def _ticket(epoch: int) -> Tensor:
@@ -288,17 +288,6 @@ def _ticket(epoch: int) -> Tensor:
 
 def _fresh(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-@contextlib.contextmanager
-def _with_autograd() -> Iterator[None]:
-    """An operator's body runs beneath autograd, which the steppers need."""
-    native: Any = torch._C
-    excluded = native._dispatch_tls_local_exclude_set()
-    for key in _AUTOGRAD:
-        excluded = excluded.remove(getattr(native.DispatchKey, key))
-    with native._ForceDispatchKeyGuard(native._dispatch_tls_local_include_set(), excluded):
-        yield
 
 
 def _refuse_captures(name: str, results: Leaves, arguments: Leaves) -> None:
@@ -318,7 +307,11 @@ def _shapes_by_running(implementation: Implementation) -> Implementation:
     def on_zeros(specs: Specs, *settings: Any) -> Specs:
         _local.shapes_only = True
         try:
-            with unset_fake_temporarily(), disable_proxy_modes_tracing(), _with_autograd():
+            with (
+                torch_private.without_fake_mode(),
+                disable_proxy_modes_tracing(),
+                torch_private.with_autograd_keys(),
+            ):
                 zeros = tuple(spec.stack(1)[0].zero_() for spec in specs)
                 return tuple(map(Spec.of, implementation(zeros, *settings)))
         finally:

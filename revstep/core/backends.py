@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias, TypeVar, cast, get_args
 
 import torch
 
+from revstep.core import torch_private
 from revstep.core.errors import BackendUnavailableError, warn_once
 
 Backend: TypeAlias = Literal["auto", "triton", "c", "torch"]
@@ -13,7 +14,6 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 _FASTEST: dict[str, Backend] = {"cpu": "c", "cuda": "triton"}
 
-_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _UNTRACEABLE = (
     "revstep runs this outside the graph. For one graph, decorate the function that calls loop or "
     "scan with revstep.custom_op, pass it plain values, and apply torch.func outside the compiler"
@@ -29,8 +29,8 @@ def untraced(function: _F) -> _F:
     It also runs while it watches for new frames, as it does after a graph break.
     """
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break(msg=_UNTRACEABLE)  # what fullgraph=True reports
-    if torch.compiler.is_compiling() or _frame_callback():
+        torch_private.graph_break(_UNTRACEABLE)
+    if torch.compiler.is_compiling() or torch_private.dynamo_frame_callback():
         return cast(_F, torch.compiler.disable(function))
     return function
 

@@ -7,7 +7,7 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
-from revstep.core import tracers
+from revstep.core import tracing
 
 FLOATS = (torch.float32, torch.float64)
 
@@ -22,13 +22,13 @@ def dense_tensor(name: str, value: object) -> Tensor:
             f"{name} must be a torch.Tensor, got {type(value).__name__}; "
             f"convert it with torch.as_tensor({name})"
         )
-    tracers.refuse_transformed_jit_trace(name, value)
+    tracing.refuse_transformed_jit_trace(name, value)
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor; convert it, as with {name}.to_dense()")
     if value.is_meta:
         raise ValueError(f"{name} is on the meta device and holds no values; use a CPU or GPU")
     subclass = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if subclass and not tracers.is_placeholder(value):
+    if subclass and not tracing.is_fake(value):
         raise TypeError(
             f"{name} is a {type(value).__name__}, whose memory the kernels cannot read; "
             "pass a plain tensor"

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from revstep.core import torch_private
+
 # The widest access of a GPU, in bytes. An array whose size is a multiple must start on one.
 ALIGNMENT = 16
 
 
 def readable(tensor: Tensor) -> Tensor:
     """`tensor`, unless it is a lazy negation or one of autograd's zeros that have no memory."""
-    if tensor._is_zerotensor():
+    if torch_private.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_neg()
 
@@ -37,15 +39,15 @@ def require_device(values: Iterable[object], device: torch.device) -> None:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else torch_private.version_counter(tensor)
 
 
-def is_smooth(tensor: Tensor) -> bool:
+def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
 def refuse_batched(*cotangents: Tensor) -> None:
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, cotangents)):
+    if any(map(torch_private.is_legacy_batched, cotangents)):
         raise NotImplementedError(
             "revstep cannot take a batch of cotangents from is_grads_batched=True or "
             "vectorize=True. Use torch.func.jacrev, or torch.vmap around torch.autograd.grad."

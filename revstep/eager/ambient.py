@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from revstep.core import wrappers
+from revstep.core import functorch, torch_private
 from revstep.core.errors import warn_once
 from revstep.core.specs import Leaves
 
@@ -33,7 +33,7 @@ def stepping(wanted: Autocast) -> Iterator[None]:
             enabled, dtype = wanted[kind]
             if enabled or current[0]:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        if torch_private.has_saved_tensor_hooks():
             hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
             stack.enter_context(hooks)
         yield
@@ -76,11 +76,11 @@ class Randomness:
                 self.generators.append(generator)
 
     def get(self) -> Leaves:
-        with wrappers.lowered():
+        with functorch.outside_transforms():
             return tuple(generator.get_state() for generator in self.generators)
 
     def set(self, states: Leaves) -> None:
-        with wrappers.lowered():
+        with functorch.outside_transforms():
             # Last come the defaults, whose states are the older if one was also adopted by name.
             for generator, state in reversed(list(zip(self.generators, states, strict=True))):
                 generator.set_state(state.clone())  # it misreads a view that has an offset

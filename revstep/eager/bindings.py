@@ -24,6 +24,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from revstep.core import torch_private
+
 _LIBRARIES = frozenset({"torch", "numpy", "scipy", "revstep", *sys.stdlib_module_names})
 
 # A larger container is data. These bound the cost of the search and of each check.
@@ -175,7 +177,7 @@ class _Search:
             self._pending += (members.get("__call__"), members.get("forward"))
             self._classes.append(members)
         if is_module:
-            for table in (attributes[name] for name in ("_parameters", "_buffers", "_modules")):
+            for table in torch_private.module_tables(value):
                 if isinstance(table, dict):
                     self._bind_all(table, list(table))
 

@@ -12,9 +12,8 @@ from typing import NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from revstep.core import autograd_nodes
+from revstep.core import autograd_nodes, torch_private
 from revstep.core.progress import Tick
 from revstep.core.specs import Leaves, Spec
 from revstep.core.tensors import version
@@ -64,10 +63,10 @@ class FirstPass:
         self._args = self._guard(args, self.log.wanted[len(xs) :])
         self._anchor = graph.guarded([self._anchor, *self._args])[0]
         self._arguments = call.arguments(self._args)
-        self._argument_leaves = pytree.tree_leaves(self._arguments)
+        self._argument_leaves = torch_private.tree_leaves(self._arguments)
         self._guards = {leaf.grad_fn for leaf in self._args if leaf.requires_grad}
         self._anchors = {self._anchor.grad_fn, *self._guards}
-        self._first_node = graph.next_number()
+        self._first_node = torch_private.next_sequence_nr()
         self._forms: set[tuple[int, int, int]] = set()
         self._searched = False
         self._indices: dict[graph.Edge, int] = {}
@@ -112,7 +111,9 @@ class FirstPass:
     def outcome(self, state: Leaves) -> Outcome:
         if changed := changed_outside(self.log):
             refuse_change(changed)
-        pairs = itertools.zip_longest(self._argument_leaves, pytree.tree_leaves(self._arguments))
+        pairs = itertools.zip_longest(
+            self._argument_leaves, torch_private.tree_leaves(self._arguments)
+        )
         if self._args and any(before is not now for before, now in pairs):
             refuse_change("a list or dict among args")
         self.log.bindings.settle({id(seen.tensor()) for seen in self.log.captured_versions})
@@ -171,7 +172,7 @@ class FirstPass:
         call, count = self._call, len(self._differentiable)
         guards = self._guards | {leaf.grad_fn for leaf in own}
         inputs = {id(leaf) for leaf in own + self._args}  # the step may make one require a gradient
-        first, observer = graph.next_number(), None
+        first, observer = torch_private.next_sequence_nr(), None
         if self.log.watches(t):
             observer = CallObserver(own + self._args, contents=t == call.steps - 1)
         if observer is None:
@@ -211,7 +212,11 @@ class FirstPass:
         if edge in self._indices:
             return self.log.captured[self._indices[edge]]
         # A number from this pass proves nothing, since each thread counts for itself.
-        recent = self._first_node <= edge[0]._sequence_nr() < graph.next_number()
+        recent = (
+            self._first_node
+            <= torch_private.sequence_nr(edge[0])
+            < torch_private.next_sequence_nr()
+        )
         from_earlier_step = recent and not self._anchors.isdisjoint(
             autograd_nodes.upstream([edge[0]])
         )
@@ -256,7 +261,7 @@ def _maybe_foreign(survivors: graph.Survivors, observer: CallObserver | None) ->
     """
     if not survivors.exist():
         return False
-    if torch._C._current_graph_task_id() != -1:
+    if torch_private.in_backward():
         return True
     sighted = (
         graph.by_edge(seen.tensor() for seen in observer.captured_versions) if observer else {}

@@ -13,14 +13,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from revstep.core import autograd_nodes
+from revstep.core import autograd_nodes, torch_private
 from revstep.core.specs import Leaves
 
 # A node, and which of its outputs.
 Edge: TypeAlias = tuple[Any, int]
-
-# Nodes are numbered as they are made, by each thread.
-next_number = torch._C._autograd._get_sequence_nr
 
 _TAGS = "revstep tags"
 
@@ -44,7 +41,7 @@ def boundary(outputs: Leaves, first: int, known: Container[Edge]) -> tuple[set[A
     Another thread's node can have a number in that range too. It is told apart only if `known`.
     """
     stack = [edge_of(output) for output in outputs if output.requires_grad]
-    made = range(first, next_number())
+    made = range(first, torch_private.next_sequence_nr())
     inside: set[Any] = set()
     edges: set[Edge] = set()
     while stack:
@@ -52,7 +49,7 @@ def boundary(outputs: Leaves, first: int, known: Container[Edge]) -> tuple[set[A
         node = edge[0]
         if node is None or node in inside:
             continue
-        if node._sequence_nr() in made and edge not in known:
+        if torch_private.sequence_nr(node) in made and edge not in known:
             inside.add(node)
             stack += node.next_functions
         else:
@@ -74,7 +71,7 @@ class Survivors:
         self._edges = edges
         tag, dependent = _Tag(), inputs - {None}
         self._tag = weakref.ref(tag)
-        for node in sorted(inside, key=lambda node: node._sequence_nr()):
+        for node in sorted(inside, key=torch_private.sequence_nr):
             if any(source in dependent for source, _ in node.next_functions):
                 dependent.add(node)
             else:
@@ -96,9 +93,7 @@ class _Tag:
 
 def guarded(tensors: Iterable[Tensor]) -> Leaves:
     """Aliases that require a gradient if one of `tensors` does, and raise if it ever arrives."""
-    tensors = tuple(tensors)
-    aliases = torch._C._functions.DelayedError(_ESCAPED, len(tensors))(*tensors)
-    return (aliases,) if isinstance(aliases, Tensor) else tuple(aliases)
+    return torch_private.delayed_error(_ESCAPED, tuple(tensors))
 
 
 def by_edge(objects: Iterable[object]) -> dict[Edge, Tensor]:
@@ -108,7 +103,7 @@ def by_edge(objects: Iterable[object]) -> dict[Edge, Tensor]:
 
 def search() -> dict[Edge, Tensor]:
     """Every tensor in the process that is no leaf. It takes about 0.1 s."""
-    with torch._C.DisableTorchFunction():
+    with torch_private.disable_torch_function():
         return by_edge(gc.get_objects())
 
 
@@ -118,7 +113,9 @@ def entangled(captured: Leaves) -> set[int]:
     A hook would run at each step as well as on the total. And a tensor that another was computed
     from would get that one's share twice.
     """
-    found = {i for i, t in enumerate(captured) if t._backward_hooks or t.retains_grad}
+    found = {
+        i for i, t in enumerate(captured) if torch_private.has_backward_hooks(t) or t.retains_grad
+    }
     index = {edge_of(tensor): i for i, tensor in enumerate(captured)}
     if len(index) == 1:
         return found

@@ -1,7 +1,6 @@
 """Watching the PyTorch calls of a step. It costs microseconds a call, so few steps are watched."""
 
 import contextlib
-import sys
 import threading
 import weakref
 import zlib
@@ -14,13 +13,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from revstep.core import wrappers
+from revstep.core import functorch, torch_private
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
 
 _PLAIN = (int, float, complex, str, slice, range, torch.dtype, np.generic)
 _SAMPLE = 2**20
-_DATA = vars(torch._C.TensorBase)["data"].__get__
+_DATA = vars(torch_private.TensorBase)["data"].__get__
 
 
 class _Uncompiled:
@@ -34,7 +33,7 @@ class _Uncompiled:
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._users and "torch._dynamo" in sys.modules:
+            if not self._users and torch_private.dynamo_is_imported():
                 self._stance.enter_context(torch.compiler.set_stance("force_eager"))
             self._users += 1
 
@@ -62,9 +61,9 @@ class TensorVersion(NamedTuple):
 def _checksum(tensor: Tensor) -> int:
     """Of a constant's values, or of an even sample of a large one's."""
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-    if not plain or tensor.requires_grad or not tensor.numel() or wrappers.is_wrapped(tensor):
+    if not plain or tensor.requires_grad or not tensor.numel() or torch_private.is_wrapped(tensor):
         return -2
-    with wrappers.lowered():
+    with functorch.outside_transforms():
         sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE]
         copy = torch.empty(sample.shape, dtype=sample.dtype, device="cpu").copy_(sample)
         return zlib.crc32(copy.view(torch.uint8).numpy().data)

@@ -32,6 +32,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 import torch
 
+from revstep.core import torch_private
 from revstep.core.tensors import version
 from revstep.eager import bytecode, inspection
 from revstep.eager.bytecode import Attribute, End, Path, Paths, Uses, Variable
@@ -72,8 +73,8 @@ _PROTOCOL = ("read", "readline", "write", "flush", "keys", "items")
 _REFLECTION = frozenset({"__dict__", "__getattribute__", "__getstate__"})
 _INTROSPECTION = frozenset({"__globals__", "__closure__", "__subclasses__", "cache_info"})
 
-_MODULE_PARTS = frozenset({"_parameters", "_buffers", "_modules"})
-_MODULE_HOOKS = frozenset({"_forward_hooks", "_forward_pre_hooks"})
+_MODULE_PARTS = frozenset(torch_private.MODULE_TABLES)
+_MODULE_HOOKS = frozenset(torch_private.MODULE_HOOK_TABLES)
 
 
 class Interrupted(BaseException):
@@ -138,7 +139,7 @@ class Snapshot:
         Without `caches`, new imports and new entries of `functools` caches are passed over. What
         the step did to those shows only in a second call, under a new snapshot.
         """
-        with torch._C.DisableTorchFunction():
+        with torch_private.disable_torch_function():
             for index, (label, read, before) in enumerate(self._checks):
                 if (caches or index not in self._cache_checks) and not _same(before, read()):
                     return label
@@ -195,7 +196,7 @@ class Snapshot:
 
     def _walk(self) -> None:
         """Follow objects to their code, and its names to more objects, until nothing is new."""
-        with torch._C.DisableTorchFunction():
+        with torch_private.disable_torch_function():
             while self._pending or self._new_names or self._new_namespaces:
                 while self._pending:
                     if self._gives_up and (self.opaque or not self.complete):
@@ -387,8 +388,8 @@ class Snapshot:
         if issubclass(cls, torch.nn.Module):
             self._name(["forward"])
             unnamed = (unnamed - _module_internals()) | _MODULE_PARTS | _MODULE_HOOKS
-            hooks = (vars(torch.nn.modules.module)[f"_global{name}"] for name in _MODULE_HOOKS)
-            self._pending += [("a global hook", list(found.values())) for found in hooks if found]
+            if hooks := torch_private.global_module_hooks():
+                self._pending.append(("a global hook", hooks))
         self._follow_attributes(space, dict.fromkeys(unnamed, _WHOLE))
 
     def _slots(self, label: str, members: dict[str, Any], group: list[Any], library: bool) -> None:

@@ -11,8 +11,9 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from revstep.core import torch_private
 from revstep.core.specs import Cotangents, Leaves
-from revstep.core.tensors import is_smooth
+from revstep.core.tensors import is_differentiable
 from revstep.eager import ambient, graph
 from revstep.eager.forward import changed_outside
 from revstep.eager.log import Log, Note
@@ -114,7 +115,7 @@ class Replay:
         """Step t's inputs, next state and outputs, with their graph, and its captures."""
         log, note = self._log, self._note(t)
         with ambient.stepping(log.autocast):
-            inputs, first = self._inputs(t, state), graph.next_number()
+            inputs, first = self._inputs(t, state), torch_private.next_sequence_nr()
             observer = None
             if exact and t == self._call.steps - 1:
                 observer = CallObserver(inputs + self._args, contents=True)
@@ -193,7 +194,7 @@ def _laid_out(leaf: Tensor, strides: tuple[int, ...] | None) -> Tensor:
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
-    if not is_smooth(expected):
+    if not is_differentiable(expected):
         return False
     scale = float(expected.abs().nan_to_num(0, posinf=0).max())
     allowed = min(_ROUNDINGS * torch.finfo(expected.dtype).eps, 1 / 64) * scale

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from revstep import eager
-from revstep.core import progress, wrappers
+from revstep.core import functorch, progress, torch_private
 from revstep.core.specs import Leaves
-from revstep.core.tensors import is_smooth
+from revstep.core.tensors import is_differentiable
 from revstep.eager import ambient
 from revstep.eager.bindings import Bindings
 from revstep.runtime.call import Call
@@ -63,19 +63,20 @@ class PlainSystem(System):
 
         def step(paired: Leaves) -> Leaves:
             given = dict(zip(order, paired, strict=True))
-            places = [i for i, flag in enumerate(moving) if flag and is_smooth(given[i])]
+            places = [i for i, flag in enumerate(moving) if flag and is_differentiable(given[i])]
 
             def smooth(*values: Tensor) -> tuple[Leaves, Leaves]:
                 now = given | dict(zip(places, values, strict=True))
                 outputs = self.step(tuple(now[i] for i in range(len(moving))))
-                return tuple(filter(is_smooth, outputs)), outputs
+                return tuple(filter(is_differentiable, outputs)), outputs
 
             primals, tangents = (tuple(given[i ^ flip] for i in places) for flip in (0, -1))
-            _, found, outputs = wrappers.jvp(smooth, primals, tangents, has_aux=True)
+            _, found, outputs = functorch.nested_jvp(smooth, primals, tangents, has_aux=True)
             rest = iter(found)
             # PyTorch gives a float32 scalar times a Python number a float64 tangent.
             slopes = [
-                next(rest).to(t.dtype) if is_smooth(t) else torch.zeros_like(t) for t in outputs
+                next(rest).to(t.dtype) if is_differentiable(t) else torch.zeros_like(t)
+                for t in outputs
             ]
             return self.paired_outputs(outputs, slopes)
 
@@ -93,20 +94,20 @@ class _Lifting(torch.overrides.TorchFunctionMode):
     def __init__(self, inputs: Leaves, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
         self.stand_ins, self._known = stand_ins, {id(leaf): leaf for leaf in inputs}
-        self._outside_functions = torch._C._is_fwd_grad_enabled()
-        self._level = wrappers.level()
+        self._outside_functions = torch_private.is_forward_ad_enabled()
+        self._level = functorch.current_level()
 
     def swap(self, value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(self.swap, value))
         if not isinstance(value, Tensor) or id(value) in self._known:
             return value
-        inner = wrappers.beneath(value, self._level)
+        inner = functorch.unwrap_to_level(value, self._level)
         if inner is not value:  # the step has opened a transform of its own
             if id(inner) in self._known or not (id(inner) in self.stand_ins or is_traced(inner)):
                 return value
             _refuse()
-        hidden = self._outside_functions and not torch._C._is_fwd_grad_enabled()
+        hidden = self._outside_functions and not torch_private.is_forward_ad_enabled()
         if id(value) in self.stand_ins and not hidden:
             return self.stand_ins[id(value)]
         if id(value) in self.stand_ins or is_traced(value):
@@ -123,7 +124,7 @@ class _Lifting(torch.overrides.TorchFunctionMode):
         result = func(*self.swap(args), **{k: self.swap(v) for k, v in (kwargs or {}).items()})
         for made in result if isinstance(result, tuple | list) else (result,):
             if isinstance(made, Tensor):
-                self._known |= {id(layer): layer for layer in wrappers.layers(made)}
+                self._known |= {id(layer): layer for layer in functorch.wrapper_chain(made)}
         return result
 
 
@@ -136,14 +137,14 @@ def _refuse() -> NoReturn:
 
 
 def is_traced(tensor: Tensor) -> bool:
-    return wrappers.is_wrapped(tensor) or tensor.requires_grad or wrappers.has_tangent(tensor)
+    return torch_private.is_wrapped(tensor) or tensor.requires_grad or functorch.has_tangent(tensor)
 
 
 def is_lifting() -> bool:
     """Whether the caller is inside a step whose captured tensors have stand-ins."""
-    if not torch._C._len_torch_function_stack():
+    if not torch_private.function_mode_count():
         return False
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = torch_private.function_modes()
     return any(isinstance(mode, _Lifting) and mode.stand_ins for mode in modes)
 
 

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import torch
 
-from revstep.core import wrappers
+from revstep.core import functorch
 from revstep.core.progress import bar
 from revstep.core.specs import Leaves
 from revstep.eager import ambient
@@ -21,8 +21,10 @@ def run(
 ) -> tuple[Leaves, Leaves]:
     devices = {leaf.device for leaf in state + xs + args}
     found = tensors_in_reach(call.step, *call.args)
-    wanted = any(map(wrappers.wants_gradient, (*state, *xs, *found)))
-    if not call.steps or not (wanted or (wrappers.differentiating() and torch.is_grad_enabled())):
+    wanted = any(map(functorch.needs_grad, (*state, *xs, *found)))
+    if not call.steps or not (
+        wanted or (functorch.in_grad_transform() and torch.is_grad_enabled())
+    ):
         return _plain(call, state, xs, progress)
 
     randomness, x = ambient.Randomness(devices), tuple(leaf[0] for leaf in xs)
@@ -69,7 +71,7 @@ def run(
     )
     outputs = transforms.run(system, state + xs + args + captured)
     randomness.set(drawn[0])
-    if wrappers.draws_differ() and not all(map(torch.equal, before, drawn[0])):
+    if functorch.vmap_randomness_differs() and not all(map(torch.equal, before, drawn[0])):
         raise NotImplementedError(
             "under vmap, a step that draws random numbers can be differentiated only with "
             "randomness='same'; for noise that differs across the batch, pass it as scan's xs"

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from revstep.core import checks
+from revstep.core import checks, torch_private
 from revstep.core.specs import Leaves, Spec
 
 
@@ -17,10 +16,12 @@ class Tree:
     """The structure of nested containers, with the shape, dtype and device of each tensor."""
 
     def __init__(self, name: str, value: object) -> None:
-        paths, self.spec = pytree.tree_flatten_with_path(value)
+        paths, self.spec = torch_private.tree_flatten_with_path(value)
         self._bare = isinstance(value, Tensor)
         self._present = [leaf is not None for _, leaf in paths]
-        found = [(name + pytree.keystr(path), leaf) for path, leaf in paths if leaf is not None]
+        found = [
+            (name + torch_private.keystr(path), leaf) for path, leaf in paths if leaf is not None
+        ]
         self.name, self.names = name, [name for name, _ in found]
         self.specs = tuple(Spec.of(checks.dense_tensor(*pair)) for pair in found)
 
@@ -37,7 +38,10 @@ class Tree:
             if [leaf is not None for leaf in found] != self._present:
                 raise ValueError("None took a tensor's place, or a tensor None's")
         except ValueError as error:
-            names = [self.name + pytree.keystr(p) for p, _ in pytree.tree_leaves_with_path(value)]
+            names = [
+                self.name + torch_private.keystr(p)
+                for p, _ in torch_private.tree_leaves_with_path(value)
+            ]
             raise ValueError(
                 f"{self.name} changed structure at step {step}, from {self.names} to {names} "
                 f"({error}); return the same containers and keys at every step"
@@ -68,7 +72,7 @@ class Call:
         self.step, self.scanning = step, scanning
         self.every = every
         self.y: Tree | None = None
-        self._reordered: pytree.TreeSpec | None = None
+        self._reordered: torch_private.TreeSpec | None = None
 
     def bind(
         self, state: object, xs: object, args: tuple[object, ...], steps: int | None
@@ -78,17 +82,17 @@ class Call:
         self.steps = self._count(steps)
         self.args = list(args)
         self.arg_names: list[str] = []
-        self._args: list[tuple[pytree.TreeSpec | None, list[object]]] = []
+        self._args: list[tuple[torch_private.TreeSpec | None, list[object]]] = []
         tensors: list[Tensor] = []
         for index, arg in enumerate(args):
-            paths, spec = pytree.tree_flatten_with_path(arg)
+            paths, spec = torch_private.tree_flatten_with_path(arg)
             if not any(isinstance(leaf, Tensor) for _, leaf in paths):
                 self._args.append((None, [arg]))
                 continue
             self._args.append((spec, [_TENSOR if isinstance(v, Tensor) else v for _, v in paths]))
             for path, leaf in paths:
                 if isinstance(leaf, Tensor):
-                    self.arg_names.append(f"args[{index}]{pytree.keystr(path)}")
+                    self.arg_names.append(f"args[{index}]{torch_private.keystr(path)}")
                     tensors.append(leaf)
         return self.state.leaves(state), self.xs.leaves(xs), tuple(tensors)
 
@@ -146,7 +150,7 @@ class Call:
 
     def _next(self, t: int, state: object) -> Leaves:
         leaves = self.state.leaves(state, t)
-        if t == 0 and (spec := pytree.tree_structure(state)) != self.state.spec:
+        if t == 0 and (spec := torch_private.tree_structure(state)) != self.state.spec:
             self._reordered = spec
         return leaves
 

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revstep.core import functorch, torch_private, tracing
 from revstep.core import progress as _progress
-from revstep.core import tracers, wrappers
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.core.tensors import aligned, refuse_batched, version
 from revstep.runtime import transforms
@@ -38,7 +38,7 @@ def run_system(system: System, program: Program, inputs: Leaves) -> Leaves:
     """All of a system's steps. With no gradient wanted there is no tape."""
     state, params, steps = inputs[: system.leaves], inputs[system.leaves :], system.steps
     with _progress.bar(system.progress, "forward", steps) as tick:
-        if any(map(wrappers.wants_gradient, inputs)):
+        if any(map(functorch.needs_grad, inputs)):
             options = (system.tape, system.progress, tick)
             return run(
                 program, state, params, range(steps), *options, lambda: system, preserve=True
@@ -114,17 +114,22 @@ class _TimeLoop(torch.autograd.Function):
         return outcome.outputs
 
     @staticmethod
-    @tracers.kernel_backward
+    @tracing.untraceable_backward
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         refuse_batched(*given)
         wanted = ctx.needs_input_grad[1:]
         if not given:
             return (None,) * (1 + len(wanted))
-        again = torch.is_grad_enabled() or wrappers.active()  # the loop may run from its inputs
+        again = (
+            torch.is_grad_enabled() or functorch.in_transform_or_forward_ad()
+        )  # the loop may run from its inputs
         saved = ctx.preserved.restore(ctx.saved_tensors, ctx.history.stacks, strict=again)
         reverse = functools.partial(_reverse, ctx.history, saved)
-        inputs, ctx.inputs = ctx.inputs, ctx.inputs if wrappers.graph_is_kept() else ()
+        inputs, ctx.inputs = (
+            ctx.inputs,
+            ctx.inputs if torch_private.backward_retains_graph() else (),
+        )
         if again:
             if any(version(leaf) != then for leaf, then in inputs):
                 raise RuntimeError(
@@ -155,6 +160,6 @@ def _reverse(history: _History, tensors: Leaves, cotangents: Cotangents) -> Cota
             driver = Driver(stepper, store, plan.chunk, history.first, tick)
             driver.cotangent = cotangents[:leaves]
             driver.run(actions)
-    if history.file and not wrappers.graph_is_kept():
+    if history.file and not torch_private.backward_retains_graph():
         history.file.close()
     return (*driver.cotangent, *stepper.gradients())

@@ -8,13 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 
-from revstep.core import tracers
+from revstep.core import torch_private, tracing
 from revstep.core.backends import untraced
 
-_native: Any = torch._C
 _libraries: dict[str, torch.library.Library] = {}
 
 
@@ -26,8 +23,8 @@ class LevelFunction(torch.autograd.Function):
         """Skips Function's own handling of the transforms."""
         for arg in args:
             if isinstance(arg, torch.Tensor):
-                tracers.refuse_transformed_jit_trace("an operator's argument", arg)
-        with enable_single_level_autograd_function():
+                tracing.refuse_transformed_jit_trace("an operator's argument", arg)
+        with torch_private.single_level_autograd_function():
             return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
@@ -50,14 +47,14 @@ def define(
     """
     namespace, short = name.split("::")
     if name in _libraries:
-        _libraries.pop(name)._destroy()
+        torch_private.destroy_library(_libraries.pop(name))
     library = _libraries[name] = torch.library.Library(namespace, "FRAGMENT")
     # Each keeps state in Python, a tape or a checked pattern, that a graph's replay would skip.
     library.define(short + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     operator = getattr(getattr(torch.ops, namespace), short).default
 
     def with_autograd(keys: Any, *args: Any) -> Any:
-        modes = torch.is_grad_enabled(), _native._is_fwd_grad_enabled()
+        modes = torch.is_grad_enabled(), torch_private.is_forward_ad_enabled()
         return autograd(functools.partial(_beneath_autograd, operator, keys, *modes), *args)
 
     library.impl(short, lambda *args: untraced(kernel)(*args), "CompositeExplicitAutograd")
@@ -75,7 +72,6 @@ def _beneath_autograd(operator: Any, keys: Any, reverse: bool, forward: bool, *a
     """A Function turns both modes of differentiation off, and outer transforms need them."""
     with (
         torch.set_grad_enabled(reverse),
-        forward_ad._set_fwd_grad_enabled(forward),
-        _native._AutoDispatchBelowAutograd(),
+        torch_private.set_forward_ad_enabled(forward),
     ):
-        return operator.redispatch(keys & _native._after_autograd_keyset, *args)
+        return torch_private.redispatch_below_autograd(operator, keys, *args)

@@ -9,7 +9,7 @@ memory to speak of and gives an error.
 import torch
 from torch import Tensor
 
-from revstep.core import wrappers
+from revstep.core import functorch, torch_private
 from revstep.core.checksum import checksum, words
 from revstep.core.specs import Leaves
 
@@ -51,7 +51,7 @@ class Preserved:
             if copied:
                 tensors[first + i] = evidence
             if (strict or not copied) and not self._was_hooked(i, param, evidence):
-                with torch.no_grad(), wrappers.lowered():
+                with torch.no_grad(), functorch.outside_transforms():
                     if copied:
                         _require_equal(words(param.contiguous()), words(evidence.contiguous()))
                     else:
@@ -67,6 +67,6 @@ class Preserved:
 def _require_equal(now: Tensor, then: Tensor) -> None:
     if now.is_cuda and now.shape == then.shape:
         # As for an index out of range, so that the host does not wait.
-        torch._assert_async((now == then).all(), _CHANGED)
+        torch_private.assert_async((now == then).all(), _CHANGED)
     elif not now.is_meta and not torch.equal(now, then):
         raise RuntimeError(_CHANGED)

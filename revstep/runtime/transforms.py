@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.core import tracers, wrappers
+from revstep.core import functorch, torch_private, tracing
 from revstep.core.errors import warn_once
 from revstep.core.specs import Cotangents, Leaves
-from revstep.core.tensors import is_smooth, refuse_batched
+from revstep.core.tensors import is_differentiable, refuse_batched
 from revstep.runtime.loop import Mask, System
 
 
@@ -53,7 +53,7 @@ class _Job:
             torch.zeros_like(leaf) if t is None and flag else leaf if t is None else t
             for leaf, t, flag in zip(inputs, tangents, moving, strict=True)
         ]
-        wanted = system.paired(self.wanted, list(map(wrappers.wants_gradient, slopes)), moving)
+        wanted = system.paired(self.wanted, list(map(functorch.needs_grad, slopes)), moving)
         primal = system.paired([True] * len(moving), [False] * len(moving), moving)
         job = _Job(system.tangent(moving), wanted, (*self.lineage, moving), self.runs)
         return job, system.paired(inputs, slopes, moving), [i for i, p in enumerate(primal) if p]
@@ -85,8 +85,8 @@ def _with_batch(leaf: Tensor, axis: int | None, to: int, size: int) -> Tensor:
 
 def run(system: System, inputs: Leaves) -> Leaves:
     """Run a loop whose inputs may be wrapped, or carry tangents."""
-    job = _Job(system, tuple(map(wrappers.wants_gradient, inputs)))
-    primals, tangents = wrappers.unpacked(inputs)
+    job = _Job(system, tuple(map(functorch.needs_grad, inputs)))
+    primals, tangents = functorch.unpack_duals(inputs)
     if all(tangent is None for tangent in tangents) or any(leaf.requires_grad for leaf in inputs):
         return tuple(_Loop.apply(job, *inputs))
     # The tangent loop gives the values too, where the jvp rule would run the loop first. But a
@@ -97,7 +97,7 @@ def run(system: System, inputs: Leaves) -> Leaves:
         *outputs[: system.leaves],
         *outputs[2 * system.leaves : system.leaves + len(outputs) // 2],
     )
-    return tuple(map(wrappers.packed, values, system.tangent_outputs(outputs)))
+    return tuple(map(functorch.make_dual, values, system.tangent_outputs(outputs)))
 
 
 def reverse(system: System, done: Run, cotangents: Cotangents) -> Cotangents:
@@ -150,8 +150,8 @@ class _Loop(torch.autograd.Function):
     @staticmethod
     def forward(job: _Job, *inputs: Tensor) -> Leaves:
         # A checkpoint would refill this graph from within `_Adjoint`, where forward mode is off.
-        hidden = wrappers.maybe_active()
-        with tracers.outside_saved_tensor_hooks() if hidden else contextlib.nullcontext():
+        hidden = functorch.in_transform_or_dual_level()
+        with tracing.outside_saved_tensor_hooks() if hidden else contextlib.nullcontext():
             outputs, done = start(job.system.run, inputs, job.wanted, job.lineage)
         job.runs.extend([done] * any(job.wanted))
         return outputs
@@ -161,26 +161,26 @@ class _Loop(torch.autograd.Function):
         _keep(ctx, inputs[0], inputs[1:])
 
     @staticmethod
-    @tracers.kernel_backward
+    @tracing.untraceable_backward
     def backward(ctx: Any, *cotangents: Tensor | None) -> Cotangents:
         job = replace(ctx.job, wanted=ctx.needs_input_grad[1:])
         gradients = _adjoint(job, ctx.saved_tensors, cotangents)
-        if not wrappers.graph_is_kept():
+        if not torch_private.backward_retains_graph():
             job.runs.clear()
         return None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Cotangents:
-        with wrappers.tangent_rule(ctx.saved_tensors) as inputs:
+        with functorch.jvp_rule(ctx.saved_tensors) as inputs:
             job, paired, _places = ctx.job.tangent(inputs, tangents)
             slopes = ctx.job.system.tangent_outputs(_Loop.apply(job, *paired))
-        return tuple(t if is_smooth(t) else None for t in slopes)
+        return tuple(t if is_differentiable(t) else None for t in slopes)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], job: _Job, *inputs: Tensor) -> Any:
         # A gradient that is taken inside this vmap is one for each entry of the batch.
         inside = [
-            w and not wrappers.wants_gradient(t) for t, w in zip(inputs, job.wanted, strict=True)
+            w and not functorch.needs_grad(t) for t, w in zip(inputs, job.wanted, strict=True)
         ]
         batch, moved = job.batched(inputs, axes[1:], inside, info.batch_size)
         try:
@@ -217,7 +217,7 @@ class _Adjoint(torch.autograd.Function):
         _keep(ctx, inputs[0], inputs[1:])
 
     @staticmethod
-    @tracers.kernel_backward
+    @tracing.untraceable_backward
     def backward(ctx: Any, *directions: Tensor | None) -> Cotangents:
         count, system, saved = len(ctx.job.wanted), ctx.job.system, ctx.saved_tensors
         if all(direction is None for direction in directions):
@@ -238,7 +238,7 @@ class _Adjoint(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Cotangents:
         wanted, count = ctx.job.wanted, len(ctx.job.wanted)
-        with wrappers.tangent_rule(ctx.saved_tensors) as saved:
+        with functorch.jvp_rule(ctx.saved_tensors) as saved:
             if all(tangent is None for tangent in tangents[:count]):
                 found = _adjoint(ctx.job, saved[:count], tangents[count:])
                 return tuple(itertools.compress(found, wanted))

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from revstep.core import torch_private
+
 # Half of this takes about a millisecond to cross the bus, far longer than it takes to start.
 MOST_BYTES = 32 * 2**20
 
@@ -64,7 +66,7 @@ def release() -> None:
         if hasattr(torch.accelerator, "empty_host_cache"):
             torch.accelerator.empty_host_cache()
         else:
-            torch._C._host_emptyCache()
+            torch_private.empty_host_cache()
 
 
 def _pinned(size: int) -> Tensor:

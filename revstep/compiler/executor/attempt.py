@@ -17,7 +17,7 @@ from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.ledger import OffScript, Script
 from revstep.compiler.frontend.trace import Recorder
 from revstep.compiler.frontend.unwrapping import UnwrappingRecorder
-from revstep.core import checks, wrappers
+from revstep.core import checks, functorch, torch_private
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError, Unsupported
 from revstep.core.specs import Leaves
@@ -130,10 +130,10 @@ class Attempt:
             )
 
     def _is_contiguous(self, state: Leaves, t: int) -> bool:
-        if wrappers.in_func():
-            state = tuple(map(wrappers.sample, state))
+        if torch_private.in_transform():
+            state = tuple(map(functorch.example_value, state))
             return all(leaf.is_contiguous() for leaf in state) and all(
-                wrappers.sample(leaf[t]).is_contiguous() for leaf in self._xs
+                functorch.example_value(leaf[t]).is_contiguous() for leaf in self._xs
             )
         return all(leaf.is_contiguous() for leaf in (*state, *(x[t] for x in self._xs)))
 
@@ -210,14 +210,17 @@ class Attempt:
     ) -> _TraceResult:
         """A call that may have to count as step t sees the caller's own layouts. An `extra` one,
         like one on placeholders or under a transform, is discarded, and sees contiguous inputs."""
-        call, wrapped, xs = self._call, wrappers.in_func(), self._xs
-        transformed = wrappers.active()
+        call, wrapped, xs = self._call, torch_private.in_transform(), self._xs
+        transformed = functorch.in_transform_or_forward_ad()
         discarded = extra or script is not None or transformed
         if snapshot.opaque:
             raise Unsupported(_uses_opaque(snapshot, call))
         if wrapped:
-            state, xs = tuple(map(wrappers.sample, state)), tuple(map(wrappers.sample, xs))
-        with wrappers.lowered():
+            state, xs = (
+                tuple(map(functorch.example_value, state)),
+                tuple(map(functorch.example_value, xs)),
+            )
+        with functorch.outside_transforms():
             x = tuple(leaf[t] for leaf in xs)
             if discarded:
                 state, x = (tuple(leaf.contiguous() for leaf in part) for part in (state, x))

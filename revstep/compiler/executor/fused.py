@@ -12,7 +12,7 @@ from revstep.compiler.frontend import instructions
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.trace import Recorder
 from revstep.compiler.pipeline import CompiledStep, Names
-from revstep.core import wrappers
+from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves
@@ -52,7 +52,7 @@ class Fused:
                 if self.unfused
                 else "the state and y are not all of one dtype and device"
             )
-            if recorder.strong_zero or not wrappers.active():
+            if recorder.strong_zero or not functorch.in_transform_or_forward_ad():
                 raise Unsupported(reason)
             self.no_kernels = reason
         for code in kernels:

@@ -14,7 +14,7 @@ from revstep.compiler.frontend.partition import EagerPart
 from revstep.compiler.ir.graph import Name
 from revstep.compiler.passes import derived
 from revstep.compiler.pipeline import CompiledStep, Names
-from revstep.core import wrappers
+from revstep.core import functorch
 from revstep.core.specs import Leaves, Spec, Specs
 from revstep.eager import ambient
 from revstep.eager.system import PlainSystem
@@ -39,7 +39,7 @@ class TracedSystem(System):
 
     def wanted(self, inputs: Leaves) -> Names:
         pairs = zip(self.names(len(inputs)), inputs, strict=True)
-        return frozenset(name for name, leaf in pairs if wrappers.wants_gradient(leaf))
+        return frozenset(name for name, leaf in pairs if functorch.needs_grad(leaf))
 
     def run(self, inputs: Leaves) -> Leaves:
         state = tuple(map(Spec.of, inputs[: self.leaves]))

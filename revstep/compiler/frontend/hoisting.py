@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revstep.core import autograd_nodes, wrappers
+from revstep.core import autograd_nodes, functorch, torch_private
 from revstep.core.checksum import checksum
 from revstep.core.tensors import version
 
@@ -37,12 +37,12 @@ class UnversionedWrites:
     def watch_memory(self, tensor: Tensor) -> None:
         """On a CPU only, since comparing would make the host wait for a device."""
         if id(tensor) not in self._exported and _in_host_memory(tensor):
-            with torch._C.DisableTorchFunction(), wrappers.lowered():
+            with torch_private.disable_torch_function(), functorch.outside_transforms():
                 self._exported[id(tensor)] = (tensor, checksum(tensor))
 
     def watch_if_shared(self, tensor: Tensor) -> None:
         """Memory that is shared with NumPy, in either direction, cannot be resized."""
-        with torch._C.DisableTorchFunction():
+        with torch_private.disable_torch_function():
             if _in_host_memory(tensor) and not tensor.untyped_storage().resizable():
                 self.watch_memory(tensor)
 
@@ -51,27 +51,27 @@ class UnversionedWrites:
             return True
         if not self._exported:
             return False
-        with torch._C.DisableTorchFunction(), wrappers.lowered():
+        with torch_private.disable_torch_function(), functorch.outside_transforms():
             return not all(torch.equal(checksum(t), then) for t, then in self._exported.values())
 
 
 def _in_host_memory(tensor: Tensor) -> bool:
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return plain and dense and tensor.is_cpu and not wrappers.is_wrapped(tensor)
+    return plain and dense and tensor.is_cpu and not torch_private.is_wrapped(tensor)
 
 
 def custom_function_behind(params: Iterable[Tensor], made: range) -> str | None:
     """The name of one, among the autograd nodes numbered in `made` that lead to `params`."""
-    with torch._C.DisableTorchFunction():
+    with torch_private.disable_torch_function():
         stack: list[Any] = [param.grad_fn for param in params]
     seen = {None}
     while stack:
         node = stack.pop()
-        if node in seen or node._sequence_nr() not in made:
+        if node in seen or torch_private.sequence_nr(node) not in made:
             continue
         seen.add(node)
-        function = getattr(node, "_forward_cls", None)
+        function = torch_private.function_of(node)
         if len(seen) > autograd_nodes.SHALLOW:
             autograd_nodes.free_iteratively(node)
         if function is not None and is_custom(function):

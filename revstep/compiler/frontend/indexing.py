@@ -13,8 +13,9 @@ from torch import Tensor
 
 from revstep.compiler.frontend import instructions
 from revstep.compiler.frontend.ledger import Ledger
-from revstep.compiler.frontend.values import is_alias, tensors_in
+from revstep.compiler.frontend.values import tensors_in
 from revstep.compiler.ir.tables import MOST_CELLS, Points
+from revstep.core import torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Spec
 
@@ -73,7 +74,7 @@ def record(
     if name == "__setitem__" and _is_basic(index):
         ledger.assign(field, index, values)
         return True
-    if values is None and is_alias(result, field):
+    if values is None and torch_private.is_alias(result, field):
         return False
 
     cells = torch.arange(field.numel(), dtype=torch.int32, device=field.device).view(field.shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from revstep.compiler.ir.tables import Points
 from revstep.compiler.ir.views import Shape
-from revstep.core import wrappers
+from revstep.core import functorch, torch_private
 from revstep.core.specs import Spec
 
 # An earlier instruction's number, or a type and what a constant of that type is made from.
@@ -96,14 +96,14 @@ def view(whole: Tensor, window: Window) -> Tensor:
 
 
 def assign(whole: Tensor, part: Tensor, window: Window) -> Tensor:
-    whole = _laid_out(_writable(whole, [part]) if wrappers.in_func() else whole, window)
+    whole = _laid_out(_writable(whole, [part]) if torch_private.in_transform() else whole, window)
     whole.as_strided(*window[1:]).copy_(part)
     return whole
 
 
 def _writable(tensor: Tensor, values: list[Any]) -> Tensor:
     """A copy that has every batch axis that vmap has given to `values`."""
-    batched = [v for v in values if isinstance(v, Tensor) and wrappers.is_batched(v)]
+    batched = [v for v in values if isinstance(v, Tensor) and functorch.is_batched(v)]
     return sum((value.new_zeros((), dtype=tensor.dtype) for value in batched), tensor.clone())
 
 

@@ -5,12 +5,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, overrides
-from torch.utils import _python_dispatch as dispatch
-from torch.utils import _pytree as pytree
 
 from revstep.compiler.frontend import torch_calls
+from revstep.core import torch_private
 
 _NOT_OPERATIONS = frozenset(
     {"__new__", "__init__", "__repr__", "__str__", "__format__", "__hash__", "__deepcopy__"}
@@ -24,7 +22,7 @@ def overrides_calls(cls: type[Tensor]) -> bool:
     handler = next(vars(b)["__torch_function__"] for b in cls.__mro__ if _handles_calls(b))
     return handler not in (
         vars(Tensor)["__torch_function__"],
-        torch._C._disabled_torch_function_impl,
+        torch_private.disabled_torch_function,
     )
 
 
@@ -44,10 +42,10 @@ def overrides_methods(cls: type[Tensor]) -> bool:
 
 def foreign_modes() -> list[Any]:
     """The open function and dispatch modes that are neither PyTorch's nor ours."""
-    if not torch._C._len_torch_function_stack() and not torch._C._len_torch_dispatch_stack():
+    if not torch_private.function_mode_count() and not torch_private.dispatch_mode_count():
         return []
-    modes = overrides._get_current_function_mode_stack()
-    return list(filter(_is_foreign, modes + dispatch._get_current_dispatch_mode_stack()))
+    modes = torch_private.function_modes() + torch_private.dispatch_modes()
+    return list(filter(_is_foreign, modes))
 
 
 def _is_foreign(mode: object) -> bool:
@@ -64,7 +62,7 @@ class _Witness:
     def _log(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         result = func(*args, **(kwargs or {}))
         if func not in torch_calls.METADATA:
-            leaves = pytree.tree_leaves((args, kwargs or {}, result))
+            leaves = torch_private.tree_leaves((args, kwargs or {}, result))
             self.calls.append((func, [_identity(leaf) for leaf in leaves]))
         return result
 
@@ -80,7 +78,7 @@ class _FunctionWitness(_Witness, overrides.TorchFunctionMode):
         return self._log(func, args, kwargs)
 
 
-class _DispatchWitness(_Witness, dispatch.TorchDispatchMode):
+class _DispatchWitness(_Witness, torch_private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._log(func, args, kwargs)
 
@@ -106,20 +104,24 @@ def _witnessed(modes: list[Any], altering: list[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _between_witnesses(mode: Any) -> Iterator[tuple[_Witness, _Witness]]:
-    module: Any = overrides if isinstance(mode, overrides.TorchFunctionMode) else dispatch
-    witness = _FunctionWitness if module is overrides else _DispatchWitness
+    is_function_mode = isinstance(mode, overrides.TorchFunctionMode)
+    witness = _FunctionWitness if is_function_mode else _DispatchWitness
     below, above = witness(), witness()
-    _replace(module, [mode], [below, mode, above])
+    _replace([mode], [below, mode, above])
     try:
         yield below, above
     finally:
-        _replace(module, [below, mode, above], [mode])
+        _replace([below, mode, above], [mode])
 
 
-def _replace(module: Any, old: list[Any], new: list[Any]) -> None:
+def _replace(old: list[Any], new: list[Any]) -> None:
     """Swap a run of modes in a stack, without entering or leaving any."""
-    popped = [module._pop_mode()]
+    if isinstance(old[0], overrides.TorchFunctionMode):
+        pop, push = torch_private.pop_function_mode, torch_private.push_function_mode
+    else:
+        pop, push = torch_private.pop_dispatch_mode, torch_private.push_dispatch_mode
+    popped = [pop()]
     while popped[-1] is not old[0]:
-        popped.append(module._pop_mode())
+        popped.append(pop())
     for mode in (*new, *reversed(popped[: -len(old)])):
-        module._push_mode(mode)
+        push(mode)

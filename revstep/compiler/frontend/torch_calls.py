@@ -15,7 +15,7 @@ from torch import Tensor
 from revstep.compiler.frontend import algebra, instructions, structures
 from revstep.compiler.ir.graph import Node, apply, where
 from revstep.compiler.ir.operations import OPERATIONS, sign
-from revstep.core import wrappers
+from revstep.core import functorch, torch_private
 from revstep.kernels.csr import function as _gather_function
 
 Builder: TypeAlias = Callable[..., Node]
@@ -60,7 +60,7 @@ def _pow(input: Node, exponent: Node) -> Node:
 @functools.cache
 def _share_of_a_tie(fields: bool) -> float:
     """What this release of PyTorch passes to the input of `clamp` where it meets a bound."""
-    with wrappers.lowered(), torch.inference_mode(False), torch.enable_grad():
+    with functorch.outside_transforms(), torch.inference_mode(False), torch.enable_grad():
         tie = torch.zeros((), device="cpu", requires_grad=True)
         return float(torch.autograd.grad(tie.clamp_min(tie.detach() if fields else 0), tie)[0])
 
@@ -160,7 +160,7 @@ def names() -> dict[object, str]:
         for stem in _ONLY.get(name, f"{name} {_ALIASES.get(name, '')}").split():
             forms = [stem, f"__{stem}__", f"{stem}_", f"__i{stem}__"]
             forms += [f"__r{stem}__"] if stem in ("add", "mul", "and", "or", "xor") else []
-            for owner in (torch, Tensor, torch._C.TensorBase, torch.nn.functional):
+            for owner in (torch, Tensor, torch_private.TensorBase, torch.nn.functional):
                 found = (vars(owner).get(form) for form in forms)
                 table |= {function: name for function in found if callable(function)}
     table |= {

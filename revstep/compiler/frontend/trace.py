@@ -26,11 +26,10 @@ from revstep.compiler.frontend.instructions import Instruction, Trace, describe
 from revstep.compiler.frontend.ledger import Ledger, OffScript, Script, is_plain
 from revstep.compiler.frontend.values import tensors_in
 from revstep.compiler.ir.views import squeezed
-from revstep.core import wrappers
+from revstep.core import functorch, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec
 from revstep.core.tensors import version
-from revstep.eager import graph
 from revstep.eager.observer import CallObserver, TensorVersion
 
 _OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]) + "/")
@@ -71,7 +70,7 @@ class Recorder(CallObserver):
         self._device = like.device.type
         self._modes = _modes(self._device)
         self._unversioned = torch.is_inference_mode_enabled()
-        self._first_node = graph.next_number()
+        self._first_node = torch_private.next_sequence_nr()
         for kind, leaves in (("state", state), ("x", x)):
             for i, leaf in enumerate(leaves):
                 number = self.ledger.emit(Instruction(kind, (i,), spec=Spec.of(leaf)))
@@ -86,7 +85,7 @@ class Recorder(CallObserver):
                 "it changes a tensor in place that is not its own; change a clone, or carry that "
                 "tensor in the state"
             )
-        made = range(self._first_node, graph.next_number())
+        made = range(self._first_node, torch_private.next_sequence_nr())
         if made and (function := hoisting.custom_function_behind(self.ledger.params, made)):
             raise Unsupported(_not_linear(f"the custom Function {function}"))
         like = self._like
@@ -184,7 +183,7 @@ class Recorder(CallObserver):
         if name in _HOISTING_HAZARDS and args and isinstance(args[0], Tensor):
             self._note_hazard(name, args[0], result)
         custom = name == "custom_function_call" and hoisting.is_custom(args[0])  # under torch.func
-        if custom and any(map(wrappers.wants_gradient, tensors_in(args))):
+        if custom and any(map(functorch.needs_grad, tensors_in(args))):
             self.failure = self.failure or _not_linear(f"the custom Function {args[0].__name__}")
         if isinstance(result, _PYTHON_VALUES) and not tensors_in((result,)):
             self.ledger.note_read(result)
@@ -284,7 +283,7 @@ def _not_linear(what: str) -> str:
 
 def _modes(device: str) -> tuple[object, ...]:
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), autocast
+    return torch.is_grad_enabled(), torch_private.is_forward_ad_enabled(), autocast
 
 
 @functools.cache

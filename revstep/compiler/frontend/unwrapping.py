@@ -14,10 +14,10 @@ from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.ledger import OffScript
 from revstep.compiler.frontend.trace import Recorder, call_name
 from revstep.compiler.frontend.values import tensors_in
-from revstep.core import wrappers
+from revstep.core import functorch, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves
-from revstep.core.tensors import is_smooth
+from revstep.core.tensors import is_differentiable
 
 _BLANKS = ("zeros", "ones", "empty")
 
@@ -45,13 +45,13 @@ class UnwrappingRecorder(Recorder):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         tensors = tensors_in((*args, *kwargs.values()))
         blank = name.removeprefix("new_").removesuffix("_like") in _BLANKS
-        plain = bool(tensors) and not any(map(wrappers.is_wrapped, tensors))
+        plain = bool(tensors) and not any(map(torch_private.is_wrapped, tensors))
         if not (blank or plain or any(map(self._values.__contains__, tensors))):
-            if self.strong_zero and any(map(wrappers.wants_gradient, tensors)):
+            if self.strong_zero and any(map(functorch.needs_grad, tensors)):
                 raise OffScript("under a transform it cannot guard work on parameters alone")
             return self._hoist(func, call_name(func), types, args, kwargs)
         args, kwargs = self._plain(args), {key: self._plain(v) for key, v in kwargs.items()}
-        with wrappers.lowered():
+        with functorch.outside_transforms():
             result = super().__torch_function__(func, types, args, kwargs)
         # A call such as p.to(u) can hand back p, or a view of it that no transform has seen.
         for made in tensors_in((result,)) if not blank else ():
@@ -62,19 +62,23 @@ class UnwrappingRecorder(Recorder):
         return result
 
     def finish(self, results: Leaves) -> Trace:
-        if any(wrappers.is_batched(self._originals.get(id(t), t)) for t in self.ledger.indices):
+        if any(functorch.is_batched(self._originals.get(id(t), t)) for t in self.ledger.indices):
             raise Unsupported("it indexes by a mask that vmap maps over")
         return super().finish(self._plain(results))
 
     def _plain(self, value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(self._plain, value))
-        if not isinstance(value, Tensor) or not wrappers.is_wrapped(value):
+        if not isinstance(value, Tensor) or not torch_private.is_wrapped(value):
             return value
         if id(value) not in self._samples:
-            if not is_smooth(value) and value.dtype.itemsize > 1 and wrappers.is_batched(value):
+            if (
+                not is_differentiable(value)
+                and value.dtype.itemsize > 1
+                and functorch.is_batched(value)
+            ):
                 raise OffScript("it uses integers that vmap maps over")
-            sample = self._samples[id(value)] = wrappers.sample(value)
+            sample = self._samples[id(value)] = functorch.example_value(value)
             self._originals[id(sample)] = value
             self.equate(sample, value)
         return self._samples[id(value)]

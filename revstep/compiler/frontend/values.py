@@ -9,16 +9,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from revstep.compiler.frontend import instructions
 from revstep.compiler.frontend.instructions import Instruction, Window
+from revstep.core import torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Spec
 from revstep.core.tensors import version
-
-is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 _ZEROS = frozenset({"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"})
 _BORROWING = frozenset({"as_tensor", "asarray", "frombuffer", "from_dlpack", "grad", "_base"})
@@ -177,7 +175,7 @@ class Values:
         shared = False
         for i, result in enumerate(results):
             for other in operands + results[:i]:
-                if is_alias(result, other):
+                if torch_private.is_alias(result, other):
                     if result is other and other not in self:
                         raise Unsupported
                     shared = True
@@ -192,7 +190,7 @@ class Values:
         for operand in operands if not made else ():
             self.settle(operand)  # it may have gone to NumPy
         for tensor in made:
-            shared = [other for other in operands if is_alias(tensor, other)]
+            shared = [other for other in operands if torch_private.is_alias(tensor, other)]
             fresh = self._family(shared[0]) if shared else None
             if not shared and name not in _BORROWING and len(made) == 1:
                 zero = name in _ZEROS and not tensor.requires_grad
@@ -224,4 +222,4 @@ class Values:
 
 def _is_view(tensor: Tensor, of: Tensor) -> bool:
     alike = (tensor.dtype, tensor.is_conj(), tensor.is_neg()) == (of.dtype, False, False)
-    return alike and not of.is_conj() and not of.is_neg() and is_alias(tensor, of)
+    return alike and not of.is_conj() and not of.is_neg() and torch_private.is_alias(tensor, of)

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from revstep.core import checks, wrappers
+from revstep.core import checks, functorch, torch_private
 from revstep.kernels.csr.pattern import Pattern
 
 # Beyond this, with room for a tile's overhang, positions take 64 bits.
@@ -18,16 +18,19 @@ def checked_pattern(
     """Copies come first, so nothing that happens to the caller's arrays can undo a check."""
     size, signed = checks.integer("size", size), checks.flag("signed", signed)
     offsets, indices = _unwrapped("offsets", offsets), _unwrapped("indices", indices)
-    with wrappers.lowered(), torch.inference_mode(False):  # a compiled graph saves the arrays
+    with (
+        functorch.outside_transforms(),
+        torch.inference_mode(False),
+    ):  # a compiled graph saves the arrays
         return _checked(offsets, indices, size, signed, reused)
 
 
 def _unwrapped(name: str, value: Tensor | ArrayLike) -> Tensor | ArrayLike:
-    if not isinstance(value, Tensor) or not wrappers.is_wrapped(value):
+    if not isinstance(value, Tensor) or not torch_private.is_wrapped(value):
         return value
-    if wrappers.is_batched(value):
+    if functorch.is_batched(value):
         raise NotImplementedError(f"vmap cannot map over {name}; map over x and weights alone")
-    return wrappers.sample(value)
+    return functorch.example_value(value)
 
 
 def _checked(

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from revstep.core import backends, checks, tracers, wrappers
+from revstep.core import backends, checks, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.tensors import dense, readable, refuse_batched
 from revstep.kernels.csr import Kernels, load_kernels
@@ -42,14 +42,14 @@ class Operator:
 
     def gather(self, x: Tensor, weights: Tensor | None) -> Tensor:
         """For a backward pass, which may be traced although the forward pass was not."""
-        if tracers.active():
+        if tracing.is_tracing():
             return self.traced_gather(x, weights)
         y: Tensor = untraced(Gather.apply)(x, weights, self)
         return y
 
     def products(self, g: Tensor, x: Tensor) -> Tensor:
         sums: Tensor
-        if tracers.active():
+        if tracing.is_tracing():
             sums = torch.ops.revstep.csr_products.default(g, x, *self._arguments())
         else:
             sums = untraced(Products.apply)(g, x, self)
@@ -58,12 +58,12 @@ class Operator:
     def traced_gather(self, x: Tensor, weights: Tensor | None) -> Tensor:
         """Through the `torch.library` operator."""
         if weights is None and self.pattern.values is not None:
-            weights = tracers.constant(self.pattern.values).to(x.dtype)
+            weights = tracing.lift_constant(self.pattern.values).to(x.dtype)
         y: Tensor = torch.ops.revstep.csr_gather.default(x, weights, *self._arguments())
         return y
 
     def _arguments(self) -> tuple[object, ...]:
-        offsets, indices = map(tracers.constant, (self.pattern.offsets, self.pattern.indices))
+        offsets, indices = map(tracing.lift_constant, (self.pattern.offsets, self.pattern.indices))
         return offsets, indices, self.pattern.size, False, self.transposed, self.backend
 
 
@@ -120,7 +120,7 @@ def _empty_result(x: Tensor, rows: int) -> Tensor:
 
 
 def _product_rule(apply: Callable[..., Tensor], ctx: Any, slopes: tuple[Any, ...]) -> Tensor:
-    with wrappers.tangent_rule(ctx.saved_tensors) as (a, b):
+    with functorch.jvp_rule(ctx.saved_tensors) as (a, b):
         pairs = []
         if slopes[0] is not None:
             pairs.append((slopes[0], b))
@@ -152,7 +152,7 @@ class Gather(torch.autograd.Function):
         x, weights, ctx.operator = inputs
         wants_x, wants_weights, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if wants_weights else None, weights if wants_x else None)
-        if wrappers.in_func() or torch.autograd.forward_ad._current_level >= 0:
+        if functorch.in_transform_or_dual_level():
             ctx.save_for_backward(x, weights)
             ctx.save_for_forward(x, weights)
 

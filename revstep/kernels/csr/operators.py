@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from revstep.core import wrappers
+from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.kernels.csr import function
 from revstep.kernels.csr.checks import checked_pattern
@@ -103,7 +103,7 @@ def _forward(ctx: Any, beneath: Callable[..., Tensor], *args: Any) -> Tensor:
 
 
 def _product_rule(operator: Any, ctx: Any, a_slope: Any, b_slope: Any) -> Tensor:
-    with wrappers.tangent_rule(ctx.saved_tensors) as (a, b, *arrays):
+    with functorch.jvp_rule(ctx.saved_tensors) as (a, b, *arrays):
         terms = []
         if a_slope is not None:
             terms.append(operator(a_slope, b, *arrays, *ctx.same))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from revstep.core import wrappers
+from revstep.core import functorch, torch_private
 
 _T = TypeVar("_T")
 
@@ -55,7 +55,7 @@ class Pattern:
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:
             return self
-        with wrappers.lowered(), torch.inference_mode(False):
+        with functorch.outside_transforms(), torch.inference_mode(False):
             values = None if self.values is None else self.values.to(device)
             offsets, indices = self.offsets.to(device), self.indices.to(device)
         return replace(self, offsets=offsets, indices=indices, values=values)
@@ -64,7 +64,7 @@ class Pattern:
         cache = _derived.setdefault(self, {})
         if key not in cache:
             # A caller's modes would record this work, or send new tensors to another device.
-            with torch._C.DisableTorchFunction(), wrappers.lowered():
+            with torch_private.disable_torch_function(), functorch.outside_transforms():
                 derived = derive()
             if self.device.type == "cuda":  # its next user may be on another stream
                 torch.cuda.current_stream(self.device).synchronize()
