@@ -7,8 +7,8 @@ from revstep.api.advection import advection_diffusion
 from revstep.api.explain import explain
 from revstep.api.gather import CSR, csr_gather
 from revstep.api.loop import loop, scan
+from revstep.api.memory import release_memory
 from revstep.api.operators import custom_op
-from revstep.tape.host import release_memory
 from revstep.tape.options import Tape
 
 __all__ = [

@@ -100,7 +100,9 @@ def _tape(
     holds = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
     if len(specs) > len(call.state.specs):
         holds.append("random generators")
-    held = f"{plan.places} of {call.steps} states, each of {', '.join(holds)}" if holds else "none"
+    held = (
+        f"{plan.capacity} of {call.steps} states, each of {', '.join(holds)}" if holds else "none"
+    )
     unread = any(not spec.nbytes for spec in plan.specs) and read is not None
     if unread and holds:
         held += " (the gradients read no other leaf)"
@@ -108,4 +110,4 @@ def _tape(
         held += f", rounded to {tape.dtype}"
     if plan.offloaded:
         held += f", offloaded to {tape.offload}"
-    return held, plan.nbytes, 1 + schedule.recomputed(call.steps, plan.places - 1) / call.steps
+    return held, plan.nbytes, 1 + schedule.recomputed(call.steps, plan.capacity - 1) / call.steps

@@ -41,7 +41,7 @@ class Driver:
             case schedule.Reverse(start, stop, slot):
                 self._reverse(start, stop, slot)
             case schedule.Store(slot):
-                record = self.store.blank(slot, 1)
+                record = self.store.reserve(slot, 1)
                 for stack, leaf in zip(record, self.state, strict=True):
                     stack[0] = leaf
                 self.store.commit(slot, record)
@@ -76,7 +76,7 @@ class Driver:
             if slot is None:
                 self.state = self.stepper.advance(self.state, self.first + step, count, None)
             else:
-                record = self.store.blank(slot + step - start, count)
+                record = self.store.reserve(slot + step - start, count)
                 self.state = self.stepper.advance(self.state, self.first + step, count, record)
                 self.store.commit(slot + step - start, record)
             self.tick(count)

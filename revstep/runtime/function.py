@@ -70,7 +70,7 @@ def run(
     with torch.no_grad():
         stepper = program.forward_pass(params, plan.lossy)
         driver = Driver(stepper, plan.open(stacks, file), plan.chunk, steps.start, tick, state)
-        driver.run(schedule.forward(plan.steps, plan.places - 1))
+        driver.run(schedule.forward(plan.steps, plan.capacity - 1))
         outcome = program.outcome(driver.state)
     history = _History(program, system, plan, file, steps.start, progress, len(params), len(stacks))
     history.preserve = preserve
@@ -147,14 +147,14 @@ def _reverse(history: _History, tensors: Leaves, cotangents: Cotangents) -> Cota
     # slot does not count as changing a saved tensor.
     stacks = tuple(aligned(t.contiguous()).data for t in itertools.islice(saved, history.stacks))
     params, leaves = tuple(itertools.islice(saved, history.params)), len(plan.specs)
-    size = (plan.steps, plan.places - 1)
+    size = (plan.steps, plan.capacity - 1)
     with history.lock:
         stepper = history.program.reverse_pass(params, tuple(saved), cotangents[leaves:])
         actions, total = schedule.backward(*size), plan.steps + schedule.recomputed(*size)
         if history.overwritten:
             actions = itertools.chain([schedule.Load(0)], schedule.forward(*size), actions)
             total += plan.steps
-        history.overwritten = plan.places < plan.steps
+        history.overwritten = plan.capacity < plan.steps
         with _progress.bar(history.progress, "backward", total) as tick:
             store = plan.open(stacks, history.file)
             driver = Driver(stepper, store, plan.chunk, history.first, tick)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from revstep.core import host_memory
+from revstep.core.memory_limits import available_bytes
 from revstep.core.specs import Leaves, Specs, total_bytes
-from revstep.tape import cuda_memory, host, memory, narrow, options
-from revstep.tape.limits import available_bytes
+from revstep.tape import compressed, cuda_memory, memory, options
 from revstep.tape.offload import HostBacking, OffloadStore
 from revstep.tape.options import Tape
 from revstep.tape.sizes import format_bytes
@@ -19,26 +20,31 @@ from revstep.tape.store import Store
 # A tape below this is taken to fit, which saves a short loop the time of asking.
 _SURELY_FITS = 16 * 2**20
 
-# A buffer holds enough states to make a transfer or a native call worth starting, and no more
-# than the given part of the tape.
-_BUFFER_BYTES, _BUFFER_SHARE = 4 * 2**20, 32
+# A buffer holds enough states to make a transfer or a native call worth starting.
+_BUFFER_BYTES = 4 * 2**20
+
+# The buffers are no more than one in this many of the tape's bytes.
+_BUFFER_SHARE = 32
 
 _HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The sizes of one call's tape."""
+
     tape: Tape
-    specs: Specs
-    stored: Specs
+    specs: Specs  # of the state's leaves; those that are not taped are empty
+    stored: Specs  # of what a slot holds
     offloaded: bool
     steps: int
-    places: int  # slots, and one more for the state being worked on
+    capacity: int  # in states: the schedule's slots, and one more for the state being worked on
     chunk: int  # the most states in one record
-    nbytes: int
+    nbytes: int  # of the slots and the buffers
 
     @property
     def lossy(self) -> bool:
+        """Whether states come back rounded."""
         return self.stored != self.specs
 
     def allocate(self) -> tuple[Leaves, SpillFile | None]:
@@ -48,116 +54,185 @@ class Plan:
                 "an offloaded tape cannot be captured in a CUDA graph, as the host moves its "
                 "states; use Tape(memory=...) or Tape(slots=...) to keep fewer on the device"
             )
-        if (folder := options.directory(self.tape)) is not None:
-            if self.places * total_bytes(self.stored) > shutil.disk_usage(folder).free:
+        folder = options.directory(self.tape)
+        if folder is not None:
+            if self.capacity * total_bytes(self.stored) > _free_on_disk(folder):
                 raise OSError(errno.ENOSPC, self._too_large(f"in {folder!r}"))
-            return (), SpillFile(folder, self.stored, self.places)
-        device = _home(self.tape, self.specs)
+            return (), SpillFile(folder, self.stored, self.capacity)
         try:
-            if self.offloaded and self.nbytes > (free_bytes(device) or self.nbytes):
-                raise MemoryError
-            specs = self.stored
-            if self.offloaded:
-                specs = tuple(spec._replace(device=torch.device("cpu")) for spec in specs)
-            return memory.allocate(specs, self.places), None
+            return self._allocate_memory(), None
         except (MemoryError, torch.OutOfMemoryError) as error:
+            device = _main_device(self.tape, self.specs)
             raise torch.OutOfMemoryError(self._too_large(f"on {device}")) from error
 
     def open(self, stacks: Leaves, file: SpillFile | None) -> Store:
-        """The store for one pass."""
+        """The store for one pass, over what `allocate` returned."""
+        store: Store
         if file is not None:
             file.begin_pass()
-        store: Store = memory.MemoryStore(stacks)
-        if self.offloaded:
-            store = OffloadStore(file or self._host_backing(stacks), self.stored, self.chunk)
-        if self.lossy:
-            store = narrow.NarrowStore(store, self.specs, self.tape.dtype, self.chunk)
+            store = OffloadStore(file, self.stored, self.chunk)
+        elif self.offloaded:
+            store = OffloadStore(self._host_backing(stacks), self.stored, self.chunk)
+        else:
+            store = memory.MemoryStore(stacks)
+        if self.tape.dtype is not None and self.lossy:
+            store = compressed.CompressedStore(store, self.specs, self.tape.dtype, self.chunk)
         return store
 
     @property
     def _on_cuda(self) -> bool:
         return any(spec.device.type == "cuda" for spec in self.specs)
 
+    def _allocate_memory(self) -> Leaves:
+        if not self.offloaded:
+            return memory.allocate(self.stored, self.capacity)
+        free = free_bytes(_HOST)
+        if free and self.nbytes > free:
+            raise MemoryError
+        on_host = tuple(spec._replace(device=_HOST) for spec in self.stored)
+        return memory.allocate(on_host, self.capacity)
+
     def _host_backing(self, stacks: Leaves) -> HostBacking:
         staging = Staging(self.chunk * total_bytes(self.stored)) if self._on_cuda else None
         return HostBacking(stacks, staging)
 
     def _too_large(self, where: str) -> str:
-        free = _room(self.tape, self.specs)
+        free = _free_for(self.tape, self.specs)
+        if free is not None:
+            where += f" with {format_bytes(free)} free"
         return (
-            f"the tape needs {format_bytes(self.nbytes)} ({self.places} states of "
-            f"{format_bytes(total_bytes(self.stored))}), which does not fit {where}"
-            f"{'' if free is None else f' with {format_bytes(free)} free'}. Pass a Tape with less "
-            "memory or fewer slots, shrink the state, or call under torch.no_grad()."
+            f"the tape needs {format_bytes(self.nbytes)} ({self.capacity} states of "
+            f"{format_bytes(total_bytes(self.stored))}), which does not fit {where}. Pass a Tape "
+            "with less memory or fewer slots, shrink the state, or call under torch.no_grad()."
         )
 
 
 def make(tape: Tape, specs: Specs, steps: int, read: list[bool] | None = None) -> Plan:
-    """Leaves that are not `read` in reverse are stored only if steps must be recomputed."""
+    """Plan the tape of `steps` steps of a state with these leaves.
+
+    Leaves that are not `read` in reverse are stored only if steps must be recomputed.
+    """
     if read is not None and not all(read):
-        pairs = zip(specs, read, strict=True)
-        fewer = make(tape, tuple(s if kept else s._replace(shape=(0,)) for s, kept in pairs), steps)
-        if fewer.places == steps:
-            return fewer
-    stored = narrow.encoded(specs, tape.dtype)
-    to_file = options.directory(tape) is not None
-    offloaded = to_file or (tape.offload is not None and any(s.device != _HOST for s in specs))
-    place = max(1, total_bytes(stored))
-    # For each state of a chunk: two buffers and a copy on its way, then one and a temporary.
-    buffers = 3 * place * offloaded + 2 * total_bytes(specs) * (stored != specs)
-    places = steps if tape.slots is None else min(steps, tape.slots + 1)
-    least = min(steps, 2) * place + buffers
-
-    limit = options.budget(tape)
-    if limit is not None and limit < least:
-        raise ValueError(
-            f"memory={tape.memory!r} is too small for a state of {format_bytes(place)}: the least "
-            f"that works is memory={least} ({format_bytes(least)})"
+        only_read = tuple(
+            spec if is_read else spec._replace(shape=(0,))
+            for spec, is_read in zip(specs, read, strict=True)
         )
-
-    def within(limit: int | None) -> Plan:
-        count, chunk = places, places
-        if buffers:
-            size = places * place if limit is None else min(limit, places * place)
-            chunk = max(1, min(_BUFFER_BYTES // place, size // _BUFFER_SHARE // buffers))
-        if limit is not None:
-            limit = max(limit, least)
-            count = min(places, (limit - chunk * buffers) // place)
-        nbytes = count * total_bytes(stored) + chunk * buffers
-        return Plan(tape, specs, stored, offloaded, steps, count, chunk, nbytes)
-
-    if limit is not None or tape.slots is not None or steps * place <= _SURELY_FITS:
-        return within(limit)
-    home = _home(tape, specs)
-    if home.type == "cuda":
-        room = cuda_memory.room(home, wanted=steps * place)
-        plan = within(room.total // 2)
-        if plan.nbytes <= room.fresh or _fits_on(home, plan):
-            return plan
-        # In failing, the allocator has freed all that it can, so the rest of its cache is no use.
-        return within(cuda_memory.room(home).fresh // 2)
-    if home == _HOST and not to_file and steps * place <= host.kept_bytes():
-        return within(None)
-    free = _room(tape, specs)
-    return within(None if free is None else free // 2)
+        smaller = _Planner(tape, only_read, steps).plan()
+        if smaller.capacity == steps:
+            return smaller
+    return _Planner(tape, specs, steps).plan()
 
 
 def free_bytes(device: torch.device) -> int | None:
+    """How much of a device's memory a tape could get. None if unknown."""
     if device.type == "cuda":
-        return cuda_memory.room(device).total
+        return cuda_memory.headroom(device).total
     available = available_bytes()
-    return None if available is None else available + host.kept_bytes()
+    if available is None:
+        return None
+    return available + host_memory.kept_bytes()
 
 
-def _fits_on(device: torch.device, plan: Plan) -> bool:
-    sizes = [plan.places * spec.nbytes for spec in plan.stored if spec.device == device]
-    return cuda_memory.can_allocate(device, sizes)
+class _Planner:
+    """What a tape's states and buffers cost, and the plan that a budget allows."""
+
+    def __init__(self, tape: Tape, specs: Specs, steps: int) -> None:
+        self._tape = tape
+        self._specs = specs
+        self._steps = steps
+        self._stored = compressed.encoded(specs, tape.dtype)
+        self._to_file = options.directory(tape) is not None
+        to_host = tape.offload is not None and any(spec.device != _HOST for spec in specs)
+        self._offloaded = self._to_file or to_host
+        self._slot_bytes = max(1, total_bytes(self._stored))
+        self._buffer_bytes = 0  # for each state of a chunk
+        if self._offloaded:  # two buffers, and a copy on its way
+            self._buffer_bytes += 3 * self._slot_bytes
+        if self._stored != specs:  # a buffer and a temporary, both uncompressed
+            self._buffer_bytes += 2 * total_bytes(specs)
+        self._least_bytes = min(steps, 2) * self._slot_bytes + self._buffer_bytes
+
+    def plan(self) -> Plan:
+        """Within the caller's budget or count of slots, or else within half of what is free."""
+        budget = options.budget(self._tape)
+        if budget is not None and budget < self._least_bytes:
+            raise ValueError(
+                f"memory={self._tape.memory!r} is too small for a state of "
+                f"{format_bytes(self._slot_bytes)}: the least that works is "
+                f"memory={self._least_bytes} ({format_bytes(self._least_bytes)})"
+            )
+        full_bytes = self._steps * self._slot_bytes
+        if budget is not None or self._tape.slots is not None or full_bytes <= _SURELY_FITS:
+            return self._limited_to(budget)
+        device = _main_device(self._tape, self._specs)
+        if device.type == "cuda":
+            return self._default_on_gpu(device, full_bytes)
+        if device == _HOST and not self._to_file and full_bytes <= host_memory.kept_bytes():
+            return self._limited_to(None)
+        free = _free_for(self._tape, self._specs)
+        return self._limited_to(None if free is None else free // 2)
+
+    def _default_on_gpu(self, device: torch.device, full_bytes: int) -> Plan:
+        headroom = cuda_memory.headroom(device, needed=full_bytes)
+        plan = self._limited_to(headroom.total // 2)
+        sizes = [plan.capacity * spec.nbytes for spec in plan.stored if spec.device == device]
+        if plan.nbytes <= headroom.fresh or cuda_memory.can_allocate(device, sizes):
+            return plan
+        # In failing, the allocator has freed all that it can, so the rest of its cache is no use.
+        return self._limited_to(cuda_memory.headroom(device).fresh // 2)
+
+    def _limited_to(self, budget: int | None) -> Plan:
+        """The plan with the most slots in `budget` bytes, or the smallest one that works."""
+        capacity = self._steps
+        if self._tape.slots is not None:
+            capacity = min(capacity, self._tape.slots + 1)
+        chunk = self._chunk(capacity, budget)
+        buffers = chunk * self._buffer_bytes
+        if budget is not None:
+            for_slots = max(budget, self._least_bytes) - buffers
+            capacity = min(capacity, for_slots // self._slot_bytes)
+        nbytes = capacity * total_bytes(self._stored) + buffers
+        return Plan(
+            tape=self._tape,
+            specs=self._specs,
+            stored=self._stored,
+            offloaded=self._offloaded,
+            steps=self._steps,
+            capacity=capacity,
+            chunk=chunk,
+            nbytes=nbytes,
+        )
+
+    def _chunk(self, capacity: int, budget: int | None) -> int:
+        """The most states in one record. A store without buffers sets no limit of its own."""
+        if not self._buffer_bytes:
+            return capacity
+        tape_bytes = capacity * self._slot_bytes
+        if budget is not None:
+            tape_bytes = min(tape_bytes, budget)
+        worthwhile = _BUFFER_BYTES // self._slot_bytes
+        affordable = tape_bytes // _BUFFER_SHARE // self._buffer_bytes
+        return max(1, min(worthwhile, affordable))
 
 
-def _home(tape: Tape, specs: Specs) -> torch.device:
-    return _HOST if tape.offload is not None else max(specs, key=lambda spec: spec.nbytes).device
+def _main_device(tape: Tape, specs: Specs) -> torch.device:
+    """The device whose memory limits the tape."""
+    if tape.offload is not None:
+        return _HOST
+    return max(specs, key=lambda spec: spec.nbytes).device
 
 
-def _room(tape: Tape, specs: Specs) -> int | None:
+def _free_for(tape: Tape, specs: Specs) -> int | None:
     folder = options.directory(tape)
-    return free_bytes(_home(tape, specs)) if folder is None else shutil.disk_usage(folder).free
+    if folder is None:
+        return free_bytes(_main_device(tape, specs))
+    return _free_on_disk(folder)
+
+
+def _free_on_disk(folder: str) -> int:
+    try:
+        return shutil.disk_usage(folder).free
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            errno.ENOENT, f"the tape's offload directory {folder!r} does not exist; create it first"
+        ) from None

@@ -4,14 +4,13 @@ With s slots, and no step advanced more than r times before it is reversed, β(s
 steps can be reversed. Slots form a stack: a segment whose first state is in slot i splits, and its
 later part starts in slot i + 1. A segment that fits the slots left is recorded and reversed as one
 run, which keeps a native time loop native. The state being worked on needs room too, so `slots`
-slots take slots + 1 places. Ranges include `start` and exclude `stop`.
+slots take room for slots + 1 states. Ranges include `start` and exclude `stop`.
 
 With few slots, runs are a step or two long. So a segment that must be split is one action, Revolve,
 which `expand` turns into plain actions, and `runs` into an array for native code to follow.
 """
 
 import bisect
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -20,11 +19,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from revstep.core import cache
+
 # One row for each run of steps: its kind, its first step, its count of steps, and a slot.
 Runs: TypeAlias = NDArray[np.int64]
 KIND, START, COUNT, SLOT = range(4)
 
-# The kinds, mirrored by sweep.h. From the state in the slot, a run goes:
+# The kinds. From the state in the slot, a run goes:
 SKIP = 0  # forward, leaving only its last state, in the next slot
 RECORD = 1  # forward, leaving every state, in the following slots
 REVERSE = 2  # back to it, over the states in it and the following slots
@@ -47,17 +48,21 @@ class Reverse(NamedTuple):
 
 
 class Store(NamedTuple):
+    """Copy the working state to a slot."""
+
     slot: int
 
 
 class Load(NamedTuple):
+    """Copy a slot to the working state."""
+
     slot: int
 
 
 class Revolve(NamedTuple):
     """Take the cotangent from `stop` back to `start`, whose state is in `slot`.
 
-    It may use `slots` slots from that one on, and the place after them.
+    It may use `slots` slots from that one on, and the room for one state after them.
     """
 
     start: int
@@ -70,14 +75,13 @@ Action: TypeAlias = Advance | Reverse | Store | Load | Revolve
 
 
 def forward(steps: int, slots: int) -> Iterator[Action]:
-    """From the first state to the last. Slot 0 keeps the first state for good."""
-    actions = _actions(Revolve(0, steps, 0, slots), steps, is_loop=True)
-    return itertools.takewhile(lambda a: not isinstance(a, Reverse), actions)
+    """The forward pass, from the first state to the last. Slot 0 keeps the first for good."""
+    return itertools.takewhile(_is_not_reverse, _whole_loop(steps, slots))
 
 
 def backward(steps: int, slots: int) -> Iterator[Action]:
-    actions = _actions(Revolve(0, steps, 0, slots), steps, is_loop=True)
-    return itertools.dropwhile(lambda a: not isinstance(a, Reverse), actions)
+    """The backward pass, which starts from the slots as `forward` leaves them."""
+    return itertools.dropwhile(_is_not_reverse, _whole_loop(steps, slots))
 
 
 def expand(segment: Revolve, longest: int) -> Iterator[Action]:
@@ -85,7 +89,7 @@ def expand(segment: Revolve, longest: int) -> Iterator[Action]:
     return _actions(segment, longest, is_loop=False)
 
 
-@functools.lru_cache(256)
+@cache.memoized(256)
 def runs(steps: int, slots: int) -> Runs:
     """The same work as `Revolve(0, steps, 0, slots)`, in fewer than 3·`steps` rows."""
     parts: list[Runs] = []
@@ -108,13 +112,33 @@ def recomputed(steps: int, slots: int) -> int:
     return r * steps - math.comb(slots + r, slots + 1) - (steps - 1)
 
 
-def _actions(whole: Revolve, longest: int, is_loop: bool) -> Iterator[Action]:
-    """With `is_loop`, the first state is not yet in its slot, and the last one is wanted too."""
-    # By slot: start, stop, and whether the slot holds the start.
-    segments = [(whole.start, whole.stop, not is_loop)]
+class _Segment(NamedTuple):
+    """Steps that are still to be reversed."""
+
+    start: int
+    stop: int
+    stored: bool  # whether its slot holds its first state already
+
+
+def _whole_loop(steps: int, slots: int) -> Iterator[Action]:
+    return _actions(Revolve(0, steps, 0, slots), steps, is_loop=True)
+
+
+def _is_not_reverse(action: Action) -> bool:
+    return not isinstance(action, Reverse)
+
+
+def _actions(whole: Revolve, longest: int, *, is_loop: bool) -> Iterator[Action]:
+    """The actions that reverse `whole`, with no Revolve of more than `longest` steps among them.
+
+    With `is_loop`, the first state is not yet in its slot, and the last one is needed too.
+    """
+    segments = [_Segment(whole.start, whole.stop, stored=not is_loop)]  # one for each slot in use
     while segments:
         start, stop, stored = segments.pop()
-        slot, slots, length = whole.slot + len(segments), whole.slots - len(segments), stop - start
+        slot = whole.slot + len(segments)
+        slots = whole.slots - len(segments)
+        length = stop - start
         ends_loop = is_loop and stop == whole.stop
         if slots + 1 < length <= longest and not ends_loop:
             if not stored:
@@ -128,7 +152,8 @@ def _actions(whole: Revolve, longest: int, is_loop: bool) -> Iterator[Action]:
             if not stored:
                 yield Store(slot)
             yield Advance(start, middle)
-            segments += [(start, middle, True), (middle, stop, False)]
+            segments.append(_Segment(start, middle, stored=True))
+            segments.append(_Segment(middle, stop, stored=False))
             continue
         if ends_loop:
             yield Advance(start, stop, slot)

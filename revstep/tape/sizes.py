@@ -3,12 +3,15 @@
 import re
 
 _BINARY = ("B", "KiB", "MiB", "GiB", "TiB")
-_UNITS = {unit.lower(): 1024**power for power, unit in enumerate(_BINARY)} | {
-    unit: 1000**power for power, unit in enumerate(("", "kb", "mb", "gb", "tb"))
+_DECIMAL = ("", "kB", "MB", "GB", "TB")
+_UNITS = {
+    **{unit.lower(): 1024**power for power, unit in enumerate(_BINARY)},
+    **{unit.lower(): 1000**power for power, unit in enumerate(_DECIMAL)},
 }
 
 
 def parse_bytes(text: str) -> int | None:
+    """The count in a size such as "512MiB" or "2 GB", or None if it is not one."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", text.lower())
     if match is None or match[2] not in _UNITS:
         return None
@@ -16,6 +19,7 @@ def parse_bytes(text: str) -> int | None:
 
 
 def format_bytes(count: float) -> str:
+    """A count in the largest binary unit that it fills, as in "1.5 MiB"."""
     for unit in _BINARY:
         if count < 1024 or unit == _BINARY[-1]:
             break

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from revstep.core.specs import Leaves, Specs, total_bytes
 from revstep.tape.sizes import format_bytes
-from revstep.tape.store import rows
+from revstep.tape.store import sliced
 
 # Moves some of these bytes to or from this offset, and returns how many.
 _Transfer: TypeAlias = Callable[[FileIO, memoryview, int], int]
@@ -41,33 +41,40 @@ if hasattr(os, "register_at_fork"):
 
 
 class SpillFile:
-    """Each leaf has a region of `places` slots."""
+    """A `Backing` in a file under `folder`, where each leaf has a region of `capacity` slots."""
 
-    def __init__(self, folder: str, specs: Specs, places: int) -> None:
-        self._folder, self._specs, self._places = os.path.abspath(folder), specs, places
-        self._size = places * total_bytes(specs)
+    def __init__(self, folder: str, specs: Specs, capacity: int) -> None:
+        self._folder = os.path.abspath(folder)
+        self._specs = specs
+        self._capacity = capacity
+        self._size = capacity * total_bytes(specs)
         self._files: list[FileIO] = []  # only the last is written
-        self._file_of_slot = np.zeros(places, np.int32)
+        self._file_of_slot = np.zeros(capacity, np.int32)
         self.close = weakref.finalize(self, _close_all, self._files)
         self._start_file()
 
     def begin_pass(self) -> None:
-        """A fork during a pass can wait for the next, as that child has no tape it could use."""
+        """Note whether the process has forked since the last file was started.
+
+        A fork during a pass can wait for the next, as that child has no tape it could use.
+        """
         self._shared = self._started != (os.getpid(), _forks)
 
-    def put(self, slot: int, record: Leaves) -> None:
+    def write(self, slot: int, record: Leaves) -> None:
+        """Write `record` to the slots from `slot` on."""
         if self._shared:
             self._start_file()
         for offset, leaf in self._regions(slot, record):
             self._move("write", _write, self._files[-1], offset, leaf.cpu())
         self._file_of_slot[slot : slot + len(record[0])] = len(self._files) - 1
 
-    def get(self, slot: int, record: Leaves) -> None:
+    def read(self, slot: int, record: Leaves) -> None:
+        """Fill `record` from the slots from `slot` on."""
         for file, start, count in self._runs(slot, len(record[0])):
-            for offset, leaf in self._regions(slot + start, rows(record, start, count)):
-                landing = leaf if leaf.is_cpu else torch.empty_like(leaf, device="cpu")
-                self._move("read", _read, file, offset, landing)
-                leaf.copy_(landing)
+            for offset, leaf in self._regions(slot + start, sliced(record, start, count)):
+                on_host = leaf if leaf.is_cpu else torch.empty_like(leaf, device="cpu")
+                self._move("read", _read, file, offset, on_host)
+                leaf.copy_(on_host)
 
     def _start_file(self) -> None:
         """Add an empty file for this process to write, and close those that hold nothing."""
@@ -81,7 +88,8 @@ class SpillFile:
             file.truncate(self._size)
         except OSError as error:
             raise self._failure("create", error) from None
-        self._started, self._shared = started, False
+        self._started = started
+        self._shared = False
 
     def _runs(self, slot: int, count: int) -> Iterator[tuple[FileIO, int, int]]:
         """Each run of these slots that lies in one file: the file, its start and its length."""
@@ -95,19 +103,24 @@ class SpillFile:
             start += length
 
     def _regions(self, slot: int, record: Leaves) -> Iterator[tuple[int, Tensor]]:
+        """Each leaf of `record` that has any bytes, after its offset in the file."""
         start = 0
         for spec, leaf in zip(self._specs, record, strict=True):
             if spec.nbytes:
                 yield start + slot * spec.nbytes, leaf
-            start += self._places * spec.nbytes
+            start += self._capacity * spec.nbytes
 
     def _move(self, verb: str, call: _Transfer, file: FileIO, offset: int, leaf: Tensor) -> None:
         rest = leaf.view(-1).view(torch.uint8).numpy().data
         try:
             # Writing to a file that was cut short would leave a hole, which reads back as zeros.
             intact = os.fstat(file.fileno()).st_size == self._size
-            while intact and rest and (count := call(file, rest[:_MOST_BYTES], offset)):
-                rest, offset = rest[count:], offset + count
+            while intact and rest:
+                count = call(file, rest[:_MOST_BYTES], offset)
+                if not count:
+                    break
+                rest = rest[count:]
+                offset += count
             if rest:
                 raise OSError(errno.EIO, "the file is shorter than it was")
         except OSError as error:

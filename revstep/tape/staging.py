@@ -5,6 +5,7 @@ back, so a few calls would lock several times the tape's size. Here the device m
 buffer while the host fills or empties the other.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -22,24 +23,29 @@ _used = False
 
 
 class Staging:
-    """Its buffer is a power of two, of at most `nbytes`. Tensors must be contiguous, and both calls
-    return when the copy is complete."""
+    """A pinned buffer whose size is a power of two, of at most `nbytes`.
+
+    Tensors must be contiguous, and both calls return when the copy is complete.
+    """
 
     def __init__(self, nbytes: int) -> None:
-        size = min(MOST_BYTES, 1 << (max(_LEAST_BYTES, nbytes).bit_length() - 1))
+        power = max(_LEAST_BYTES, nbytes).bit_length() - 1
+        size = min(MOST_BYTES, 2**power)
         self._halves = _pinned(size).chunk(2)
 
     def download(self, host: Tensor, device: Tensor) -> None:
-        previous: tuple[Tensor, Tensor, Callable[[], None]] | None = None
+        """Copy the tensor `device` to the tensor `host`."""
+        finish_previous: Callable[[], None] | None = None
         for host_piece, device_piece, half in self._pieces(host, device):
             wait = _start_copy(half, device_piece, device.device)
-            if previous is not None:
-                _finish_download(*previous)
-            previous = host_piece, half, wait
-        if previous is not None:
-            _finish_download(*previous)
+            if finish_previous is not None:
+                finish_previous()
+            finish_previous = functools.partial(_finish_download, host_piece, half, wait)
+        if finish_previous is not None:
+            finish_previous()
 
     def upload(self, device: Tensor, host: Tensor) -> None:
+        """Copy the tensor `host` to the tensor `device`."""
         waits: list[Callable[[], None]] = []
         for host_piece, device_piece, half in self._pieces(host, device):
             if len(waits) == 2:
@@ -53,8 +59,12 @@ class Staging:
         """Matching bytes of the two tensors, and the half that they pass through."""
         if not host.numel():
             return
-        splits = (t.view(-1).view(torch.uint8).split(len(self._halves[0])) for t in (host, device))
-        for n, (host_piece, device_piece) in enumerate(zip(*splits, strict=True)):
+        size = len(self._halves[0])
+        host_pieces = host.view(-1).view(torch.uint8).split(size)
+        device_pieces = device.view(-1).view(torch.uint8).split(size)
+        for n, (host_piece, device_piece) in enumerate(
+            zip(host_pieces, device_pieces, strict=True)
+        ):
             yield host_piece, device_piece, self._halves[n % 2][: len(host_piece)]
 
 
@@ -77,7 +87,7 @@ def _pinned(size: int) -> Tensor:
 
 
 def _start_copy(target: Tensor, source: Tensor, device: torch.device) -> Callable[[], None]:
-    """Returns the call that waits for the copy."""
+    """Start a copy on `device`'s current stream, and return the call that waits for it."""
     target.copy_(source, non_blocking=True)
     done: torch.cuda.Event = torch.cuda.current_stream(device).record_event()
     return done.synchronize

@@ -16,9 +16,9 @@ import torch
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 
+from revstep.core import host_memory
 from revstep.kernels import step_table
 from revstep.kernels.triton import routine as step_launcher
-from revstep.tape import host
 from tests.harness import KernelFaultError
 
 TAG_SHIFT = 52
@@ -108,10 +108,10 @@ def _within(tensor, addresses, itemsize):
 @contextlib.contextmanager
 def poisoned():
     """Unwritten buffers hold NaN, or the largest integer, so that reading one spoils the result."""
-    take, before = host.take, torch.are_deterministic_algorithms_enabled()
+    take, before = host_memory.allocate, torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)  # which makes torch.empty and its kin fill
     try:
-        with mock.patch.object(host, "take", lambda size: take(size).fill_(0xFF)):
+        with mock.patch.object(host_memory, "allocate", lambda size: take(size).fill_(0xFF)):
             yield
     finally:
         torch.use_deterministic_algorithms(before)

@@ -61,13 +61,13 @@ def allocator(monkeypatch):
     return model
 
 
-def default_places(steps):
+def default_capacity(steps):
     """How many states of 1 GiB the default tape keeps."""
-    return plan.make(Tape(), (Spec((GIB,), torch.uint8, CUDA),), steps).places
+    return plan.make(Tape(), (Spec((GIB,), torch.uint8, CUDA),), steps).capacity
 
 
 @pytest.mark.parametrize(
-    ("state", "places"),
+    ("state", "capacity"),
     [
         ({}, 40),
         ({"others": 20, "active": 10, "cached": 30}, 25),
@@ -78,18 +78,18 @@ def default_places(steps):
     ],
     ids=str,
 )
-def test_the_default_tape_takes_half_of_what_it_can_get(allocator, state, places):
+def test_the_default_tape_takes_half_of_what_it_can_get(allocator, state, capacity):
     vars(allocator).update(state)
-    assert default_places(1000) == places
+    assert default_capacity(1000) == capacity
 
 
 def test_a_repeated_call_and_a_captured_one_do_not_ask_the_driver(allocator):
     allocator.others = 20
-    assert default_places(30) == 30
+    assert default_capacity(30) == 30
     allocator.cached = 30
-    assert default_places(30) == 30
+    assert default_capacity(30) == 30
     allocator.capturing = True  # the cache is now out of reach
-    assert default_places(30) == 15
+    assert default_capacity(30) == 15
     assert allocator.driver_calls == 1
 
 
@@ -99,7 +99,7 @@ def test_an_allocator_that_keeps_no_counts(allocator, monkeypatch):
 
     monkeypatch.setattr(torch.cuda.memory, "memory_stats_as_nested_dict", unsupported)
     allocator.active = 60
-    assert default_places(1000) == 10
+    assert default_capacity(1000) == 10
 
 
 def test_an_offloaded_tape_is_ordinary_host_memory_and_refuses_capture(allocator):

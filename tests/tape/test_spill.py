@@ -64,8 +64,8 @@ def test_a_record_can_span_files_and_spent_files_are_closed(tmp_path):
     for value, (start, stop) in enumerate([(0, 6), (1, 3), (2, 5), (0, 6), (4, 5)]):
         expected[start:stop] = 10 * value + torch.arange(start, stop)[:, None]
         file.begin_pass()
-        file.put(start, (expected[start:stop],))
-        file.get(1, (found := torch.empty(5, 2, dtype=torch.int64),))
+        file.write(start, (expected[start:stop],))
+        file.read(1, (found := torch.empty(5, 2, dtype=torch.int64),))
         assert torch.equal(found, expected[1:])
         assert fork_paused(lambda: True)()
     assert len(spill_files(tmp_path)) == 2

@@ -17,7 +17,7 @@ from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.ledger import OffScript, Script
 from revstep.compiler.frontend.trace import Recorder
 from revstep.compiler.frontend.unwrapping import UnwrappingRecorder
-from revstep.core import checks, functorch, torch_private
+from revstep.core import checks, functorch, host_memory, torch_private
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError, Unsupported
 from revstep.core.specs import Leaves
@@ -26,7 +26,6 @@ from revstep.eager import ambient
 from revstep.eager.observer import under
 from revstep.eager.python_state import Interrupted, Snapshot
 from revstep.runtime.call import Call
-from revstep.tape import host
 
 _STATE_CURE = "carry what changes in the state, or compute it before the loop and pass it as xs"
 
@@ -191,7 +190,7 @@ class Attempt:
             a is None or a is not b for a, b in zip(first.outside(), again.outside(), strict=False)
         ):
             raise Unsupported(f"it uses a tensor made outside PyTorch's own calls{_at(call)}")
-        host.trim_heap()  # of two steps' autograd graphs
+        host_memory.trim_heap()  # of two steps' autograd graphs
         return first if first.contiguous else self._on_contiguous(again, t)
 
     def _on_contiguous(self, result: _TraceResult, t: int) -> _TraceResult:

@@ -14,6 +14,7 @@ from revstep.compiler.ir.graph import Name
 from revstep.compiler.ir.views import Piece, Shape
 from revstep.compiler.passes.lowering import ACCUMULATED, ORDERED, TABLE
 from revstep.compiler.pipeline import CompiledStep, Total
+from revstep.core.host_memory import with_huge_pages
 from revstep.core.specs import Leaves
 from revstep.core.tensors import aligned, dense
 from revstep.kernels import routine, step_table
@@ -21,7 +22,6 @@ from revstep.kernels.accumulators import Accumulators
 from revstep.kernels.routine import Job
 from revstep.kernels.step_table import Binding, Rows
 from revstep.kernels.transfer import upload
-from revstep.tape.host import with_huge_pages
 
 
 class Constants(NamedTuple):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from revstep.core.errors import warn_once
+from revstep.core.memory_limits import mappable_bytes
 from revstep.kernels.c.build import Library
-from revstep.tape.limits import mappable_bytes
 
 if sys.platform != "win32":
     import resource

@@ -18,10 +18,10 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from revstep.core import backends, checks, functorch, tracing
 from revstep.core.backends import Backend, untraced
+from revstep.core.host_memory import with_huge_pages
 from revstep.core.tensors import dense, readable, refuse_batched
 from revstep.kernels.csr import Kernels, load_kernels
 from revstep.kernels.csr.pattern import Pattern
-from revstep.tape.host import with_huge_pages
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,11 @@ _V1 = _Cgroup(
 
 
 def available_bytes(root: Path = _ROOT) -> int | None:
-    """The least of the machine's free memory, each enclosing container's, and what ulimit leaves.
-    None if unknown."""
+    """The bytes that can still be allocated and touched, or None if unknown.
+
+    That is the least of the machine's free memory, each enclosing container's, and what ulimit
+    leaves. `root` is the directory that holds /proc and /sys.
+    """
     return min((*_machine(root), *_containers(root), *_ulimits(root)), default=None)
 
 
@@ -94,5 +97,6 @@ def _ulimits(root: Path) -> Iterator[int]:
 
 
 def _entry(file: Path, key: str) -> int:
+    """The number that follows the word `key` in a file."""
     words = file.read_text().split()
     return int(words[words.index(key) + 1])

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import revstep
-from revstep.tape import host
-from revstep.tape.limits import available_bytes
+from revstep.core import host_memory
+from revstep.core.memory_limits import available_bytes
 from tests.support import run_python
 
 MIB = 2**20
@@ -18,24 +18,24 @@ def _nothing_kept():
 
 
 def test_a_block_is_reused_only_once_no_view_of_it_is_left():
-    first = host.take(2 * MIB)
+    first = host_memory.allocate(2 * MIB)
     address, view = first.data_ptr(), first[5:].detach()
     del first
-    second = host.take(2 * MIB)
+    second = host_memory.allocate(2 * MIB)
     assert second.data_ptr() != address
     del view
-    assert host.take(2 * MIB).data_ptr() == address
+    assert host_memory.allocate(2 * MIB).data_ptr() == address
 
 
 def test_what_is_kept_is_bounded_and_can_be_released(monkeypatch):
-    monkeypatch.setattr(host, "KEEP_BYTES", 4 * MIB)
-    host.take(5 * MIB)
-    assert not host._kept
-    blocks = [host.take(2 * MIB) for _ in range(3)]
+    monkeypatch.setattr(host_memory, "KEEP_BYTES", 4 * MIB)
+    host_memory.allocate(5 * MIB)
+    assert not host_memory._kept
+    blocks = [host_memory.allocate(2 * MIB) for _ in range(3)]
     blocks.clear()
-    assert len(host._kept) == 1
+    assert len(host_memory._kept) == 1
     revstep.release_memory()
-    assert not host._kept
+    assert not host_memory._kept
 
 
 @pytest.mark.parametrize(

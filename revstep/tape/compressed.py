@@ -1,0 +1,119 @@
+"""States stored in fewer bits.
+
+Each row of a leaf is divided by a power of two that brings its largest finite value into [1, 2).
+So the error is relative to the row, and no magnitude of field overflows or vanishes.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from revstep.core.specs import Leaves, Spec, Specs
+from revstep.tape.store import Store, sliced
+
+# A row is the fewest trailing axes that hold this many values, to keep the scales' share small.
+_ROW_VALUES = 64
+
+# Leaves this small would save nothing, and are often a clock or a count.
+_EXACT_VALUES = 4
+
+# float16 has few exponents, so rows are lifted to the top of its range.
+_GAIN = 2.0**14
+
+
+def encoded(specs: Specs, dtype: torch.dtype | None) -> Specs:
+    """What is stored of a state: for each leaf, itself or its rounded values and their scales."""
+    if dtype is None:
+        return specs
+    stored: list[Spec] = []
+    for spec in specs:
+        if _is_compressed(spec, dtype):
+            stored += _values_and_scales(spec, dtype)
+        else:
+            stored.append(spec)
+    return tuple(stored)
+
+
+class CompressedStore:
+    """A store that keeps `encoded(specs, dtype)` in another. Records have up to `chunk` states."""
+
+    def __init__(self, inner: Store, specs: Specs, dtype: torch.dtype, chunk: int) -> None:
+        self._inner = inner
+        self._compressed = [_is_compressed(spec, dtype) for spec in specs]
+        self._buffer = tuple(spec.stack(chunk) for spec in specs)
+
+    def reserve(self, slot: int, count: int) -> Leaves:
+        """Part of a buffer in the state's own dtypes."""
+        return sliced(self._buffer, 0, count)
+
+    def commit(self, slot: int, record: Leaves) -> None:
+        """Round the record into the inner store."""
+        stored = self._inner.reserve(slot, len(record[0]))
+        parts = iter(stored)
+        for leaf, compressed in zip(record, self._compressed, strict=True):
+            if compressed:
+                _encode(leaf, values=next(parts), scales=next(parts))
+            else:
+                next(parts).copy_(leaf)
+        self._inner.commit(slot, stored)
+
+    def read(self, slot: int, count: int, ahead: int) -> Leaves:
+        """Widen the inner store's record into the buffer."""
+        record = sliced(self._buffer, 0, count)
+        parts = iter(self._inner.read(slot, count, ahead))
+        for leaf, compressed in zip(record, self._compressed, strict=True):
+            if compressed:
+                _decode(leaf, values=next(parts), scales=next(parts))
+            else:
+                leaf.copy_(next(parts))
+        return record
+
+    def close(self) -> None:
+        """Close the inner store."""
+        self._inner.close()
+
+
+def _as_real(spec: Spec) -> Spec:
+    if not spec.dtype.is_complex:
+        return spec
+    return Spec((*spec.shape, 2), spec.dtype.to_real(), spec.device)
+
+
+def _is_compressed(spec: Spec, dtype: torch.dtype) -> bool:
+    real = _as_real(spec)
+    is_wider = real.dtype.is_floating_point and real.dtype.itemsize > dtype.itemsize
+    return is_wider and math.prod(real.shape) > _EXACT_VALUES
+
+
+def _values_and_scales(spec: Spec, dtype: torch.dtype) -> Specs:
+    real = _as_real(spec)
+    shape = real.shape
+    long_enough = [axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= _ROW_VALUES]
+    row_axis = max(long_enough, default=0)
+    rows = math.prod(shape[:row_axis])
+    values = Spec((rows, math.prod(shape[row_axis:])), dtype, real.device)
+    scales = Spec((rows, 1), real.dtype, real.device)
+    return values, scales
+
+
+def _as_rows(leaf: Tensor, like: Tensor) -> Tensor:
+    real = torch.view_as_real(leaf) if leaf.is_complex() else leaf
+    return real.view(like.shape)
+
+
+def _encode(leaf: Tensor, values: Tensor, scales: Tensor) -> None:
+    """Fill `values` and `scales`. It overwrites `leaf`."""
+    rows = _as_rows(leaf, values)
+    largest = rows.abs().nan_to_num_(0, posinf=0).amax(-1, keepdim=True)
+    largest.clamp_(min=torch.finfo(rows.dtype).tiny)
+    mantissa = torch.frexp(largest).mantissa
+    torch.div(largest, 2 * mantissa, out=scales)
+    # In the top binade a value could round up to infinity, so those rows are shrunk a little.
+    near_overflow = largest > torch.finfo(rows.dtype).max / 2
+    scales.copy_(torch.where(near_overflow, largest, scales))
+    values.copy_(rows.div_(scales).mul_(_GAIN))
+
+
+def _decode(leaf: Tensor, values: Tensor, scales: Tensor) -> None:
+    _as_rows(leaf, values).copy_(values).div_(_GAIN).mul_(scales)
