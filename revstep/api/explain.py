@@ -12,8 +12,8 @@ from revstep.core import checks
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError
 from revstep.core.specs import Specs
-from revstep.eager.ambient import Randomness
 from revstep.runtime.call import Call, describe
+from revstep.runtime.rng import Generators
 from revstep.tape import options, schedule
 from revstep.tape import plan as planning
 from revstep.tape.options import Tape
@@ -73,7 +73,7 @@ def explain(
     )
     fused, unfused = None, "backend='torch' was asked for" if call.steps else "there are no steps"
     try:
-        with Randomness(leaf.device for leaf in leaves).preserved():
+        with Generators(leaf.device for leaf in leaves).preserved():
             fused = loop.select(attempt, backend, call, strong_zero, fall_back=False)
     except BackendUnavailableError as error:
         if backend != "auto" or strong_zero:

@@ -24,9 +24,9 @@ from revstep.core import autograd_nodes, functorch, torch_private, tracing
 from revstep.core.backends import untraced
 from revstep.core.specs import Leaves, Spec, Specs
 from revstep.core.tensors import is_differentiable, version
-from revstep.eager.ambient import Randomness
-from revstep.eager.bindings import Bindings
 from revstep.runtime import library, signature, transforms
+from revstep.runtime.bindings import Bindings
+from revstep.runtime.rng import Generators
 
 # Of the tensors, and the integers, reals and text that go with them.
 Implementation: TypeAlias = Callable[[Leaves, list[int], list[float], str], Leaves]
@@ -197,11 +197,11 @@ class _LoopOperator:
         self, tensors: list[Tensor], wanted: list[bool], *settings: Any
     ) -> tuple[Leaves, transforms.Run]:
         def checked(leaves: Leaves) -> Leaves:
-            randomness = Randomness(leaf.device for leaf in leaves)
-            before, versions = randomness.get(), list(map(version, leaves))
+            randomness = Generators(leaf.device for leaf in leaves)
+            before, versions = randomness.get_states(), list(map(version, leaves))
             with torch.set_grad_enabled(bool(wanted)):
                 results = self._implementation(leaves, *settings)
-            if not all(map(torch.equal, before, randomness.get())):
+            if not all(map(torch.equal, before, randomness.get_states())):
                 raise RuntimeError(
                     f"{self._name} draws random numbers; draw them first, and pass them"
                 )

@@ -8,7 +8,6 @@ import torch
 
 from revstep.core.progress import Tick
 from revstep.core.specs import Leaves, Spec, Specs
-from revstep.eager.ambient import Randomness
 from revstep.eager.forward import FirstPass
 from revstep.eager.log import Log
 from revstep.eager.observer import CallObserver, under
@@ -16,6 +15,7 @@ from revstep.eager.program import GeneralProgram
 from revstep.eager.system import PlainSystem, flattened
 from revstep.runtime import function
 from revstep.runtime.call import Call
+from revstep.runtime.rng import Generators
 from revstep.tape.options import Tape
 
 
@@ -81,19 +81,19 @@ def survey(call: Call, state: Leaves, xs: Leaves, args: Leaves) -> tuple[int, Sp
     """Take one step. Returns its count of PyTorch calls, and the leaves it would tape."""
     if not call.steps:
         return 0, call.state.specs
-    randomness = Randomness(leaf.device for leaf in state + xs + args)
+    randomness = Generators(leaf.device for leaf in state + xs + args)
     state = tuple(
         leaf.detach().clone().requires_grad_(leaf.requires_grad).clone() for leaf in state
     )
     x, observer = tuple(leaf[0].clone() for leaf in xs), CallObserver(())
-    before = randomness.get()
+    before = randomness.get_states()
     try:
         with under(observer):
             call(0, state, x, call.arguments(args))
         before = randomness.adopt(observer.generators, before)
-        drew = not all(map(torch.equal, before, randomness.get()))
+        drew = not all(map(torch.equal, before, randomness.get_states()))
     finally:
-        randomness.set(before)
+        randomness.set_states(before)
     return observer.calls, call.state.specs + tuple(map(Spec.of, before if drew else ()))
 
 

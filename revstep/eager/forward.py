@@ -17,10 +17,11 @@ from revstep.core import autograd_nodes, torch_private
 from revstep.core.progress import Tick
 from revstep.core.specs import Leaves, Spec
 from revstep.core.tensors import version
-from revstep.eager import ambient, graph
-from revstep.eager.bindings import Bindings
+from revstep.eager import graph
 from revstep.eager.log import Log, Note, strides_of
 from revstep.eager.observer import CallObserver, TensorVersion, under
+from revstep.runtime import context, rng
+from revstep.runtime.bindings import Bindings
 from revstep.runtime.call import Call, describe
 from revstep.runtime.stepper import Outcome
 
@@ -52,7 +53,9 @@ class FirstPass:
         devices = {leaf.device for leaf in state + xs + args}
         kinds = {"cpu", *(device.type for device in devices)}
         bindings = Bindings((call.step, *call.objects()))
-        self.log = Log(call, ambient.autocast(kinds), ambient.Randomness(devices), bindings, first)
+        self.log = Log(
+            call, context.current_autocast(kinds), rng.Generators(devices), bindings, first
+        )
         self.log.wanted = tuple(leaf.requires_grad for leaf in xs + args)
         self.ys = call.empty_outputs()
         self._call, self._xs = call, xs
@@ -77,7 +80,7 @@ class FirstPass:
 
     def until_gradient(self, state: Leaves, tick: Tick) -> tuple[int, Leaves]:
         """Step with no tape while no result needs a gradient. Returns where the tape must start."""
-        with ambient.stepping(self.log.autocast):
+        with context.for_steps(self.log.autocast):
             for t in range(self.log.first, self._call.steps):
                 # A copy, so that a step that changes its input cannot spoil a caller's parameter.
                 given = tuple(s.detach().clone() if s.requires_grad else s for s in state)
@@ -93,7 +96,7 @@ class FirstPass:
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         log, count = self.log, len(self._call.state.specs)
-        with ambient.stepping(log.autocast):
+        with context.for_steps(log.autocast):
             for t in range(start, start + steps):
                 for stack, leaf in zip(record or (), state, strict=False):
                     stack[t - start] = leaf.detach()
@@ -134,7 +137,7 @@ class FirstPass:
         log, call, flags = self.log, self._call, self._differentiable
         own = (*(leaf.detach() for leaf in state), *(leaf.detach()[t] for leaf in self._xs))
         own = self._guard(own, flags + log.wanted[: len(self._xs)])
-        versions, before = list(map(version, own + self._args)), log.randomness.get()
+        versions, before = list(map(version, own + self._args)), log.randomness.get_states()
         found = self._run(t, own, self._indices)
         unchanged = versions == list(map(version, own + self._args))
         if (
@@ -143,7 +146,7 @@ class FirstPass:
             and _maybe_foreign(found.survivors, found.observer)
         ):
             # The nodes that a second call reaches too are outside the step.
-            log.randomness.set(before)
+            log.randomness.set_states(before)
             if found.observer is not None:
                 for generator, start in found.observer.generators.items():
                     generator.set_state(start)
@@ -165,7 +168,7 @@ class FirstPass:
             before = log.randomness.adopt(observer.generators if t == log.first else {}, before)
         note = Note(flags, tuple(map(strides_of, state)), found.nodes, captures)
         has_gradient = any(self._differentiable) or bool(self._ys_differentiable)
-        return _Taken(found.state, note, has_gradient, before, log.randomness.get(), changed)
+        return _Taken(found.state, note, has_gradient, before, log.randomness.get_states(), changed)
 
     def _run(self, t: int, own: Leaves, outside: Container[graph.Edge]) -> _Graph:
         """Call the step. The edges in `outside` are known to be no part of it."""

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from revstep.core.specs import Leaves
-from revstep.eager.ambient import Autocast, Randomness
-from revstep.eager.bindings import Bindings
 from revstep.eager.observer import TensorVersion
+from revstep.runtime.bindings import Bindings
 from revstep.runtime.call import Call
+from revstep.runtime.context import Autocast
+from revstep.runtime.rng import Generators
 
 
 class Note(NamedTuple):
@@ -31,7 +32,7 @@ def strides_of(leaf: Tensor) -> tuple[int, ...] | None:
 class Log:
     call: Call
     autocast: Autocast
-    randomness: Randomness
+    randomness: Generators
     bindings: Bindings
     first: int  # the first step that this pass takes
     start: int = 0  # the first step on the tape

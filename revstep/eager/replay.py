@@ -14,11 +14,12 @@ from torch import Tensor
 from revstep.core import torch_private
 from revstep.core.specs import Cotangents, Leaves
 from revstep.core.tensors import is_differentiable
-from revstep.eager import ambient, graph
+from revstep.eager import graph
 from revstep.eager.forward import changed_outside
 from revstep.eager.log import Log, Note
 from revstep.eager.observer import CallObserver, under
 from revstep.eager.substitution import Substitution
+from revstep.runtime import context
 
 # Sums may be ordered differently in a replay: by a GPU's atomics, or by another count of threads.
 _ROUNDINGS = 64
@@ -65,11 +66,11 @@ class Replay:
             for t in range(start, start + steps):
                 for stack, leaf in zip(record or (), state, strict=False):
                     stack[t - start] = leaf
-                with ambient.stepping(self._log.autocast):
+                with context.for_steps(self._log.autocast):
                     state = self._run(t, self._inputs(t, state), None)[0]
                 state = tuple(leaf.detach() for leaf in state)
                 if self._log.random_leaves:
-                    state += self._log.randomness.get()
+                    state += self._log.randomness.get_states()
         return state
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
@@ -94,7 +95,7 @@ class Replay:
         """Fresh leaves for step t's state and x, laid out as they were. Sets the generators."""
         note = self._note(t)
         if draws := state[self._count :] or self._log.draws.get(t):
-            self._log.randomness.set(draws)
+            self._log.randomness.set_states(draws)
         copies = map(_laid_out, state, note.strides)
         x = (_leaf(leaf[t], wanted) for leaf, wanted in zip(self._xs, self._xs_wanted, strict=True))
         return (*map(Tensor.requires_grad_, copies, note.differentiable), *x)
@@ -114,7 +115,7 @@ class Replay:
     ) -> tuple[Leaves, Leaves, Leaves, frozenset[int]]:
         """Step t's inputs, next state and outputs, with their graph, and its captures."""
         log, note = self._log, self._note(t)
-        with ambient.stepping(log.autocast):
+        with context.for_steps(log.autocast):
             inputs, first = self._inputs(t, state), torch_private.next_sequence_nr()
             observer = None
             if exact and t == self._call.steps - 1:

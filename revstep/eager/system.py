@@ -13,8 +13,8 @@ from revstep import eager
 from revstep.core import functorch, progress, torch_private
 from revstep.core.specs import Leaves
 from revstep.core.tensors import is_differentiable
-from revstep.eager import ambient
-from revstep.eager.bindings import Bindings
+from revstep.runtime import context, rng
+from revstep.runtime.bindings import Bindings
 from revstep.runtime.call import Call
 from revstep.runtime.loop import Mask, System
 
@@ -26,9 +26,9 @@ FlatStep: TypeAlias = Callable[[Leaves], Leaves]
 @dataclass(frozen=True, kw_only=True)
 class PlainSystem(System):
     step: FlatStep
-    autocast: ambient.Autocast
+    autocast: context.Autocast
     first: int = 0  # earlier steps have been taken, and their outputs are zero
-    draws: tuple[ambient.Randomness, Leaves] | None = None  # the generators, as they start
+    draws: tuple[rng.Generators, Leaves] | None = None  # the generators, as they start
     drawn: list[Leaves] | None = None  # gets their states at the end of each run
 
     always_batches = False
@@ -44,16 +44,16 @@ class PlainSystem(System):
         with contextlib.ExitStack() as stack:
             if self.draws:
                 stack.enter_context(self.draws[0].preserved())
-            stack.enter_context(ambient.stepping(self.autocast))
+            stack.enter_context(context.for_steps(self.autocast))
             stack.enter_context(torch.set_grad_enabled(gradients))
             if self.first:  # the form of y is otherwise learnt at the first step
                 call(0, state, tuple(leaf[self.first] for leaf in xs), call.args, keep=True)
             if self.draws:
-                self.draws[0].set(self.draws[1])
+                self.draws[0].set_states(self.draws[1])
             tick = stack.enter_context(progress.bar(self.progress, "forward", self.steps))
             state, ys = eager.run_from(self.first, call, *bound, self.tape, self.progress, tick)
             if self.draws and self.drawn is not None:
-                self.drawn[:] = [self.draws[0].get()]
+                self.drawn[:] = [self.draws[0].get_states()]
         for stack_of_y in ys if self.first >= self.every else ():
             stack_of_y.data[: self.first // self.every] = 0
         return state + ys

@@ -7,11 +7,10 @@ import torch
 from revstep.core import functorch
 from revstep.core.progress import bar
 from revstep.core.specs import Leaves
-from revstep.eager import ambient
 from revstep.eager.observer import CallObserver, under
 from revstep.eager.python_state import Snapshot, tensors_in_reach
 from revstep.eager.system import PlainSystem, flattened, is_traced
-from revstep.runtime import transforms
+from revstep.runtime import context, rng, transforms
 from revstep.runtime.call import Call
 from revstep.tape.options import Tape
 
@@ -27,12 +26,12 @@ def run(
     ):
         return _plain(call, state, xs, progress)
 
-    randomness, x = ambient.Randomness(devices), tuple(leaf[0] for leaf in xs)
-    before, observer = randomness.get(), CallObserver(state + x + args, grad_mode=True)
+    randomness, x = rng.Generators(devices), tuple(leaf[0] for leaf in xs)
+    before, observer = randomness.get_states(), CallObserver(state + x + args, grad_mode=True)
     snapshot = Snapshot.of((call.step, *call.args))
     with under(observer), snapshot.watching():
         digest = observer.digest(call(0, state, x, call.args, keep=True))
-    randomness.set(before := randomness.adopt(observer.generators, before))
+    randomness.set_states(before := randomness.adopt(observer.generators, before))
     if any(seen.changed() is not None for seen in observer.captured_versions):
         refuse_effects("a tensor that is not its own")
     changed = snapshot.change(caches=False)
@@ -65,12 +64,12 @@ def run(
         tape=tape,
         progress=progress,
         step=flattened(call, len(state), captured),
-        autocast=ambient.autocast({"cpu", *(device.type for device in devices)}),
+        autocast=context.current_autocast({"cpu", *(device.type for device in devices)}),
         draws=(randomness, before),
         drawn=drawn,
     )
     outputs = transforms.run(system, state + xs + args + captured)
-    randomness.set(drawn[0])
+    randomness.set_states(drawn[0])
     if functorch.vmap_randomness_differs() and not all(map(torch.equal, before, drawn[0])):
         raise NotImplementedError(
             "under vmap, a step that draws random numbers can be differentiated only with "

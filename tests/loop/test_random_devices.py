@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from revstep.eager.ambient import Randomness
+from revstep.runtime.rng import Generators
 
 
 @pytest.fixture(params=["mps", "xpu", "mtia"])
@@ -23,24 +23,24 @@ def accelerator(request, monkeypatch):
 
 def test_a_draw_is_seen_and_replayed(accelerator):
     device, generator = accelerator
-    randomness = Randomness([torch.device("cpu"), device, device])
-    before = randomness.get()
+    randomness = Generators([torch.device("cpu"), device, device])
+    before = randomness.get_states()
     drawn = torch.rand(3, generator=generator)
-    assert list(map(torch.equal, before, randomness.get())) == [True, False]
-    randomness.set(before)
+    assert list(map(torch.equal, before, randomness.get_states())) == [True, False]
+    randomness.set_states(before)
     assert torch.equal(torch.rand(3, generator=generator), drawn)
 
 
 def test_a_default_generator_that_is_also_named_replays_from_the_start(accelerator):
     device, generator = accelerator
-    randomness = Randomness([device])
-    before = randomness.get()
+    randomness = Generators([device])
+    before = randomness.get_states()
     drawn = torch.rand(3, generator=generator)
-    randomness.set(randomness.adopt({generator: generator.get_state()}, before))
+    randomness.set_states(randomness.adopt({generator: generator.get_state()}, before))
     assert torch.equal(torch.rand(3, generator=generator), drawn)
 
 
 def test_a_device_whose_state_cannot_be_saved_is_announced():
-    assert len(Randomness([torch.device("meta")]).get()) == 1
+    assert len(Generators([torch.device("meta")]).get_states()) == 1
     with pytest.warns(RuntimeWarning, match="random state of xla devices"):
-        Randomness([torch.device("xla", 0)])
+        Generators([torch.device("xla", 0)])

@@ -22,9 +22,9 @@ from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError, Unsupported
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
-from revstep.eager import ambient
 from revstep.eager.observer import under
 from revstep.eager.python_state import Interrupted, Snapshot
+from revstep.runtime import context, rng
 from revstep.runtime.call import Call
 
 _STATE_CURE = "carry what changes in the state, or compute it before the loop and pass it as xs"
@@ -76,15 +76,15 @@ class Attempt:
     def load(self, backend: Backend) -> Fused | None:
         if backend == "torch":
             return None
-        randomness = ambient.Randomness(self._devices)
-        before = randomness.get()
+        generators = rng.Generators(self._devices)
+        before = generators.get_states()
         try:
             self._check_inputs()
             snapshot = self._snapshot()
             guards = self._guards(snapshot)
             verified = self._verify_cached(guards, snapshot)
             result = verified or self._trace(0, self._state, snapshot)
-            if not all(map(torch.equal, before, randomness.get())) or result.recorder.generators:
+            if generators.drew_since(before) or result.recorder.generators:
                 raise Unsupported("it draws random numbers")
             if not verified:
                 result = self._repeated(result)
@@ -95,7 +95,7 @@ class Attempt:
                 with contextlib.suppress(Unsupported):  # to see if it changes what it cached
                     self._trace(0, self._state, self._snapshot())
             if not self.taken:
-                randomness.set(before)
+                generators.set_states(before)
             raise BackendUnavailableError(str(error)) from None
         if not verified:
             ledger = result.recorder.ledger
@@ -141,7 +141,7 @@ class Attempt:
 
     def _guards(self, snapshot: Snapshot) -> object:
         """What must be as it was for a step to do as it did."""
-        autocast = ambient.autocast({device.type for device in self._devices})
+        autocast = context.current_autocast({device.type for device in self._devices})
         modes = (autocast, torch.get_default_dtype(), torch.is_grad_enabled())
         classes = list(map(type, self._state + self._xs))
         return snapshot.outline.copy(), modes, classes, self._strong_zero

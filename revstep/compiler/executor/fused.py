@@ -16,7 +16,7 @@ from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves
-from revstep.eager import ambient
+from revstep.runtime import context
 from revstep.runtime.call import Call
 from revstep.tape.options import Tape
 
@@ -72,7 +72,7 @@ class Fused:
         }
         if self.whole is not None:
             return FusedSystem(**settings, code=self.whole)
-        autocast = ambient.autocast({"cpu", trace.device.type})
+        autocast = context.current_autocast({"cpu", trace.device.type})
         return MixedSystem(**settings, trace=trace, parts=self._parts, autocast=autocast)
 
     def describe(self) -> tuple[str, str, list[bool] | None]:

@@ -18,8 +18,8 @@ from revstep.compiler.frontend.partition import EagerPart
 from revstep.compiler.ir.graph import Name
 from revstep.compiler.pipeline import Names
 from revstep.core.specs import Cotangents, Leaves
-from revstep.eager import ambient
 from revstep.kernels.step_table import Binding
+from revstep.runtime import context
 from revstep.runtime.stepper import Outcome, Program
 
 # Cotangents, by instruction.
@@ -54,7 +54,7 @@ class MixedProgram(Program):
     inputs: int  # leaves of xs
     every: int
     active: frozenset[int]
-    autocast: ambient.Autocast
+    autocast: context.Autocast
     ys: Leaves
 
     def forward_pass(self, params: Leaves, lossy: bool) -> "MixedStepper":
@@ -104,7 +104,7 @@ class MixedStepper:
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         leaves, every = self._trace.leaves, self._program.every
-        with ambient.stepping(self._program.autocast), torch.no_grad():
+        with context.for_steps(self._program.autocast), torch.no_grad():
             for t in range(start, start + steps):
                 for stack, leaf in zip(record or (), state, strict=False):
                     stack[t - start] = leaf
@@ -164,7 +164,7 @@ class MixedStepper:
 
     def _reverse_step(self, t: int, state: Leaves, cotangent: Cotangents) -> Cotangents:
         program, values, graphs = self._program, self._inputs(t, state), {}
-        with ambient.stepping(program.autocast):
+        with context.for_steps(program.autocast):
             for part in program.parts:
                 if isinstance(part, EagerPart):
                     leaves = {n: values[n] for n in part.inputs}

@@ -16,9 +16,8 @@ from revstep.compiler.passes import derived
 from revstep.compiler.pipeline import CompiledStep, Names
 from revstep.core import functorch
 from revstep.core.specs import Leaves, Spec, Specs
-from revstep.eager import ambient
 from revstep.eager.system import PlainSystem
-from revstep.runtime import function
+from revstep.runtime import context, function
 from revstep.runtime.loop import Mask, System
 
 
@@ -92,7 +91,7 @@ class MixedSystem(TracedSystem):
 
     trace: Trace
     parts: list[CompiledPart | EagerPart]
-    autocast: ambient.Autocast
+    autocast: context.Autocast
 
     always_batches = False
 
