@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from revstep.api import operators
-from revstep.api.advection_loop import AdvectionSystem
+from revstep.compiler.executor.advection import AdvectionLoop
 from revstep.core import backends, checks, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.specs import Leaves, Spec
@@ -107,9 +107,9 @@ def _advance(
         shape = _broadcast(name, param.shape, shape)
 
     tensors = (c if c.shape == shape else c.expand(shape), *params.values())
-    system = AdvectionSystem(
-        leaves=1,
-        inputs=0,
+    system = AdvectionLoop(
+        state_count=1,
+        xs_count=0,
         steps=steps,
         every=1,
         tape=tape,

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from revstep import compiler, eager
+from revstep import compiler
 from revstep.api import loop
 from revstep.core import checks
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError
 from revstep.core.specs import Specs
-from revstep.runtime.call import Call, describe
+from revstep.eager import plain
+from revstep.runtime.call import Call, CallInputs, describe
 from revstep.runtime.rng import Generators
 from revstep.tape import options, schedule
 from revstep.tape import plan as planning
@@ -65,7 +66,7 @@ def explain(
     It calls the step up to four times, on a copy of the state, and puts the random generators
     back.
     """
-    call = Call(step, xs is not _NO_XS, checks.integer("every", every, least=1))
+    call = Call(step, scanning=xs is not _NO_XS, every=checks.integer("every", every, least=1))
     leaves, inputs, params = call.bind(state, xs if call.scanning else None, args, steps)
     copies = tuple(leaf.clone() for leaf in leaves)
     attempt = compiler.Attempt(
@@ -80,7 +81,7 @@ def explain(
             raise
         unfused = str(error).partition(": ")[2]
     if fused is None:
-        calls, specs = eager.survey(call, leaves, inputs, params)
+        calls, specs = plain.survey(call, CallInputs(leaves, inputs, params))
         kernels = f"{calls} PyTorch calls per step; in reverse, those again and their derivatives"
         return Explanation("torch", unfused, kernels, *_tape(call, tape, specs, None), "")
 

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from revstep import compiler, eager
+from revstep import compiler
 from revstep.api import operators
 from revstep.core import backends, checks, errors, functorch, tracing
-from revstep.core import progress as _progress
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError
 from revstep.core.specs import Leaves
+from revstep.eager import loop as eager
+from revstep.eager import plain
 from revstep.eager import transformed as general_transformed
-from revstep.eager import unrolled
-from revstep.eager.system import is_lifting
+from revstep.eager.substitution import Substitution
 from revstep.runtime import transforms
-from revstep.runtime.call import Call
+from revstep.runtime.call import Call, CallInputs
 from revstep.tape import options
 from revstep.tape.options import Tape
 
@@ -104,7 +104,7 @@ def _run(
     tape, progress = options.checked(tape), checks.flag("progress", progress)
     strong_zero = checks.flag("strong_zero", strong_zero)
     if operators.wants_shapes_only():
-        return call.result(*eager.outline(call, *inputs[:2]))
+        return call.result(plain.example_outputs(call, inputs.state, inputs.xs))
     if tracing.is_recording():
         if strong_zero:
             raise BackendUnavailableError(
@@ -112,22 +112,22 @@ def _run(
                 "the function that calls the loop with revstep.custom_op"
             )
         backends.unroll(backend, call.device)
-        return call.result(*unrolled.run(call, *inputs[:2], progress))
-    if is_lifting() and not strong_zero:
+        return call.result(plain.unrolled(call, inputs.state, inputs.xs, show_progress=progress))
+    if Substitution.is_lifting() and not strong_zero:
         # The outer step is being transformed, and only PyTorch's own calls get its stand-ins.
-        return call.result(*unrolled.run(call, *inputs[:2], progress))
+        return call.result(plain.unrolled(call, inputs.state, inputs.xs, show_progress=progress))
     with tracing.outside_selective_checkpoints():
-        return call.result(*_execute(call, inputs, tape, backend, progress, strong_zero))
+        return call.result(_execute(call, inputs, tape, backend, progress, strong_zero))
 
 
 def _execute(
     call: Call,
-    inputs: tuple[Leaves, Leaves, Leaves],
+    inputs: CallInputs,
     tape: Tape,
     backend: Backend,
     progress: bool,
     strong_zero: bool,
-) -> tuple[Leaves, Leaves]:
+) -> Leaves:
     """The last state and the kept outputs, from the fastest stepper that can give them."""
     eager.keep_heap_between_steps()
     attempt = compiler.Attempt(call, *inputs, strong_zero)
@@ -142,15 +142,13 @@ def _execute(
         )
     transformed = functorch.in_transform_or_forward_ad()
     if fused is not None:
-        system = fused.system(tape, progress)
-        outputs = transforms.run(system, fused.inputs) if transformed else system.run(fused.inputs)
-        return outputs[: system.leaves], outputs[system.leaves :]
+        system = fused.loop(tape, progress, backend)
+        return transforms.run(system, fused.inputs) if transformed else system.run(fused.inputs)
     if transformed:
         if attempt.disturbed:
-            general_transformed.refuse_effects(attempt.disturbed)
-        return general_transformed.run(call, *inputs, tape, progress)
-    with _progress.bar(progress, "forward", call.steps) as tick:
-        return eager.run(call, *inputs, tape, progress, tick, attempt.taken)
+            general_transformed.refuse_side_effect(attempt.disturbed)
+        return general_transformed.run(call, inputs, tape=tape, show_progress=progress)
+    return eager.run(call, inputs, attempt.taken, tape=tape, show_progress=progress)
 
 
 def select(

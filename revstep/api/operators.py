@@ -24,7 +24,7 @@ from revstep.core import autograd_nodes, functorch, torch_private, tracing
 from revstep.core.backends import untraced
 from revstep.core.specs import Leaves, Spec, Specs
 from revstep.core.tensors import is_differentiable, version
-from revstep.runtime import library, signature, transforms
+from revstep.runtime import library, signature, vjp
 from revstep.runtime.bindings import Bindings
 from revstep.runtime.rng import Generators
 
@@ -34,7 +34,7 @@ Implementation: TypeAlias = Callable[[Leaves, list[int], list[float], str], Leav
 _F = TypeVar("_F", bound=Callable[..., Any])
 _SETTINGS = "bool[] wanted, SymInt[] integers, float[] reals, str text"
 
-_runs: dict[int, transforms.Run] = {}  # by the address of the ticket
+_runs: dict[int, vjp.Pullback] = {}  # by the address of the ticket
 _local = threading.local()
 
 
@@ -154,7 +154,7 @@ class _LoopOperator:
         with torch_private.with_autograd_keys():
             find = _runs.get if torch_private.backward_retains_graph() else _runs.pop
             run = find(ticket.data_ptr(), None)
-            if run is None or not transforms.serves(run, tuple(tensors), tuple(wanted)):
+            if run is None or not run.serves(tuple(tensors), tuple(wanted)):
                 if not self._captures.are_as_in(int(ticket)):
                     raise RuntimeError(
                         f"{self._name} must run again for this backward pass, and something that "
@@ -195,7 +195,7 @@ class _LoopOperator:
 
     def _start(
         self, tensors: list[Tensor], wanted: list[bool], *settings: Any
-    ) -> tuple[Leaves, transforms.Run]:
+    ) -> tuple[Leaves, vjp.Pullback]:
         def checked(leaves: Leaves) -> Leaves:
             randomness = Generators(leaf.device for leaf in leaves)
             before, versions = randomness.get_states(), list(map(version, leaves))
@@ -210,7 +210,7 @@ class _LoopOperator:
             _refuse_captures(self._name, results, leaves)
             return results
 
-        return transforms.start(checked, tuple(tensors), tuple(wanted or [False] * len(tensors)))
+        return vjp.vjp(checked, tuple(tensors), tuple(wanted or [False] * len(tensors)))
 
 
 class _Captures:

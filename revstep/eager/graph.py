@@ -1,13 +1,15 @@
-"""Reading one step's autograd graph, to learn which outside tensors it depends on.
+"""Reading one step's autograd graph: which nodes the step made, and where it reaches outside.
 
-The graph is the whole truth: unlike a watch on calls, it also shows what custom Functions,
+The graph is the whole truth: unlike an observer of calls, it also shows what custom Functions,
 TorchScript and compiled code touched.
+
+A node is taken to be the step's own if its sequence number was given out during the step. But each
+thread numbers its nodes for itself, so another thread's can pass for one. `Survivors` finds those.
 """
 
-import gc
 import weakref
 from collections.abc import Container, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,114 +17,104 @@ from torch.autograd.graph import get_gradient_edge
 
 from revstep.core import autograd_nodes, torch_private
 from revstep.core.specs import Leaves
+from revstep.core.torch_private import Node
 
 # A node, and which of its outputs.
-Edge: TypeAlias = tuple[Any, int]
+Edge: TypeAlias = tuple[Node, int]
 
 _TAGS = "revstep tags"
 
-_ESCAPED = (
-    "a tensor made inside a revstep step was kept outside it (in a list or an attribute, say) and "
-    "is now being differentiated. Return it as part of the state, or as scan's y. (Or the step "
-    "differentiates through earlier steps, which it cannot: detach the state for that.)"
-)
-
 
 def edge_of(tensor: Tensor) -> Edge:
-    if tensor.grad_fn is None and tensor.layout != torch.strided:  # it cannot be viewed
-        with torch.enable_grad():
-            return edge_of(tensor.clone())[0].next_functions[0][0], 0
-    return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
+    """Where the gradient of a tensor that requires one is sent."""
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    if tensor.layout == torch.strided:
+        return get_gradient_edge(tensor).node, tensor.output_nr
+    with torch.enable_grad():  # get_gradient_edge takes a view, which a sparse tensor cannot give
+        clone_node, _ = edge_of(tensor.clone())
+    return clone_node.next_functions[0][0], 0
 
 
-def boundary(outputs: Leaves, first: int, known: Container[Edge]) -> tuple[set[Any], set[Edge]]:
-    """The nodes behind `outputs` that were made since number `first`, and the edges out of them.
+def by_edge(objects: Iterable[Any]) -> dict[Edge, Tensor]:
+    """Those of `objects` that are tensors with a `grad_fn`."""
+    found = {}
+    for item in objects:
+        # Not `isinstance`, which can run a proxy object's own code.
+        if issubclass(type(item), Tensor) and item.grad_fn is not None:
+            found[edge_of(item)] = item
+    return found
 
-    Another thread's node can have a number in that range too. It is told apart only if `known`.
+
+def ends_at_leaf(edge: Edge) -> bool:
+    """Whether `edge` leads to a leaf of autograd, which is then its node's `variable`."""
+    return hasattr(edge[0], "variable")
+
+
+class StepGraph(NamedTuple):
+    """The nodes that a step made, and the edges from them to nodes that it did not."""
+
+    nodes: set[Node]
+    exits: set[Edge]
+
+
+def step_graph(outputs: Leaves, first_number: int, outside: Container[Edge]) -> StepGraph:
+    """The graph behind `outputs` that has been made since the sequence number `first_number`.
+
+    The edges in `outside` are known to be exits, whatever their nodes' numbers.
     """
-    stack = [edge_of(output) for output in outputs if output.requires_grad]
-    made = range(first, torch_private.next_sequence_nr())
-    inside: set[Any] = set()
-    edges: set[Edge] = set()
-    while stack:
-        edge = stack.pop()
+    pending = [edge_of(output) for output in outputs if output.requires_grad]
+    numbers = range(first_number, torch_private.next_sequence_nr())
+    nodes: set[Node] = set()
+    exits: set[Edge] = set()
+    while pending:
+        edge = pending.pop()
         node = edge[0]
-        if node is None or node in inside:
+        if node is None or node in nodes:
             continue
-        if torch_private.sequence_nr(node) in made and edge not in known:
-            inside.add(node)
-            stack += node.next_functions
+        if torch_private.sequence_nr(node) in numbers and edge not in outside:
+            nodes.add(node)
+            pending += node.next_functions
         else:
-            edges.add(edge)
-    if len(inside) > autograd_nodes.SHALLOW:
-        for node in inside:
+            exits.add(edge)
+    if len(nodes) > autograd_nodes.SHALLOW:
+        for node in nodes:
             autograd_nodes.free_iteratively(node)
-    return inside, edges
+    return StepGraph(nodes, exits)
 
 
 class Survivors:
-    """Tags the nodes of a step's graph that do not depend on its inputs.
+    """Shows which nodes of a step's graph are still alive once the graph has been dropped.
 
-    Only those can be another thread's. One that is will outlive the graph, and the tags show that
-    without keeping any node alive. It contains the tagged nodes' edges, and the given `edges`.
+    Only nodes that do not depend on the step's inputs can be another thread's, and one that is will
+    outlive the graph. So those nodes get a tag, which shows that without keeping any of them alive.
+
+    As a container, it has the edges that a second call of the step must take for exits: the tagged
+    nodes', and the `exits` that it was given.
     """
 
-    def __init__(self, inside: set[Any], edges: set[Edge], inputs: set[Any]) -> None:
-        self._edges = edges
-        tag, dependent = _Tag(), inputs - {None}
+    def __init__(self, nodes: set[Node], exits: set[Edge], input_nodes: set[Node]) -> None:
+        self._exits = exits
+        tag = _Tag()
         self._tag = weakref.ref(tag)
-        for node in sorted(inside, key=torch_private.sequence_nr):
+        dependent = input_nodes - {None}
+        for node in sorted(nodes, key=torch_private.sequence_nr):
             if any(source in dependent for source, _ in node.next_functions):
                 dependent.add(node)
             else:
                 node.metadata.setdefault(_TAGS, []).append(tag)
 
     def exist(self) -> bool:
+        """Whether any tagged node is alive."""
         return self._tag() is not None
 
-    def tagged(self, node: Any) -> bool:
+    def is_tagged(self, node: Node) -> bool:
+        """Whether `node` is one of them."""
         return self._tag() in node.metadata.get(_TAGS, ())
 
-    def __contains__(self, edge: Any) -> bool:
-        return edge in self._edges or self.tagged(edge[0])
+    def __contains__(self, edge: Edge) -> bool:
+        return edge in self._exits or self.is_tagged(edge[0])
 
 
 class _Tag:
     """Lives as long as any node that holds it."""
-
-
-def guarded(tensors: Iterable[Tensor]) -> Leaves:
-    """Aliases that require a gradient if one of `tensors` does, and raise if it ever arrives."""
-    return torch_private.delayed_error(_ESCAPED, tuple(tensors))
-
-
-def by_edge(objects: Iterable[object]) -> dict[Edge, Tensor]:
-    tensors: Iterable[Any] = (o for o in objects if issubclass(type(o), Tensor))
-    return {edge_of(tensor): tensor for tensor in tensors if tensor.grad_fn is not None}
-
-
-def search() -> dict[Edge, Tensor]:
-    """Every tensor in the process that is no leaf. It takes about 0.1 s."""
-    with torch_private.disable_torch_function():
-        return by_edge(gc.get_objects())
-
-
-def entangled(captured: Leaves) -> set[int]:
-    """Which of these autograd cannot be asked about step by step without a second effect.
-
-    A hook would run at each step as well as on the total. And a tensor that another was computed
-    from would get that one's share twice.
-    """
-    found = {
-        i for i, t in enumerate(captured) if torch_private.has_backward_hooks(t) or t.retains_grad
-    }
-    index = {edge_of(tensor): i for i, tensor in enumerate(captured)}
-    if len(index) == 1:
-        return found
-    for edge, descendant in index.items():
-        sources = (
-            source for node in autograd_nodes.upstream([edge[0]]) for source in node.next_functions
-        )
-        if any(source in index for source in sources):
-            found.add(descendant)
-    return found

@@ -1,4 +1,4 @@
-"""The general stepper's reverse pass: run one step again, with its graph, and differentiate that.
+"""The eager executor's reverse pass: run one step again, with its graph, and differentiate that.
 
 A step that does something else the second time would give a wrong gradient with no sign of it. So
 each replay must match the forward pass in its graph's size, its captures and the state it gives,
@@ -6,7 +6,7 @@ and the last step also in its calls and their constants.
 """
 
 import contextlib
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,94 +15,130 @@ from revstep.core import torch_private
 from revstep.core.specs import Cotangents, Leaves
 from revstep.core.tensors import is_differentiable
 from revstep.eager import graph
-from revstep.eager.forward import changed_outside
-from revstep.eager.log import Log, Note
+from revstep.eager.captures import needing_substitutes
+from revstep.eager.log import ForwardLog, Strides
 from revstep.eager.observer import CallObserver, under
 from revstep.eager.substitution import Substitution
 from revstep.runtime import context
+from revstep.runtime.gradients import GradientSums, y_cotangents_at
+from revstep.runtime.loop import Mask
+from revstep.runtime.stepper import Stepper, advance_stepwise, reverse_stepwise
 
 # Sums may be ordered differently in a replay: by a GPU's atomics, or by another count of threads.
+# So a result may differ by this many roundings of its largest value, though by no more than the
+# given share of it, which matters for 16-bit dtypes.
 _ROUNDINGS = 64
+_LARGEST_SHARE = 1 / 64
 
 
-class Replay:
+class _ReplayedStep(NamedTuple):
+    """One step's tensors, joined by its graph."""
+
+    inputs: Leaves  # the state, then x
+    state: Leaves  # the next one
+    y: Leaves
+    captures: frozenset[int]  # indices of `ForwardLog.captured`
+
+
+class ReplayStepper(Stepper):
+    """Takes a reverse pass over the forward pass that wrote `log`.
+
+    `params` are the leaves of xs and then of args, and `needs_grad` has a flag for each of them.
+    """
+
     run_length = 16
 
-    def __init__(self, log: Log, params: Leaves, saved: Leaves, ys_bar: Cotangents) -> None:
-        if changed := changed_outside(log):
+    def __init__(
+        self,
+        log: ForwardLog,
+        params: Leaves,
+        needs_grad: Mask,
+        residuals: Leaves,
+        y_cotangents: Cotangents,
+    ) -> None:
+        if modified := log.modified_capture():
             raise RuntimeError(
-                f"{changed} that step uses has been modified by an inplace operation since the "
+                f"{modified} that step uses has been modified by an inplace operation since the "
                 "forward pass; change it after backward, or let the step use a clone"
             )
-        self._log, self._call, self._ys_bar = log, log.call, ys_bar
-        self._notes, self._count = list(log.notes), len(log.call.state.specs)
-        inputs = len(log.call.xs.specs)
-        self._xs, self._xs_wanted = params[:inputs], log.wanted[:inputs]
-        self._args = tuple(map(_leaf, params[inputs:], log.wanted[inputs:]))
-        self._arguments = log.call.arguments(self._args)
+        call = log.call
+        self._log = log
+        self._call = call
+        self._y_cotangents = y_cotangents
+        self._state_count = len(call.state.specs)  # without the generators' states
+        xs_count = len(call.xs.specs)
+        self._xs = params[:xs_count]
+        self._xs_need_grad = needs_grad[:xs_count]
+        self._args = tuple(map(_fresh_leaf, params[xs_count:], needs_grad[xs_count:]))
+        self._arguments = call.arguments(self._args)
+        self._sums = GradientSums(self._xs, len(params) + len(log.captured))
 
-        captured = tuple(log.captured)
-        self._entangled = graph.entangled(captured)
-        self._captured = [
-            _leaf(t, True) if i in self._entangled else t for i, t in enumerate(captured)
-        ]
-        stand_ins = {id(captured[i]): self._captured[i] for i in self._entangled}
-        self._substitution = Substitution(stand_ins) if stand_ins else None
+        # What autograd is asked about: each captured tensor, or its substitute.
+        self._captured = list(log.captured)
+        self._replaced_edges: set[graph.Edge] = set()
+        substitutes: dict[int, Tensor] = {}
+        for i in needing_substitutes(tuple(log.captured)):
+            original = log.captured[i]
+            self._captured[i] = substitutes[id(original)] = original.detach().requires_grad_()
+            self._replaced_edges.add(graph.edge_of(original))
+        self._substitution = Substitution(substitutes) if substitutes else None
         self._indices = {
-            graph.edge_of(t): i for i, t in enumerate(self._captured) if t.requires_grad
+            graph.edge_of(tensor): i
+            for i, tensor in enumerate(self._captured)
+            if tensor.requires_grad
         }
-        self._bypassed = {graph.edge_of(captured[i]) for i in self._entangled}
-        self._known = self._bypassed.union(self._indices)
-        self._totals: list[Tensor | None] = [None] * (len(params) + len(captured))
+        self._outside = self._replaced_edges.union(self._indices)
 
-        kept = len(ys_bar) if log.call.steps >= log.call.every else 0
-        self._expected, self._last_y = saved[: self._count], saved[self._count :][:kept]
+        y_count = len(y_cotangents) if call.steps >= call.every else 0
+        y_end = self._state_count + y_count
+        self._expected_state = residuals[: self._state_count]  # of the next step to be replayed
+        self._last_y = residuals[self._state_count : y_end]
         if log.lossy:  # only the last step can be checked, from an exact copy of its input
-            with self._preserving():
-                self._replay(log.call.steps - 1, saved[self._count + kept :], exact=True)
+            with self._preserving_rng():
+                self._replay(call.steps - 1, residuals[y_end:], is_exact=True)
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
-        with self._preserving():
-            for t in range(start, start + steps):
-                for stack, leaf in zip(record or (), state, strict=False):
-                    stack[t - start] = leaf
-                with context.for_steps(self._log.autocast):
-                    state = self._run(t, self._inputs(t, state), None)[0]
-                state = tuple(leaf.detach() for leaf in state)
-                if self._log.random_leaves:
-                    state += self._log.randomness.get_states()
-        return state
+        """Recompute steps from a checkpoint, each as the forward pass took it."""
+        with self._preserving_rng():
+            return advance_stepwise(self._recompute, state, start, steps, record)
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
-        state_bar = cotangent[: self._count]
-        with self._preserving():
-            for offset in reversed(range(len(record[0]))):
-                state = tuple(stack[offset] for stack in record)
-                state_bar = self._reverse_step(start + offset, state, state_bar)
-        return state_bar + cotangent[self._count :]
+        """Replay, check and differentiate each step."""
+        count = self._state_count
+        with self._preserving_rng():
+            before = reverse_stepwise(self._reverse_step, cotangent[:count], start, record)
+        return before + cotangent[count:]
 
     def gradients(self) -> Cotangents:
-        return tuple(self._totals)
+        """Those of xs, of args, and of the captured tensors."""
+        return self._sums.totals()
 
-    def _preserving(self) -> contextlib.AbstractContextManager[None]:
-        random = self._log.random_leaves or self._log.draws
-        return self._log.randomness.preserved() if random else contextlib.nullcontext()
+    def _preserving_rng(self) -> contextlib.AbstractContextManager[None]:
+        if self._log.rng_on_tape or self._log.rng_by_step:
+            return self._log.generators.preserved()
+        return contextlib.nullcontext()
 
-    def _note(self, t: int) -> Note:
-        return self._notes[self._log.sequence[t - self._log.start]]
+    def _prepare(self, t: int, state: Leaves) -> Leaves:
+        """Set the generators for step t. Returns new leaves for its state and x, as they were."""
+        log = self._log
+        rng_states = state[self._state_count :] or log.rng_by_step.get(t)
+        if rng_states:
+            log.generators.set_states(rng_states)
+        summary = log.summary(t)
+        copies = map(_copy_with_strides, state, summary.strides)
+        x = [leaf[t] for leaf in self._xs]
+        return (
+            *map(Tensor.requires_grad_, copies, summary.needs_grad),
+            *map(_fresh_leaf, x, self._xs_need_grad),
+        )
 
-    def _inputs(self, t: int, state: Leaves) -> Leaves:
-        """Fresh leaves for step t's state and x, laid out as they were. Sets the generators."""
-        note = self._note(t)
-        if draws := state[self._count :] or self._log.draws.get(t):
-            self._log.randomness.set_states(draws)
-        copies = map(_laid_out, state, note.strides)
-        x = (_leaf(leaf[t], wanted) for leaf, wanted in zip(self._xs, self._xs_wanted, strict=True))
-        return (*map(Tensor.requires_grad_, copies, note.differentiable), *x)
-
-    def _run(self, t: int, inputs: Leaves, observer: CallObserver | None) -> tuple[Leaves, Leaves]:
-        state, x = inputs[: self._count], inputs[self._count :]
-        if observer is None and self._log.watches(t):  # a compiled step ran eagerly here
+    def _call_step(
+        self, t: int, inputs: Leaves, observer: CallObserver | None
+    ) -> tuple[Leaves, Leaves]:
+        state = inputs[: self._state_count]
+        x = inputs[self._state_count :]
+        if observer is None and self._log.observes(t):
+            # Under an observer, a step that uses torch.compile ran uncompiled. So it must again.
             observer = CallObserver(())
         with self._log.bindings.restored():
             if observer is None and self._substitution is None:
@@ -110,96 +146,102 @@ class Replay:
             with under(self._substitution, observer):
                 return self._call(t, state, x, self._arguments)
 
-    def _replay(
-        self, t: int, state: Leaves, exact: bool
-    ) -> tuple[Leaves, Leaves, Leaves, frozenset[int]]:
-        """Step t's inputs, next state and outputs, with their graph, and its captures."""
-        log, note = self._log, self._note(t)
+    def _recompute(self, t: int, state: Leaves) -> Leaves:
+        with context.for_steps(self._log.autocast):
+            state, _ = self._call_step(t, self._prepare(t, state), None)
+        state = tuple(leaf.detach() for leaf in state)
+        if self._log.rng_on_tape:
+            return state + self._log.generators.get_states()
+        return state
+
+    def _replay(self, t: int, state: Leaves, *, is_exact: bool) -> _ReplayedStep:
+        """Take step t with its graph. If `state` is exact, hold the step to the forward pass."""
+        log = self._log
         with context.for_steps(log.autocast):
-            inputs, first = self._inputs(t, state), torch_private.next_sequence_nr()
+            inputs = self._prepare(t, state)
+            first_number = torch_private.next_sequence_nr()
             observer = None
-            if exact and t == self._call.steps - 1:
+            if is_exact and t == self._call.steps - 1:
                 observer = CallObserver(inputs + self._args, contents=True)
-            after, y = self._run(t, inputs, observer)
-            inside, edges = graph.boundary(after + y, first, self._known)
-        if not self._bypassed.isdisjoint(edges):
+            next_state, y = self._call_step(t, inputs, observer)
+            nodes, exits = graph.step_graph(next_state + y, first_number, self._outside)
+        captures = self._captures_at(t, exits)
+        if is_exact:
+            summary = log.summary(t)
+            if len(nodes) != summary.node_count or captures != summary.captures:
+                _refuse(t, "used other tensors or operations")
+            if observer is not None and observer.digest(next_state + y) != log.last_digest:
+                _refuse(t, "used other constants or operations")
+            _compare(t, self._call.state.names, next_state, self._expected_state)
+            if y and self._call.y and t + self._call.every >= self._call.steps:
+                _compare(t, self._call.y.names, y, self._last_y)
+        self._expected_state = inputs[: self._state_count]
+        return _ReplayedStep(inputs, next_state, y, captures)
+
+    def _captures_at(self, t: int, exits: set[graph.Edge]) -> frozenset[int]:
+        """The captured tensors that a graph's exits lead to. Any other must lead to a leaf."""
+        if not self._replaced_edges.isdisjoint(exits):
             raise RuntimeError(
                 "step gives a custom Function or TorchScript a captured tensor that has a hook, or "
                 "that was computed from another captured tensor; pass it as an argument instead"
             )
-        captures = frozenset(self._indices[edge] for edge in edges if edge in self._indices)
-        if not all(edge in self._indices or hasattr(edge[0], "variable") for edge in edges):
-            _refuse(t, "used other tensors")
-        if exact:
-            if (len(inside), captures) != (note.nodes, note.captures):
-                _refuse(t, "used other tensors or operations")
-            if observer is not None and observer.digest(after + y) != log.last_digest:
-                _refuse(t, "used other constants or operations")
-            self._compare(t, self._call.state.names, after, self._expected)
-            if y and self._call.y and t + self._call.every >= self._call.steps:
-                self._compare(t, self._call.y.names, y, self._last_y)
-        self._expected = inputs[: self._count]
-        return inputs, after, y, captures
+        captures = []
+        for edge in exits:
+            if edge in self._indices:
+                captures.append(self._indices[edge])
+            elif not graph.ends_at_leaf(edge):
+                _refuse(t, "used other tensors")
+        return frozenset(captures)
 
-    def _compare(self, t: int, names: list[str], actual: Leaves, expected: Leaves) -> None:
-        for name, ours, theirs in zip(names, actual, expected, strict=True):
-            if not torch.equal(ours, theirs) and not _close(ours.detach(), theirs.detach()):
-                _refuse(t, f"gave another {name}")
+    def _reverse_step(self, t: int, state: Leaves, cotangent: Cotangents) -> Cotangents:
+        step = self._replay(t, state, is_exact=not self._log.lossy)
+        if step.y:
+            cotangent += y_cotangents_at(t, self._y_cotangents, self._call.every)
+        outputs = []
+        seeds = []
+        for output, seed in zip(step.state + step.y, cotangent, strict=True):
+            if seed is not None and output.requires_grad:
+                outputs.append(output)
+                seeds.append(seed)
 
-    def _reverse_step(self, t: int, state: Leaves, state_bar: Cotangents) -> Cotangents:
-        inputs, after, y, captures = self._replay(t, state, exact=not self._log.lossy)
-        y_bar = (None if bar is None else bar[t // self._call.every] for bar in self._ys_bar if y)
-        seeds = [
-            (output, bar)
-            for output, bar in zip(after + y, (*state_bar, *y_bar), strict=True)
-            if bar is not None and output.requires_grad
-        ]
-        own = inputs + self._args
+        # By their places among the state, x, args and the captured tensors.
+        own = step.inputs + self._args
         sources = {i: leaf for i, leaf in enumerate(own) if leaf.requires_grad}
-        sources |= {len(own) + i: self._captured[i] for i in captures}
-        found: list[Tensor | None] = [None] * self._count
-        if not seeds or not sources:
-            return tuple(found)
-        outputs, bars = zip(*seeds, strict=True)
-        gradients = torch.autograd.grad(outputs, list(sources.values()), bars, allow_unused=True)
+        sources |= {len(own) + i: self._captured[i] for i in step.captures}
+        before: list[Tensor | None] = [None] * self._state_count
+        if not outputs or not sources:
+            return tuple(before)
+        gradients = torch.autograd.grad(outputs, list(sources.values()), seeds, allow_unused=True)
         for i, gradient in zip(sources, gradients, strict=True):
-            if i < self._count:
-                found[i] = gradient
+            if i < self._state_count:
+                before[i] = gradient
             elif gradient is not None:
-                self._add(t, i - self._count, gradient)
-        return tuple(found)
-
-    def _add(self, t: int, index: int, gradient: Tensor) -> None:
-        total = self._totals[index]
-        if index < len(self._xs):
-            if total is None:
-                total = self._totals[index] = torch.zeros_like(self._xs[index])
-            total[t] = gradient.to_dense()
-        elif total is None:
-            self._totals[index] = gradient.clone()
-        elif total.layout == torch.strided:
-            total += gradient
-        else:
-            total = gradient + total
-            self._totals[index] = total.coalesce() if total.is_sparse else total
+                self._sums.add_from_step(i - self._state_count, t, gradient)
+        return tuple(before)
 
 
-def _leaf(tensor: Tensor, differentiable: bool) -> Tensor:
-    return tensor.detach().requires_grad_() if differentiable else tensor
+def _fresh_leaf(tensor: Tensor, needs_grad: bool) -> Tensor:
+    return tensor.detach().requires_grad_() if needs_grad else tensor
 
 
-def _laid_out(leaf: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+def _copy_with_strides(leaf: Tensor, strides: Strides) -> Tensor:
     if strides is None:
         return leaf.clone(memory_format=torch.contiguous_format)
     return leaf.new_empty_strided(leaf.shape, strides).copy_(leaf)
 
 
-def _close(actual: Tensor, expected: Tensor) -> bool:
+def _compare(t: int, names: list[str], replayed: Leaves, expected: Leaves) -> None:
+    for name, new, old in zip(names, replayed, expected, strict=True):
+        if not torch.equal(new, old) and not _differs_by_rounding(new.detach(), old.detach()):
+            _refuse(t, f"gave another {name}")
+
+
+def _differs_by_rounding(replayed: Tensor, expected: Tensor) -> bool:
     if not is_differentiable(expected):
         return False
-    scale = float(expected.abs().nan_to_num(0, posinf=0).max())
-    allowed = min(_ROUNDINGS * torch.finfo(expected.dtype).eps, 1 / 64) * scale
-    return torch.allclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
+    largest = float(expected.abs().nan_to_num(0, posinf=0).max())
+    share = min(_ROUNDINGS * torch.finfo(expected.dtype).eps, _LARGEST_SHARE)
+    return torch.allclose(replayed, expected, rtol=0, atol=share * largest, equal_nan=True)
 
 
 def _refuse(t: int, what: str) -> NoReturn:

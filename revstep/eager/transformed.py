@@ -1,92 +1,66 @@
-"""Runs a step that cannot be traced under `torch.func` or forward mode."""
+"""Runs a step that could not be traced, under `torch.func` or in forward mode.
 
-from typing import NoReturn
+The transforms' Functions need all of a loop's inputs before it runs, and may run it more than once.
+So one observed call of the step finds the tensors that it captures, and checks that it has no side
+effects.
+"""
+
+from typing import NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
 
 from revstep.core import functorch
-from revstep.core.progress import bar
 from revstep.core.specs import Leaves
+from revstep.eager import flat_step, plain
+from revstep.eager.loop import Draws, EagerLoop
 from revstep.eager.observer import CallObserver, under
 from revstep.eager.python_state import Snapshot, tensors_in_reach
-from revstep.eager.system import PlainSystem, flattened, is_traced
+from revstep.eager.substitution import carries_derivative
 from revstep.runtime import context, rng, transforms
-from revstep.runtime.call import Call
+from revstep.runtime.call import Call, CallInputs
 from revstep.tape.options import Tape
 
 
-def run(
-    call: Call, state: Leaves, xs: Leaves, args: Leaves, tape: Tape, progress: bool
-) -> tuple[Leaves, Leaves]:
-    devices = {leaf.device for leaf in state + xs + args}
-    found = tensors_in_reach(call.step, *call.args)
-    wanted = any(map(functorch.needs_grad, (*state, *xs, *found)))
-    if not call.steps or not (
-        wanted or (functorch.in_grad_transform() and torch.is_grad_enabled())
-    ):
-        return _plain(call, state, xs, progress)
+def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> Leaves:
+    """The outputs of a user's call whose tensors may be wrapped, or carry tangents."""
+    reachable = tensors_in_reach(call.step, *call.args)
+    if not call.steps or not _may_need_tape((*inputs.state, *inputs.xs, *reachable)):
+        return plain.unrolled(call, inputs.state, inputs.xs, show_progress=show_progress)
 
-    randomness, x = rng.Generators(devices), tuple(leaf[0] for leaf in xs)
-    before, observer = randomness.get_states(), CallObserver(state + x + args, grad_mode=True)
-    snapshot = Snapshot.of((call.step, *call.args))
-    with under(observer), snapshot.watching():
-        digest = observer.digest(call(0, state, x, call.args, keep=True))
-    randomness.set_states(before := randomness.adopt(observer.generators, before))
-    if any(seen.changed() is not None for seen in observer.captured_versions):
-        refuse_effects("a tensor that is not its own")
-    changed = snapshot.change(caches=False)
-    if snapshot.change() is not None and not snapshot.consumes:  # it may have filled a cache
-        snapshot, again = (
-            Snapshot.of((call.step, *call.args)),
-            CallObserver(state + x + args, grad_mode=True),
-        )
-        with randomness.preserved(), under(again), snapshot.watching():
-            repeated = again.digest(call(0, state, x, call.args, keep=True))
-        if changed is None or (repeated == digest and _same_tensors(observer, again)):
-            changed = snapshot.change()
-    if changed is not None:
-        refuse_effects(f"`{changed}`")
-    # Anything else that is opaque is left to the replay, which is compared with the forward pass.
-    if snapshot.consumes:
-        refuse_effects(snapshot.opaque)
-    # A tensor that is both passed and captured is two inputs.
-    passed = set(map(id, args)).difference(map(id, tensors_in_reach(call.step)))
-    found += [
-        tensor for seen in observer.captured_versions if (tensor := seen.tensor()) is not None
-    ]
-    captured = tuple({id(t): t for t in found if is_traced(t) and id(t) not in passed}.values())
-    drawn: list[Leaves] = []
-    system = PlainSystem(
-        leaves=len(state),
-        inputs=len(xs),
+    devices = inputs.devices()
+    generators = rng.Generators(devices)
+    rng_states = generators.get_states()
+    trial = _try_first_step(call, inputs)
+    rng_states = generators.adopt(trial.observer.generators, rng_states)
+    generators.set_states(rng_states)
+    _check_side_effects(call, inputs, trial, generators)
+
+    captured = _captured(call, inputs, reachable, trial.observer)
+    draws = Draws(generators, rng_states)
+    loop = EagerLoop(
+        state_count=len(inputs.state),
+        xs_count=len(inputs.xs),
         steps=call.steps,
         every=call.every,
         tape=tape,
-        progress=progress,
-        step=flattened(call, len(state), captured),
+        progress=show_progress,
+        step=flat_step.lift(call, len(inputs.state), captured),
         autocast=context.current_autocast({"cpu", *(device.type for device in devices)}),
-        draws=(randomness, before),
-        drawn=drawn,
+        draws=draws,
     )
-    outputs = transforms.run(system, state + xs + args + captured)
-    randomness.set_states(drawn[0])
-    if functorch.vmap_randomness_differs() and not all(map(torch.equal, before, drawn[0])):
+    outputs = transforms.run(loop, inputs.flat() + captured)
+    generators.set_states(draws.after)
+    if functorch.vmap_randomness_differs() and rng.drew(draws.before, draws.after):
         raise NotImplementedError(
             "under vmap, a step that draws random numbers can be differentiated only with "
             "randomness='same'; for noise that differs across the batch, pass it as scan's xs"
         )
-    return outputs[: len(state)], outputs[len(state) :]
+    return outputs
 
 
-def _same_tensors(first: CallObserver, second: CallObserver) -> bool:
-    """Whether two calls used the same outside tensors, which their digests do not tell apart."""
-    ids = [
-        [id(seen.tensor()) for seen in observer.captured_versions] for observer in (first, second)
-    ]
-    return ids[0] == ids[1] and id(None) not in ids[0]
-
-
-def refuse_effects(changed: str | None = None) -> NoReturn:
+def refuse_side_effect(changed: str | None) -> NoReturn:
+    """Raise for a step that changes something, which `changed` names if it is known."""
     culprit = f", and this one changes {changed}" if changed else ""
     raise NotImplementedError(
         "a step that changes its inputs or Python state cannot be run under a transform or in "
@@ -95,13 +69,71 @@ def refuse_effects(changed: str | None = None) -> NoReturn:
     )
 
 
-def _plain(call: Call, state: Leaves, xs: Leaves, progress: bool) -> tuple[Leaves, Leaves]:
-    """With no gradient wanted, the transforms can see every step, and nothing is kept."""
-    kept = []
-    with bar(progress, "forward", call.steps) as tick:
-        for t in range(call.steps):
-            state, y = call(t, state, tuple(leaf[t] for leaf in xs), call.args)
-            if y:
-                kept.append(y)
-            tick(1)
-    return state, tuple(map(torch.stack, zip(*kept, strict=True))) or call.empty_outputs()
+def _may_need_tape(tensors: Leaves) -> bool:
+    """If not, the transforms can see every step of the plain loop, and keep nothing of it."""
+    if any(map(functorch.needs_grad, tensors)):
+        return True
+    return functorch.in_grad_transform() and torch.is_grad_enabled()
+
+
+class _Trial(NamedTuple):
+    """A call of the first step, whose results were discarded."""
+
+    observer: CallObserver
+    snapshot: Snapshot  # of the Python state before it
+    digest: int  # of its results
+
+
+def _try_first_step(call: Call, inputs: CallInputs) -> _Trial:
+    x = tuple(leaf[0] for leaf in inputs.xs)
+    observer = CallObserver(inputs.state + x + inputs.args, grad_mode=True)
+    snapshot = Snapshot.of((call.step, *call.args))
+    with under(observer), snapshot.watching():
+        digest = observer.digest(call(0, inputs.state, x, call.args, keep=True))
+    return _Trial(observer, snapshot, digest)
+
+
+def _check_side_effects(
+    call: Call, inputs: CallInputs, first: _Trial, generators: rng.Generators
+) -> None:
+    """Refuse a step that changes an outside tensor or Python state, except to fill a cache."""
+    if any(seen.changed() is not None for seen in first.observer.captured_versions):
+        refuse_side_effect("a tensor that is not its own")
+    snapshot = first.snapshot
+    changed = snapshot.change(caches=False)
+    if snapshot.change() is not None and not snapshot.consumes:
+        # If it has filled a cache, a second call does as the first did and changes nothing.
+        with generators.preserved():
+            second = _try_first_step(call, inputs)
+        snapshot = second.snapshot
+        if changed is None or _are_alike(first, second):
+            changed = snapshot.change()
+    if changed is not None:
+        refuse_side_effect(f"`{changed}`")
+    # Anything else that is opaque is left to the replay, which is compared with the forward pass.
+    if snapshot.consumes:
+        refuse_side_effect(snapshot.opaque)
+
+
+def _are_alike(first: _Trial, second: _Trial) -> bool:
+    """Whether two trials made the same calls, on the same outside tensors.
+
+    Digests do not tell such tensors apart.
+    """
+    first_ids = [id(seen.tensor()) for seen in first.observer.captured_versions]
+    second_ids = [id(seen.tensor()) for seen in second.observer.captured_versions]
+    return first.digest == second.digest and first_ids == second_ids and id(None) not in first_ids
+
+
+def _captured(
+    call: Call, inputs: CallInputs, reachable: list[Tensor], observer: CallObserver
+) -> Leaves:
+    """The outside tensors with a derivative that the step can reach, or was seen to use."""
+    # A tensor that is both passed and captured is two inputs.
+    only_passed = set(map(id, inputs.args)).difference(map(id, tensors_in_reach(call.step)))
+    used = [seen.tensor() for seen in observer.captured_versions]
+    captured = {}
+    for tensor in (*reachable, *used):
+        if tensor is not None and carries_derivative(tensor) and id(tensor) not in only_passed:
+            captured[id(tensor)] = tensor
+    return tuple(captured.values())

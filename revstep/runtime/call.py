@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,47 +11,64 @@ from torch import Tensor
 from revstep.core import checks, torch_private
 from revstep.core.specs import Leaves, Spec
 
+# Marks the place of a tensor among an argument's leaves.
+_TENSOR = object()
+
+
+def describe(spec: Spec) -> str:
+    """A spec as messages show it: `float32[3, 5] on cpu`."""
+    return f"{str(spec.dtype).removeprefix('torch.')}{list(spec.shape)} on {spec.device}"
+
 
 class Tree:
-    """The structure of nested containers, with the shape, dtype and device of each tensor."""
+    """The form of a nested value whose leaves are tensors or None: the state, xs or y.
+
+    Attributes:
+        name: What messages call the value.
+        structure: Its containers.
+        names: What messages call each tensor, such as `state['u']`.
+        specs: The shape, dtype and device of each tensor.
+    """
 
     def __init__(self, name: str, value: object) -> None:
-        paths, self.spec = torch_private.tree_flatten_with_path(value)
-        self._bare = isinstance(value, Tensor)
+        paths, self.structure = torch_private.tree_flatten_with_path(value)
+        self.name = name
+        self.names = []
+        specs = []
+        for path, leaf in paths:
+            if leaf is not None:
+                self.names.append(name + torch_private.keystr(path))
+                specs.append(Spec.of(checks.dense_tensor(self.names[-1], leaf)))
+        self.specs = tuple(specs)
+        self._is_tensor = isinstance(value, Tensor)  # the usual case, which needs no pytree
         self._present = [leaf is not None for _, leaf in paths]
-        found = [
-            (name + torch_private.keystr(path), leaf) for path, leaf in paths if leaf is not None
-        ]
-        self.name, self.names = name, [name for name, _ in found]
-        self.specs = tuple(Spec.of(checks.dense_tensor(*pair)) for pair in found)
 
-    def build(self, leaves: Leaves) -> Any:
-        if self._bare:
+    def unflatten(self, leaves: Leaves) -> Any:
+        """The value of this form that has these tensors."""
+        if self._is_tensor:
             return leaves[0]
         tensors = iter(leaves)
-        return self.spec.unflatten([next(tensors) if there else None for there in self._present])
+        return self.structure.unflatten([next(tensors) if flag else None for flag in self._present])
 
-    def leaves(self, value: object, step: int = 0) -> Leaves:
-        """The tensors of a value that must be like the first."""
+    def flatten(self, value: object, step: int = 0) -> Leaves:
+        """The tensors of a value, which must have this form. An error names `step`."""
         try:
-            found: list[Any] = [value] if self._bare else self.spec.flatten_up_to(value)
+            found: list[Any] = [value] if self._is_tensor else self.structure.flatten_up_to(value)
             if [leaf is not None for leaf in found] != self._present:
                 raise ValueError("None took a tensor's place, or a tensor None's")
         except ValueError as error:
-            names = [
-                self.name + torch_private.keystr(p)
-                for p, _ in torch_private.tree_leaves_with_path(value)
-            ]
+            paths = torch_private.tree_leaves_with_path(value)
+            names = [self.name + torch_private.keystr(path) for path, _ in paths]
             raise ValueError(
                 f"{self.name} changed structure at step {step}, from {self.names} to {names} "
                 f"({error}); return the same containers and keys at every step"
             ) from None
         leaves = tuple(itertools.compress(found, self._present))
         for name, spec, leaf in zip(self.names, self.specs, leaves, strict=True):
-            dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
-            if not dense or Spec.of(leaf) != spec:
+            is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
+            if not is_dense or Spec.of(leaf) != spec:
                 checks.refuse_proxy(name, leaf)
-                now = describe(Spec.of(leaf)) if dense else f"a {type(leaf).__name__}"
+                now = describe(Spec.of(leaf)) if is_dense else f"a {type(leaf).__name__}"
                 raise ValueError(
                     f"{name} changed at step {step}, from {describe(spec)} to {now}; give it "
                     "from the start the form that the step returns, or convert it in the step"
@@ -59,42 +76,76 @@ class Tree:
         return leaves
 
 
-def describe(spec: Spec) -> str:
-    return f"{str(spec.dtype).removeprefix('torch.')}{list(spec.shape)} on {spec.device}"
+class CallInputs(NamedTuple):
+    """The tensors of a call's first state, of its xs, and of its args."""
+
+    state: Leaves
+    xs: Leaves
+    args: Leaves
+
+    def flat(self) -> Leaves:
+        """All of them, in that order."""
+        return self.state + self.xs + self.args
+
+    def devices(self) -> set[torch.device]:
+        """Where they are."""
+        return {leaf.device for leaf in self.flat()}
+
+
+class _Argument(NamedTuple):
+    """One of args, without its tensors. One that has none is kept whole, as its only leaf."""
+
+    structure: torch_private.TreeSpec | None
+    leaves: list[object]
+
+    def filled(self, tensors: Iterator[Tensor]) -> object:
+        if self.structure is None:
+            return self.leaves[0]
+        leaves = [next(tensors) if leaf is _TENSOR else leaf for leaf in self.leaves]
+        return self.structure.unflatten(leaves)
 
 
 class Call:
-    """It keeps no tensor of the state or `xs`: `bind` hands those to the caller."""
+    """One call of `loop` or `scan`: the step, and the form of all that it takes and returns.
 
-    def __init__(self, step: Callable[..., Any], scanning: bool, every: int) -> None:
+    It keeps no tensor of the state or xs: `bind` hands those to the caller.
+
+    Attributes:
+        step: The user's function.
+        scanning: Whether it takes x and returns y, as `scan`'s does.
+        every: The y of steps `every`, 2·`every`, ..., counting from 1, is kept.
+        y: The form of y, once a step has been taken.
+        state: The form of the state. `bind` sets this and the rest.
+        xs: The form of xs.
+        steps: How many steps to take.
+        args: The step's further arguments.
+        arg_names: What messages call each of their tensors.
+    """
+
+    def __init__(self, step: Callable[..., Any], *, scanning: bool, every: int) -> None:
         if not callable(step):
             raise TypeError(f"step must be callable, got {type(step).__name__}; it comes first")
-        self.step, self.scanning = step, scanning
+        self.step = step
+        self.scanning = scanning
         self.every = every
         self.y: Tree | None = None
+        # The structure that the step returns, if its dicts have their keys in another order.
         self._reordered: torch_private.TreeSpec | None = None
 
     def bind(
         self, state: object, xs: object, args: tuple[object, ...], steps: int | None
-    ) -> tuple[Leaves, Leaves, Leaves]:
-        """Return the tensors of `state`, `xs` and `args`."""
-        self.state, self.xs = Tree("state", state), Tree("xs", xs)
-        self.steps = self._count(steps)
+    ) -> CallInputs:
+        """Check and take in the rest of the call. Returns its tensors."""
+        self.state = Tree("state", state)
+        self.xs = Tree("xs", xs)
+        self.steps = self._count_steps(steps)
         self.args = list(args)
         self.arg_names: list[str] = []
-        self._args: list[tuple[torch_private.TreeSpec | None, list[object]]] = []
+        self._arguments: list[_Argument] = []
         tensors: list[Tensor] = []
         for index, arg in enumerate(args):
-            paths, spec = torch_private.tree_flatten_with_path(arg)
-            if not any(isinstance(leaf, Tensor) for _, leaf in paths):
-                self._args.append((None, [arg]))
-                continue
-            self._args.append((spec, [_TENSOR if isinstance(v, Tensor) else v for _, v in paths]))
-            for path, leaf in paths:
-                if isinstance(leaf, Tensor):
-                    self.arg_names.append(f"args[{index}]{torch_private.keystr(path)}")
-                    tensors.append(leaf)
-        return self.state.leaves(state), self.xs.leaves(xs), tuple(tensors)
+            tensors += self._bind_argument(f"args[{index}]", arg)
+        return CallInputs(self.state.flatten(state), self.xs.flatten(xs), tuple(tensors))
 
     @property
     def device(self) -> torch.device:
@@ -110,63 +161,85 @@ class Call:
 
     def arguments(self, tensors: Leaves) -> list[object]:
         """`args`, with these tensors in the place of its own."""
-        rest = iter(tensors)
-        return [
-            leaves[0]
-            if spec is None
-            else spec.unflatten([next(rest) if leaf is _TENSOR else leaf for leaf in leaves])
-            for spec, leaves in self._args
-        ]
+        remaining = iter(tensors)
+        return [argument.filled(remaining) for argument in self._arguments]
 
-    def objects(self) -> list[object]:
-        """What `args` holds besides its tensors."""
-        return [leaf for _, leaves in self._args for leaf in leaves if leaf is not _TENSOR]
+    def roots(self) -> list[object]:
+        """The step, and what `args` holds besides tensors: where its variables are reached from."""
+        leaves = [leaf for argument in self._arguments for leaf in argument.leaves]
+        return [self.step, *(leaf for leaf in leaves if leaf is not _TENSOR)]
 
     def __call__(
-        self, t: int, state: Leaves, x: Leaves, args: list[object], keep: bool = False
+        self, t: int, state: Leaves, x: Leaves, args: list[object], *, keep: bool = False
     ) -> tuple[Leaves, Leaves]:
-        """Step t's next state, and its outputs if they are kept."""
+        """Take step t. Returns the next state, and y if this step's is kept or `keep` is set."""
         if not self.scanning:
-            return self._next(t, self.step(self._built(t, state), *args)), ()
-        result = self.step(self._built(t, state), self.xs.build(x), *args)
+            return self._flatten_state(t, self.step(self._unflatten_state(t, state), *args)), ()
+        result = self.step(self._unflatten_state(t, state), self.xs.unflatten(x), *args)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"step must return a pair (state, y), got {type(result).__name__}; return "
                 "(state, None) for no output, or use revstep.loop"
             )
-        kept = keep or (t + 1) % self.every == 0
-        if (kept and t < self.every) or self.y is None:
+        is_kept = keep or (t + 1) % self.every == 0
+        # The first y that is kept has the last word on the form of y.
+        if self.y is None or (is_kept and t < self.every):
             self.y = Tree("y", result[1])
-        return self._next(t, result[0]), self.y.leaves(result[1], t) if kept else ()
+        next_state = self._flatten_state(t, result[0])
+        return next_state, self.y.flatten(result[1], t) if is_kept else ()
 
     def empty_outputs(self) -> Leaves:
+        """An unwritten stack for each leaf of y, with an entry for each step that keeps it."""
         specs = self.y.specs if self.y else ()
         return tuple(spec.stack(self.steps // self.every) for spec in specs)
 
-    def result(self, state: Leaves, ys: Leaves) -> Any:
+    def result(self, outputs: Leaves) -> Any:
+        """What the user gets for a loop's outputs: the last state, and from `scan` the ys too."""
+        count = len(self.state.specs)
+        state = self._unflatten_state(self.steps, outputs[:count])
         if not self.scanning:
-            return self._built(self.steps, state)
-        return self._built(self.steps, state), self.y.build(ys) if self.y else None
+            return state
+        return state, self.y.unflatten(outputs[count:]) if self.y else None
 
-    def _next(self, t: int, state: object) -> Leaves:
-        leaves = self.state.leaves(state, t)
-        if t == 0 and (spec := torch_private.tree_structure(state)) != self.state.spec:
-            self._reordered = spec
+    def _bind_argument(self, name: str, arg: object) -> list[Tensor]:
+        paths, structure = torch_private.tree_flatten_with_path(arg)
+        tensors = []
+        leaves = []
+        for path, leaf in paths:
+            if isinstance(leaf, Tensor):
+                self.arg_names.append(name + torch_private.keystr(path))
+                tensors.append(leaf)
+                leaves.append(_TENSOR)
+            else:
+                leaves.append(leaf)
+        self._arguments.append(_Argument(structure, leaves) if tensors else _Argument(None, [arg]))
+        return tensors
+
+    def _flatten_state(self, t: int, state: object) -> Leaves:
+        """The tensors of the state that step t returned."""
+        leaves = self.state.flatten(state, t)
+        if t == 0:
+            structure = torch_private.tree_structure(state)
+            if structure != self.state.structure:
+                self._reordered = structure
         return leaves
 
-    def _built(self, t: int, state: Leaves) -> Any:
-        """After the first step, dicts have their keys in the order that the step gives them."""
-        built, spec = self.state.build(state), self._reordered
-        return spec.unflatten(spec.flatten_up_to(built)) if t and spec is not None else built
+    def _unflatten_state(self, t: int, leaves: Leaves) -> Any:
+        """The state before step t. After a step, dicts have their keys in that step's order."""
+        state = self.state.unflatten(leaves)
+        if t == 0 or self._reordered is None:
+            return state
+        return self._reordered.unflatten(self._reordered.flatten_up_to(state))
 
-    def _count(self, steps: int | None) -> int:
-        source = "steps is"
+    def _count_steps(self, steps: int | None) -> int:
         count = None if steps is None else checks.step_count(steps)
+        source = "steps is"
         for name, spec in zip(self.xs.names, self.xs.specs, strict=True):
             if not spec.shape:
                 raise ValueError(f"{name} has no axis of steps; pass what is constant after xs")
             if count is None:
-                source, count = f"{name} has", spec.shape[0]
+                count = spec.shape[0]
+                source = f"{name} has"
             if spec.shape[0] != count:
                 raise ValueError(
                     f"{name} has {spec.shape[0]} entries along its first axis but {source} "
@@ -175,6 +248,3 @@ class Call:
         if count is None:
             raise ValueError("steps is needed when there is no xs to count; pass steps=")
         return count
-
-
-_TENSOR = object()

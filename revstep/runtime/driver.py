@@ -1,14 +1,13 @@
-"""Carries out a schedule: the one place where a stepper meets a store."""
+"""Carries out a checkpoint schedule: the one place where a stepper meets a store."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
 from revstep.core.progress import Tick
 from revstep.core.specs import Cotangents, Leaves
-from revstep.runtime.stepper import Advancer, NativeStepper, Stepper
+from revstep.runtime.stepper import Stepper
 from revstep.tape import schedule
 from revstep.tape.memory import MemoryStore
 from revstep.tape.store import Store
@@ -19,15 +18,28 @@ _LONGEST_SEGMENT = 4096
 
 @dataclass
 class Driver:
-    stepper: Advancer  # a Stepper, if any action reverses
+    """Interprets a schedule's actions for one pass, cutting each into runs that the stepper takes.
+
+    Attributes:
+        stepper: Takes the steps.
+        store: Holds the schedule's slots.
+        tick: Is told how many steps each run took.
+        chunk: The most states that the store can have in one record.
+        first_step: The loop's step that the schedule calls 0.
+        state: The working state.
+        cotangent: The working cotangent.
+    """
+
+    stepper: Stepper
     store: Store
-    chunk: int
-    first: int  # the loop's step that the schedule calls 0
     tick: Tick
+    chunk: int = 1
+    first_step: int = 0
     state: Leaves = ()
     cotangent: Cotangents = ()
 
     def run(self, actions: Iterable[schedule.Action]) -> None:
+        """Perform `actions` in order, and close the store."""
         try:
             for action in actions:
                 self._perform(action)
@@ -46,48 +58,59 @@ class Driver:
                     stack[0] = leaf
                 self.store.commit(slot, record)
             case schedule.Load(slot):
-                self.state = tuple(leaf[0].clone() for leaf in self.store.read(slot, 1, 0))
+                self.state = tuple(stack[0].clone() for stack in self.store.read(slot, 1, 0))
             case schedule.Revolve():
                 self._revolve(action)
 
-    def _revolve(self, segment: schedule.Revolve) -> None:
-        """Natively, if the stepper can and the slots are memory that its kernels reach."""
-        longest = 0
-        if isinstance(self.stepper, NativeStepper) and isinstance(self.store, MemoryStore):
-            longest = min(self.stepper.run_length, _LONGEST_SEGMENT)
-        if segment.stop - segment.start > longest:
-            for action in schedule.expand(segment, longest):
-                self._perform(action)
-            return
-        stepper, self.state = cast(NativeStepper, self.stepper), ()
-        slots = self.store.read(segment.slot, segment.slots + 1, 0)
-        runs = schedule.runs(segment.stop - segment.start, segment.slots)
-        calls = (runs[:, schedule.COUNT].cumsum() - 1) // self.stepper.run_length
-        for part in np.split(runs, np.flatnonzero(np.diff(calls)) + 1):
-            self.cotangent = stepper.revolve(
-                self.cotangent, self.first + segment.start, part, slots
-            )
-            self.tick(int(part[:, schedule.COUNT].sum()))
-
     def _advance(self, start: int, stop: int, slot: int | None) -> None:
-        most = self.stepper.run_length if slot is None else min(self.stepper.run_length, self.chunk)
-        for step in range(start, stop, most):
-            count = min(most, stop - step)
+        longest = self.stepper.run_length
+        if slot is not None:
+            longest = min(longest, self.chunk)
+        for offset in range(0, stop - start, longest):
+            count = min(longest, stop - start - offset)
+            step = self.first_step + start + offset
             if slot is None:
-                self.state = self.stepper.advance(self.state, self.first + step, count, None)
+                self.state = self.stepper.advance(self.state, step, count, None)
             else:
-                record = self.store.reserve(slot + step - start, count)
-                self.state = self.stepper.advance(self.state, self.first + step, count, record)
-                self.store.commit(slot + step - start, record)
+                record = self.store.reserve(slot + offset, count)
+                self.state = self.stepper.advance(self.state, step, count, record)
+                self.store.commit(slot + offset, record)
             self.tick(count)
 
     def _reverse(self, start: int, stop: int, slot: int) -> None:
-        most, self.state = min(self.stepper.run_length, self.chunk), ()
-        for offset in reversed(range(0, stop - start, most)):
-            count = min(most, stop - start - offset)
-            # After this run comes the one before it, or else the checkpoint below.
-            record = self.store.read(slot + offset, count, most if offset else min(slot, 1))
-            self.cotangent = cast(Stepper, self.stepper).reverse(
-                self.cotangent, self.first + start + offset, record
-            )
+        self.state = ()  # nothing reads it again
+        longest = min(self.stepper.run_length, self.chunk)
+        for offset in reversed(range(0, stop - start, longest)):
+            count = min(longest, stop - start - offset)
+            # After this run comes the one before it, or else the checkpoint below, if there is one.
+            read_next = longest if offset else min(slot, 1)
+            record = self.store.read(slot + offset, count, read_next)
+            step = self.first_step + start + offset
+            self.cotangent = self.stepper.reverse(self.cotangent, step, record)
             self.tick(count)
+
+    def _revolve(self, segment: schedule.Revolve) -> None:
+        steps = segment.stop - segment.start
+        longest = self._longest_native_segment()
+        if steps > longest:
+            for action in schedule.expand(segment, longest):
+                self._perform(action)
+            return
+        self.state = ()  # the segment starts from its slot
+        slots = self.store.read(segment.slot, segment.slots + 1, 0)
+        start = self.first_step + segment.start
+        for runs in _in_calls(schedule.runs(steps, segment.slots), self.stepper.run_length):
+            self.cotangent = self.stepper.revolve(self.cotangent, start, runs, slots)
+            self.tick(int(runs[:, schedule.COUNT].sum()))
+
+    def _longest_native_segment(self) -> int:
+        """Zero unless the stepper can follow a schedule, over slots that its kernels reach."""
+        if self.stepper.can_revolve and isinstance(self.store, MemoryStore):
+            return min(self.stepper.run_length, _LONGEST_SEGMENT)
+        return 0
+
+
+def _in_calls(runs: schedule.Runs, steps_per_call: int) -> list[schedule.Runs]:
+    """Cut `runs`, between rows, into parts of about `steps_per_call` steps."""
+    call_of_run = (runs[:, schedule.COUNT].cumsum() - 1) // steps_per_call
+    return np.split(runs, np.flatnonzero(np.diff(call_of_run)) + 1)

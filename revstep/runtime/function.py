@@ -1,165 +1,241 @@
-"""The one autograd Function: it drives any stepper over any tape.
+"""Differentiates a loop on plain tensors: the autograd Function that takes any stepper over a tape.
 
 For s[t+1] = F(s[t], p), the tape holds s[0] ... s[n-1], or enough of them to recompute the rest.
 From g[n], the cotangent of s[n], the reverse pass computes g[t] = g[t+1]·∂F/∂s(s[t], p) and sums
 g[t+1]·∂F/∂p(s[t], p) over t.
 
 The forward pass runs before the Function is applied, because only then are all of p known: a step
-may first touch a tensor at any step.
+may first touch a tensor at any step. `torch.func` cannot work in that order, so it has Functions of
+its own in `transforms`.
 """
 
 import functools
 import itertools
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from revstep.core import functorch, torch_private, tracing
-from revstep.core import progress as _progress
+from revstep.core import functorch, progress, torch_private, tracing
+from revstep.core.checksum import words
 from revstep.core.specs import Cotangents, Leaves, Spec
-from revstep.core.tensors import aligned, refuse_batched, version
+from revstep.core.tensors import aligned, dense, refuse_batched, version
 from revstep.runtime import transforms
 from revstep.runtime.driver import Driver
-from revstep.runtime.loop import System
-from revstep.runtime.preserved import Preserved
-from revstep.runtime.stepper import Outcome, Program
+from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.param_guard import ParamGuard
+from revstep.runtime.stepper import CompileError, Outcome, Stepper
+from revstep.runtime.vjp import Pullback, masked, vjp
 from revstep.tape import plan as planning
 from revstep.tape import schedule
 from revstep.tape.memory import MemoryStore
-from revstep.tape.options import Tape
 from revstep.tape.spill import SpillFile
 
 
-def run_system(system: System, program: Program, inputs: Leaves) -> Leaves:
-    """All of a system's steps. With no gradient wanted there is no tape."""
-    state, params, steps = inputs[: system.leaves], inputs[system.leaves :], system.steps
-    with _progress.bar(system.progress, "forward", steps) as tick:
-        if any(map(functorch.needs_grad, inputs)):
-            options = (system.tape, system.progress, tick)
-            return run(
-                program, state, params, range(steps), *options, lambda: system, preserve=True
-            )
+def run(loop: Loop, inputs: Leaves) -> Leaves:
+    """Take all of a loop's steps, and return its outputs. There is a tape only if one is needed."""
+    try:
+        return _run(loop, inputs)
+    except CompileError as error:
+        fallback = loop.fall_back(error)
+    return fallback.run(inputs)
+
+
+def _run(loop: Loop, inputs: Leaves) -> Leaves:
+    needs_grad = tuple(map(functorch.needs_grad, inputs))
+    state = inputs[: loop.state_count]
+    with progress.bar(loop.progress, "forward", loop.steps) as tick:
         with torch.no_grad():
-            driver = Driver(program.forward_pass(params, False), MemoryStore(()), 1, 0, tick, state)
-            driver.run([schedule.Advance(0, steps)])
-            return program.outcome(driver.state).outputs
+            stepper = loop.forward(inputs, needs_grad)
+            if not any(needs_grad):
+                driver = Driver(stepper, MemoryStore(()), tick, state=state)
+                driver.run([schedule.Advance(0, loop.steps)])
+                return stepper.finish(driver.state).outputs
+        specs = tuple(map(Spec.of, state))
+        plan = planning.make(loop.tape, specs, loop.steps, stepper.taped_leaves())
+        return run_taped(loop, stepper, plan, inputs, needs_grad, tick)
 
 
-def run(
-    program: Program,
-    state: Leaves,
-    params: Leaves,
-    steps: range,
-    tape: Tape,
-    progress: bool,
-    tick: _progress.Tick,
-    system: Callable[[], System],
-    preserve: bool = False,
+def run_taped(
+    loop: Loop,
+    stepper: Stepper,
+    plan: planning.Plan,
+    inputs: Leaves,
+    needs_grad: Mask,
+    tick: progress.Tick,
 ) -> Leaves:
-    """Take `state` through one or more `steps`, differentiably. Returns the outcome's outputs.
+    """Take the last `plan.steps` steps of a loop onto a tape, and join the outputs to autograd.
 
-    `system` gives the same loop, should its backward pass be transformed or differentiated.
-    `preserve` is for a program that would not itself notice if its parameters' memory changed.
+    `inputs` starts with the state before those steps, with a leaf for each of the plan's specs.
     """
-    plan = planning.make(tape, tuple(map(Spec.of, state)), len(steps), program.taped_leaves())
+    first_step = loop.steps - plan.steps
+    state = inputs[: len(plan.specs)]
     stacks, file = plan.allocate()
     with torch.no_grad():
-        stepper = program.forward_pass(params, plan.lossy)
-        driver = Driver(stepper, plan.open(stacks, file), plan.chunk, steps.start, tick, state)
+        driver = Driver(stepper, plan.open(stacks, file), tick, plan.chunk, first_step, state)
         driver.run(schedule.forward(plan.steps, plan.capacity - 1))
-        outcome = program.outcome(driver.state)
-    history = _History(program, system, plan, file, steps.start, progress, len(params), len(stacks))
-    history.preserve = preserve
-    outputs: Leaves = _TimeLoop.apply(
-        (history, stacks, outcome), *state, *params, *outcome.captured
-    )
+        outcome = stepper.finish(driver.state)
+    recording = _Recording(loop.as_run_by(stepper), needs_grad, plan, file, first_step)
+    finished = _ForwardPass(recording, stacks, inputs[len(state) :], outcome)
+    outputs: Leaves = _TapedLoop.apply(finished, *inputs, *outcome.captured)
     return outputs
 
 
 @dataclass
-class _History:
-    """All that the reverse pass needs but the saved tensors."""
+class _Recording:
+    """All that a reverse pass needs but tensors, which autograd saves."""
 
-    program: Program
-    system: Callable[[], System]
+    loop: Loop
+    needs_grad: Mask
     plan: planning.Plan
     file: SpillFile | None
-    first: int
-    progress: bool
-    params: int
-    stacks: int
-    preserve: bool = False
+    first_step: int
     overwritten: bool = False  # a reverse pass has reused the checkpoints' slots
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class _TimeLoop(torch.autograd.Function):
+class _ForwardPass(NamedTuple):
+    recording: _Recording
+    stacks: Leaves  # the tape's slots, unless they are in a file
+    params: Leaves
+    outcome: Outcome
+
+
+class _Inputs(NamedTuple):
+    """Read only to run the loop again, so changing the first state is no error until then."""
+
+    tensors: Leaves
+    versions: list[int]
+
+
+class _Saved(NamedTuple):
+    stacks: Leaves
+    params: Leaves
+    residuals: Leaves
+
+
+class _TapedLoop(torch.autograd.Function):
+    """The graph's node for a forward pass that has already run."""
+
     @staticmethod
-    def forward(ctx: Any, done: tuple[_History, Leaves, Outcome], *inputs: Tensor) -> Leaves:
-        history, stacks, outcome = done
-        ctx.history = history
-        # Only higher derivatives read these, so changing the first state is no error before then.
-        ctx.inputs = [(leaf, version(leaf)) for leaf in inputs]
-        params = inputs[len(history.plan.specs) :][: history.params]
-        ctx.preserved = Preserved()
-        evidence = ctx.preserved.keep(params) if history.preserve else ()
+    def forward(ctx: Any, finished: _ForwardPass, *inputs: Tensor) -> Leaves:
+        recording, stacks, params, outcome = finished
+        ctx.recording = recording
+        ctx.inputs = _Inputs(inputs, list(map(version, inputs)))
+        snapshots: Leaves = ()
+        ctx.guard = None
+        if not recording.loop.detects_changed_params:
+            ctx.guard = ParamGuard()
+            snapshots = ctx.guard.snapshot(params)
         # Saved, the tape is freed with the graph, and a changed parameter is an error.
-        ctx.save_for_backward(*stacks, *params, *outcome.saved, *evidence)
+        ctx.save_for_backward(*stacks, *params, *outcome.residuals, *snapshots)
+        ctx.counts = len(stacks), len(params), len(outcome.residuals), len(snapshots)
         ctx.mark_non_differentiable(*outcome.constant)
         ctx.set_materialize_grads(False)
         return outcome.outputs
 
     @staticmethod
     @tracing.untraceable_backward
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Cotangents:
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         refuse_batched(*given)
-        wanted = ctx.needs_input_grad[1:]
+        needs_grad = ctx.needs_input_grad[1:]
         if not given:
-            return (None,) * (1 + len(wanted))
-        again = (
-            torch.is_grad_enabled() or functorch.in_transform_or_forward_ad()
-        )  # the loop may run from its inputs
-        saved = ctx.preserved.restore(ctx.saved_tensors, ctx.history.stacks, strict=again)
-        reverse = functools.partial(_reverse, ctx.history, saved)
-        inputs, ctx.inputs = (
-            ctx.inputs,
-            ctx.inputs if torch_private.backward_retains_graph() else (),
+            return (None,) * len(ctx.needs_input_grad)
+        # A backward pass that is differentiated or transformed may run the loop from its inputs.
+        transformed = torch.is_grad_enabled() or functorch.in_transform_or_forward_ad()
+        saved = _unpack(ctx, strict=transformed)
+        inputs: _Inputs = ctx.inputs
+        if not torch_private.backward_retains_graph():
+            ctx.inputs = None
+        reverse = functools.partial(_reverse_or_rerun, ctx.recording, saved, inputs)
+        if not transformed:
+            return None, *masked(reverse(cotangents), needs_grad)
+        if _were_modified(inputs.tensors, inputs.versions):
+            raise RuntimeError(
+                "an input of the loop that higher derivatives need has been modified by an "
+                "inplace operation; change it after them, or give the loop a clone"
+            )
+        pullback = Pullback(inputs.tensors, needs_grad, reverse)
+        return None, *transforms.backward(ctx.recording.loop, pullback, cotangents)
+
+
+def _were_modified(tensors: Leaves, versions: list[int]) -> bool:
+    return list(map(version, tensors)) != versions
+
+
+def _unpack(ctx: Any, *, strict: bool) -> _Saved:
+    """What `forward` saved, with the parameters as they were then."""
+    saved = iter(ctx.saved_tensors)
+    stacks, params, residuals, snapshots = (tuple(itertools.islice(saved, n)) for n in ctx.counts)
+    if ctx.guard is not None:
+        params = ctx.guard.restore(params, snapshots, strict=strict)
+    return _Saved(stacks, params, residuals)
+
+
+def _reverse_or_rerun(
+    recording: _Recording, saved: _Saved, inputs: _Inputs, cotangents: Cotangents
+) -> Cotangents:
+    """`_reverse`, or if its kernels cannot be generated, both passes of the loop's fallback.
+
+    That needs a tape of its own, since this one may lack the leaves that the kernels do not read.
+    """
+    try:
+        return _reverse(recording, saved, cotangents)
+    except CompileError as error:
+        fallback = recording.loop.fall_back(error)
+    count = recording.loop.state_count
+    state = inputs.tensors[:count]
+    if _were_modified(state, inputs.versions[:count]) or _differs_from_tape(
+        state, recording, saved
+    ):
+        raise RuntimeError(
+            "the loop's reverse kernels could not be built, so it must run again from its first "
+            "state, which has been modified since the forward pass; change it after backward, or "
+            "give the loop a clone"
         )
-        if again:
-            if any(version(leaf) != then for leaf, then in inputs):
-                raise RuntimeError(
-                    "an input of the loop that higher derivatives need has been modified by an "
-                    "inplace operation; change it after them, or give the loop a clone"
-                )
-            done = transforms.Run((), tuple(leaf for leaf, _ in inputs), wanted, reverse)
-            return None, *transforms.reverse(ctx.history.system(), done, cotangents)
-        return None, *(g if w else None for g, w in zip(reverse(cotangents), wanted, strict=True))
+    _, pullback = vjp(fallback.run, state + saved.params, recording.needs_grad)
+    return pullback.reverse(cotangents)
 
 
-def _reverse(history: _History, tensors: Leaves, cotangents: Cotangents) -> Cotangents:
-    plan, saved = history.plan, iter(tensors)
+def _differs_from_tape(state: Leaves, recording: _Recording, saved: _Saved) -> bool:
+    """Whether slot 0 shows a write to the first state that left no version, as NumPy's do.
+
+    It can tell only for the leaves that the tape holds exactly, in memory.
+    """
+    if recording.plan.lossy or recording.plan.offloaded:
+        return False
+    for leaf, stack in zip(state, saved.stacks, strict=True):
+        if stack.numel() and not torch.equal(words(dense(leaf.detach())), words(dense(stack[0]))):
+            return True
+    return False
+
+
+def _reverse(recording: _Recording, saved: _Saved, cotangents: Cotangents) -> Cotangents:
+    """One reverse pass: from the outputs' cotangents to the inputs' gradients."""
+    loop = recording.loop
+    plan = recording.plan
     # A saved-tensor hook may hand the tape back in another layout. Through .data, reusing a
     # slot does not count as changing a saved tensor.
-    stacks = tuple(aligned(t.contiguous()).data for t in itertools.islice(saved, history.stacks))
-    params, leaves = tuple(itertools.islice(saved, history.params)), len(plan.specs)
-    size = (plan.steps, plan.capacity - 1)
-    with history.lock:
-        stepper = history.program.reverse_pass(params, tuple(saved), cotangents[leaves:])
-        actions, total = schedule.backward(*size), plan.steps + schedule.recomputed(*size)
-        if history.overwritten:
-            actions = itertools.chain([schedule.Load(0)], schedule.forward(*size), actions)
-            total += plan.steps
-        history.overwritten = plan.capacity < plan.steps
-        with _progress.bar(history.progress, "backward", total) as tick:
-            store = plan.open(stacks, history.file)
-            driver = Driver(stepper, store, plan.chunk, history.first, tick)
-            driver.cotangent = cotangents[:leaves]
+    stacks = tuple(aligned(stack.contiguous()).data for stack in saved.stacks)
+    y_cotangents = cotangents[loop.state_count :]
+    slots = plan.capacity - 1
+    with recording.lock:
+        stepper = loop.reverse(saved.params, recording.needs_grad, saved.residuals, y_cotangents)
+        actions = schedule.backward(plan.steps, slots)
+        total_steps = plan.steps + schedule.recomputed(plan.steps, slots)
+        if recording.overwritten:  # but slot 0 keeps the first state for good
+            refill = schedule.forward(plan.steps, slots)
+            actions = itertools.chain([schedule.Load(0)], refill, actions)
+            total_steps += plan.steps
+        recording.overwritten = plan.capacity < plan.steps
+        with progress.bar(loop.progress, "backward", total_steps) as tick:
+            store = plan.open(stacks, recording.file)
+            driver = Driver(stepper, store, tick, plan.chunk, recording.first_step)
+            driver.cotangent = cotangents[: loop.state_count]
             driver.run(actions)
-    if history.file and not torch_private.backward_retains_graph():
-        history.file.close()
+    if recording.file and not torch_private.backward_retains_graph():
+        recording.file.close()
     return (*driver.cotangent, *stepper.gradients())

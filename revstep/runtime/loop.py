@@ -1,75 +1,154 @@
-"""A loop as a function of flat tensors, from which its tangent and batched loops can be derived."""
+"""The `Loop` interface: a whole time loop, as a function of flat tuples of tensors.
 
+    state[t + 1], y[t] = step(state[t], xs[t], params)        for 0 <= t < steps
+
+Its inputs are the leaves of the first state, then those of xs, then the parameters. Its outputs are
+the leaves of the last state, then a stack for each leaf of y. A stepper, which is handed the state
+run by run, knows xs and the parameters together as its `params`.
+
+Each executor has one implementation: compiled, partial, eager, and the hand-written advection op.
+"""
+
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
-from revstep.core.specs import Leaves
+from revstep.core.specs import Cotangents, Leaves
+from revstep.runtime.stepper import CompileError, Stepper
 from revstep.tape.options import Tape
 
+# A flag for each input of a loop.
 Mask: TypeAlias = tuple[bool, ...]
 
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True, kw_only=True)
-class System(ABC):
-    """Its inputs are the state, then xs, then parameters. Its outputs are the state, then ys."""
+class Inputs(NamedTuple, Generic[_T]):
+    """A loop's inputs, or one item for each, grouped by kind."""
 
-    leaves: int  # of the state
-    inputs: int  # leaves of xs
+    state: tuple[_T, ...]
+    xs: tuple[_T, ...]
+    params: tuple[_T, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Loop(ABC):
+    """An immutable description of a loop. It can be run many times, and transformed into others.
+
+    Attributes:
+        state_count: How many leaves the state has.
+        xs_count: How many leaves xs has.
+        steps: How many steps it takes.
+        every: The y of steps `every`, 2·`every`, ..., counting from 1, is kept.
+        tape: How its states are stored for the reverse pass.
+        progress: Whether each pass shows a bar.
+        vmap_may_fail: Whether `vmap` puts PyTorch calls under `torch.vmap`, which refuses some
+            when the batched loop runs.
+        detects_changed_params: Whether its reverse pass notices by itself that a parameter's
+            memory has been written since the forward pass.
+    """
+
+    state_count: int
+    xs_count: int
     steps: int
     every: int
     tape: Tape
     progress: bool
 
-    # False where `batched` puts the user's own calls under vmap, which can refuse them.
-    always_batches: ClassVar[bool] = True
+    vmap_may_fail: ClassVar[bool] = False
+    detects_changed_params: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, inputs: Leaves) -> Leaves:
-        """On plain tensors, for plain autograd to differentiate."""
+        """The outputs for plain tensors, with an autograd graph if any needs a gradient.
 
-    @abstractmethod
-    def tangent(self, moving: Mask) -> "System":
-        """The loop that also carries a tangent of each leaf of the state and of y.
-
-        Each kind of input and output is followed by its tangents: see `paired`.
+        It prepares what its executor needs, and hands over to `runtime.function`. Tensors that
+        `torch.func` has wrapped, or that carry tangents, go through `transforms.run` instead.
         """
 
     @abstractmethod
-    def batched(self, mapped: Mask, size: int) -> "System":
-        """The loop over a batch: along axis 1 of xs and ys, and axis 0 of the rest.
+    def forward(self, inputs: Leaves, needs_grad: Mask) -> Stepper:
+        """A stepper for a forward pass, after which the inputs in `needs_grad` get gradients."""
 
-        All of the state is `mapped`, and all outputs are.
+    @abstractmethod
+    def reverse(
+        self, params: Leaves, needs_grad: Mask, residuals: Leaves, y_cotangents: Cotangents
+    ) -> Stepper:
+        """A stepper for a reverse pass. Each pass has its own, whose sums start from zero.
+
+        Args:
+            params: The inputs after the state, as the forward pass had them.
+            needs_grad: As it was for the forward pass.
+            residuals: Those of the forward pass's `Outcome`.
+            y_cotangents: Those of the outputs after the state.
         """
+
+    @abstractmethod
+    def jvp(self, has_tangent: Mask) -> "Loop":
+        """The tangent loop, which also carries a tangent of each leaf of the state and of y.
+
+        All of the state is in `has_tangent`. `jvp_inputs` and `jvp_outputs` give the order of the
+        tangent loop's own inputs and outputs.
+        """
+
+    @abstractmethod
+    def vmap(self, is_batched: Mask, size: int) -> "Loop":
+        """The loop over a batch of `size`: along axis 1 of xs and ys, and axis 0 of the rest.
+
+        All of the state is in `is_batched`, and all outputs are batched.
+        """
+
+    def as_run_by(self, stepper: Stepper) -> "Loop":
+        """The loop to reverse and transform, once the forward pass of `stepper` has finished.
+
+        It differs from this one if some of it is known only by running it. Its inputs end with the
+        outcome's captured tensors.
+        """
+        return self
+
+    def fall_back(self, error: CompileError) -> "Loop":
+        """The same loop with no generated code, after one warning. Raises if that is ruled out."""
+        raise error
 
     def settings(self) -> dict[str, Any]:
-        """For the same loop as another kind of System."""
-        return {field.name: getattr(self, field.name) for field in fields(System)}
+        """The fields that every loop has, to describe the same one to another executor."""
+        return {field.name: getattr(self, field.name) for field in fields(Loop)}
 
-    def kinds(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T], Sequence[_T]]:
-        end = self.leaves + self.inputs
-        return inputs[: self.leaves], inputs[self.leaves : end], inputs[end:]
-
-    def paired(self, inputs: Sequence[_T], tangents: Sequence[_T], moving: Mask) -> tuple[_T, ...]:
-        """The tangent loop's inputs. All of the state is `moving`."""
-        parts = zip(*map(self.kinds, (inputs, tangents)), self.kinds(moving), strict=True)
-        return tuple(
-            item
-            for values, slopes, flags in parts
-            for item in (*values, *(s for s, flag in zip(slopes, flags, strict=True) if flag))
+    def by_kind(self, inputs: Sequence[_T]) -> Inputs[_T]:
+        """Group one item for each input."""
+        xs_end = self.state_count + self.xs_count
+        return Inputs(
+            state=tuple(inputs[: self.state_count]),
+            xs=tuple(inputs[self.state_count : xs_end]),
+            params=tuple(inputs[xs_end:]),
         )
 
-    def tangent_counts(self, moving: Mask) -> tuple[int, int]:
-        """The tangent loop's `leaves` and `inputs`."""
-        return 2 * self.leaves, self.inputs + sum(self.kinds(moving)[1])
+    def jvp_inputs(
+        self, primals: Sequence[_T], tangents: Sequence[_T], has_tangent: Mask
+    ) -> tuple[_T, ...]:
+        """The tangent loop's inputs: each kind of input, followed by the tangents that it has."""
+        joined: list[_T] = []
+        groups = self.by_kind(primals), self.by_kind(tangents), self.by_kind(has_tangent)
+        for kind_primals, kind_tangents, flags in zip(*groups, strict=True):
+            joined += kind_primals
+            joined += itertools.compress(kind_tangents, flags)
+        return tuple(joined)
 
-    def paired_outputs(self, outputs: Sequence[_T], tangents: Sequence[_T]) -> tuple[_T, ...]:
-        n = self.leaves
-        return (*outputs[:n], *tangents[:n], *outputs[n:], *tangents[n:])
+    def jvp_xs_count(self, has_tangent: Mask) -> int:
+        """The tangent loop's `xs_count`."""
+        return self.xs_count + sum(self.by_kind(has_tangent).xs)
 
-    def tangent_outputs(self, paired: Sequence[_T]) -> tuple[_T, ...]:
-        n = self.leaves
-        return (*paired[n : 2 * n], *paired[n + len(paired) // 2 :])
+    def jvp_outputs(self, primals: Sequence[_T], tangents: Sequence[_T]) -> tuple[_T, ...]:
+        """The tangent loop's outputs: the state, its tangents, the ys, and their tangents."""
+        count = self.state_count
+        return (*primals[:count], *tangents[:count], *primals[count:], *tangents[count:])
+
+    def split_jvp_outputs(self, joined: Sequence[_T]) -> tuple[tuple[_T, ...], tuple[_T, ...]]:
+        """The inverse of `jvp_outputs`: the primals, and their tangents."""
+        count = self.state_count
+        y_tangents_start = count + len(joined) // 2
+        primals = (*joined[:count], *joined[2 * count : y_tangents_start])
+        tangents = (*joined[count : 2 * count], *joined[y_tangents_start:])
+        return primals, tangents

@@ -1,76 +1,133 @@
-"""What the autograd Function asks of a time loop."""
+"""The `Stepper` interface: one pass of a loop, forward or in reverse, a run of steps at a time.
+
+A run is one or more consecutive steps, from step `start` on. Its record is its part of the tape:
+for each leaf of the state, a contiguous tensor whose entry i is that leaf before step `start` + i.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 from revstep.core.specs import Cotangents, Leaves
+from revstep.tape import schedule
 
 
-class Advancer(Protocol):
-    """One pass over runs of steps, with fixed parameters.
+class CompileError(Exception):
+    """Code that a loop generates on first use could not be generated. Its cause says why.
 
-    A run starts at step `start` and has at least one step. Its record holds, for each leaf of the
-    state, a contiguous tensor whose entry t is that leaf before the run's step t. States and
-    cotangents come in with any strides and are left unchanged, but a later call may overwrite those
-    that an earlier one returned.
+    A loop or its stepper may raise it at any call. The runtime then asks for `Loop.fall_back`.
+
+    Attributes:
+        activity: What was being done, as in "building the reverse kernels".
     """
 
-    @property
-    def run_length(self) -> int:
-        """The longest run that returns soon enough for Ctrl-C and a progress bar."""
-
-    def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
-        """Return the state `steps` steps later, filling `record` if there is one."""
-
-
-class Stepper(Advancer, Protocol):
-    def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
-        """Carry a cotangent from a run's end to its start, adding to the parameters' gradients."""
-
-    def gradients(self) -> Sequence[Tensor | None]:
-        """End the pass. Return each parameter's gradient, then each captured tensor's."""
-
-
-class NativeStepper(ABC):
-    """A stepper that follows a checkpoint schedule by itself, with no return to Python."""
-
-    @abstractmethod
-    def revolve(
-        self, cotangent: Cotangents, start: int, runs: NDArray[np.int64], slots: Leaves
-    ) -> Cotangents:
-        """Carry out `runs`, rows of `schedule.runs` whose step 0 is the loop's step `start`.
-
-        `slots` is a record of the schedule's slots. The first of `runs` that reverses starts from
-        `cotangent`, and the result is where the last one ends.
-        """
+    def __init__(self, activity: str) -> None:
+        super().__init__(activity)
+        self.activity = activity
 
 
 class Outcome(NamedTuple):
-    outputs: Leaves  # new tensors: the last state, then any per-step outputs
-    constant: Leaves = ()  # those of them that depend on nothing that requires a gradient
-    captured: Leaves = ()  # further inputs, found during the forward pass
-    saved: Leaves = ()  # for the reverse pass
+    """What a forward pass leaves.
+
+    Attributes:
+        outputs: New tensors: the last state, then the stack of each leaf of y.
+        constant: Those of `outputs` that depend on nothing that needs a gradient.
+        captured: Further inputs of the loop, which the pass found as it ran.
+        residuals: Tensors, other than the tape and the parameters, that the reverse pass reads.
+    """
+
+    outputs: Leaves
+    constant: Leaves = ()
+    captured: Leaves = ()
+    residuals: Leaves = ()
 
 
-class Program(ABC):
-    """One call's steppers. Every pass gets a new one, so a repeated backward starts from zero."""
+class Stepper(ABC):
+    """Takes the steps of one pass, with fixed parameters, and owns that pass's buffers and sums.
+
+    One from `Loop.forward` is asked for `taped_leaves`, is advanced through every step in order,
+    and ends with `finish`. One from `Loop.reverse` reverses every step from last to first, may be
+    advanced in between to recompute from a checkpoint, and ends with `gradients`.
+
+    States and cotangents come in with any strides and are left unchanged, but a later call may
+    overwrite those that an earlier one returned.
+
+    Attributes:
+        run_length: The longest run that returns soon enough for Ctrl-C and a progress bar.
+        can_revolve: Whether it has `revolve`.
+    """
+
+    run_length: int
+    can_revolve: ClassVar[bool] = False
 
     @abstractmethod
-    def forward_pass(self, params: Leaves, lossy: bool) -> Advancer:
-        """`lossy` says that the tape will give back rounded states."""
+    def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
+        """Return the state `steps` steps later, and fill `record` if there is one."""
 
     def taped_leaves(self) -> list[bool] | None:
-        """Which leaves the reverse pass reads, if not all. A record has the rest empty."""
+        """For each leaf of the state, whether the reverse pass reads it. None stands for all.
+
+        A record may have an empty tensor for a leaf that is not read.
+        """
         return None
 
-    def outcome(self, state: Leaves) -> Outcome:
+    def finish(self, state: Leaves) -> Outcome:
+        """End a forward pass, whose last state is `state`."""
         return Outcome(state)
 
-    @abstractmethod
-    def reverse_pass(self, params: Leaves, saved: Leaves, outputs_bar: Cotangents) -> Stepper:
-        """`outputs_bar` are the cotangents of the per-step outputs."""
+    def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
+        """Carry a cotangent from a run's end to its start, adding to the parameters' gradients."""
+        raise NotImplementedError(f"{type(self).__name__} takes forward passes only")
+
+    def revolve(
+        self, cotangent: Cotangents, start: int, runs: schedule.Runs, slots: Leaves
+    ) -> Cotangents:
+        """Follow part of a checkpoint schedule with no return to Python, if `can_revolve`.
+
+        Args:
+            cotangent: Where the first of `runs` that reverses starts from.
+            start: The loop's step that `runs` calls 0.
+            runs: Rows of `schedule.runs`.
+            slots: A record of the schedule's slots.
+
+        Returns:
+            The cotangent where the last run that reverses ends.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot follow a schedule")
+
+    def gradients(self) -> Cotangents:
+        """End a reverse pass. Return each parameter's gradient, then each captured tensor's."""
+        raise NotImplementedError(f"{type(self).__name__} takes forward passes only")
+
+
+def advance_stepwise(
+    step: Callable[[int, Leaves], Leaves],
+    state: Leaves,
+    start: int,
+    steps: int,
+    record: Leaves | None,
+) -> Leaves:
+    """`Stepper.advance` for a time loop in Python, where `step(t, state)` is the next state."""
+    for offset in range(steps):
+        if record is not None:
+            for stack, leaf in zip(record, state, strict=True):
+                stack[offset] = leaf
+        state = step(start + offset, state)
+    return state
+
+
+def reverse_stepwise(
+    reverse_step: Callable[[int, Leaves, Cotangents], Cotangents],
+    cotangent: Cotangents,
+    start: int,
+    record: Leaves,
+) -> Cotangents:
+    """`Stepper.reverse` for a time loop in Python.
+
+    `reverse_step(t, state, cotangent)` takes the state before step t and the cotangent after it,
+    and returns the cotangent before it.
+    """
+    for offset in reversed(range(len(record[0]))):
+        state = tuple(stack[offset] for stack in record)
+        cotangent = reverse_step(start + offset, state, cotangent)
+    return cotangent

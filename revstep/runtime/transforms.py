@@ -1,15 +1,17 @@
 """Two autograd Functions that are closed under every transform: a loop, and its adjoint.
 
-With L a loop, T its tangent loop and A(L) its adjoint, each rule is one of these again:
+Let L be a loop, T = L.jvp(...) its tangent loop, and A(L) its adjoint, which takes L's inputs and
+its outputs' cotangents to its inputs' gradients. Each rule is one of these again:
 
-    jvp of L        T
-    backward of L   A(L)
-    jvp of A(L)     A(T), seeded with the cotangent on T's tangents, and its tangent on T's values
-    backward of A   T for the cotangents, and A(T) for the inputs
-    vmap of either  the same of the batched loop
+    jvp of L           T
+    backward of L      A(L)
+    jvp of A(L)        A(T), seeded with the cotangent on T's tangents, its tangent on T's primals
+    backward of A(L)   T for the cotangents, and A(T), seeded on T's tangents, for the inputs
+    vmap of either     the same of L.vmap(...)
 
-Beneath all transforms, a loop runs on plain autograd with its usual tape. An adjoint looks for that
-run among those of its call, and repeats it if there is none.
+So no stepper needs more than a first-order reverse pass. Beneath all transforms, a loop runs on
+plain autograd with its usual tape. An adjoint looks for that forward pass among those of its call,
+and repeats it if there is none.
 """
 
 import contextlib
@@ -17,7 +19,7 @@ import itertools
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,273 +28,318 @@ from revstep.core import functorch, torch_private, tracing
 from revstep.core.errors import warn_once
 from revstep.core.specs import Cotangents, Leaves
 from revstep.core.tensors import is_differentiable, refuse_batched
-from revstep.runtime.loop import Mask, System
+from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.vjp import Pullback, masked, uncompress, vjp
+
+# The arguments of each `jvp` and `vmap` by which a loop was derived from the one that was called.
+_Derivation: TypeAlias = tuple[object, ...]
+
+# For each tensor, the axis that vmap maps over, if any.
+_Axes: TypeAlias = Sequence[int | None]
+
+# What a vmap rule returns: the outputs, and the batch axis of each.
+_Batched: TypeAlias = tuple[Leaves, tuple[int, ...]]
 
 
-class Run(NamedTuple):
-    """A finished forward pass."""
+def run(loop: Loop, inputs: Leaves) -> Leaves:
+    """The outputs of a loop whose inputs may be wrapped by `torch.func`, or carry tangents."""
+    job = _Job(loop, tuple(map(functorch.needs_grad, inputs)))
+    primals, tangents = functorch.unpack_duals(inputs)
+    if all(tangent is None for tangent in tangents) or any(leaf.requires_grad for leaf in inputs):
+        return tuple(_Forward.apply(job, *inputs))
+    # The tangent loop gives the primals too, where the jvp rule would run the loop first. This
+    # short cut is not for inputs that require a gradient: a backward pass at this level would then
+    # not see the tangents.
+    tangent = job.jvp(primals, tangents)
+    outputs = _Forward.apply(tangent.job, *tangent.inputs)
+    return tuple(map(functorch.make_dual, *loop.split_jvp_outputs(outputs)))
 
-    lineage: tuple[object, ...]
-    inputs: Leaves
-    wanted: Mask
-    reverse: Callable[[Cotangents], Cotangents]
+
+def backward(loop: Loop, pullback: Pullback, cotangents: Cotangents) -> Cotangents:
+    """The gradients of a plain forward pass's inputs, in a form that can be transformed further."""
+    job = _Job(loop, pullback.needs_grad, pullbacks=[((), pullback)])
+    try:
+        return _adjoint(job, pullback.inputs, cotangents)
+    finally:
+        job.pullbacks.clear()
 
 
 @dataclass(frozen=True)
 class _Job:
-    system: System
-    wanted: Mask  # by input
-    lineage: tuple[object, ...] = ()  # how the system was derived from the call's own
-    runs: list[Run] = field(default_factory=list)  # shared by the whole call
+    """The one argument of either Function that is no tensor.
 
-    def tangent(self, inputs: Leaves, tangents: Cotangents) -> tuple["_Job", Leaves, list[int]]:
-        """The tangent loop, its inputs, and where among them `inputs` are."""
-        system = self.system
-        moving = tuple(t is not None or i < system.leaves for i, t in enumerate(tangents))
-        slopes = [
-            torch.zeros_like(leaf) if t is None and flag else leaf if t is None else t
-            for leaf, t, flag in zip(inputs, tangents, moving, strict=True)
-        ]
-        wanted = system.paired(self.wanted, list(map(functorch.needs_grad, slopes)), moving)
-        primal = system.paired([True] * len(moving), [False] * len(moving), moving)
-        job = _Job(system.tangent(moving), wanted, (*self.lineage, moving), self.runs)
-        return job, system.paired(inputs, slopes, moving), [i for i, p in enumerate(primal) if p]
+    It is no tuple, because `torch.func` would look inside one.
+    """
 
-    def batched(
-        self, inputs: Leaves, axes: Sequence[int | None], also: Sequence[bool], size: int
+    loop: Loop
+    needs_grad: Mask
+    derivation: _Derivation = ()
+    # The forward passes that have a tape. Every job of one call shares this list.
+    pullbacks: list[tuple[_Derivation, Pullback]] = field(default_factory=list)
+
+    @property
+    def input_count(self) -> int:
+        return len(self.needs_grad)
+
+    def find_pullback(self, inputs: Leaves) -> Pullback | None:
+        for derivation, pullback in self.pullbacks:
+            if derivation == self.derivation and pullback.serves(inputs, self.needs_grad):
+                return pullback
+        return None
+
+    def jvp(self, inputs: Leaves, tangents: Cotangents) -> "_Tangent":
+        """The tangent loop. A leaf of the state that lacks a tangent starts from zeros."""
+        loop = self.loop
+        has_tangent = tuple(
+            tangent is not None or i < loop.state_count for i, tangent in enumerate(tangents)
+        )
+        filled = []
+        for leaf, tangent, flag in zip(inputs, tangents, has_tangent, strict=True):
+            if tangent is not None:
+                filled.append(tangent)
+            elif flag:
+                filled.append(torch.zeros_like(leaf))
+            else:
+                filled.append(leaf)  # only to hold its place: `jvp_inputs` drops it
+        tangents_need_grad = list(map(functorch.needs_grad, filled))
+        job = _Job(
+            loop.jvp(has_tangent),
+            loop.jvp_inputs(self.needs_grad, tangents_need_grad, has_tangent),
+            (*self.derivation, has_tangent),
+            self.pullbacks,
+        )
+        is_primal = loop.jvp_inputs([True] * len(inputs), [False] * len(inputs), has_tangent)
+        return _Tangent(job, loop.jvp_inputs(inputs, filled, has_tangent), is_primal)
+
+    def vmap(
+        self, inputs: Leaves, axes: _Axes, also_batched: Sequence[bool], size: int
     ) -> tuple["_Job", Leaves]:
-        """The state, and the inputs marked in `also`, get the batch axis even if they lack it."""
-        system = self.system
-        mapped = tuple(
-            axis is not None or also[i] or i < system.leaves for i, axis in enumerate(axes)
+        """The batched loop and its inputs.
+
+        The state, and the inputs in `also_batched`, get the batch axis even if they lack it.
+        """
+        is_batched = tuple(
+            axis is not None or also_batched[i] or i < self.loop.state_count
+            for i, axis in enumerate(axes)
         )
-        moved = tuple(
-            _with_batch(leaf, axis, self.axis(i), size) if flag else leaf
-            for i, (leaf, axis, flag) in enumerate(zip(inputs, axes, mapped, strict=True))
+        moved = list(inputs)
+        for i in itertools.compress(range(len(inputs)), is_batched):
+            moved[i] = _with_batch_axis(inputs[i], axes[i], self.input_axis(i), size)
+        derivation = (*self.derivation, (is_batched, size))
+        job = replace(self, loop=self.loop.vmap(is_batched, size), derivation=derivation)
+        return job, tuple(moved)
+
+    def input_axis(self, i: int) -> int:
+        """Where a batched loop has the batch axis of input i: in xs, after the axis of steps."""
+        is_xs = 0 <= i - self.loop.state_count < self.loop.xs_count
+        return 1 if is_xs else 0
+
+    def output_axis(self, i: int) -> int:
+        """Where a batched loop has the batch axis of output i: in ys, after the axis of steps."""
+        return 0 if i < self.loop.state_count else 1
+
+
+class _Tangent(NamedTuple):
+    """A tangent loop T, with its inputs."""
+
+    job: _Job
+    inputs: Leaves
+    is_primal: Mask  # which of them are the original loop's
+
+    def adjoint(self, needs_grad: Mask, seeds: Cotangents) -> Cotangents:
+        """A(T), for just the original loop's inputs, of which `needs_grad` is a mask."""
+        of_primals = tuple(map(bool, uncompress(needs_grad, self.is_primal)))
+        gradients = _adjoint(replace(self.job, needs_grad=of_primals), self.inputs, seeds)
+        return tuple(itertools.compress(gradients, self.is_primal))
+
+
+class _Forward(torch.autograd.Function):
+    """L: from a loop's inputs to its outputs."""
+
+    @staticmethod
+    def forward(job: _Job, *inputs: Tensor) -> Leaves:
+        # A checkpoint would refill this graph from within `_Adjoint`, where forward mode is off.
+        hidden = functorch.in_transform_or_dual_level()
+        with tracing.outside_saved_tensor_hooks() if hidden else contextlib.nullcontext():
+            outputs, pullback = vjp(job.loop.run, inputs, job.needs_grad)
+        if any(job.needs_grad):
+            job.pullbacks.append((job.derivation, pullback))
+        return outputs
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Leaves) -> None:
+        _save(ctx, *inputs)
+
+    @staticmethod
+    @tracing.untraceable_backward
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Cotangents:
+        job = replace(ctx.job, needs_grad=ctx.needs_input_grad[1:])
+        gradients = _adjoint(job, ctx.saved_tensors, cotangents)
+        if not torch_private.backward_retains_graph():
+            job.pullbacks.clear()
+        return None, *gradients
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Cotangents:
+        job: _Job = ctx.job
+        with functorch.jvp_rule(ctx.saved_tensors) as inputs:
+            output_tangents = _output_tangents(job.loop, job.jvp(inputs, tangents))
+        return masked(output_tangents, map(is_differentiable, output_tangents))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: _Axes, job: _Job, *inputs: Tensor) -> _Batched:
+        axes = in_dims[1:]
+        # A gradient that is taken inside this vmap is one for each entry of the batch.
+        differentiated_inside = [
+            flag and not functorch.needs_grad(leaf)
+            for leaf, flag in zip(inputs, job.needs_grad, strict=True)
+        ]
+        batched_job, moved = job.vmap(inputs, axes, differentiated_inside, info.batch_size)
+        try:
+            outputs = _Forward.apply(batched_job, *moved)
+        except RuntimeError as error:
+            if not job.loop.vmap_may_fail:
+                raise
+            return _one_by_one(_Forward.apply, job, inputs, axes, info.batch_size, error)
+        return outputs, tuple(map(job.output_axis, range(len(outputs))))
+
+
+class _Adjoint(torch.autograd.Function):
+    """A(L): from a loop's inputs, then its outputs' cotangents, to the needed gradients."""
+
+    @staticmethod
+    def forward(job: _Job, *tensors: Any) -> Leaves:
+        inputs, cotangents = _split(job, tensors)
+        pullback = job.find_pullback(inputs)
+        if pullback is None:
+            pullback = vjp(job.loop.run, inputs, job.needs_grad)[1]
+        pairs = zip(inputs, pullback.reverse(cotangents), strict=True)
+        return tuple(
+            torch.zeros_like(leaf) if gradient is None else gradient.clone()
+            for leaf, gradient in itertools.compress(pairs, job.needs_grad)
         )
-        lineage = (*self.lineage, (mapped, size))
-        return replace(self, system=system.batched(mapped, size), lineage=lineage), moved
 
-    def axis(self, i: int) -> int:
-        return int(0 <= i - self.system.leaves < self.system.inputs)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Leaves) -> None:
+        _save(ctx, *inputs)
 
+    @staticmethod
+    @tracing.untraceable_backward
+    def backward(ctx: Any, *directions: Tensor | None) -> Cotangents:
+        """The cotangent of an input's gradient is a direction: a tangent of that input."""
+        job: _Job = ctx.job
+        inputs, cotangents = _split(job, ctx.saved_tensors)
+        given = [direction for direction in directions if direction is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        refuse_batched(*given)
+        inputs_need_grad, cotangents_need_grad = _split(job, ctx.needs_input_grad[1:])
+        tangents = uncompress(directions, job.needs_grad)
+        tangent = _Job(job.loop, inputs_need_grad).jvp(inputs, tangents)
 
-def _with_batch(leaf: Tensor, axis: int | None, to: int, size: int) -> Tensor:
-    if axis is not None:
-        return leaf.movedim(axis, to)
-    return leaf.unsqueeze(to).expand(*leaf.shape[:to], size, *leaf.shape[to:])
+        nothing = (None,) * len(cotangents)
+        by_cotangent: Cotangents = nothing
+        if any(cotangents_need_grad):
+            by_cotangent = masked(_output_tangents(job.loop, tangent), cotangents_need_grad)
+        seeds = job.loop.jvp_outputs(primals=nothing, tangents=cotangents)
+        by_input = tangent.adjoint(inputs_need_grad, seeds)
+        return None, *by_input, *by_cotangent
 
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Cotangents:
+        job: _Job = ctx.job
+        input_tangents, cotangent_tangents = _split(job, tangents)
+        with functorch.jvp_rule(ctx.saved_tensors) as saved:
+            inputs, cotangents = _split(job, saved)
+            if all(tangent is None for tangent in input_tangents):
+                # An adjoint is linear in the cotangents.
+                gradients = _adjoint(job, inputs, cotangent_tangents)
+            else:
+                seeds = job.loop.jvp_outputs(primals=cotangent_tangents, tangents=cotangents)
+                gradients = job.jvp(inputs, input_tangents).adjoint(job.needs_grad, seeds)
+        return tuple(itertools.compress(gradients, job.needs_grad))
 
-def run(system: System, inputs: Leaves) -> Leaves:
-    """Run a loop whose inputs may be wrapped, or carry tangents."""
-    job = _Job(system, tuple(map(functorch.needs_grad, inputs)))
-    primals, tangents = functorch.unpack_duals(inputs)
-    if all(tangent is None for tangent in tangents) or any(leaf.requires_grad for leaf in inputs):
-        return tuple(_Loop.apply(job, *inputs))
-    # The tangent loop gives the values too, where the jvp rule would run the loop first. But a
-    # backward pass at this level would then not see the tangents.
-    job, paired, _ = job.tangent(primals, tangents)
-    outputs = _Loop.apply(job, *paired)
-    values = (
-        *outputs[: system.leaves],
-        *outputs[2 * system.leaves : system.leaves + len(outputs) // 2],
-    )
-    return tuple(map(functorch.make_dual, values, system.tangent_outputs(outputs)))
-
-
-def reverse(system: System, done: Run, cotangents: Cotangents) -> Cotangents:
-    """The gradients of a plain run's inputs, in a form that can be transformed further."""
-    job = _Job(system, done.wanted, runs=[done])
-    try:
-        return _adjoint(job, done.inputs, cotangents)
-    finally:
-        job.runs.clear()
-
-
-def start(
-    function: Callable[[Leaves], Leaves],
-    inputs: Leaves,
-    wanted: Mask,
-    lineage: tuple[Any, ...] = (),
-) -> tuple[Leaves, Run]:
-    """Run `function` on a graph of its own."""
-    leaves = tuple(t.detach().requires_grad_(w) for t, w in zip(inputs, wanted, strict=True))
-    with torch.set_grad_enabled(any(wanted)):
-        outputs = function(leaves)
-    ends = [torch.autograd.graph.get_gradient_edge(t) if t.requires_grad else None for t in outputs]
-
-    def backward(cotangents: Cotangents) -> Cotangents:
-        pairs = [(e, g) for e, g in zip(ends, cotangents, strict=True) if e and g is not None]
-        if not pairs:
-            return (None,) * len(leaves)
-        (edges, seeds), sources = zip(*pairs, strict=True), list(itertools.compress(leaves, wanted))
-        found = iter(torch.autograd.grad(edges, sources, seeds, True, allow_unused=True))
-        return tuple(next(found) if flag else None for flag in wanted)
-
-    return tuple(t.detach() for t in outputs), Run(lineage, leaves, wanted, backward)
+    @staticmethod
+    def vmap(info: Any, in_dims: _Axes, job: _Job, *tensors: Any) -> _Batched:
+        axes = in_dims[1:]
+        try:
+            return _batched_adjoint(job, tensors, axes, info.batch_size)
+        except RuntimeError as error:
+            # If only the cotangents are batched, the entries can share one small tape, which may
+            # fit where the batch's did not.
+            shares_tape = all(axis is None for axis in axes[: job.input_count])
+            if not (job.loop.vmap_may_fail or shares_tape):
+                raise
+            return _one_by_one(_Adjoint.apply, job, tensors, axes, info.batch_size, error)
 
 
-def serves(done: Run, inputs: Leaves, wanted: Mask) -> bool:
-    enough = all(had or not needed for had, needed in zip(done.wanted, wanted, strict=True))
-    return enough and all(
-        a.is_set_to(b) or torch.equal(a, b) for a, b in zip(done.inputs, inputs, strict=True)
-    )
-
-
-def _keep(ctx: Any, job: _Job, tensors: Sequence[Tensor | None]) -> None:
+def _save(ctx: Any, job: _Job, *tensors: Tensor | None) -> None:
     ctx.job = job
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
     ctx.set_materialize_grads(False)
 
 
-class _Loop(torch.autograd.Function):
-    @staticmethod
-    def forward(job: _Job, *inputs: Tensor) -> Leaves:
-        # A checkpoint would refill this graph from within `_Adjoint`, where forward mode is off.
-        hidden = functorch.in_transform_or_dual_level()
-        with tracing.outside_saved_tensor_hooks() if hidden else contextlib.nullcontext():
-            outputs, done = start(job.system.run, inputs, job.wanted, job.lineage)
-        job.runs.extend([done] * any(job.wanted))
-        return outputs
+def _split(job: _Job, items: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Of an item for each tensor that `_Adjoint` takes: the inputs', and the cotangents'."""
+    return tuple(items[: job.input_count]), tuple(items[job.input_count :])
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Leaves) -> None:
-        _keep(ctx, inputs[0], inputs[1:])
 
-    @staticmethod
-    @tracing.untraceable_backward
-    def backward(ctx: Any, *cotangents: Tensor | None) -> Cotangents:
-        job = replace(ctx.job, wanted=ctx.needs_input_grad[1:])
-        gradients = _adjoint(job, ctx.saved_tensors, cotangents)
-        if not torch_private.backward_retains_graph():
-            job.runs.clear()
-        return None, *gradients
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Cotangents:
-        with functorch.jvp_rule(ctx.saved_tensors) as inputs:
-            job, paired, _places = ctx.job.tangent(inputs, tangents)
-            slopes = ctx.job.system.tangent_outputs(_Loop.apply(job, *paired))
-        return tuple(t if is_differentiable(t) else None for t in slopes)
-
-    @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], job: _Job, *inputs: Tensor) -> Any:
-        # A gradient that is taken inside this vmap is one for each entry of the batch.
-        inside = [
-            w and not functorch.needs_grad(t) for t, w in zip(inputs, job.wanted, strict=True)
-        ]
-        batch, moved = job.batched(inputs, axes[1:], inside, info.batch_size)
-        try:
-            outputs = _Loop.apply(batch, *moved)
-        except RuntimeError as error:
-            if job.system.always_batches:
-                raise
-            return _one_by_one(_Loop.apply, job, inputs, axes[1:], info.batch_size, error)
-        return outputs, tuple(int(i >= job.system.leaves) for i in range(len(outputs)))
+def _output_tangents(loop: Loop, tangent: _Tangent) -> Leaves:
+    """T: the tangents of the outputs of `loop`."""
+    outputs: Leaves = _Forward.apply(tangent.job, *tangent.inputs)
+    return loop.split_jvp_outputs(outputs)[1]
 
 
 def _adjoint(job: _Job, inputs: Leaves, cotangents: Cotangents) -> Cotangents:
-    given = [g for g in cotangents if g is not None]
+    """A(L), with an entry for every input."""
+    given = [cotangent for cotangent in cotangents if cotangent is not None]
     refuse_batched(*given)
-    if not given or not any(job.wanted):
+    if not given or not any(job.needs_grad):
         return (None,) * len(inputs)
-    found = iter(_Adjoint.apply(job, *inputs, *cotangents))
-    return tuple(next(found) if flag else None for flag in job.wanted)
+    return uncompress(_Adjoint.apply(job, *inputs, *cotangents), job.needs_grad)
 
 
-class _Adjoint(torch.autograd.Function):
-    """From a loop's inputs and its outputs' cotangents, to the gradients that are wanted."""
+def _batched_adjoint(job: _Job, tensors: tuple[Any, ...], axes: _Axes, size: int) -> _Batched:
+    """A of the batched loop. Each entry gets its own gradients, even of a shared input."""
+    inputs, cotangents = _split(job, tensors)
+    input_axes, cotangent_axes = _split(job, axes)
+    batched_job, inputs = job.vmap(inputs, input_axes, job.needs_grad, size)
+    moved = [
+        None if cotangent is None else _with_batch_axis(cotangent, axis, job.output_axis(i), size)
+        for i, (cotangent, axis) in enumerate(zip(cotangents, cotangent_axes, strict=True))
+    ]
+    differentiated = itertools.compress(range(job.input_count), job.needs_grad)
+    return _Adjoint.apply(batched_job, *inputs, *moved), tuple(map(job.input_axis, differentiated))
 
-    @staticmethod
-    def forward(job: _Job, *tensors: Any) -> Leaves:
-        inputs, cotangents = tensors[: len(job.wanted)], tensors[len(job.wanted) :]
-        runs = (r for r in job.runs if r.lineage == job.lineage and serves(r, inputs, job.wanted))
-        done = next(runs, None) or start(job.system.run, inputs, job.wanted)[1]
-        gradients = zip(inputs, done.reverse(cotangents), job.wanted, strict=True)
-        return tuple(torch.zeros_like(t) if g is None else g.clone() for t, g, w in gradients if w)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Leaves) -> None:
-        _keep(ctx, inputs[0], inputs[1:])
-
-    @staticmethod
-    @tracing.untraceable_backward
-    def backward(ctx: Any, *directions: Tensor | None) -> Cotangents:
-        count, system, saved = len(ctx.job.wanted), ctx.job.system, ctx.saved_tensors
-        if all(direction is None for direction in directions):
-            return (None,) * (1 + len(saved))
-        refuse_batched(*(direction for direction in directions if direction is not None))
-        inputs, cotangents, wanted = saved[:count], saved[count:], ctx.needs_input_grad[1:]
-        rest = iter(directions)
-        tangents = tuple(next(rest) if flag else None for flag in ctx.job.wanted)
-        job, paired, places = _Job(system, wanted[:count]).tangent(inputs, tangents)
-        slopes = [None] * len(cotangents)
-        if any(wanted[count:]):
-            slopes = system.tangent_outputs(_Loop.apply(job, *paired))
-        seeds = system.paired_outputs([None] * len(cotangents), cotangents)
-        found = _adjoint(_only(job, places, wanted), paired, seeds)
-        by_cotangent = (s if flag else None for s, flag in zip(slopes, wanted[count:], strict=True))
-        return None, *(found[i] for i in places), *by_cotangent
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Cotangents:
-        wanted, count = ctx.job.wanted, len(ctx.job.wanted)
-        with functorch.jvp_rule(ctx.saved_tensors) as saved:
-            if all(tangent is None for tangent in tangents[:count]):
-                found = _adjoint(ctx.job, saved[:count], tangents[count:])
-                return tuple(itertools.compress(found, wanted))
-            job, paired, places = ctx.job.tangent(saved[:count], tangents[:count])
-            seeds = ctx.job.system.paired_outputs(tangents[count:], saved[count:])
-            found = _adjoint(_only(job, places, wanted), paired, seeds)
-        return tuple(found[i] for i in itertools.compress(places, wanted))
-
-    @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], job: _Job, *tensors: Any) -> Any:
-        try:
-            return _batched_adjoint(job, tensors, axes[1:], info.batch_size)
-        except RuntimeError as error:
-            shared_tape = all(axis is None for axis in axes[1 : 1 + len(job.wanted)])
-            if job.system.always_batches and not shared_tape:
-                raise
-            return _one_by_one(_Adjoint.apply, job, tensors, axes[1:], info.batch_size, error)
+def _with_batch_axis(leaf: Tensor, axis: int | None, target: int, size: int) -> Tensor:
+    """`leaf` with its batch axis at `target`. If it has none, it is the same for every entry."""
+    if axis is not None:
+        return leaf.movedim(axis, target)
+    return leaf.unsqueeze(target).expand(*leaf.shape[:target], size, *leaf.shape[target:])
 
 
 def _one_by_one(
     apply: Callable[..., Leaves],
     job: _Job,
     tensors: tuple[Any, ...],
-    axes: tuple[Any, ...],
+    axes: _Axes,
     size: int,
     error: RuntimeError,
-) -> tuple[Leaves, tuple[int, ...]]:
+) -> _Batched:
     """A vmap rule for a step that cannot be batched: it branches on values, or writes into zeros.
 
     The plain loop may run such a step, since `jacrev` and `jacfwd` batch its derivatives alone.
     """
     warn_once(f"taking a batch one by one, because of: {error!s:.120}")
     traceback.clear_frames(error.__traceback__)  # they may hold the batch's tape
-    pairs = list(zip(tensors, axes, strict=True))
-    rows = [
-        apply(job, *(t if axis is None else t.select(axis, i) for t, axis in pairs))
-        for i in range(size)
-    ]
+    rows = []
+    for i in range(size):
+        entry = [
+            tensor if axis is None else tensor.select(axis, i)
+            for tensor, axis in zip(tensors, axes, strict=True)
+        ]
+        rows.append(apply(job, *entry))
     outputs = tuple(map(torch.stack, zip(*rows, strict=True)))
     return outputs, (0,) * len(outputs)
-
-
-def _batched_adjoint(job: _Job, tensors: tuple[Any, ...], axes: tuple[Any, ...], size: int) -> Any:
-    count = len(job.wanted)
-    job, inputs = job.batched(tensors[:count], axes[:count], job.wanted, size)
-    cotangents = (
-        g if g is None else _with_batch(g, axis, int(i >= job.system.leaves), size)
-        for i, (g, axis) in enumerate(zip(tensors[count:], axes[count:], strict=True))
-    )
-    places = itertools.compress(range(count), job.wanted)
-    return _Adjoint.apply(job, *inputs, *cotangents), tuple(map(job.axis, places))
-
-
-def _only(job: _Job, places: list[int], wanted: Mask) -> _Job:
-    """A tangent loop's job, wanting gradients of the original's inputs alone."""
-    chosen = set(itertools.compress(places, wanted))
-    return replace(job, wanted=tuple(i in chosen for i in range(len(job.wanted))))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import revstep
-from revstep.compiler.executor import stepper
+from revstep.compiler.executor import compiled
 from tests.compiler.support import assert_fused_matches
 from tests.conftest import Target
 from tests.loop.support import leaf, scan
@@ -30,7 +30,7 @@ STEPS = {
 @pytest.mark.parametrize("shape", [(211, 64), (97, 141)], ids=str)
 @pytest.mark.parametrize("name", STEPS)
 def test_any_depth_and_thread_count(name, shape, monkeypatch):
-    monkeypatch.setattr(stepper, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(compiled, "_STREAMED_BYTES", 0)
     u, k, xs = leaf(*shape), leaf(shape[0], 1), leaf(21, *shape)
     step = lambda u, x, k: (0.5 * STEPS[name](u, k) + 0.1 * x, u)  # noqa: E731
     assert revstep.explain(step, u, k / 9, xs=xs).kernels.startswith("1 forward")

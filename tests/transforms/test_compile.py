@@ -95,8 +95,8 @@ def test_the_graph_does_not_grow_with_the_steps():
 def test_the_tape_is_used_once_and_goes_with_the_graph(monkeypatch):
     compiled, u = torch.compile(Model(), fullgraph=True, backend="aot_eager"), leaf(3, 5)
     y = compiled(u).sum()
-    starts, start = [], operators.transforms.start
-    monkeypatch.setattr(operators.transforms, "start", lambda *a: starts.append(0) or start(*a))
+    starts, start = [], operators.vjp.vjp
+    monkeypatch.setattr(operators.vjp, "vjp", lambda *a: starts.append(0) or start(*a))
     assert len(operators._runs) == 3
     y.backward()
     assert (starts, operators._runs) == ([], {})

@@ -9,8 +9,8 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import revstep
 from revstep.check import workload
-from revstep.compiler.executor.systems import MixedSystem
-from revstep.eager.system import PlainSystem
+from revstep.compiler.executor.partial import PartialLoop
+from revstep.eager.loop import EagerLoop
 from tests.compiler.moves import MOVES
 from tests.harness.compiled import TARGETS, compile_launches
 from tests.loop.support import leaf, plain_loop, plain_scan
@@ -150,8 +150,8 @@ def only_kernels(monkeypatch):
     def refuse(*args):
         pytest.fail("part of a step ran in PyTorch")
 
-    monkeypatch.setattr(MixedSystem, "run", refuse)
-    monkeypatch.setattr(PlainSystem, "run", refuse)
+    monkeypatch.setattr(PartialLoop, "run", refuse)
+    monkeypatch.setattr(EagerLoop, "run", refuse)
 
 
 def assert_same(transform, f, ours, device, shapes=((3, 5), (3, 5))):

@@ -1,12 +1,14 @@
 """One call of a loop whose step has been traced: its system, its inputs and its description."""
 
+import functools
 from typing import Any
 
 import torch
 
-from revstep.compiler.executor import mixed
+from revstep.compiler.executor.compiled import CompiledLoop
+from revstep.compiler.executor.fallback import Fallback, run_trace
+from revstep.compiler.executor.partial import PartialLoop
 from revstep.compiler.executor.parts import CompiledPart, compile_trace
-from revstep.compiler.executor.systems import FusedSystem, MixedSystem, TracedSystem
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend import instructions
 from revstep.compiler.frontend.instructions import Trace
@@ -16,6 +18,7 @@ from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves
+from revstep.eager.loop import EagerLoop
 from revstep.runtime import context
 from revstep.runtime.call import Call
 from revstep.tape.options import Tape
@@ -58,35 +61,46 @@ class Fused:
         for code in kernels:
             code.forward(True).load()
 
-    def system(self, tape: Tape, progress: bool) -> TracedSystem:
+    def loop(self, tape: Tape, progress: bool, requested: Backend) -> CompiledLoop | PartialLoop:
         call, trace = self._call, self._trace
         settings: dict[str, Any] = {
-            "leaves": trace.leaves,
-            "inputs": len(call.xs.specs),
+            "state_count": trace.leaves,
+            "xs_count": len(call.xs.specs),
             "steps": call.steps,
             "every": call.every,
             "tape": tape,
             "progress": progress,
-            "constants": self._constants,
-            "y": call.y.specs if call.y else (),
         }
-        if self.whole is not None:
-            return FusedSystem(**settings, code=self.whole)
         autocast = context.current_autocast({"cpu", trace.device.type})
-        return MixedSystem(**settings, trace=trace, parts=self._parts, autocast=autocast)
+        step = functools.partial(run_trace, trace, self._constants, len(call.xs.specs))
+        twin = functools.partial(EagerLoop, **settings, step=step, autocast=autocast)
+        if self.whole is not None and self.whole.strong_zero:
+            requested = self.backend
+        settings["fallback"] = Fallback(twin, requested)
+        settings["constants"] = self._constants
+        settings["y_specs"] = call.y.specs if call.y else ()
+        if self.whole is not None:
+            return CompiledLoop(**settings, code=self.whole, state_specs=call.state.specs)
+        return PartialLoop(**settings, trace=trace, parts=self._parts, autocast=autocast)
 
     def describe(self) -> tuple[str, str, list[bool] | None]:
         """The kernels of a step, their source, and which leaves of the state the tape holds."""
-        system, specs = self.system(Tape(), False), self._call.state.specs
-        state = (("state", i) for i, spec in enumerate(specs) if spec.dtype.is_floating_point)
-        program = system.program(specs, system.wanted(self.inputs) or frozenset(state), ())
-        if not isinstance(program, mixed.MixedProgram):
-            counts, source = _described(program.code, program.active)
-            return f"{counts} per step", source, program.taped_leaves()
+        loop = self.loop(Tape(), False, self.backend)
+        needs_grad = tuple(map(functorch.needs_grad, self.inputs))
+        if not any(needs_grad):
+            needs_grad = tuple(
+                i < loop.state_count and leaf.is_floating_point()
+                for i, leaf in enumerate(self.inputs)
+            )
+        if isinstance(loop, CompiledLoop):
+            counts, source = _described(loop.code, loop.active(needs_grad))
+            return f"{counts} per step", source, loop.taped_leaves(loop.active(needs_grad))
         descriptions, sources = [], []
         for part in self._parts:
             if isinstance(part, CompiledPart):
-                counts, source = _described(part.code, program.wanted_by(part))
+                counts, source = _described(
+                    part.code, loop.active_in(part, loop.active(needs_grad))
+                )
                 descriptions.append(f"fused ({counts})")
                 sources.append(source)
             else:

@@ -20,7 +20,7 @@ out of ax, ay, v_bar and u_bar, and sum the last two gradients by parts:
     Σ g·lap c = −Σ (ax·(c[x+] − c) + ay·(c[y+] − c))        Σ g·div(v·up) = −Σ v·v_bar
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -30,7 +30,7 @@ from torch import Tensor
 from revstep.core.specs import Cotangents, Leaves
 from revstep.core.tensors import dense
 from revstep.kernels.accumulators import Accumulators
-from revstep.runtime.stepper import NativeStepper, Program
+from revstep.runtime.stepper import Stepper
 from revstep.tape import schedule
 
 
@@ -49,7 +49,7 @@ class Problem:
     wanted: Wanted
 
 
-class AdvectionStepper(ABC):
+class AdvectionStepper(Stepper):
     name: ClassVar[str]
     cells_per_run: ClassVar[int]  # about a fifth of a second's work
 
@@ -70,7 +70,7 @@ class AdvectionStepper(ABC):
     def reverse_run(self, g: Tensor, tape: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def gradients(self) -> list[Tensor | None]: ...
+    def gradients(self) -> Cotangents: ...
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         return (self.forward_run(state[0], steps, record[0] if record else None),)
@@ -79,26 +79,14 @@ class AdvectionStepper(ABC):
         return tuple(None if g is None else self.reverse_run(g, record[0]) for g in cotangent)
 
 
-@dataclass(frozen=True)
-class AdvectionProgram(Program):
-    stepper: type[AdvectionStepper]
-    problem: Problem
-
-    def forward_pass(self, params: Leaves, lossy: bool) -> AdvectionStepper:
-        return self.stepper(self.problem, params)
-
-    def reverse_pass(
-        self, params: Leaves, saved: Leaves, outputs_bar: Cotangents
-    ) -> AdvectionStepper:
-        return self.stepper(self.problem, params)
-
-
-class FusedStepper(AdvectionStepper, NativeStepper):
+class FusedStepper(AdvectionStepper):
     """Lays the parameters out for kernels, and folds the kernels' sums back to their shapes.
 
     Each parameter becomes one block, or one per batch entry. u's block is a grid. Those of kappa
     and dt are grids if either varies over the grid, and otherwise single values.
     """
+
+    can_revolve = True
 
     def __init__(self, problem: Problem, params: Leaves) -> None:
         super().__init__(problem, params)
@@ -133,15 +121,15 @@ class FusedStepper(AdvectionStepper, NativeStepper):
                 )
         return self._sums
 
-    def gradients(self) -> list[Tensor | None]:
+    def gradients(self) -> Cotangents:
         self.sums()
         totals = [self.accumulators.total(index) for index in range(len(self.params))]
         if totals[0] is not None and not self.problem.fields:
             totals[0] *= self.params[2]
-        return [
+        return tuple(
             None if total is None else total.sum_to_size(param.shape).to(param.dtype)
             for total, param in zip(totals, self.params, strict=True)
-        ]
+        )
 
     def _zeros(self, index: int) -> Tensor:
         u = self.blocks[0]

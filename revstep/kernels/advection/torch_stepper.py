@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from revstep.core.specs import Leaves
+from revstep.core.specs import Cotangents, Leaves
 from revstep.core.tensors import dense
 from revstep.kernels.advection.stepper import AdvectionStepper, Problem
 
@@ -74,15 +74,15 @@ class TorchStepper(AdvectionStepper):
             g = g + (_laplacian(kappa * h) + kept + handed)
         return g
 
-    def gradients(self) -> list[Tensor | None]:
-        return [
+    def gradients(self) -> Cotangents:
+        return tuple(
             self._sums.get(index, torch.zeros_like(param)).sum_to_size(param.shape).to(param)
             if wanted
             else None
             for index, (param, wanted) in enumerate(
                 zip(self.params, self.problem.wanted, strict=True)
             )
-        ]
+        )
 
     def _add(self, index: int, term: Tensor) -> None:
         if index in self._sums:

@@ -1,0 +1,103 @@
+"""The hand-written advection–diffusion op as a `Loop`.
+
+Its steppers are in `kernels.advection`, and a batch is those kernels' own. Its tangent loop is
+compiled from the PyTorch twin of its step, which is why it is here.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+
+from revstep.compiler.executor.attempt import Attempt
+from revstep.core import backends, functorch
+from revstep.core.backends import Backend
+from revstep.core.specs import Cotangents, Leaves, Specs
+from revstep.eager.loop import EagerLoop
+from revstep.kernels.advection import load_stepper
+from revstep.kernels.advection.stepper import Problem, Wanted
+from revstep.kernels.advection.torch_stepper import step
+from revstep.runtime import function
+from revstep.runtime.call import Call
+from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.stepper import Stepper
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AdvectionLoop(Loop):
+    """Its inputs are the state c, and the parameters u, kappa and dt.
+
+    Attributes:
+        specs: Those of the inputs, with the shapes in which they broadcast to c's.
+        coupling: How strongly the state feeds back on the velocity.
+        backend: What the user asked for.
+    """
+
+    specs: Specs
+    coupling: float
+    backend: Backend
+
+    def run(self, inputs: Leaves) -> Leaves:
+        """A batched parameter first gets axes of size 1 between its batch axis and its own."""
+        return function.run(self, self._broadcastable(inputs))
+
+    def forward(self, inputs: Leaves, needs_grad: Mask) -> Stepper:
+        """The stepper of the fastest back end that the user allows."""
+        return self._stepper(inputs[1:], needs_grad)
+
+    def reverse(
+        self, params: Leaves, needs_grad: Mask, residuals: Leaves, y_cotangents: Cotangents
+    ) -> Stepper:
+        """One like the forward pass's."""
+        return self._stepper(params, needs_grad)
+
+    def jvp(self, has_tangent: Mask) -> Loop:
+        """No tangent kernel is written by hand, so this is the traced step's tangent loop."""
+        with functorch.outside_transforms(), torch.no_grad():
+            return self._traced().jvp(has_tangent)
+
+    def vmap(self, is_batched: Mask, size: int) -> "AdvectionLoop":
+        """The same kernels, with one more batch axis."""
+        rank = len(self.specs[0].shape)
+        specs = []
+        for spec, flag in zip(self.specs, is_batched, strict=True):
+            if flag:
+                ones = (1,) * (rank - len(spec.shape))
+                spec = spec._replace(shape=(size, *ones, *spec.shape))
+            specs.append(spec)
+        return replace(self, specs=tuple(specs))
+
+    def _stepper(self, params: Leaves, needs_grad: Mask) -> Stepper:
+        state = self.specs[0]
+        _, kappa, dt = params
+        problem = Problem(
+            shape=torch.Size(state.shape),
+            dtype=state.dtype,
+            coupling=self.coupling,
+            fields=any(size != 1 for size in (*kappa.shape[-2:], *dt.shape[-2:])),
+            wanted=Wanted(*needs_grad[1:]),
+        )
+        load = functools.partial(load_stepper, problem)
+        return backends.select(self.backend, state.device, load)(problem, params)
+
+    def _broadcastable(self, inputs: Leaves) -> Leaves:
+        return tuple(
+            tensor if tensor.shape == spec.shape else tensor.reshape(spec.shape)
+            for tensor, spec in zip(inputs, self.specs, strict=True)
+        )
+
+    def _traced(self) -> Loop:
+        """The same loop from the PyTorch step, compiled if it can be."""
+        c, *params = (spec.stack(1)[0].zero_() for spec in self.specs)
+        call = Call(step, scanning=False, every=1)
+        attempt = Attempt(call, *call.bind(c, None, (*params, self.coupling), self.steps), False)
+        fused = backends.select(self.backend, c.device, attempt.load)
+        if fused is None:
+            return EagerLoop(**self.settings(), step=self._flat_step, autocast={})
+        # The step first uses u, kappa and dt in that order, so they are its trace's parameters.
+        assert all(found is param for found, param in zip(fused.inputs[1:], params, strict=True))
+        return fused.loop(self.tape, self.progress, self.backend)
+
+    def _flat_step(self, inputs: Leaves) -> Leaves:
+        c, u, kappa, dt = self._broadcastable(inputs)
+        return (step(c, u, kappa, dt, self.coupling),)

@@ -1,0 +1,377 @@
+"""The compiled executor, for a wholly fused step. It stays fused under any transform.
+
+Its stepper turns each run of steps into one step table, which native code follows with no return to
+Python. A state or a cotangent that is not on the tape lives in a pair of buffers: that before step
+t in the first if t is even, and else in the second.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from revstep.compiler.codegen.binding import Pass
+from revstep.compiler.executor.fallback import compiling, forward_kernel, reverse_kernel
+from revstep.compiler.executor.traced import TracedLoop
+from revstep.compiler.executor.workspace import Workspace
+from revstep.compiler.ir.graph import Name
+from revstep.compiler.passes import derived
+from revstep.compiler.pipeline import CompiledStep, Names, Reverse
+from revstep.core import cache
+from revstep.core.specs import Cotangents, Leaves, Specs
+from revstep.kernels import step_table
+from revstep.kernels.step_table import (
+    AFTER,
+    BEFORE,
+    CODE,
+    FORWARD,
+    OUTPUT,
+    REVERSE,
+    SOURCE,
+    TARGET,
+    TIME,
+    Binding,
+    Rows,
+)
+from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.stepper import CompileError, Outcome, Stepper
+from revstep.tape import schedule
+
+
+class RunLimit(NamedTuple):
+    """The most that one run may hold.
+
+    Attributes:
+        work: In additions. It is meant to take a fifth of a second forward, and four times that in
+            reverse.
+        steps: This bounds the run's step table.
+    """
+
+    work: int
+    steps: int
+
+
+_CPU_RUN = RunLimit(work=2**31, steps=2**14)
+_GPU_RUN = RunLimit(work=2**39, steps=2**12)  # its work is an estimate
+
+# Further codes for the step table. REVERSE serves until the reverse pass meets a kept y.
+_FORWARD_WITH_Y = 2
+_REVERSE_WITH_Y = 3
+_REVERSE_AFTER_Y = 4
+
+# A record this large will not stay in cache, and is written past it, in whole cache lines.
+_STREAMED_BYTES = 8 * 2**20
+_CACHE_LINE_BYTES = 64
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CompiledLoop(TracedLoop):
+    """A loop whose whole step is generated code.
+
+    Attributes:
+        code: The step.
+        state_specs: The leaves of the state.
+    """
+
+    code: CompiledStep
+    state_specs: Specs
+
+    def forward(self, inputs: Leaves, needs_grad: Mask) -> "CompiledStepper":
+        """Its stepper owns the stacks of ys."""
+        params = inputs[self.state_count :]
+        return CompiledStepper(self, params, self.active(needs_grad), ys=self.empty_ys())
+
+    def reverse(
+        self, params: Leaves, needs_grad: Mask, residuals: Leaves, y_cotangents: Cotangents
+    ) -> "CompiledStepper":
+        """Its stepper builds each reverse kernel when it first needs it."""
+        return CompiledStepper(self, params, self.active(needs_grad), y_cotangents=y_cotangents)
+
+    def jvp(self, has_tangent: Mask) -> Loop:
+        """The loop of the tangent step, which the compiler derives from the step's graph."""
+        # In each kind of input, the tangents are numbered on from the primals.
+        tangent_names: list[tuple[Name, Name]] = []
+        names = self.by_kind(self.input_names(len(has_tangent)))
+        for kind_names, flags in zip(names, self.by_kind(has_tangent), strict=True):
+            for i, name in enumerate(itertools.compress(kind_names, flags)):
+                tangent_names.append((name, (name[0], len(kind_names) + i)))
+        fallback = self.fallback.jvp(has_tangent)
+        try:
+            code = _tangent_step(self.code, tuple(tangent_names))
+        except CompileError as error:
+            return fallback.after(error)
+        return replace(
+            self,
+            code=code,
+            state_count=2 * self.state_count,
+            xs_count=self.jvp_xs_count(has_tangent),
+            state_specs=self.state_specs + self.state_specs,
+            y_specs=self.y_specs + self.y_specs,
+            fallback=fallback,
+        )
+
+    def vmap(self, is_batched: Mask, size: int) -> Loop:
+        """The loop of the batched step, which the compiler derives from the step's graph."""
+        fallback = self.fallback.vmap(is_batched, size)
+        try:
+            code = _batched_step(self.code, self.names_in(is_batched), size)
+        except CompileError as error:
+            return fallback.after(error)
+        return replace(
+            self,
+            code=code,
+            state_specs=_with_batch_axis(self.state_specs, size),
+            y_specs=_with_batch_axis(self.y_specs, size),
+            fallback=fallback,
+        )
+
+    def active(self, needs_grad: Mask) -> Names:
+        """The inputs and results that depend, at some step, on an input that needs a gradient."""
+        with compiling("differentiating the step"):
+            return self.code.active(self.names_in(needs_grad))
+
+    def taped_leaves(self, active: Names) -> list[bool]:
+        """For each leaf of the state, whether the reverse step reads it."""
+        with compiling("differentiating the step"):
+            read = self.code.read_in_reverse(active)
+        return [("state", i) in read for i in range(self.state_count)]
+
+
+@cache.memoized(64)
+def _tangent_step(code: CompiledStep, tangent_names: tuple[tuple[Name, Name], ...]) -> CompiledStep:
+    with compiling("deriving the tangent step"):
+        step = derived.tangent(code.step, dict(tangent_names), code.strong_zero)
+        return CompiledStep(step, code.dtype, code.backend, code.strong_zero)
+
+
+@cache.memoized(64)
+def _batched_step(code: CompiledStep, batched: Names, size: int) -> CompiledStep:
+    with compiling("deriving the batched step"):
+        step = derived.batched(code.step, batched, size)
+        return CompiledStep(step, code.dtype, code.backend, code.strong_zero)
+
+
+def _with_batch_axis(specs: Specs, size: int) -> Specs:
+    return tuple(spec._replace(shape=(size, *spec.shape)) for spec in specs)
+
+
+class CompiledStepper(Stepper):
+    """Takes one pass of a `CompiledLoop`: a forward one fills `ys`, and a reverse one has none."""
+
+    can_revolve = True
+
+    def __init__(
+        self,
+        loop: CompiledLoop,
+        params: Leaves,
+        active: Names,
+        *,
+        ys: Leaves = (),
+        y_cotangents: Cotangents = (),
+    ) -> None:
+        self._loop = loop
+        self._code = loop.code
+        self._params = params
+        self._active = active
+        self._ys = ys
+        device = loop.state_specs[0].device
+        self._workspace = Workspace(loop.code, params[loop.xs_count :], loop.constants, device)
+        self._xs = tuple(map(self._workspace.native, params[: loop.xs_count]))
+        self._xs_gradients: dict[int, Tensor] = {}
+        self._pairs: dict[Name, tuple[Tensor, Tensor]] = {}
+
+        # The arrays that are bound alike in every run.
+        self._arrays = {("x", i): Binding(x, TIME) for i, x in enumerate(self._xs)}
+        self._arrays |= {("y", i): Binding(stack, OUTPUT) for i, stack in enumerate(ys)}
+        self._seeded_ys: set[Name] = set()
+        for i, cotangent in enumerate(y_cotangents):
+            if cotangent is not None and ("y", i) in active:
+                self._seeded_ys.add(("y", i))
+                self._arrays["y_seed", i] = Binding(self._workspace.native(cotangent), OUTPUT)
+
+        usual = forward_kernel(loop.code, with_y=bool(loop.y_specs) and loop.every == 1)
+        limit = _GPU_RUN if device.type == "cuda" else _CPU_RUN
+        self.run_length = min(limit.steps, math.ceil(limit.work / self._workspace.work(usual)))
+
+    def taped_leaves(self) -> list[bool]:
+        """A step that is linear in a leaf need not read it."""
+        return self._loop.taped_leaves(self._active)
+
+    def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
+        """Run a table of forward steps."""
+        rows = step_table.forward(start, steps, recorded=record is not None)
+        kernels = self._forward_kernels(rows)
+        arrays = dict(self._arrays)
+        for i, leaf in enumerate(state):
+            pair = self._pair("state", i)
+            stack = record[i] if record and record[i].numel() else None
+            if stack is not None and not _is_streamed(stack, i, kernels):
+                # Each step reads one slot and writes the next. The last writes to the pair.
+                arrays["state", i] = Binding(stack, SOURCE, pair)
+                arrays["next", i] = Binding(stack, TARGET, pair)
+                stack[0] = leaf
+            else:
+                arrays["state", i] = Binding(None, BEFORE, pair)
+                arrays["next", i] = Binding(None, AFTER, pair)
+                if stack is not None:
+                    arrays["tape", i] = Binding(stack, SOURCE)
+                _fill(pair[start % 2], leaf)
+        self._workspace.execute(kernels, arrays, rows, np.zeros(steps, bool))
+        return tuple(self._pair("state", i)[(start + steps) % 2] for i in range(len(state)))
+
+    def finish(self, state: Leaves) -> Outcome:
+        """The last state is in buffers that nothing will write again."""
+        outputs = state + self._ys
+        pairs = zip(outputs, self._code.results, strict=True)
+        return Outcome(outputs, tuple(leaf for leaf, name in pairs if name not in self._active))
+
+    def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
+        """Run a table of reverse steps."""
+        tape = {}
+        for i, stack in enumerate(record):
+            if stack.numel():
+                tape["state", i] = Binding(stack, SOURCE)
+        return self._run_backward(cotangent, step_table.reverse(start, len(record[0])), tape)
+
+    def revolve(
+        self, cotangent: Cotangents, start: int, runs: schedule.Runs, slots: Leaves
+    ) -> Cotangents:
+        """Run a table in which recomputations and reverse steps alternate."""
+        tape = {}
+        for i, stack in enumerate(slots):
+            tape["state", i] = Binding(stack, SOURCE, self._pair("state", i))
+            tape["next", i] = Binding(stack, TARGET, self._pair("state", i))
+        return self._run_backward(cotangent, step_table.from_runs(start, runs), tape)
+
+    def gradients(self) -> Cotangents:
+        """Those of xs, then of the trace's parameters, each in its own dtype and on its device."""
+        found: list[Tensor | None] = [None] * len(self._params)
+        for i, gradient in self._xs_gradients.items():
+            found[i] = gradient.to(self._params[i])
+        for i, gradient in self._workspace.gradients().items():
+            found[len(self._xs) + i] = gradient
+        return tuple(found)
+
+    def _forward_kernels(self, rows: Rows) -> dict[int, Pass]:
+        """Give the rows whose y is kept their own code. Returns the kernel for each code."""
+        if not self._ys:
+            return {FORWARD: forward_kernel(self._code, with_y=False)}
+        rows[:, CODE] = np.where(self._place_ys(rows), _FORWARD_WITH_Y, FORWARD)
+        return {
+            code: forward_kernel(self._code, with_y=code == _FORWARD_WITH_Y)
+            for code in _codes(rows)
+        }
+
+    def _place_ys(self, rows: Rows) -> NDArray[np.bool_]:
+        """Write in each row where its y would go. Returns which rows' y is kept."""
+        every = self._loop.every
+        times = rows[:, TIME].astype(np.int64)  # `every` may not fit the table's integers
+        entries = times // every
+        rows[:, OUTPUT] = entries
+        is_kept: NDArray[np.bool_] = times - entries * every == every - 1
+        return is_kept
+
+    def _run_backward(
+        self, cotangent: Cotangents, rows: Rows, tape: dict[Name, Binding]
+    ) -> Cotangents:
+        """Run rows of the backward pass. Any forward steps among them are recomputations."""
+        arrays = self._arrays | tape
+        is_reverse = rows[:, CODE] == REVERSE
+        if not is_reverse.any():
+            kernels = {FORWARD: forward_kernel(self._code, with_y=False)}
+            self._workspace.execute(kernels, arrays, rows, is_reverse)
+            return cotangent
+        times = rows[:, TIME][is_reverse]
+
+        reverses: dict[int, Reverse] = {}
+        for code, seeded in self._seeds_by_code(cotangent, rows, is_reverse).items():
+            reverse = reverse_kernel(self._code, self._active, seeded)
+            if reverse is not None:
+                reverses[code] = reverse
+            else:  # no cotangent has come this far
+                others = rows[:, CODE] != code
+                rows = rows[others]
+                is_reverse = is_reverse[others]
+        kernels = {code: reverse.code for code, reverse in reverses.items()}
+        if not is_reverse.all():
+            kernels[FORWARD] = forward_kernel(self._code, with_y=False)
+
+        result: list[Tensor | None] = [None] * len(cotangent)
+        for kind, i in {name for reverse in reverses.values() for name in reverse.gives}:
+            if kind == "state":
+                pair = self._cotangent_pair(i, cotangent[i], times[0] + 1)
+                arrays["state_seed", i] = Binding(None, AFTER, pair)
+                arrays["state_bar", i] = Binding(None, BEFORE, pair)
+                result[i] = pair[times[-1] % 2]
+            elif kind == "x":
+                if i not in self._xs_gradients:
+                    self._xs_gradients[i] = torch.zeros_like(self._xs[i])
+                arrays["x_bar", i] = Binding(self._xs_gradients[i], TIME)
+        if kernels:
+            self._workspace.execute(kernels, arrays, rows, is_reverse)
+        return tuple(result)
+
+    def _seeds_by_code(
+        self, cotangent: Cotangents, rows: Rows, is_reverse: NDArray[np.bool_]
+    ) -> dict[int, Names]:
+        """Give the reverse rows codes by the results that have a cotangent. Returns those, by code.
+
+        The leaves that have a cotangent grow once, at the first kept y that the reverse pass meets.
+        """
+        given = self._active.intersection(
+            ("state", i) for i, leaf in enumerate(cotangent) if leaf is not None
+        )
+        if not self._seeded_ys:
+            return {REVERSE: given}
+        has_y = is_reverse & self._place_ys(rows)
+        if not has_y.any():
+            return {REVERSE: given}
+
+        seeds = {REVERSE: given, _REVERSE_WITH_Y: given | self._seeded_ys, _REVERSE_AFTER_Y: given}
+        with_y = reverse_kernel(self._code, self._active, seeds[_REVERSE_WITH_Y])
+        if with_y is not None:
+            seeds[_REVERSE_AFTER_Y] = frozenset(name for name in with_y.gives if name[0] == "state")
+        follows_y = is_reverse & (np.arange(len(rows)) > has_y.argmax())
+        np.copyto(rows[:, CODE], _REVERSE_AFTER_Y, where=follows_y)
+        np.copyto(rows[:, CODE], _REVERSE_WITH_Y, where=has_y)
+        return {code: seeds[code] for code in _codes(rows) if code != FORWARD}
+
+    def _cotangent_pair(self, leaf: int, cotangent: Tensor | None, t: int) -> tuple[Tensor, Tensor]:
+        """The buffers for a leaf's cotangent, holding that of the state before step t."""
+        pair = self._pair("state_bar", leaf)
+        if cotangent is not None:
+            _fill(pair[t % 2], cotangent)
+        else:
+            for buffer in pair:  # the first steps may leave both unwritten
+                buffer.zero_()
+        return pair
+
+    def _pair(self, kind: str, leaf: int) -> tuple[Tensor, Tensor]:
+        """Two buffers for a leaf or its cotangent, which stay in use from one run to the next."""
+        if (kind, leaf) not in self._pairs:
+            shape = self._loop.state_specs[leaf].shape
+            self._pairs[kind, leaf] = (self._workspace.empty(*shape), self._workspace.empty(*shape))
+        return self._pairs[kind, leaf]
+
+
+def _codes(rows: Rows) -> list[int]:
+    """The codes that occur in a table."""
+    codes: list[int] = np.flatnonzero(np.bincount(rows[:, CODE])).tolist()
+    return codes
+
+
+def _fill(buffer: Tensor, value: Tensor) -> None:
+    if value is not buffer:  # as it is when one run follows another
+        buffer.copy_(value)
+
+
+def _is_streamed(stack: Tensor, leaf: int, kernels: dict[int, Pass]) -> bool:
+    """Whether a leaf's record is written past the caches, while the steps run through its pair."""
+    if stack.nbytes < _STREAMED_BYTES or stack.data_ptr() % _CACHE_LINE_BYTES:
+        return False
+    return all(leaf in kernel.keeps for kernel in kernels.values())

@@ -1,0 +1,98 @@
+"""PyTorch's own run of a trace, for when its kernels cannot serve.
+
+Only the forward kernel is built before a loop starts. The reverse kernels, and the tangent and
+batched steps, are generated when they are first needed, and a bug there must not cost the user a
+gradient. So that work is done inside `compiling`, and a traced loop carries a `Fallback`.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from revstep.compiler.codegen.binding import Pass
+from revstep.compiler.executor.workspace import Constants
+from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.pipeline import CompiledStep, Names, Reverse
+from revstep.core import backends, errors
+from revstep.core.backends import Backend
+from revstep.core.errors import BackendUnavailableError, Unsupported
+from revstep.core.specs import Leaves
+from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.stepper import CompileError
+
+
+@contextlib.contextmanager
+def compiling(activity: str) -> Iterator[None]:
+    """A context for generating code, whose failure is a `CompileError`. No kernel may run in it."""
+    try:
+        yield
+    except (MemoryError, Warning):  # the second is one that the user's filter has made an error
+        raise
+    except Exception as error:
+        raise CompileError(activity) from error
+
+
+def forward_kernel(code: CompiledStep, *, with_y: bool) -> Pass:
+    """The forward step, built."""
+    with compiling("building the forward kernels"):
+        kernel = code.forward(with_y)
+        kernel.load()
+    return kernel
+
+
+def reverse_kernel(code: CompiledStep, active: Names, seeded: Names) -> Reverse | None:
+    """The reverse step for cotangents of the results `seeded`, built, if it has anything to do."""
+    with compiling("building the reverse kernels"):
+        reverse = code.reverse(active, seeded)
+        if reverse is not None:
+            reverse.code.load()
+    return reverse
+
+
+class Fallback(NamedTuple):
+    """How to get a traced loop's twin, which has the same inputs and outputs and no kernels.
+
+    Attributes:
+        build: Makes the twin.
+        backend: What the user asked for. Only "auto" permits the twin in the place of kernels.
+    """
+
+    build: Callable[[], Loop]
+    backend: Backend
+
+    def after(self, error: CompileError) -> Loop:
+        """Warn of `error` and return the twin, or raise if it is not permitted."""
+        cause = error.__cause__
+        assert isinstance(cause, Exception)
+        if isinstance(cause, BackendUnavailableError | Unsupported):  # these are no bugs
+            backends.fall_back(self.backend, str(cause))
+        else:
+            errors.report_internal_error(cause, error.activity, self.backend)
+        return self.build()
+
+    def jvp(self, has_tangent: Mask) -> "Fallback":
+        """The fallback of the tangent loop."""
+        return Fallback(lambda: self.build().jvp(has_tangent), self.backend)
+
+    def vmap(self, is_batched: Mask, size: int) -> "Fallback":
+        """The fallback of the batched loop."""
+        return Fallback(lambda: self.build().vmap(is_batched, size), self.backend)
+
+
+def run_trace(trace: Trace, constants: Constants, xs_count: int, inputs: Leaves) -> Leaves:
+    """Take one step in PyTorch: from the state, x and the parameters to the next state and y."""
+    x_end = trace.leaves + xs_count
+    sources: dict[str, Any] = {
+        "state": inputs[: trace.leaves],
+        "x": inputs[trace.leaves : x_end],
+        "param": inputs[x_end:],
+        "scalar": constants.scalars,
+        "object": constants.objects,
+    }
+    values: list[Any] = []
+    for instruction in trace.instructions:
+        if instruction.is_input:
+            values.append(sources[instruction.func][instruction.args[0]])
+        else:
+            values.append(instruction.run(values.__getitem__))
+    return tuple(values[number] for number in trace.results)

@@ -1,0 +1,52 @@
+"""What the compiled and the partial executors' loops share, as both come from a trace."""
+
+import itertools
+from dataclasses import dataclass
+
+from revstep.compiler.executor.fallback import Fallback
+from revstep.compiler.executor.workspace import Constants
+from revstep.compiler.ir.graph import Name
+from revstep.compiler.pipeline import Names
+from revstep.core.specs import Leaves, Specs
+from revstep.runtime import function
+from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.stepper import CompileError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TracedLoop(Loop):
+    """A loop whose step has been traced. Its parameters are the trace's.
+
+    Attributes:
+        constants: The trace's run-time numbers and objects.
+        y_specs: The leaves of one step's y.
+        fallback: The same loop in PyTorch.
+    """
+
+    constants: Constants
+    y_specs: Specs
+    fallback: Fallback
+
+    def run(self, inputs: Leaves) -> Leaves:
+        """A trace knows all of its inputs, so there is nothing to prepare."""
+        return function.run(self, inputs)
+
+    def fall_back(self, error: CompileError) -> Loop:
+        """PyTorch runs the trace, unless the user named a back end."""
+        return self.fallback.after(error)
+
+    def input_names(self, count: int) -> list[Name]:
+        """What the compiler calls each of the loop's `count` inputs."""
+        return [
+            *(("state", i) for i in range(self.state_count)),
+            *(("x", i) for i in range(self.xs_count)),
+            *(("param", i) for i in range(count - self.state_count - self.xs_count)),
+        ]
+
+    def names_in(self, mask: Mask) -> Names:
+        """The names of the inputs that `mask` selects."""
+        return frozenset(itertools.compress(self.input_names(len(mask)), mask))
+
+    def empty_ys(self) -> Leaves:
+        """An unwritten stack for each leaf of y."""
+        return tuple(spec.stack(self.steps // self.every) for spec in self.y_specs)

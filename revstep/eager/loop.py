@@ -1,0 +1,218 @@
+"""The eager executor's `Loop`. Its `jvp` and `vmap` put the step under `torch.func`."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from revstep.core import progress
+from revstep.core.specs import Cotangents, Leaves, Spec
+from revstep.eager import flat_step, plain
+from revstep.eager.flat_step import FlatStep
+from revstep.eager.log import ForwardLog
+from revstep.eager.recording import RecordingStepper
+from revstep.eager.replay import ReplayStepper
+from revstep.runtime import context, function, rng
+from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.stepper import Stepper
+from revstep.tape import plan as planning
+from revstep.tape.options import Tape
+
+
+@dataclass
+class Draws:
+    """The random numbers of a loop that may be run several times, and must draw alike each time.
+
+    Attributes:
+        generators: Those that it draws from.
+        before: Their states before its first step.
+        after: Their states after its last, once it has run.
+    """
+
+    generators: rng.Generators
+    before: rng.RngStates
+    after: rng.RngStates = ()
+
+    @contextlib.contextmanager
+    def repeated(self) -> Iterator[None]:
+        """A context for one run, which leaves the generators as it found them."""
+        with self.generators.preserved():
+            self.generators.set_states(self.before)
+            yield
+            self.after = self.generators.get_states()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EagerLoop(Loop):
+    """A loop that calls its step in PyTorch, at every step of every pass.
+
+    It starts as a user's `Call`, which may capture any tensor. The forward pass finds those, and
+    `as_run_by` gives the same loop with a `FlatStep` that takes them as parameters.
+
+    Attributes:
+        step: One or the other.
+        autocast: The settings that a flat step runs under. A `Call` runs under the caller's.
+        first_step: The state is that before this step. A flat step's earlier ys are zeros.
+        draws: Where a flat step's random numbers come from. By default, from wherever they are.
+        log: That of the forward pass, if this loop came from `as_run_by`.
+    """
+
+    step: Call | FlatStep
+    autocast: context.Autocast
+    first_step: int = 0
+    draws: Draws | None = None
+    log: ForwardLog | None = None
+
+    vmap_may_fail = True
+    detects_changed_params = True  # each replayed step is compared with the forward pass
+
+    def run(self, inputs: Leaves) -> Leaves:
+        """Steps are taped only from the first one whose results need a gradient."""
+        if isinstance(self.step, Call):
+            return self._run_call(self.step, inputs)
+        inputs = tuple(leaf.contiguous() for leaf in inputs)
+        grad_enabled = torch.is_grad_enabled()
+        with (
+            self.draws.repeated() if self.draws else contextlib.nullcontext(),
+            context.for_steps(self.autocast),
+            torch.set_grad_enabled(grad_enabled),
+        ):
+            outputs = replace(self, step=self._as_call(inputs)).run(inputs)
+        if skipped := self.first_step // self.every:
+            for stack in outputs[self.state_count :]:
+                stack.data[:skipped] = 0
+        return outputs
+
+    def forward(self, inputs: Leaves, needs_grad: Mask) -> RecordingStepper:
+        """The stepper asks the inputs themselves whether they require a gradient."""
+        return RecordingStepper(
+            self._as_call(inputs), CallInputs(*self.by_kind(inputs)), self.first_step
+        )
+
+    def as_run_by(self, stepper: Stepper) -> "EagerLoop":
+        """The steps on the tape, with the captured tensors as further parameters."""
+        assert isinstance(stepper, RecordingStepper)
+        log = stepper.log
+        state_count = self.state_count
+        if log.rng_on_tape:
+            state_count += len(log.rng_at_tape_start)
+        return replace(
+            self,
+            state_count=state_count,
+            step=flat_step.lift(log.call, state_count, tuple(log.captured), log.bindings),
+            autocast=log.autocast,
+            first_step=log.tape_start,
+            draws=Draws(log.generators, log.rng_at_tape_start),
+            log=log,
+        )
+
+    def reverse(
+        self, params: Leaves, needs_grad: Mask, residuals: Leaves, y_cotangents: Cotangents
+    ) -> ReplayStepper:
+        """Only a loop from `as_run_by` has a forward pass to replay."""
+        assert self.log is not None
+        of_params = needs_grad[self.state_count :]
+        return ReplayStepper(self.log, params, of_params, residuals, y_cotangents)
+
+    def jvp(self, has_tangent: Mask) -> "EagerLoop":
+        """The loop of the step under `torch.func.jvp`."""
+        return replace(
+            self,
+            step=flat_step.jvp(self._as_flat_step(), self, has_tangent),
+            state_count=2 * self.state_count,
+            xs_count=self.jvp_xs_count(has_tangent),
+            log=None,
+        )
+
+    def vmap(self, is_batched: Mask, size: int) -> "EagerLoop":
+        """The loop of the step under `torch.vmap`."""
+        return replace(self, step=flat_step.vmap(self._as_flat_step(), is_batched), log=None)
+
+    def _as_flat_step(self) -> FlatStep:
+        if isinstance(self.step, Call):
+            return flat_step.lift(self.step, self.state_count, captured=())
+        return self.step
+
+    def _as_call(self, inputs: Leaves) -> Call:
+        flat = self.step
+        if isinstance(flat, Call):
+            return flat
+
+        def step(state: Leaves, x: Leaves, params: Leaves) -> tuple[Leaves, Leaves]:
+            outputs = flat((*state, *x, *params))
+            return outputs[: self.state_count], outputs[self.state_count :]
+
+        state, xs, params = self.by_kind(inputs)
+        call = Call(step, scanning=True, every=self.every)
+        call.bind(state, xs, (params,), self.steps)
+        if self.first_step:  # a call learns the form of y at step 0, which will not be taken
+            x = tuple(leaf[self.first_step] for leaf in xs)
+            with self.draws.generators.preserved() if self.draws else contextlib.nullcontext():
+                call(0, state, x, call.args, keep=True)
+        return call
+
+    def _run_call(self, call: Call, inputs: Leaves) -> Leaves:
+        state, xs, args = self.by_kind(inputs)
+        builds_graphs = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        with progress.bar(self.progress, "forward", self.steps) as tick:
+            tick(self.first_step)
+            if not builds_graphs or self.first_step == self.steps:
+                return plain.run(call, state, xs, self.first_step, tick)
+            stepper = self.forward(inputs, tuple(leaf.requires_grad for leaf in inputs))
+            state = stepper.advance_to_tape(state, tick)
+            taped_steps = self.steps - stepper.log.tape_start
+            if not taped_steps:
+                return state + stepper.ys.stacks
+            plan = planning.make(self.tape, tuple(map(Spec.of, state)), taped_steps)
+            stepper.log.lossy = plan.lossy
+            inputs = state + xs + args
+            needs_grad = tuple(leaf.requires_grad for leaf in inputs)
+            outputs = function.run_taped(self, stepper, plan, inputs, needs_grad, tick)
+        return outputs[: self.state_count] + outputs[len(state) :]  # without the generators' states
+
+
+def run(
+    call: Call,
+    inputs: CallInputs,
+    taken: Sequence[tuple[Leaves, Leaves]],
+    *,
+    tape: Tape,
+    show_progress: bool,
+) -> Leaves:
+    """The outputs of a user's call on plain tensors.
+
+    `taken` has the next state and the y of any first steps that tracing has already taken.
+    """
+    loop = EagerLoop(
+        state_count=len(inputs.state),
+        xs_count=len(inputs.xs),
+        steps=call.steps,
+        every=call.every,
+        tape=tape,
+        progress=show_progress,
+        step=call,
+        autocast={},
+        first_step=len(taken),
+    )
+    state = taken[-1][0] if taken else inputs.state
+    outputs = loop.run(state + inputs.xs + inputs.args)
+    for t, (_, y) in enumerate(taken):
+        if (t + 1) % call.every == 0:
+            for stack, leaf in zip(outputs[len(state) :], y, strict=True):
+                stack[t // call.every] = leaf
+    return outputs
+
+
+@functools.cache
+def keep_heap_between_steps() -> None:
+    """Stop glibc from handing each step's freed graph back to the system, once for the process.
+
+    The next step would fault it in again, and 256 × 256 then takes half as long again. Once glibc
+    has seen a block this large freed, it keeps twice as much. The block is never touched.
+    """
+    with contextlib.suppress(MemoryError):
+        np.empty(31 * 2**20, np.uint8)

@@ -1,0 +1,283 @@
+"""The eager executor's forward pass.
+
+Each step builds its autograd graph, as it would in a plain loop. The graph is read for what the
+step captured, and dropped. What the replay must match goes into a `ForwardLog`.
+"""
+
+import itertools
+import weakref
+from collections.abc import Container
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+
+from revstep.core import torch_private
+from revstep.core.progress import Tick
+from revstep.core.specs import Leaves
+from revstep.core.tensors import version
+from revstep.eager import graph
+from revstep.eager.captures import CaptureFinder
+from revstep.eager.escapes import EscapeGuard
+from revstep.eager.log import ForwardLog, StepSummary, strides_of
+from revstep.eager.observer import CallObserver, under
+from revstep.eager.plain import OutputStacks
+from revstep.runtime import context, rng
+from revstep.runtime.bindings import Bindings
+from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.stepper import Outcome, Stepper, advance_stepwise
+
+
+class _TakenStep(NamedTuple):
+    state: Leaves  # the next one
+    summary: StepSummary
+    rng_before: rng.RngStates
+    rng_after: rng.RngStates
+    modified: str | None  # what the step changed in place
+
+
+class _DroppedGraph(NamedTuple):
+    """What is left of one call of the step, once its graph has been dropped."""
+
+    state: Leaves  # the next one
+    node_count: int
+    leaves: list[weakref.ref[Tensor]]  # the leaves of autograd that it reached
+    exits: set[graph.Edge]  # to outside tensors that are no leaves
+    observer: CallObserver | None
+    survivors: graph.Survivors | None  # for a graph of a new form
+
+
+class RecordingStepper(Stepper):
+    """Takes a forward pass, and fills `log`. It must be made with gradients enabled.
+
+    If `log.rng_on_tape`, its state ends with the generators' states.
+    """
+
+    run_length = 16
+
+    def __init__(self, call: Call, inputs: CallInputs, first_step: int) -> None:
+        devices = inputs.devices()
+        self.log = ForwardLog(
+            call,
+            context.current_autocast({"cpu", *(device.type for device in devices)}),
+            rng.Generators(devices),
+            Bindings(call.roots()),
+            first_step=first_step,
+            tape_start=first_step,
+        )
+        self.ys = OutputStacks(call)
+        self._call = call
+        self._xs = tuple(leaf.detach() for leaf in inputs.xs)
+        self._xs_need_grad = tuple(leaf.requires_grad for leaf in inputs.xs)
+        self._state_needs_grad = tuple(leaf.requires_grad for leaf in inputs.state)
+        self._ys_needing_grad: set[int] = set()
+
+        self._guard = EscapeGuard(inputs.flat())
+        self._args = self._guard.aliases(inputs.args, [leaf.requires_grad for leaf in inputs.args])
+        self._guard.add_inputs(self._args)
+        self._arg_nodes = {leaf.grad_fn for leaf in self._args if leaf.requires_grad}
+        self._arguments = call.arguments(self._args)
+        self._argument_leaves = torch_private.tree_leaves(self._arguments)
+
+        self._captures = CaptureFinder(self.log, self._guard)
+        self._graph_forms: set[tuple[int, int, int]] = set()
+        self._taken_early: _TakenStep | None = None  # the first on the tape
+        self._last_y: Leaves = ()
+        self._last_input: Leaves = ()
+
+    def advance_to_tape(self, state: Leaves, tick: Tick) -> Leaves:
+        """Step with no tape while no result needs a gradient, and set `log.tape_start`.
+
+        Returns the state before that step, or the last state if no step needs a tape.
+        """
+        log = self.log
+        with context.for_steps(log.autocast):
+            while log.tape_start < self._call.steps:
+                # Copies, so that a step that changes its input cannot spoil a caller's parameter.
+                given = tuple(s.detach().clone() if s.requires_grad else s for s in state)
+                taken = self._take(log.tape_start, given)
+                if any(self._state_needs_grad) or self._ys_needing_grad:
+                    self._taken_early = taken
+                    log.rng_at_tape_start = taken.rng_before
+                    # A tape must have a leaf, and with no state these are the only ones.
+                    log.rng_on_tape = rng.drew(taken.rng_before, taken.rng_after) or not state
+                    return state + taken.rng_before if log.rng_on_tape else state
+                state = taken.state
+                log.tape_start += 1
+                tick(1)
+        return state
+
+    def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
+        """Take each step with its graph, and log it."""
+        state = tuple(leaf.detach() for leaf in state)
+        with context.for_steps(self.log.autocast):
+            return advance_stepwise(self._step, state, start, steps, record)
+
+    def finish(self, state: Leaves) -> Outcome:
+        """The residuals are the last state, the last kept y, and a lossy tape's last input."""
+        log = self.log
+        if modified := log.modified_capture():
+            _refuse_modification(modified)
+        if self._args and self._arguments_were_modified():
+            _refuse_modification("a list or dict among args")
+        log.bindings.settle({id(seen.tensor()) for seen in log.captured_versions})
+
+        # The caller may change the outputs, and the replay is checked against the originals.
+        last = tuple(leaf.clone() for leaf in state)
+        ys = self.ys.stacks
+        count = len(self._state_needs_grad)
+        constant = [last[i] for i in range(count) if not self._state_needs_grad[i]]
+        constant += last[count:]  # the generators' states
+        constant += [stack for i, stack in enumerate(ys) if i not in self._ys_needing_grad]
+        residuals = (*state[:count], *self._last_y, *self._last_input)
+        return Outcome(last + ys, tuple(constant), tuple(log.captured), residuals)
+
+    def _arguments_were_modified(self) -> bool:
+        now = torch_private.tree_leaves(self._arguments)
+        return any(old is not new for old, new in itertools.zip_longest(self._argument_leaves, now))
+
+    def _step(self, t: int, state: Leaves) -> Leaves:
+        log = self.log
+        if log.lossy and t == self._call.steps - 1:
+            self._last_input = tuple(leaf.clone() for leaf in state)
+        taken = self._taken_early or self._take(t, state[: len(self._state_needs_grad)])
+        self._taken_early = None
+        if taken.modified is not None:
+            _refuse_modification(taken.modified)
+        log.append(taken.summary)
+        if log.rng_on_tape:
+            return taken.state + taken.rng_after
+        if rng.drew(taken.rng_before, taken.rng_after):
+            log.rng_by_step[t] = taken.rng_before
+        return taken.state
+
+    def _take(self, t: int, state: Leaves) -> _TakenStep:
+        """Take step t, and find what it captured and changed."""
+        log = self.log
+        needs_grad = self._state_needs_grad
+        inputs = (*(leaf.detach() for leaf in state), *(leaf[t] for leaf in self._xs))
+        inputs = self._guard.aliases(inputs, needs_grad + self._xs_need_grad)
+        versions = list(map(version, inputs + self._args))
+        rng_before = log.generators.get_states()
+
+        dropped = self._call_step(t, inputs, self._captures.indices)
+        modified = self._modified_input(inputs, versions)
+        if modified is None and dropped.survivors is not None and _may_be_foreign(dropped):
+            # The nodes that a second call reaches too are outside the step.
+            self._rewind_generators(rng_before, dropped.observer)
+            dropped = self._call_step(t, inputs, _Union(self._captures.indices, dropped.survivors))
+            modified = self._modified_input(inputs, versions)
+
+        captured = [self._captures.tensor_at(edge) for edge in dropped.exits]
+        for reference in dropped.leaves:
+            # The graph is gone. So a leaf that is still alive was not made by the step itself.
+            if (leaf := reference()) is not None:
+                captured.append(leaf)
+        captures = frozenset(map(self._captures.index_of, captured))
+
+        if (observer := dropped.observer) is not None:
+            alive = [seen for seen in observer.captured_versions if seen.tensor() is not None]
+            log.captured_versions += alive
+            modified = modified or observer.effect or log.modified_capture()
+            if t == log.first_step:
+                rng_before = log.generators.adopt(observer.generators, rng_before)
+        strides = tuple(map(strides_of, state))
+        summary = StepSummary(needs_grad, strides, dropped.node_count, captures)
+        return _TakenStep(dropped.state, summary, rng_before, log.generators.get_states(), modified)
+
+    def _modified_input(self, inputs: Leaves, versions: list[int]) -> str | None:
+        """The name of one of the step's own tensors whose version has moved on."""
+        now = list(map(version, inputs + self._args))
+        if now == versions:
+            return None
+        call = self._call
+        names = [*call.state.names, *call.xs.names, *call.arg_names]
+        return next(name for name, old, new in zip(names, versions, now, strict=True) if old != new)
+
+    def _rewind_generators(self, states: rng.RngStates, observer: CallObserver | None) -> None:
+        self.log.generators.set_states(states)
+        if observer is not None:
+            for generator, state in observer.generators.items():
+                generator.set_state(state)
+
+    def _call_step(self, t: int, inputs: Leaves, outside: Container[graph.Edge]) -> _DroppedGraph:
+        """Call the step on its state and x. The edges in `outside` are known to be no part of it.
+
+        The graph lives only in this function's variables.
+        """
+        count = len(self._state_needs_grad)
+        input_nodes = self._arg_nodes | {leaf.grad_fn for leaf in inputs}
+        first_number = torch_private.next_sequence_nr()
+        observer = None
+        if self.log.observes(t):
+            observer = CallObserver(inputs + self._args, contents=t == self._call.steps - 1)
+            with under(observer):
+                state, y = self._call(t, inputs[:count], inputs[count:], self._arguments)
+            self.log.last_digest = observer.digest(state + y)
+            self._captures.add_candidates(seen.tensor() for seen in observer.captured_versions)
+        else:
+            state, y = self._call(t, inputs[:count], inputs[count:], self._arguments)
+
+        nodes, all_exits = graph.step_graph(state + y, first_number, outside)
+        all_exits = {edge for edge in all_exits if edge[0] not in input_nodes}
+        exits = {edge for edge in all_exits if not graph.ends_at_leaf(edge)}
+        variables = [node.variable for node, _ in all_exits - exits]
+        own = {id(leaf) for leaf in inputs + self._args}  # the step may make one require a gradient
+        leaves = [weakref.ref(leaf) for leaf in variables if id(leaf) not in own]
+
+        # Tags are slow to set, so they go only on the first graph of each form.
+        survivors = None
+        form = (len(nodes), len(all_exits), hash(frozenset(exits)))
+        if form not in self._graph_forms:
+            self._graph_forms.add(form)
+            survivors = graph.Survivors(nodes, exits, input_nodes)
+
+        self._state_needs_grad = tuple(leaf.requires_grad for leaf in state)
+        self._keep_y(t, y)
+        next_state = tuple(leaf.detach() for leaf in state)
+        return _DroppedGraph(next_state, len(nodes), leaves, exits, observer, survivors)
+
+    def _keep_y(self, t: int, y: Leaves) -> None:
+        values = []
+        for i, leaf in enumerate(y):
+            values.append(leaf.detach())
+            if leaf.requires_grad:
+                self._ys_needing_grad.add(i)
+        self.ys.put(t, tuple(values))
+        if y and t + self._call.every >= self._call.steps:
+            self._last_y = tuple(leaf.clone() for leaf in values)
+
+
+class _Union:
+    """The union of two containers of edges."""
+
+    def __init__(self, indices: Container[graph.Edge], survivors: graph.Survivors) -> None:
+        self._indices = indices
+        self._survivors = survivors
+
+    def __contains__(self, edge: Any) -> bool:
+        return edge in self._indices or edge in self._survivors
+
+
+def _may_be_foreign(dropped: _DroppedGraph) -> bool:
+    """Whether nodes that outlived the step's graph may be another thread's, not kept by the step.
+
+    A backward pass has its own thread on a GPU, and runs only steps that can be repeated. Elsewhere
+    a second call could repeat a side effect, so it needs the evidence of an outside tensor.
+    """
+    survivors = dropped.survivors
+    if survivors is None or not survivors.exist():
+        return False
+    if torch_private.in_backward():
+        return True
+    if dropped.observer is None:
+        return False
+    used = graph.by_edge(seen.tensor() for seen in dropped.observer.captured_versions)
+    return any(survivors.is_tagged(node) for node, _ in used)
+
+
+def _refuse_modification(name: str) -> NoReturn:
+    raise RuntimeError(
+        f"step changes {name} in place, so it cannot be run again for the backward pass. Change a "
+        "clone instead, carry what changes in the state, put norm layers in eval mode, and call a "
+        "lazy module once beforehand."
+    )
