@@ -7,10 +7,8 @@ from typing import Any
 import torch
 
 from revstep import compiler
-from revstep.api import loop
 from revstep.core import checks
 from revstep.core.backends import Backend
-from revstep.core.errors import BackendUnavailableError
 from revstep.core.specs import Specs
 from revstep.eager import plain
 from revstep.runtime.call import Call, CallInputs, describe
@@ -69,17 +67,12 @@ def explain(
     call = Call(step, scanning=xs is not _NO_XS, every=checks.integer("every", every, least=1))
     leaves, inputs, params = call.bind(state, xs if call.scanning else None, args, steps)
     copies = tuple(leaf.clone() for leaf in leaves)
-    attempt = compiler.Attempt(
-        call, copies, inputs, params, checks.flag("strong_zero", strong_zero)
-    )
-    fused, unfused = None, "backend='torch' was asked for" if call.steps else "there are no steps"
-    try:
-        with Generators(leaf.device for leaf in leaves).preserved():
-            fused = loop.select(attempt, backend, call, strong_zero, fall_back=False)
-    except BackendUnavailableError as error:
-        if backend != "auto" or strong_zero:
-            raise
-        unfused = str(error).partition(": ")[2]
+    strong_zero = checks.flag("strong_zero", strong_zero)
+    with Generators(leaf.device for leaf in leaves).preserved():
+        compiled = compiler.try_compile(
+            call, CallInputs(copies, inputs, params), backend, strong_zero=strong_zero, warn=False
+        )
+    fused, unfused = compiled.fused, compiled.reason
     if fused is None:
         calls, specs = plain.survey(call, CallInputs(leaves, inputs, params))
         kernels = f"{calls} PyTorch calls per step; in reverse, those again and their derivatives"

@@ -130,9 +130,9 @@ def _execute(
 ) -> Leaves:
     """The last state and the kept outputs, from the fastest stepper that can give them."""
     eager.keep_heap_between_steps()
-    attempt = compiler.Attempt(call, *inputs, strong_zero)
     with tracing.outside_saved_tensor_hooks():
-        fused = select(attempt, backend, call, strong_zero)
+        compiled = compiler.try_compile(call, inputs, backend, strong_zero=strong_zero)
+    fused = compiled.fused
     if fused is not None and fused.no_kernels:
         backends.fall_back(backend, fused.no_kernels)
     elif fused is not None and fused.unfused and backend == "auto":
@@ -145,30 +145,7 @@ def _execute(
         system = fused.loop(tape, progress, backend)
         return transforms.run(system, fused.inputs) if transformed else system.run(fused.inputs)
     if transformed:
-        if attempt.disturbed:
-            general_transformed.refuse_side_effect(attempt.disturbed)
+        if compiled.side_effect:
+            general_transformed.refuse_side_effect(compiled.side_effect)
         return general_transformed.run(call, inputs, tape=tape, show_progress=progress)
-    return eager.run(call, inputs, attempt.taken, tape=tape, show_progress=progress)
-
-
-def select(
-    attempt: compiler.Attempt,
-    backend: Backend,
-    call: Call,
-    strong_zero: bool,
-    fall_back: bool = True,
-) -> compiler.Fused | None:
-    device = call.device
-    if not call.steps:
-        return backends.select(backend, device, lambda name: None)
-    if not strong_zero:
-        return backends.select(backend, device, attempt.load, fall_back)
-    try:
-        if (fused := backends.select(backend, device, attempt.load, allow_fallback=False)) is None:
-            raise BackendUnavailableError("backend='torch' fuses nothing")
-    except BackendUnavailableError as error:
-        raise BackendUnavailableError(
-            f"strong_zero=True needs a fused step ({error}); guard the singular operation's input "
-            "instead, as in torch.where(u > 0, u, 1).sqrt()"
-        ) from None
-    return fused
+    return eager.run(call, inputs, compiled.taken, tape=tape, show_progress=progress)

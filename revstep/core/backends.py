@@ -1,5 +1,7 @@
-"""Choosing among Triton, C and PyTorch. A named back end runs or raises; "auto" says when it
-falls back."""
+"""Choosing among Triton, C and PyTorch.
+
+A named back end runs or raises. "auto" takes the fastest that can run, and warns if it falls back.
+"""
 
 from collections.abc import Callable
 from typing import Literal, TypeAlias, TypeVar, cast, get_args
@@ -35,29 +37,40 @@ def untraced(function: _F) -> _F:
     return function
 
 
-def select(
-    backend: Backend,
-    device: torch.device,
-    load: Callable[[Backend], _T],
-    allow_fallback: bool = True,
-) -> _T:
-    """Return `load(name)` for the back end that is to run tensors on `device`."""
+def check_name(backend: object) -> None:
+    """Raise ValueError unless the user's `backend` is one of `BACKENDS`."""
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+
+
+def resolve(backend: Backend, device: torch.device) -> Backend:
+    """The back end that `backend` means on `device`.
+
+    Raises BackendUnavailableError, with the bare reason, if that one cannot run there.
+    """
     name = _FASTEST.get(device.type) if backend == "auto" else backend
+    if name is None:
+        raise BackendUnavailableError(f"there are no fused kernels for {device.type} tensors")
+    _check_device(name, device)
+    return name
+
+
+def select(backend: Backend, device: torch.device, load: Callable[[Backend], _T]) -> _T:
+    """Return `load(name)` for the back end that is to run tensors on `device`.
+
+    `load` may raise BackendUnavailableError too. "auto" then warns, and returns `load("torch")`.
+    """
+    check_name(backend)
     try:
-        if name is None:
-            raise BackendUnavailableError(f"there are no fused kernels for {device.type} tensors")
-        _check_device(name, device)
-        return load(name)
+        return load(resolve(backend, device))
     except BackendUnavailableError as error:
-        fall_back(backend, str(error), allow_fallback)
+        fall_back(backend, str(error))
     return load("torch")
 
 
-def fall_back(backend: Backend, reason: str, allow_fallback: bool = True) -> None:
+def fall_back(backend: Backend, reason: str) -> None:
     """Say that PyTorch is to run in the place of kernels: an error, if they were named."""
-    if backend != "auto" or not allow_fallback:
+    if backend != "auto":
         raise BackendUnavailableError(f"backend={backend!r} cannot run: {reason}") from None
     warn_once(
         f"running in plain PyTorch, which is many times slower (backend='torch' asks for that "

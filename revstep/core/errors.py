@@ -21,12 +21,18 @@ class Unsupported(Exception):
         hint: What the user can do about it, as an imperative clause. It may be empty.
     """
 
-    def __init__(self, reason: str = "", hint: str = "") -> None:
+    def __init__(self, reason: str, hint: str = "") -> None:
         super().__init__(reason, hint)
-        self.reason, self.hint = reason, hint
+        self.reason = reason
+        self.hint = hint
 
     def __str__(self) -> str:
+        """The reason, and then the hint."""
         return f"{self.reason}; {self.hint}" if self.hint else self.reason
+
+    def copy(self) -> "Unsupported":
+        """The same refusal without a traceback, whose frames would keep their tensors alive."""
+        return Unsupported(self.reason, self.hint)
 
 
 class BackendUnavailableError(RuntimeError):

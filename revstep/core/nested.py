@@ -33,14 +33,15 @@ def map_call(
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in nested tuples and lists, in order. Subclasses of both are looked into."""
-    if isinstance(value, Tensor):
-        return [value]
-    found = []
-    if isinstance(value, tuple | list):
+    """The tensors in nested tuples, lists and slices, in order. Subclasses are looked into."""
+    if isinstance(value, (tuple, list)):
+        found = []
         for item in value:
             if isinstance(item, Tensor):
                 found.append(item)
-            elif isinstance(item, tuple | list):
+            elif isinstance(item, (tuple, list, slice)):
                 found += tensors_in(item)
-    return found
+        return found
+    if isinstance(value, slice):
+        return tensors_in((value.start, value.stop, value.step))
+    return [value] if isinstance(value, Tensor) else []

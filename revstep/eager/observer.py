@@ -1,4 +1,8 @@
-"""Watching the PyTorch calls of a step. It costs microseconds a call, so few steps are watched."""
+"""Observes the PyTorch calls of a step. That costs microseconds a call, so few steps are observed.
+
+An observer gives each tensor a digest: a hash of the call that made it, and of the digests of that
+call's arguments. Two runs of a step that end in equal digests computed the same thing.
+"""
 
 import contextlib
 import threading
@@ -17,9 +21,148 @@ from revstep.core import functorch, torch_private
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
 
+# Their `repr` tells their value.
 _PLAIN = (int, float, complex, str, slice, range, torch.dtype, np.generic)
+
+# About this many values of a larger tensor or array are read for its digest.
 _SAMPLE = 2**20
-_DATA = vars(torch_private.TensorBase)["data"].__get__
+
+# The digest of a captured tensor whose values are not read.
+_UNREAD = -2
+
+# No tensor has this version, so one that is listed with it counts as changed.
+_CHANGED = -1
+
+_GET_DATA = vars(torch_private.TensorBase)["data"].__get__
+
+
+class TensorVersion(NamedTuple):
+    """A tensor, held weakly, and the count of writes to it at some moment."""
+
+    tensor: weakref.ref[Tensor]
+    version: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorVersion":
+        """`tensor` as it is at this moment."""
+        return cls(weakref.ref(tensor), version(tensor))
+
+    def changed(self) -> Tensor | None:
+        """The tensor, if it is alive and has been written since."""
+        tensor = self.tensor()
+        return tensor if tensor is not None and version(tensor) != self.version else None
+
+
+class CallObserver(TorchFunctionMode):
+    """A mode that lists the tensors and generators which a step captures, and digests its results.
+
+    Args:
+        inputs: The tensors that the step is given. Their digests are their positions.
+        contents: Whether digests cover the values of captured tensors.
+        grad_mode: Whether they cover each call's grad mode.
+
+    Attributes:
+        captured_versions: The tensors that the step used and did not make, as it first found them.
+        generators: Those that it passed to a call, with their states before that.
+        effect: What it has changed where no version would show it, as a noun phrase.
+        aliases: The `.data` of captured tensors. Each has its own version, which dies with it.
+        calls: How many of its calls gave a tensor.
+    """
+
+    def __init__(self, inputs: Leaves, *, contents: bool = False, grad_mode: bool = False) -> None:
+        super().__init__()
+        self._contents = contents
+        self._grad_mode = grad_mode
+        self.captured_versions: list[TensorVersion] = []
+        self.generators: dict[torch.Generator, Tensor] = {}
+        self.effect: str | None = None
+        self.aliases: list[Tensor] = []
+        self.calls = 0
+        self._digests = {id(leaf): (weakref.ref(leaf), i) for i, leaf in enumerate(inputs)}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        """Make a call as it is, and observe it."""
+        kwargs = kwargs or {}
+        digest = self.before_call(func, args, kwargs)
+        result = func(*args, **kwargs)
+        self.after_call(func, args, kwargs, result, digest)
+        return result
+
+    def before_call(self, func: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """Note what a call is about to use, and return the call's digest."""
+        name = getattr(func, "__name__", "")
+        with_grad = self._grad_mode and torch.is_grad_enabled()
+        return self.digest((name, args, tuple(kwargs.items()), with_grad))
+
+    def after_call(
+        self, func: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, digest: int
+    ) -> None:
+        """Note what the call with this `digest` has made or changed."""
+        name = getattr(func, "__name__", "")
+        if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
+            # It updates its running statistics without counting a new version.
+            self.captured_versions.append(TensorVersion(weakref.ref(args[1]), _CHANGED))
+        elif name == "backward":
+            self.effect = "the .grad of tensors, by calling backward,"
+        elif name == "register_hook" and self.is_captured(args[0]):
+            self.effect = "the hooks of a captured tensor"
+        elif func == _GET_DATA and self.is_captured(args[0]):
+            self.aliases.append(result)
+            self.captured_versions.append(TensorVersion.of(result))
+
+        made = args[0] if name == "__setitem__" else result
+        for i, tensor in enumerate(made if isinstance(made, (tuple, list)) else (made,)):
+            if isinstance(tensor, Tensor):
+                self._digests[id(tensor)] = (weakref.ref(tensor), hash((digest, i)))
+                if i == 0:
+                    self.calls += 1
+
+    def digest(self, value: object) -> int:
+        """Equal for values computed by the same calls, with the same constants, from the inputs."""
+        if isinstance(value, Tensor) and not is_lazy(value):  # a lazy module is about to fill it
+            known = self._digests.get(id(value))
+            if known is not None and known[0]() is value:
+                return known[1]
+            return self._capture(value)
+        if isinstance(value, (tuple, list)):
+            return hash(tuple(map(self.digest, value)))
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            sample = np.asarray(value).flat[:: 1 + value.size // _SAMPLE]
+            return hash((value.shape, zlib.crc32(sample.tobytes())))
+        if isinstance(value, torch.Generator) and value not in self.generators:
+            self.generators[value] = value.get_state()
+        return hash(repr(value)) if isinstance(value, _PLAIN) else 0
+
+    def equate(self, copy: Tensor, original: Tensor) -> None:
+        """Give `copy`, which the step did not make, the digest of `original`."""
+        self._digests[id(copy)] = (weakref.ref(copy), self.digest(original))
+
+    def is_captured(self, tensor: object) -> bool:
+        """Whether the step has used `tensor` without making it or being given it."""
+        return any(seen.tensor() is tensor for seen in self.captured_versions)
+
+    def _capture(self, tensor: Tensor) -> int:
+        self.captured_versions.append(TensorVersion.of(tensor))
+        digest = _digest_of_values(tensor) if self._contents else _UNREAD
+        self._digests[id(tensor)] = (weakref.ref(tensor), digest)
+        return digest
+
+
+def _digest_of_values(tensor: Tensor) -> int:
+    """A checksum of a plain constant's values, or of an even sample of a large one's."""
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if not plain or tensor.requires_grad or not tensor.numel() or torch_private.is_wrapped(tensor):
+        return _UNREAD
+    with functorch.outside_transforms():
+        sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE]
+        copy = torch.empty(sample.shape, dtype=sample.dtype, device="cpu").copy_(sample)
+        return zlib.crc32(copy.view(torch.uint8).numpy().data)
 
 
 class _Uncompiled:
@@ -29,7 +172,9 @@ class _Uncompiled:
     """
 
     def __init__(self) -> None:
-        self._lock, self._users, self._stance = threading.Lock(), 0, contextlib.ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
+        self._stance = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
@@ -47,97 +192,9 @@ class _Uncompiled:
 _uncompiled = _Uncompiled()
 
 
-class TensorVersion(NamedTuple):
-    """A tensor that the step did not make, as it was when the step first used it."""
-
-    tensor: weakref.ref[Tensor]
-    version: int
-
-    def changed(self) -> Tensor | None:
-        tensor = self.tensor()
-        return tensor if tensor is not None and version(tensor) != self.version else None
-
-
-def _checksum(tensor: Tensor) -> int:
-    """Of a constant's values, or of an even sample of a large one's."""
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-    if not plain or tensor.requires_grad or not tensor.numel() or torch_private.is_wrapped(tensor):
-        return -2
-    with functorch.outside_transforms():
-        sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE]
-        copy = torch.empty(sample.shape, dtype=sample.dtype, device="cpu").copy_(sample)
-        return zlib.crc32(copy.view(torch.uint8).numpy().data)
-
-
-class CallObserver(TorchFunctionMode):
-    """Lists the outside tensors and generators used, and digests how each result was computed."""
-
-    def __init__(self, inputs: Leaves, contents: bool = False, grad_mode: bool = False) -> None:
-        """Digests can also cover the `contents` of outside tensors, and each call's `grad_mode`."""
-        super().__init__()
-        self._contents, self._grad_mode = contents, grad_mode
-        self.effect: str | None = None  # what it changed, where no version would show it
-        self.aliases: list[Tensor] = []
-        self.calls = 0
-        self.captured_versions: list[TensorVersion] = []
-        self.generators: dict[torch.Generator, Tensor] = {}  # with their states before use
-        self._digests = {id(leaf): (weakref.ref(leaf), i) for i, leaf in enumerate(inputs)}
-
-    def digest(self, value: object) -> int:
-        """Equal for values computed by the same calls, with the same constants, from the inputs."""
-        if isinstance(value, Tensor) and not is_lazy(value):  # a lazy module is about to fill it
-            known = self._digests.get(id(value))
-            if known is not None and known[0]() is value:
-                return known[1]
-            self.captured_versions.append(TensorVersion(weakref.ref(value), version(value)))
-            digest = _checksum(value) if self._contents else -2
-            self._digests[id(value)] = (weakref.ref(value), digest)
-            return digest
-        if isinstance(value, tuple | list):
-            return hash(tuple(map(self.digest, value)))
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            sample = np.asarray(value).flat[:: 1 + value.size // _SAMPLE]
-            return hash((value.shape, zlib.crc32(sample.tobytes())))
-        if isinstance(value, torch.Generator) and value not in self.generators:
-            self.generators[value] = value.get_state()
-        return hash(repr(value)) if isinstance(value, _PLAIN) else 0
-
-    def equate(self, copy: Tensor, original: Tensor) -> None:
-        self._digests[id(copy)] = (weakref.ref(copy), self.digest(original))
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        recording = self._grad_mode and torch.is_grad_enabled()
-        digest = self.digest((name, args, tuple(kwargs.items()), recording))
-        result = func(*args, **kwargs)
-        if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
-            # It updates its running statistics without counting a new version.
-            self.captured_versions.append(TensorVersion(weakref.ref(args[1]), -1))
-        if name == "backward":
-            self.effect = "the .grad of tensors, by calling backward,"
-        if name == "register_hook" and any(
-            seen.tensor() is args[0] for seen in self.captured_versions
-        ):
-            self.effect = "the hooks of a captured tensor"
-        if func == _DATA and any(seen.tensor() is args[0] for seen in self.captured_versions):
-            self.aliases.append(result)  # it has a version of its own, which must outlive the step
-            self.captured_versions.append(TensorVersion(weakref.ref(result), version(result)))
-        made = args[0] if name == "__setitem__" else result
-        for i, tensor in enumerate(made if isinstance(made, tuple | list) else (made,)):
-            if isinstance(tensor, Tensor):
-                self.calls += not i
-                self._digests[id(tensor)] = (weakref.ref(tensor), hash((digest, i)))
-        return result
-
-
 @contextlib.contextmanager
 def under(*modes: TorchFunctionMode | None) -> Iterator[None]:
+    """Open those of `modes` that are not None, outermost first, out of torch.compile's sight."""
     with contextlib.ExitStack() as stack:
         for mode in filter(None, modes):
             stack.enter_context(_uncompiled)

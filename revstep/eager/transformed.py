@@ -15,7 +15,7 @@ from revstep.core.specs import Leaves
 from revstep.eager import flat_step, plain
 from revstep.eager.loop import Draws, EagerLoop
 from revstep.eager.observer import CallObserver, under
-from revstep.eager.python_state import Snapshot, tensors_in_reach
+from revstep.eager.python_state.snapshot import Snapshot, tensors_in_reach
 from revstep.eager.substitution import carries_derivative
 from revstep.runtime import context, rng, transforms
 from revstep.runtime.call import Call, CallInputs

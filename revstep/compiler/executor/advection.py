@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from revstep.compiler.executor.attempt import Attempt
+from revstep.compiler.executor.compiling import try_compile
 from revstep.core import backends, functorch
 from revstep.core.backends import Backend
 from revstep.core.specs import Cotangents, Leaves, Specs
@@ -90,8 +90,8 @@ class AdvectionLoop(Loop):
         """The same loop from the PyTorch step, compiled if it can be."""
         c, *params = (spec.stack(1)[0].zero_() for spec in self.specs)
         call = Call(step, scanning=False, every=1)
-        attempt = Attempt(call, *call.bind(c, None, (*params, self.coupling), self.steps), False)
-        fused = backends.select(self.backend, c.device, attempt.load)
+        inputs = call.bind(c, None, (*params, self.coupling), self.steps)
+        fused = try_compile(call, inputs, self.backend).fused
         if fused is None:
             return EagerLoop(**self.settings(), step=self._flat_step, autocast={})
         # The step first uses u, kappa and dt in that order, so they are its trace's parameters.

@@ -91,8 +91,8 @@ def run_trace(trace: Trace, constants: Constants, xs_count: int, inputs: Leaves)
     }
     values: list[Any] = []
     for instruction in trace.instructions:
-        if instruction.is_input:
-            values.append(sources[instruction.func][instruction.args[0]])
+        if instruction.input is not None:
+            values.append(sources[instruction.input.kind][instruction.input.number])
         else:
             values.append(instruction.run(values.__getitem__))
     return tuple(values[number] for number in trace.results)

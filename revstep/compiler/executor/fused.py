@@ -10,9 +10,9 @@ from revstep.compiler.executor.fallback import Fallback, run_trace
 from revstep.compiler.executor.partial import PartialLoop
 from revstep.compiler.executor.parts import CompiledPart, compile_trace
 from revstep.compiler.executor.workspace import Constants
-from revstep.compiler.frontend import instructions
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.trace import Recorder
+from revstep.compiler.frontend.sites import CallSite
+from revstep.compiler.frontend.tracing import TraceResult
 from revstep.compiler.pipeline import CompiledStep, Names
 from revstep.core import functorch
 from revstep.core.backends import Backend
@@ -35,27 +35,28 @@ class Fused:
         call: Call,
         state: Leaves,
         xs: Leaves,
-        recorder: Recorder,
-        trace: Trace,
+        traced: TraceResult,
         backend: Backend,
     ) -> None:
+        trace = traced.trace
+        self.labels = traced.labels  # the user's names and lines, for `describe`
         self.backend, self._call, self._trace = backend, call, trace
-        self.inputs = (*state, *xs, *recorder.parameters())
-        self._constants = Constants(recorder.ledger.scalars, recorder.ledger.objects)
-        self.whole, self._parts, foreign = compile_trace(trace, backend, recorder.strong_zero)
-        reasons = (_reason(trace, n, line) for n in foreign if (line := recorder.ledger.lines[n]))
+        self.inputs = (*state, *xs, *traced.params)
+        self._constants = Constants(traced.scalars, traced.objects)
+        self.whole, self._parts, foreign = compile_trace(trace, backend, traced.strong_zero)
+        reasons = (_reason(trace, n, line) for n in foreign if (line := traced.sites[n]))
         self.unfused = "; ".join(dict.fromkeys(reasons)) or None
         kernels = [part.code for part in self._parts if isinstance(part, CompiledPart)]
         self.no_kernels: str | None = None  # why all of it runs in PyTorch, if it does
         if self.whole is not None:
             self.whole.forward(call.every == 1 and len(trace.results) > trace.leaves).load()
-        elif recorder.strong_zero or not kernels:
+        elif traced.strong_zero or not kernels:
             reason = (
                 f"{self.unfused}, cannot be fused"
                 if self.unfused
                 else "the state and y are not all of one dtype and device"
             )
-            if recorder.strong_zero or not functorch.in_transform_or_forward_ad():
+            if traced.strong_zero or not functorch.in_transform_or_forward_ad():
                 raise Unsupported(reason)
             self.no_kernels = reason
         for code in kernels:
@@ -104,19 +105,16 @@ class Fused:
                 descriptions.append(f"fused ({counts})")
                 sources.append(source)
             else:
-                funcs = (self._trace.instructions[n].func for n in part.numbers)
-                names = dict.fromkeys(func.__name__.strip("_") for func in funcs)
+                names = dict.fromkeys(self._trace.instructions[n].name for n in part.numbers)
                 descriptions.append(f"PyTorch ({', '.join(names)})")
         return ", then ".join(descriptions), "\n".join(sources), None
 
 
-def _reason(trace: Trace, number: int, line: instructions.Line) -> str:
+def _reason(trace: Trace, number: int, site: CallSite) -> str:
     call = trace.instructions[number]
     specs = (call.spec, *(trace.instructions[n].spec for n in call.operands()))
     other = next((s.dtype for s in specs if s and s.dtype not in (trace.dtype, torch.bool)), None)
-    return instructions.describe(
-        line, f" with {str(other).removeprefix('torch.')}" if other else ""
-    )
+    return site.describe(f"with {str(other).removeprefix('torch.')}" if other else "")
 
 
 def _described(code: CompiledStep, active: Names) -> tuple[str, str]:

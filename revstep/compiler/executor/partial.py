@@ -74,8 +74,8 @@ class PartialLoop(TracedLoop):
         active: set[int] = set()
         while True:
             for number, instruction in enumerate(self.trace.instructions):
-                if instruction.is_input:
-                    if (instruction.func, instruction.args[0]) in sources:
+                if instruction.input is not None:
+                    if instruction.input in sources:
                         active.add(number)
                 elif _passes_gradients(instruction) and active.intersection(instruction.operands()):
                     active.add(number)
@@ -90,8 +90,8 @@ class PartialLoop(TracedLoop):
         sources = [("x", number) for number in part.inputs if number in active]
         for number in active:
             instruction = self.trace.instructions[number]
-            if instruction.func == "param":
-                sources.append(("param", instruction.args[0]))
+            if instruction.input is not None and instruction.input.kind == "param":
+                sources.append(instruction.input)
         with compiling("differentiating the step"):
             return part.code.active(frozenset(sources))
 
@@ -132,10 +132,11 @@ class PartialStepper(Stepper):
         # The place among `params` of each value that is one. The state and x are the first values.
         self._param_places = {loop.state_count + i: i for i in range(loop.xs_count)}
         for number, instruction in enumerate(self._trace.instructions):
-            if instruction.is_input and instruction.func in sources:
-                self._fixed[number] = sources[instruction.func][instruction.args[0]]
-                if instruction.func == "param":
-                    self._param_places[number] = loop.xs_count + instruction.args[0]
+            source = instruction.input
+            if source is not None and source.kind in sources:
+                self._fixed[number] = sources[source.kind][source.number]
+                if source.kind == "param":
+                    self._param_places[number] = loop.xs_count + source.number
 
         self._runners: list[_FusedRunner | _EagerRunner] = []
         for part in loop.parts:
@@ -319,7 +320,7 @@ class _EagerRunner:
             values[number] = instruction.run(values.__getitem__)
             if instruction.spec and values[number].shape != instruction.spec.shape:
                 raise RuntimeError(
-                    f"the shape that {instruction.func.__name__} gives in this step depends on the "
+                    f"the shape that {instruction.name} gives in this step depends on the "
                     "state, which a traced step cannot follow; pass backend='torch'"
                 )
         return {number: values[number] for number in self.part.outputs}

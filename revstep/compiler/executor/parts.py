@@ -31,7 +31,7 @@ def compile_trace(trace: Trace, backend: Backend, strong_zero: bool) -> Compiled
     """Partition and schedule a trace. Raises Unsupported for one that is past a limit."""
     outcome = _compiled_or_refused(trace, backend, strong_zero)
     if isinstance(outcome, Unsupported):
-        raise Unsupported(outcome.reason, outcome.hint)
+        raise outcome.copy()
     return outcome
 
 
@@ -45,7 +45,7 @@ def _compiled_or_refused(
     except RecursionError:
         return Unsupported(limits.TOO_DEEP)
     except Unsupported as error:
-        return Unsupported(error.reason, error.hint)  # without the frames of its traceback
+        return error.copy()
 
 
 def _compile(trace: Trace, backend: Backend, strong_zero: bool) -> CompiledTrace:

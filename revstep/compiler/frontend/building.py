@@ -36,8 +36,8 @@ class Builder:
         for number in numbers:
             instruction = trace.instructions[number]
             name = given.get(number)
-            if name is None and instruction.is_input:
-                name = (instruction.func, instruction.args[0])
+            if name is None and instruction.input is not None:
+                name = (instruction.input.kind, instruction.input.number)
             if name is None:
                 try:
                     self._values[number] = self._build(instruction)

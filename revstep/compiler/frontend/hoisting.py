@@ -6,82 +6,97 @@ backward to be linear. PyTorch's own are. A hook's or a custom Function's may no
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from revstep.core import autograd_nodes, functorch, torch_private
 from revstep.core.checksum import checksum
+from revstep.core.errors import Unsupported
 from revstep.core.tensors import version
 
+# The calls that add a hook, or give a node that one could be added to.
 HOOKS = frozenset({"register_hook", "register_post_accumulate_grad_hook", "grad_fn"})
 
-# Their results share a tensor's memory or belong to it, and have no version or another one.
-ALIASES = frozenset({"data", "grad"})
+# These hand out a tensor's memory, to be written with no version at all.
 EXPORTS = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage"})
 
-CURE = "do that work before the loop, or pass backend='torch'"
+# Also `.data` and `.grad`, which have versions of their own, and setting any such property.
+UNVERSIONED_ACCESS = EXPORTS | {"data", "grad", "__set__"}
 
 
 class UnversionedWrites:
     """Watches memory that the step could write without the tensor's version changing."""
 
     def __init__(self) -> None:
-        self._aliases: list[tuple[Tensor, int]] = []
-        self._exported: dict[int, tuple[Tensor, Tensor]] = {}
+        self._aliases: list[tuple[Tensor, int]] = []  # each with its version
+        self._exported: dict[int, tuple[Tensor, Tensor]] = {}  # by id, each with its checksum
 
     def watch_alias(self, alias: Tensor) -> None:
+        """Watch the version of a tensor such as `other.data`, and keep it alive for that."""
         self._aliases.append((alias, version(alias)))
 
     def watch_memory(self, tensor: Tensor) -> None:
-        """On a CPU only, since comparing would make the host wait for a device."""
+        """Watch a tensor's bytes. On a CPU only, as comparing would wait for any other device."""
         if id(tensor) not in self._exported and _in_host_memory(tensor):
             with torch_private.disable_torch_function(), functorch.outside_transforms():
                 self._exported[id(tensor)] = (tensor, checksum(tensor))
 
     def watch_if_shared(self, tensor: Tensor) -> None:
-        """Memory that is shared with NumPy, in either direction, cannot be resized."""
+        """Watch the bytes if NumPy shares them, in either direction: they cannot be resized."""
         with torch_private.disable_torch_function():
             if _in_host_memory(tensor) and not tensor.untyped_storage().resizable():
                 self.watch_memory(tensor)
 
     def happened(self) -> bool:
-        if any(version(alias) != then for alias, then in self._aliases):
+        """Whether anything that is watched has been written."""
+        if any(version(alias) != before for alias, before in self._aliases):
             return True
         if not self._exported:
             return False
         with torch_private.disable_torch_function(), functorch.outside_transforms():
-            return not all(torch.equal(checksum(t), then) for t, then in self._exported.values())
+            watched = self._exported.values()
+            return not all(torch.equal(checksum(tensor), before) for tensor, before in watched)
 
 
-def _in_host_memory(tensor: Tensor) -> bool:
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return plain and dense and tensor.is_cpu and not torch_private.is_wrapped(tensor)
+def nonlinear_backward(what: str) -> Unsupported:
+    """The refusal of a step that applies `what`, a hook or a Function, in its hoisted work."""
+    return Unsupported(
+        f"it applies {what} to parameters alone, and a fused loop would give it the sum of the "
+        "steps' gradients",
+        "do that work before the loop, or pass backend='torch'",
+    )
 
 
 def custom_function_behind(params: Iterable[Tensor], made: range) -> str | None:
-    """The name of one, among the autograd nodes numbered in `made` that lead to `params`."""
+    """The name of a custom Function that leads to `params`, among the nodes numbered in `made`."""
     with torch_private.disable_torch_function():
-        stack: list[Any] = [param.grad_fn for param in params]
+        pending: list[torch_private.Node] = [param.grad_fn for param in params]
     seen = {None}
-    while stack:
-        node = stack.pop()
+    while pending:
+        node = pending.pop()
         if node in seen or torch_private.sequence_nr(node) not in made:
             continue
         seen.add(node)
-        function = torch_private.function_of(node)
         if len(seen) > autograd_nodes.SHALLOW:
             autograd_nodes.free_iteratively(node)
+        function = torch_private.function_of(node)
         if function is not None and is_custom(function):
-            return str(function.__name__)
-        if "CppNode" in node.name():
+            return function.__name__
+        if "CppNode" in node.name():  # a Function that is written in C++
             return str(node.name())
-        stack += [following for following, _ in node.next_functions]
+        pending += [following for following, _ in node.next_functions]
     return None
 
 
 def is_custom(function: type) -> bool:
-    """Of an autograd Function."""
+    """Whether an autograd Function is anyone's but ours."""
     return not function.__module__.startswith("revstep.")
+
+
+def _in_host_memory(tensor: Tensor) -> bool:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    return tensor.is_cpu and not torch_private.is_wrapped(tensor)

@@ -1,4 +1,4 @@
-"""Records indexing by constants: as a write into a view, or as listed points.
+"""Records indexing by constants: as a write into a view, or as a read or write of listed points.
 
 PyTorch itself finds the points, by doing the same indexing on a field of cell numbers. So they are
 checked, and follow all its rules.
@@ -6,96 +6,148 @@ checked, and follow all its rules.
 
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend import instructions
-from revstep.compiler.frontend.ledger import Ledger
-from revstep.compiler.frontend.values import tensors_in
+from revstep.compiler.frontend import primitives
+from revstep.compiler.frontend.calls import TorchCall
+from revstep.compiler.frontend.instructions import Constant
+from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.compiler.ir.tables import MOST_CELLS, Points
 from revstep.core import torch_private
-from revstep.core.errors import Unsupported
+from revstep.core.nested import tensors_in
 from revstep.core.specs import Spec
 
-# An index, how to apply it, what to write (None to read), and whether to add that.
-_Access: TypeAlias = tuple[Any, Callable[[Tensor], Tensor], Any, bool]
-
-
-def _item(input: Tensor, index: Any, value: Any = None) -> _Access:
-    return index, lambda cells: cells[index], value, False
-
-
-def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> _Access:
-    return indices, lambda cells: cells[tuple(indices)], values, accumulate
-
-
-def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor | None = None) -> _Access:
-    return index, lambda cells: cells.index_select(dim, index), source, True
-
-
-def _scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor | None = None) -> _Access:
-    if src is not None and src.shape != index.shape:
-        raise TypeError
-    return index, lambda cells: cells.gather(dim, index), src, True
-
-
-_READERS: dict[str, Callable[..., _Access]] = {
-    "getitem": _item,
-    "setitem": _item,
-    "index_put": _index_put,
-    "index_select": _index_add,
-    "index_add": _index_add,
-    "gather": _scatter_add,
-    "scatter_add": _scatter_add,
+# By the name of a call, without underscores: its parameters, as PyTorch names them.
+_PARAMETERS = {
+    "getitem": ("input", "index"),
+    "setitem": ("input", "index", "value"),
+    "index_put": ("input", "indices", "values", "accumulate"),
+    "index_select": ("input", "dim", "index"),
+    "index_add": ("input", "dim", "index", "source"),
+    "gather": ("input", "dim", "index"),
+    "scatter_add": ("input", "dim", "index", "src"),
 }
 
 
-def record(
-    ledger: Ledger, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-) -> bool:
-    """Returns False for a call that is not such indexing."""
-    try:
-        index, pick, values, accumulate = _READERS[name.strip("_")](*args, **kwargs)
-    except (KeyError, TypeError):
-        return False
-    field, indices = args[0] if args else kwargs["input"], tensors_in((index,))
-    masks = [t for t in indices if t.dtype in (torch.bool, torch.uint8)]
-    if values is None and any(map(ledger.values.__contains__, masks)):
-        raise Unsupported(" by a mask that depends on the state")
-    by_mask = name == "__setitem__" and isinstance(index, Tensor) and index.dtype == torch.bool
-    if by_mask and not getattr(values, "ndim", 0):
-        parts = (ledger.freeze(field), ledger.freeze(index), ledger.freeze(values, integers=True))
-        ledger.give(field, ledger.call(instructions.fill_where, Spec.of(field), *parts), True)
-        return True
-    if any(map(ledger.values.__contains__, indices)) or field.numel() > MOST_CELLS:
-        return False
-    if name == "__setitem__" and _is_basic(index):
-        ledger.assign(field, index, values)
-        return True
-    if values is None and torch_private.is_alias(result, field):
-        return False
+class _Access(NamedTuple):
+    """Any of those calls, in one form."""
 
-    cells = torch.arange(field.numel(), dtype=torch.int32, device=field.device).view(field.shape)
-    points = pick(cells).long()
-    whole, table = ledger.freeze(field), ledger.keep(Points(points, field.shape), index)
-    spec = Spec(points.shape, field.dtype, field.device)
-    if values is None:
-        ledger.give(result, ledger.call(instructions.take, spec, whole, table), in_place=False)
+    field: Tensor
+    key: object  # the index, or indices
+    select: Callable[[Tensor], Tensor]  # reads the same cells of a tensor of the field's shape
+    values: Tensor | float | None  # to write there. None for a read
+    accumulate: bool
+
+
+def record(builder: TraceBuilder, call: TorchCall) -> bool:
+    """Record a call that has run, if it is such indexing. Returns whether it was."""
+    access = _access(call)
+    if access is None:
+        return False
+    varying = [tensor for tensor in tensors_in(access.key) if tensor in builder.aliases]
+    reads = access.values is None
+    if reads and any(tensor.dtype in (torch.bool, torch.uint8) for tensor in varying):
+        raise builder.unsupported(
+            "by a mask that depends on the state", hint="select with torch.where instead"
+        )
+    assigns = call.name == "__setitem__"
+    if assigns and _fills_by_mask(access):
+        _record_fill(builder, access)
         return True
-    values = ledger.call(instructions.converted, spec, ledger.freeze(values, True), (Spec, spec))
-    frozen = (whole, values, table, (bool, bool(accumulate)))
-    number, in_place = ledger.call(instructions.put, Spec.of(field), *frozen), name.endswith("_")
-    ledger.give(field if in_place else result, number, in_place)
+    if varying or access.field.numel() > MOST_CELLS:
+        return False
+    if assigns and _is_basic(access.key):
+        _record_assignment(builder, access)
+        return True
+    if reads and torch_private.is_alias(call.result, access.field):
+        return False  # a view, which is known by its strides
+    _record_points(builder, call, access)
     return True
 
 
-def _is_basic(index: Any) -> bool:
+def _access(call: TorchCall) -> _Access | None:
+    """None for another call, or for one with an option that points cannot express."""
+    name = call.name.strip("_")
+    parameters = _PARAMETERS.get(name)
+    if parameters is None or len(call.args) > len(parameters):
+        return None
+    if not all(keyword in parameters for keyword in call.kwargs):
+        return None
+    given = dict(zip(parameters, call.args, strict=False)) | call.kwargs
+    field = given["input"]
+    if name == "index_put":
+        indices = given["indices"]
+        accumulate = bool(given.get("accumulate"))
+        return _Access(field, indices, lambda t: t[tuple(indices)], given["values"], accumulate)
+    index = given["index"]
+    if name in ("getitem", "setitem"):
+        return _Access(field, index, lambda t: t[index], given.get("value"), accumulate=False)
+    dim = given["dim"]
+    if name in ("index_select", "index_add"):
+        source = given.get("source")
+        return _Access(field, index, lambda t: t.index_select(dim, index), source, accumulate=True)
+    source = given.get("src")
+    if source is not None and source.shape != index.shape:
+        return None  # only a corner of it is used
+    return _Access(field, index, lambda t: t.gather(dim, index), source, accumulate=True)
+
+
+def _fills_by_mask(access: _Access) -> bool:
+    """Whether one value goes wherever a mask is true. Such a mask may vary."""
+    by_mask = isinstance(access.key, Tensor) and access.key.dtype == torch.bool
+    return by_mask and getattr(access.values, "ndim", 0) == 0
+
+
+def _is_basic(index: object) -> bool:
+    """Whether an index gives a view: it has only integers, slices, None and `...`."""
+    parts = index if isinstance(index, tuple) else (index,)
     return all(
         part is None
         or part is ...
         or isinstance(part, slice)
         or (isinstance(part, numbers.Integral) and not isinstance(part, bool))
-        for part in (index if isinstance(index, tuple) else (index,))
+        for part in parts
     )
+
+
+def _record_fill(builder: TraceBuilder, access: _Access) -> None:
+    field = builder.tensor(access.field)
+    mask = builder.argument(access.key)
+    value = builder.argument(access.values, arithmetic=True)
+    filled = builder.emit(primitives.fill_where, Spec.of(access.field), field, mask, value)
+    builder.write(access.field, filled)
+
+
+def _record_assignment(builder: TraceBuilder, access: _Access) -> None:
+    part = access.select(access.field)
+    builder.aliases.note_views("__getitem__", [access.field], [part])
+    # `field[index] += ...` changes the view, and then assigns it to itself.
+    if not builder.aliases.is_same_view(part, access.values):
+        builder.write(part, _converted(builder, access.values, Spec.of(part)))
+
+
+def _record_points(builder: TraceBuilder, call: TorchCall, access: _Access) -> None:
+    field = access.field
+    cells = torch.arange(field.numel(), dtype=torch.int32, device=field.device).view(field.shape)
+    selected = access.select(cells).long()
+    spec = Spec(selected.shape, field.dtype, field.device)
+    before = builder.tensor(field)
+    points = builder.add_object(Points(selected, field.shape), made_from=access.key)
+    if access.values is None:
+        builder.aliases.bind(call.result, builder.emit(primitives.take, spec, before, points))
+        return
+    values = _converted(builder, access.values, spec)
+    accumulate = Constant(bool, access.accumulate)
+    after = builder.emit(primitives.put, Spec.of(field), before, values, points, accumulate)
+    if call.in_place:
+        builder.write(field, after)
+    else:
+        builder.aliases.bind(call.result, after)
+
+
+def _converted(builder: TraceBuilder, values: Any, spec: Spec) -> int:
+    argument = builder.argument(values, arithmetic=True)
+    return builder.emit(primitives.converted, spec, argument, Constant(Spec, spec))

@@ -1,141 +1,156 @@
-"""A traced step: a closed program of PyTorch calls with no views or changes in place left implicit.
+"""A trace: one call of a step, as a straight-line program of PyTorch calls.
 
-It is the compiler's cache key, and any instruction can be run again in PyTorch.
+Instructions are numbered from 0, and each defines one value, which later ones name by that number.
+No view or write in place is left implicit, so any instruction can be run again in PyTorch, alone.
+A trace is hashable and holds no tensor: it is the key of the compiler's caches.
 """
 
-import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
 
-from revstep.compiler.ir.tables import Points
-from revstep.compiler.ir.views import Shape
-from revstep.core import functorch, torch_private
+from revstep.compiler.frontend import primitives
 from revstep.core.specs import Spec
 
-# An earlier instruction's number, or a type and what a constant of that type is made from.
-Frozen: TypeAlias = Any
+# "param" is a tensor that is the same at every step, and "scalar" a Python number that kernels read
+# at run time. An "object" is other run-time data: listed points, or the pattern of a sparse matrix.
+InputKind: TypeAlias = Literal["state", "x", "param", "scalar", "object"]
 
-# The name that the user called, and where.
-Line: TypeAlias = tuple[str, types.CodeType, int]
+
+class Input(NamedTuple):
+    """One of the values that a trace is given. Each kind is numbered from 0."""
+
+    kind: InputKind
+    number: int
+
+
+class Constant(NamedTuple):
+    """An argument that is part of the trace.
+
+    Its type keeps 1, 1.0 and True apart. A float is held as its `repr`, so that 0.0 differs from
+    -0.0 and NaN equals itself.
+    """
+
+    type: type
+    content: Any
+
+    @classmethod
+    def of(cls, value: object) -> "Constant":
+        """The constant that stands for a hashable value."""
+        return cls(type(value), repr(value) if type(value) is float else value)
+
+    @property
+    def value(self) -> Any:
+        """The value that it stands for."""
+        return float(self.content) if self.type is float else self.content
+
+
+class Container(NamedTuple):
+    """An argument that is a tuple, a list or a slice of other arguments."""
+
+    type: type
+    items: tuple["Argument", ...]
+
+
+# An int is the number of an earlier instruction.
+Argument: TypeAlias = int | Constant | Container
+Keywords: TypeAlias = tuple[tuple[str, Argument], ...]
+
+# From the number of an instruction to its value.
+Lookup: TypeAlias = Callable[[int], Any]
 
 
 class Instruction(NamedTuple):
-    """An input has a kind for `func` ("state", "x", "param", "scalar" or "object") and a number."""
+    """An input of the step, or one call.
 
-    func: Any
-    args: tuple[Frozen, ...]
-    kwargs: tuple[tuple[str, Frozen], ...] = ()
-    spec: Spec | None = None  # None unless it gives one tensor
-    in_place: bool = False  # it changes its first argument, which is then its result
+    Attributes:
+        func: The input; or PyTorch's function, as a mode is handed it; or one of `primitives`.
+        args: The call's positional arguments.
+        kwargs: Its keyword arguments.
+        spec: Of its result. None unless that is one tensor.
+        in_place: Whether the call changes its first argument. The instruction's value is then the
+            changed tensor, and the operand keeps its old value.
+    """
+
+    func: Callable[..., Any] | Input
+    args: tuple[Argument, ...] = ()
+    kwargs: Keywords = ()
+    spec: Spec | None = None
+    in_place: bool = False
 
     @property
-    def is_input(self) -> bool:
-        return isinstance(self.func, str)
+    def input(self) -> Input | None:
+        """The input that this is, or None for a call."""
+        return self.func if isinstance(self.func, Input) else None
+
+    @property
+    def name(self) -> str:
+        """The function's name, without underscores around it, or the input's kind."""
+        if isinstance(self.func, Input):
+            return self.func.kind
+        return function_name(self.func).strip("_")
 
     def operands(self) -> Iterator[int]:
-        pending = [] if self.is_input else [*self.args, *(value for _, value in self.kwargs)]
-        for value in pending:  # it grows
-            if isinstance(value, int):
-                yield value
-            elif value[0] in (tuple, list, slice):
-                pending += value[1]
+        """The numbers of the instructions that this one reads."""
+        for argument in self.args:
+            yield from _operands(argument)
+        for _, argument in self.kwargs:
+            yield from _operands(argument)
 
-    def arguments(self, find: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any]]:
-        return [thaw(v, find) for v in self.args], {k: thaw(v, find) for k, v in self.kwargs}
+    def arguments(self, lookup: Lookup) -> tuple[list[Any], dict[str, Any]]:
+        """The call's args and kwargs, with `lookup(number)` in the place of each operand."""
+        args = [_resolve(argument, lookup) for argument in self.args]
+        kwargs = {key: _resolve(argument, lookup) for key, argument in self.kwargs}
+        return args, kwargs
 
-    def run(self, find: Callable[[int], Any]) -> Any:
-        args, kwargs = self.arguments(find)
+    def run(self, lookup: Lookup) -> Any:
+        """Make the call in PyTorch, and return its value. No operand is changed."""
+        assert not isinstance(self.func, Input)
+        args, kwargs = self.arguments(lookup)
         if not self.in_place:
             return self.func(*args, **kwargs)
-        args[0] = _writable(args[0], [*args, *kwargs.values()])
+        args[0] = primitives.writable_copy(args[0], [*args, *kwargs.values()])
         self.func(*args, **kwargs)
         return args[0]
 
 
 class Trace(NamedTuple):
+    """A whole step.
+
+    Attributes:
+        instructions: The leaves of the state come first, and then those of x.
+        results: The numbers of the leaves of the next state, and then those of y.
+        leaves: How many leaves the state has.
+        dtype: Of the state's largest float32 or float64 leaf. Kernels compute in it.
+        device: Of that leaf. Kernels run there.
+    """
+
     instructions: tuple[Instruction, ...]
-    results: tuple[int, ...]  # the next state, then y
+    results: tuple[int, ...]
     leaves: int
     dtype: torch.dtype
     device: torch.device
 
 
-def thaw(value: Frozen, find: Callable[[int], Any]) -> Any:
-    if isinstance(value, int):
-        return find(value)
-    kind, content = value
-    if kind in (tuple, list, slice):
-        items = [thaw(item, find) for item in content]
-        return slice(*items) if kind is slice else kind(items)
-    return float(content) if kind is float else content
+def function_name(func: Any) -> str:
+    """The name of a function that a mode is handed. For a property's getter, the property's."""
+    name: str = getattr(func, "__name__", "a call")
+    return func.__self__.__name__ if name == "__get__" else name
 
 
-def describe(line: Line, how: str = "") -> str:
-    name, code, number = line
-    return f"`{name.strip('_')}`{how}, at {code.co_filename}:{number}"
+def _operands(argument: Argument) -> Iterator[int]:
+    if isinstance(argument, int):
+        yield argument
+    elif isinstance(argument, Container):
+        for item in argument.items:
+            yield from _operands(item)
 
 
-class Window(NamedTuple):
-    """Where a view lies in a tensor whose strides are `layout`."""
-
-    layout: Shape
-    shape: Shape
-    strides: Shape
-    offset: int
-
-
-def view(whole: Tensor, window: Window) -> Tensor:
-    if whole.stride() != window.layout or not whole.is_contiguous():
-        whole = _laid_out(whole, window)
-    part = whole.as_strided(*window[1:3], whole.storage_offset() + window.offset)
-    same = part.numel() == whole.numel() and part.is_contiguous() and whole.is_contiguous()
-    return whole.view(window.shape) if same else part  # its derivative is far cheaper
-
-
-def assign(whole: Tensor, part: Tensor, window: Window) -> Tensor:
-    whole = _laid_out(_writable(whole, [part]) if torch_private.in_transform() else whole, window)
-    whole.as_strided(*window[1:]).copy_(part)
-    return whole
-
-
-def _writable(tensor: Tensor, values: list[Any]) -> Tensor:
-    """A copy that has every batch axis that vmap has given to `values`."""
-    batched = [v for v in values if isinstance(v, Tensor) and functorch.is_batched(v)]
-    return sum((value.new_zeros((), dtype=tensor.dtype) for value in batched), tensor.clone())
-
-
-def _laid_out(whole: Tensor, window: Window) -> Tensor:
-    return whole.new_empty_strided(whole.shape, window.layout).copy_(whole)
-
-
-def full(spec: Spec, value: float) -> Tensor:
-    return torch.full(spec.shape, value, dtype=spec.dtype, device=spec.device)
-
-
-def converted(value: Tensor | float, spec: Spec) -> Tensor:
-    """What assigning `value` to a tensor like `spec` leaves there."""
-    if not isinstance(value, Tensor):
-        return full(spec, value)
-    value = value.reshape(value.shape[max(0, value.ndim - len(spec.shape)) :])
-    return value.to(spec.device, spec.dtype).expand(spec.shape)
-
-
-def fill_where(field: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
-    """field[mask] = value"""
-    mask = mask.reshape(*mask.shape, *[1] * (field.ndim - mask.ndim))
-    return torch.where(mask, converted(value, Spec.of(field)), field)
-
-
-def take(field: Tensor, points: Points) -> Tensor:
-    return field.flatten()[points.index]
-
-
-def put(field: Tensor, values: Tensor, points: Points, accumulate: bool) -> Tensor:
-    return field.flatten().index_put((points.index,), values, accumulate).view(field.shape)
-
-
-def item(results: tuple[Tensor, ...], index: int) -> Tensor:
-    return results[index]
+def _resolve(argument: Argument, lookup: Lookup) -> Any:
+    if isinstance(argument, int):
+        return lookup(argument)
+    if isinstance(argument, Constant):
+        return argument.value
+    items = [_resolve(item, lookup) for item in argument.items]
+    return slice(*items) if argument.type is slice else argument.type(items)

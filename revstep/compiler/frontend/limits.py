@@ -20,23 +20,33 @@ MOST_PARTS = 256  # fused parts of a partly fused step, each of which is built a
 
 _SHORTEN = "if it repeats a substep, make that the step"
 
-TOO_MANY_CALLS = f"it makes more than {MOST_CALLS:,} calls, the most that are fused; {_SHORTEN}"
 TOO_DEEP = f"its views nest more than {MOST_NESTED_VIEWS} deep in one kernel; {_SHORTEN}"
 
 
 def check_leaves(count: int) -> None:
+    """Refuse a loop whose state and xs have `count` tensors, if that is too many."""
     if count > MOST_LEAVES:
         raise Unsupported(
-            f"the state and xs have {count:,} tensors, and at most {MOST_LEAVES:,} are fused; "
-            "stack those of one shape"
+            f"the state and xs have {count:,} tensors, and at most {MOST_LEAVES:,} are fused",
+            "stack those of one shape",
+        )
+
+
+def check_calls(count: int) -> None:
+    """Refuse a trace that has grown to `count` instructions, if that is too many."""
+    if count > MOST_CALLS:
+        raise Unsupported(
+            f"it makes more than {MOST_CALLS:,} calls, the most that are fused", _SHORTEN
         )
 
 
 def check_parts(count: int) -> None:
+    """Refuse a partition that has `count` fused parts, if that is too many."""
     if count > MOST_PARTS:
         raise Unsupported(
             f"calls that do not fuse cut it into {count:,} parts, and at most {MOST_PARTS:,} "
-            f"are fused; {_SHORTEN}"
+            "are fused",
+            _SHORTEN,
         )
 
 

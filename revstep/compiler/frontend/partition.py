@@ -9,15 +9,15 @@ values cross from one part to the next.
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from revstep.compiler.frontend import instructions, limits
+from revstep.compiler.frontend import limits, primitives
 from revstep.compiler.frontend.building import Builder, Step
-from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.frontend.instructions import Instruction, Trace
 
 # Fewer calls than this are quicker in PyTorch than in a kernel of their own.
 _FEWEST_FUSED_CALLS = 4
 
 # These cost nothing, so every part that needs one repeats it, and none passes it on.
-_FREE_CALLS = (instructions.view, instructions.full)
+_FREE_CALLS = (primitives.view, primitives.full)
 
 
 class FusedPart(NamedTuple):
@@ -91,7 +91,7 @@ def _parts(
     """The parts that compute the instructions `live`, of which `foreign` cannot be fused."""
     code = trace.instructions
     free = {n for n in live if code[n].func in _FREE_CALLS and n not in foreign}
-    work = [n for n in live if n not in free and not code[n].is_input]
+    work = [n for n in live if n not in free and code[n].input is None]
     sources = {n: _sources(trace, code[n].operands(), free) for n in work}
     groups = _groups(_phases(sources, foreign))
     limits.check_parts(sum(group.fused for group in groups))
@@ -162,11 +162,14 @@ def _eager_part(trace: Trace, available: set[int], outputs: list[int]) -> EagerP
 
 def _fuse(trace: Trace, part: EagerPart, *, strong_zero: bool) -> FusedPart:
     """The same part as a graph."""
-    code = trace.instructions
-    inputs = [n for n in part.inputs if code[n].func not in ("param", "scalar", "object")]
+    inputs = [n for n in part.inputs if not _is_same_at_every_step(trace.instructions[n])]
     numbers = sorted(part.inputs + part.numbers)
     builder = Builder(trace, numbers, {n: ("x", n) for n in inputs}, strong_zero)
     return FusedPart(builder.step({("y", n): n for n in part.outputs}), inputs, part.outputs)
+
+
+def _is_same_at_every_step(instruction: Instruction) -> bool:
+    return instruction.input is not None and instruction.input.kind not in ("state", "x")
 
 
 def _ancestors(trace: Trace, roots: Iterable[int], through: Collection[int]) -> list[int]:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from revstep.compiler.frontend.instructions import Window
+from revstep.compiler.frontend.primitives import Window
 from revstep.compiler.ir import graph, linear, views
 from revstep.compiler.ir.graph import Node
 from revstep.compiler.ir.linear import Lookup, remap

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend import algebra, instructions, structures
+from revstep.compiler.frontend import algebra, primitives, structures
 from revstep.compiler.ir.graph import Node, apply, where
 from revstep.compiler.ir.operations import OPERATIONS, sign
 from revstep.core import functorch, torch_private
@@ -164,15 +164,14 @@ def names() -> dict[object, str]:
                 found = (vars(owner).get(form) for form in forms)
                 table |= {function: name for function in found if callable(function)}
     table |= {
-        getattr(instructions, name): name
-        for name in ("view", "assign", "take", "put", "fill_where")
+        getattr(primitives, name): name for name in ("view", "assign", "take", "put", "fill_where")
     }
     return table | {
         Tensor.where: "where method",
         torch.linalg.vector_norm: "norm",
         torch.linalg.norm: "linalg norm",
         torch.linalg.cross: "cross",
-        instructions.full: "full",
-        instructions.converted: "convert",
+        primitives.full: "full",
+        primitives.converted: "convert",
         _gather_function.csr: "csr",
     }

@@ -135,7 +135,7 @@ def test_steps_taken_while_tracing_keep_their_outputs_and_gradients(every):
         assert_drop_in(run, (u,), scan, backend="auto")
 
 
-def test_a_rehearsed_step_that_changes_course_is_traced_afresh():
+def test_a_known_step_that_changes_course_is_traced_afresh():
     u, switch = leaf(7), torch.tensor(0)
     ways = [lambda u: u.sin() * 2, lambda u: u.sin() * 3, lambda u: u.sin() / u.sum().item()]
     step = lambda u: ways[int(switch)](u)  # noqa: E731

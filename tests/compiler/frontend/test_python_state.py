@@ -24,8 +24,8 @@ import torch
 from tqdm import tqdm
 
 import revstep
-from revstep.compiler.executor import attempt
-from revstep.eager.python_state import Snapshot
+from revstep.compiler.frontend import recording
+from revstep.eager.python_state.snapshot import Snapshot
 from tests.compiler.frontend.counters import COUNTERS
 from tests.loop.support import assert_drop_in, leaf, plain_loop, plain_scan
 
@@ -311,7 +311,7 @@ def test_a_first_call_may_fill_a_cache_by_any_means():
         gradient(looked_up_once(first=2.0))
 
 
-def test_an_eager_snapshot_stops_at_what_it_cannot_read():
+def test_a_static_snapshot_stops_at_what_it_cannot_read():
     rows = [[[n]] for n in range(99)]
 
     def step(u, held):
@@ -327,14 +327,19 @@ def test_a_single_step_may_fill_a_cache():
     assert torch.equal(revstep.loop(lambda u: u * rate(), u, steps=1, backend="c"), u / 2)
 
 
-@pytest.mark.parametrize("held", [None, iter(())], ids=["eager", "watched"])
+@pytest.mark.parametrize("held", [None, iter(())], ids=["static", "lazy"])
 def test_a_known_step_is_called_once_on_placeholders(held, monkeypatch):
     model, u = Model(held), leaf(3)
     assert_fuses(model.step)
-    scripts, recorder = [], attempt.Recorder
-    monkeypatch.setattr(attempt, "Recorder", lambda *a: scripts.append(a[-1]) or recorder(*a))
+    cached, tracer = [], recording.Tracer
+
+    def counted(*args, **options):
+        cached.append(options["cached"])
+        return tracer(*args, **options)
+
+    monkeypatch.setattr(recording, "Tracer", counted)
     revstep.loop(model.step, u, steps=3, backend="c")
-    assert [script is not None for script in scripts] == [True]
+    assert [trace is not None for trace in cached] == [True]
 
 
 @pytest.mark.parametrize("switch", [False, torch.tensor(False)], ids=["bool", "tensor"])

@@ -6,12 +6,13 @@ recognised gives away the whole value, so an unknown opcode costs time and never
 
 import dis
 import enum
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
 from typing import NamedTuple, TypeAlias
+
+from revstep.core import cache
 
 
 class End(enum.Enum):
@@ -30,7 +31,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Attribute:
-    """Of a module, `np.sin` uses no other attribute, even if the code also has `self.load`."""
+    """An attribute in a path. `np.sin` uses nothing else of `np`, though `self.load` is named."""
 
     name: str
 
@@ -40,12 +41,25 @@ Path: TypeAlias = tuple[object, ...]
 Paths: TypeAlias = dict[str, set[Path]]
 
 
+WHOLE: frozenset[Path] = frozenset({()})
+
+
 class Uses(NamedTuple):
+    """The names that some code uses, each with the paths that follow it.
+
+    Attributes:
+        globals: Its global and built-in names.
+        cells: The variables that it shares with another function.
+        attributes: Of any object. A call with no arguments also gives "name()".
+        imports: The modules that it imports.
+        subscripts: The names of the variables in the paths.
+    """
+
     globals: Paths
     cells: Paths
-    attributes: Paths  # a call with no arguments also gives "name()"
+    attributes: Paths
     imports: set[str]
-    subscripts: set[str]  # the names of the variables in the paths
+    subscripts: set[str]
 
 
 _FILLER = frozenset({"EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP"})
@@ -65,28 +79,30 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-@functools.lru_cache(1024)
+@cache.memoized(1024)
 def uses(code: CodeType) -> Uses:
-    """Of a whole function, with those nested in it."""
+    """What a whole function uses, with those nested in it."""
     found = _no_uses()
     for part in nested(code):
         for line in uses_by_line(part).values():
-            for merged, more in zip(found[:3], line[:3], strict=True):
-                for name, paths in more.items():
-                    merged.setdefault(name, set()).update(paths)
+            _merge(found.globals, line.globals)
+            _merge(found.cells, line.cells)
+            _merge(found.attributes, line.attributes)
             found.imports.update(line.imports)
     return found
 
 
-@functools.lru_cache(1024)
+@cache.memoized(1024)
 def uses_by_line(code: CodeType) -> dict[int, Uses]:
+    """What each line of `code` uses, without the functions that are nested in it."""
     lines: dict[int, Uses] = defaultdict(_no_uses)
     listing = [i for i in dis.get_instructions(code) if i.opname not in _FILLER]
     for at, instruction in enumerate(listing):
-        op, name = instruction.opname, instruction.argval
+        op = instruction.opname
         found = lines[_line(instruction)]
         if op == "IMPORT_NAME":
-            found.imports.add("." * listing[at - 2].argval + name)
+            level = listing[at - 2].argval  # of a relative import
+            found.imports.add("." * level + instruction.argval)
         elif op == "MATCH_CLASS":  # it reads attributes that the class chooses
             found.attributes["__dict__"] = {()}
         elif (attribute := _constant_getattr(listing, at)) is not None:
@@ -100,20 +116,32 @@ def uses_by_line(code: CodeType) -> dict[int, Uses]:
 
 
 def resolved(found: Uses, values: Mapping[str, object]) -> Uses:
-    """With these values in the place of the variables in its paths."""
+    """`found`, with these values in the place of the variables in its paths."""
     if not values:
         return found
 
     def resolve(path: Path) -> Path:
         return tuple(values.get(key.name, key) if type(key) is Variable else key for key in path)
 
-    tables = ({name: set(map(resolve, paths)) for name, paths in t.items()} for t in found[:3])
-    globals_, cells, attributes = tables
-    return found._replace(globals=globals_, cells=cells, attributes=attributes)
+    def resolve_all(names: Paths) -> Paths:
+        return {name: set(map(resolve, paths)) for name, paths in names.items()}
+
+    return found._replace(
+        globals=resolve_all(found.globals),
+        cells=resolve_all(found.cells),
+        attributes=resolve_all(found.attributes),
+    )
+
+
+def _merge(into: Paths, more: Paths) -> None:
+    for name, paths in more.items():
+        into.setdefault(name, set()).update(paths)
 
 
 def _add_path(found: Uses, names: Paths, listing: list[dis.Instruction], at: int) -> None:
-    name, path = listing[at].argval, _path(listing, at)
+    """Add to `names` the one that the instruction `at` loads or stores."""
+    name = listing[at].argval
+    path = _path(listing, at)
     names.setdefault(name, set()).add(path)
     found.subscripts.update(key.name for key in path if type(key) is Variable)
     if _is_call(listing[at + 1], 0):
@@ -121,7 +149,9 @@ def _add_path(found: Uses, names: Paths, listing: list[dis.Instruction], at: int
 
 
 def _line(instruction: dis.Instruction) -> int:
-    return (instruction.positions and instruction.positions.lineno) or 0
+    if instruction.positions is None:
+        return 0
+    return instruction.positions.lineno or 0
 
 
 def _no_uses() -> Uses:
@@ -129,6 +159,7 @@ def _no_uses() -> Uses:
 
 
 def _path(listing: list[dis.Instruction], at: int) -> Path:
+    """The subscripts and attributes that follow the name at the instruction `at`."""
     if listing[at].opname.startswith(("STORE", "DELETE")):
         return (End.REBOUND,)
     path: list[object] = []
@@ -147,16 +178,21 @@ def _path(listing: list[dis.Instruction], at: int) -> Path:
         else:
             break
         end += 2
+    if _takes_only_size(listing, at, end):
+        path.append(End.SIZE)
+    return tuple(path)
+
+
+def _takes_only_size(listing: list[dis.Instruction], at: int, end: int) -> bool:
+    """Whether the path from `at` up to `end` is inside `len(...)`, or before `.shape` or such."""
+    following = listing[end]
+    if following.opname == "LOAD_ATTR":
+        return following.argval in _SIZES
     start = at
     while listing[start].opname == "LOAD_ATTR":
         start -= 1
     after_len = listing[start].opname in _VARIABLES and _is_global(listing[start - 1], "len")
-    following = listing[end]
-    if after_len and _is_call(following, 1):
-        path.append(End.SIZE)
-    if following.opname == "LOAD_ATTR" and following.argval in _SIZES:
-        path.append(End.SIZE)
-    return tuple(path)
+    return after_len and _is_call(following, 1)
 
 
 def _is_steady(listing: list[dis.Instruction], at: int) -> bool:
@@ -187,8 +223,9 @@ def _constant_getattr(listing: list[dis.Instruction], at: int) -> str | None:
     name = listing[at]
     if name.opname != "LOAD_CONST" or not isinstance(name.argval, str):
         return None
-    has_default = listing[at + 1].opname in _CONSTANTS | _VARIABLES
-    return name.argval if _is_call(listing[at + 1 + has_default], 2 + has_default) else None
+    if listing[at + 1].opname in _CONSTANTS | _VARIABLES:  # a default
+        return name.argval if _is_call(listing[at + 2], 3) else None
+    return name.argval if _is_call(listing[at + 1], 2) else None
 
 
 def _is_subscript(instruction: dis.Instruction) -> bool:

@@ -1,0 +1,107 @@
+"""Decides whether one call of a loop runs in kernels, or falls back to the eager stepper."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from revstep.compiler.executor.fused import Fused
+from revstep.compiler.frontend import guards, tracing
+from revstep.compiler.frontend.recording import Recorder, TakenStep
+from revstep.core import backends, errors
+from revstep.core.backends import Backend
+from revstep.core.errors import BackendUnavailableError, Unsupported
+from revstep.core.lookup import MissingTorchNameError
+from revstep.runtime.call import Call, CallInputs
+
+# Our code can raise these through no fault of its own. A warning is raised if a filter says so.
+_NOT_BUGS = (Warning, MemoryError, torch.OutOfMemoryError, MissingTorchNameError)
+
+
+class Compilation(NamedTuple):
+    """What `try_compile` came to: kernels, or else what the eager stepper needs to know.
+
+    Attributes:
+        fused: The compiled loop, or None.
+        reason: Why there is none, as a clause.
+        taken: The loop's first steps, which tracing took and which cannot be taken again.
+        side_effect: What tracing saw the step change under a transform, where no step can be kept.
+    """
+
+    fused: Fused | None
+    reason: str | None = None
+    taken: Sequence[TakenStep] = ()
+    side_effect: str | None = None
+
+
+def try_compile(
+    call: Call,
+    inputs: CallInputs,
+    backend: Backend,
+    *,
+    strong_zero: bool = False,
+    warn: bool = True,
+) -> Compilation:
+    """Trace and compile the step of a loop, if that can be done.
+
+    If it cannot, "auto" says why in one warning, unless `warn` is off. A named back end raises
+    BackendUnavailableError instead, and so does `strong_zero`, which only kernels implement.
+    """
+    backends.check_name(backend)
+    if not call.steps:
+        backends.select(backend, call.device, lambda name: None)
+        return Compilation(None, "there are no steps")
+    if backend == "torch":
+        if strong_zero:
+            raise _strong_zero_error("backend='torch' fuses nothing")
+        return Compilation(None, "backend='torch' was asked for")
+
+    try:
+        target = backends.resolve(backend, call.device)
+    except BackendUnavailableError as error:
+        outcome = Compilation(None, str(error))
+    else:
+        recorder = Recorder(call, inputs, strong_zero=strong_zero)
+        try:
+            outcome = _compile(recorder, target)
+        except Exception as error:
+            if recorder.step_raised or isinstance(error, _NOT_BUGS):
+                raise
+            required = target if strong_zero else backend
+            reason = errors.report_internal_error(error, "compiling the step", required)
+            return _not_fused(recorder, reason)
+
+    if outcome.reason is not None:
+        if strong_zero:
+            raise _strong_zero_error(f"backend={backend!r} cannot run: {outcome.reason}")
+        if warn or backend != "auto":
+            backends.fall_back(backend, outcome.reason)
+    return outcome
+
+
+def _compile(recorder: Recorder, target: Backend) -> Compilation:
+    """Trace, partition, generate and load. The step or the toolchain may not allow that."""
+    try:
+        traced = tracing.trace_step(recorder)
+        fused = Fused(recorder.call, recorder.state, recorder.xs, traced, target)
+    except (Unsupported, BackendUnavailableError) as refusal:
+        if recorder.step_raised:  # a loop inside the step has raised it
+            raise
+        recorder.check_filled_cache()
+        return _not_fused(recorder, str(refusal))
+    if traced.cache_entry is not None:
+        guards.remember(traced.cache_entry, wholly_fused=fused.whole is not None)
+    return Compilation(fused)
+
+
+def _not_fused(recorder: Recorder, reason: str) -> Compilation:
+    """Hand the loop over to the eager stepper, as the traced calls have left it."""
+    recorder.restore_rng_states()
+    return Compilation(None, reason, recorder.taken, recorder.side_effect)
+
+
+def _strong_zero_error(cause: str) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"strong_zero=True needs a fused step ({cause}); guard the singular operation's input "
+        "instead, as in torch.where(u > 0, u, 1).sqrt()"
+    )

@@ -1,0 +1,272 @@
+"""Which instruction each tensor of a traced step stands for, through views and writes in place.
+
+This is functionalization. Tensors that share memory have one base. A view is read afresh from its
+base whenever that has changed, and a write to a view replaces the whole base. Any view is known by
+its strides, so the call that made it does not matter.
+
+A tensor *varies* if it depends on the state or on x. Any other is a constant. A constant that the
+step has just made, such as `torch.zeros(n)`, is *fresh*: nothing else can see its memory, so the
+step may write into it, and from then on it varies.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from revstep.compiler.frontend import primitives
+from revstep.compiler.frontend.instruction_list import InstructionList
+from revstep.compiler.frontend.instructions import Constant, Instruction
+from revstep.compiler.frontend.primitives import Window
+from revstep.compiler.frontend.sites import CallSite
+from revstep.core import torch_private
+from revstep.core.nested import tensors_in
+from revstep.core.specs import Spec
+from revstep.core.tensors import version
+
+# Their results may be taken to be zeros, and then need not be parameters.
+_ZEROS = frozenset({"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"})
+
+# Their results may use memory that none of their tensor operands has.
+_BORROWING = frozenset({"as_tensor", "asarray", "frombuffer", "from_dlpack", "grad", "_base"})
+
+_DETACHING = frozenset({"detach", "data"})
+
+
+@dataclass(slots=True, eq=False)
+class _Base:
+    """The memory of a varying tensor and its views."""
+
+    number: int  # the instruction that gives its present contents
+    spec: Spec
+    strides: tuple[int, ...]
+    offset: int
+    writable: bool  # by the step: every tensor that shares this memory is known
+    aliased_by: CallSite | None = None  # a call that views or copies it, depending on the layout
+
+
+@dataclass(slots=True)
+class _Varying:
+    """A varying tensor: all of its base, or the part in `window`."""
+
+    tensor: weakref.ref[Tensor]
+    base: _Base
+    window: Window | None = None
+    detached: bool = False
+    site: CallSite | None = None  # where the view was made
+    read_from: int = -1  # the base's number when this was last read
+    read_as: int = -1  # the instruction that it then stood for
+
+
+@dataclass
+class _Fresh:
+    """A fresh constant."""
+
+    members: list[Tensor]  # itself, then its views; emptied once its memory may be shared
+    zero_at: int | None  # the version at which it is all zeros
+
+
+class AliasTracker:
+    """Knows the tensors that vary. `tensor in tracker` says whether one does.
+
+    Attributes:
+        layout_dependence: A call that gives a view for some layouts and a copy for others, if a
+            write in place has followed that could tell which.
+    """
+
+    def __init__(self, code: InstructionList) -> None:
+        self._code = code
+        self._varying: dict[int, _Varying] = {}  # by id
+        self._fresh: dict[int, _Fresh] = {}  # by the id of each member
+        self.layout_dependence: CallSite | None = None
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        """Whether `tensor` varies."""
+        found = self._varying.get(id(tensor))
+        return found is not None and found.tensor() is tensor
+
+    def bind(self, tensor: Tensor, number: int, *, writable: bool = True) -> None:
+        """Make `tensor` a base of its own, that stands for the instruction `number`."""
+        offset = int(tensor.storage_offset())
+        base = _Base(number, Spec.of(tensor), tensor.stride(), offset, writable)
+        self._varying[id(tensor)] = _Varying(weakref.ref(tensor), base)
+
+    def bind_new(self, tensor: Tensor, number: int, spec: Spec, strides: tuple[int, ...]) -> None:
+        """A quicker `bind`, for a tensor that has just been allocated with these strides."""
+        base = _Base(number, spec, strides, 0, writable=True)
+        self._varying[id(tensor)] = _Varying(weakref.ref(tensor), base)
+
+    def base_number(self, value: object) -> int | None:
+        """A quicker `read`, which gives None for anything but all of a varying base."""
+        found = self._varying.get(id(value))
+        if found is None or found.tensor() is not value or found.window or found.detached:
+            return None
+        return found.base.number
+
+    def read(self, tensor: Tensor) -> int | None:
+        """The instruction that gives the present values of `tensor`. None for a parameter."""
+        found = self._varying.get(id(tensor))
+        if found is None or found.tensor() is not tensor:
+            return self._read_zeros(tensor)
+        if found.read_from != found.base.number:
+            number = found.base.number
+            if found.window is not None:
+                args = (number, Constant(Window, found.window))
+                view = Instruction(primitives.view, args, spec=Spec.of(tensor))
+                number = self._code.append(view, found.site)
+            if found.detached:
+                detach = Instruction(Tensor.detach, (number,), spec=Spec.of(tensor))
+                number = self._code.append(detach, found.site)
+            found.read_from = found.base.number
+            found.read_as = number
+        return found.read_as
+
+    def write(self, tensor: Tensor, number: int) -> None:
+        """Note that the varying `tensor` has been overwritten by the instruction `number`."""
+        found = self._varying[id(tensor)]
+        base = found.base
+        if found.window is not None:
+            args = (base.number, number, Constant(Window, found.window))
+            number = self._code.append(Instruction(primitives.assign, args, spec=base.spec))
+        base.number = number
+        self.layout_dependence = self.layout_dependence or base.aliased_by
+
+    def has_moved(self, tensor: Tensor) -> bool:
+        """Whether a call in place has changed the shape or strides of the varying `tensor`."""
+        found = self._varying[id(tensor)]
+        return _window(found.base, tensor) != found.window
+
+    def is_same_view(self, tensor: Tensor, other: object) -> bool:
+        """Whether `other` is the same part of the same base as the varying `tensor`."""
+        if not isinstance(other, Tensor) or other not in self:
+            return False
+        a = self._varying[id(tensor)]
+        b = self._varying[id(other)]
+        return a.base is b.base and a.window == b.window and a.detached == b.detached
+
+    def is_fresh(self, tensor: Tensor) -> bool:
+        """Whether the step made `tensor` from constants, and nothing else can share its memory."""
+        return self._fresh_of(tensor) is not None
+
+    def prepare_write(self, target: object, as_parameter: Callable[[Tensor], int]) -> bool:
+        """Whether the step may change `target`.
+
+        A fresh constant starts to vary here. Unless it is all zeros, `as_parameter` is asked for
+        an instruction that keeps its present values.
+        """
+        if not isinstance(target, Tensor):
+            return False
+        if target not in self:
+            fresh = self._fresh_of(target)
+            if fresh is None:
+                return False
+            base, *views = fresh.members
+            number = self.read(base)
+            self.bind(base, as_parameter(base) if number is None else number)
+            self.note_views("view", [base], views)
+            if target not in self:
+                return False
+        found = self._varying[id(target)]
+        return found.base.writable and not found.detached
+
+    def note_views(self, name: str, operands: list[Tensor], results: list[Tensor]) -> bool:
+        """If a call's results are plain views of its first operand, note that and return True."""
+        first, *others = operands
+        if any(other in self and not other.is_floating_point() for other in others):
+            return False  # an index that varies picks another view at each step
+        if not all(_is_plain_view(result, first) for result in results):
+            return False
+        if first not in self:
+            self.pin(first)
+            return True
+        found = self._varying[id(first)]
+        if 0 in found.base.strides and first.numel():
+            return False  # its cells overlap, so strides do not tell them apart
+        detached = found.detached or name in _DETACHING
+        for result in results:
+            window = _window(found.base, result)
+            self._varying[id(result)] = _Varying(
+                weakref.ref(result), found.base, window, detached, self._code.site
+            )
+        return True
+
+    def note_sharing(self, operands: list[Tensor], results: list[Tensor]) -> bool:
+        """Whether results that are no plain views share memory. Then none of it may be written."""
+        shared = False
+        for i, result in enumerate(results):
+            for other in operands + results[:i]:
+                if torch_private.is_alias(result, other):
+                    shared = True
+                    self.pin(other)
+                    if other in self:
+                        self._varying[id(other)].base.writable = False
+        return shared
+
+    def note_aliasing_by_layout(self, *tensors: Tensor) -> None:
+        """Note that the current call makes these share memory in some layouts, and not in all."""
+        for tensor in tensors:
+            if tensor in self:
+                self._varying[id(tensor)].base.aliased_by = self._code.site
+
+    def note_hoisted(self, name: str, operands: list[Tensor], result: object) -> None:
+        """Note a call on constants, in case the step goes on to write into its result."""
+        made = tensors_in(result)
+        if not made:
+            for operand in operands:
+                self.pin(operand)  # it may have gone to NumPy
+        for tensor in made:
+            shared = [operand for operand in operands if torch_private.is_alias(tensor, operand)]
+            if shared:
+                self._note_constant_alias(name, tensor, shared)
+            elif name not in _BORROWING and len(made) == 1:
+                zeros = name in _ZEROS and not tensor.requires_grad
+                self._fresh[id(tensor)] = _Fresh([tensor], version(tensor) if zeros else None)
+
+    def pin(self, tensor: Tensor) -> None:
+        """`tensor` is in use as a constant, and must stay one: it is no longer fresh."""
+        if (fresh := self._fresh_of(tensor)) is not None:
+            fresh.members.clear()
+
+    def _note_constant_alias(self, name: str, tensor: Tensor, shared: list[Tensor]) -> None:
+        """A plain view of a fresh constant is fresh too. Any other sharing ends the freshness."""
+        fresh = self._fresh_of(shared[0])
+        if fresh is None or name in _DETACHING or not _is_plain_view(tensor, shared[0]):
+            for other in shared:
+                self.pin(other)
+        elif tensor is not shared[0]:
+            self._fresh[id(tensor)] = fresh
+            fresh.members.append(tensor)
+
+    def _read_zeros(self, tensor: Tensor) -> int | None:
+        fresh = self._fresh_of(tensor)
+        if fresh is None or fresh.zero_at != version(tensor):
+            return None
+        spec = Spec.of(tensor)
+        args = (Constant(Spec, spec), Constant(int, 0))
+        return self._code.append(Instruction(primitives.full, args, spec=spec))
+
+    def _fresh_of(self, tensor: Tensor) -> _Fresh | None:
+        fresh = self._fresh.get(id(tensor))
+        if fresh is not None and any(tensor is member for member in fresh.members):
+            return fresh
+        return None
+
+
+def _window(base: _Base, tensor: Tensor) -> Window | None:
+    """Where `tensor` lies in `base`. None if it is all of it, in the same order."""
+    shape = tuple(tensor.shape)
+    strides = tensor.stride()
+    offset = int(tensor.storage_offset()) - base.offset
+    if offset == 0 and shape == base.spec.shape and strides == base.strides:
+        return None
+    return Window(base.strides, shape, strides, offset)
+
+
+def _is_plain_view(tensor: Tensor, of: Tensor) -> bool:
+    """Whether `tensor` shares the memory of `of`, and reads the same numbers from it."""
+    if tensor.dtype != of.dtype:
+        return False
+    if tensor.is_conj() or tensor.is_neg() or of.is_conj() or of.is_neg():
+        return False
+    return torch_private.is_alias(tensor, of)

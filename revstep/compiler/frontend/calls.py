@@ -1,0 +1,89 @@
+"""One PyTorch call that the tracer has intercepted, and what its name says about it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revstep.compiler.frontend.instructions import function_name
+from revstep.core.nested import tensors_in
+
+# These return a view if the layout allows, and otherwise a copy.
+_RESHAPES = frozenset({"reshape", "reshape_as", "flatten"})
+_MAKE_CONTIGUOUS = frozenset({"contiguous", "ravel"})
+
+# They begin like `__iadd__`, and change nothing.
+_READING_OPERATORS = frozenset({"__int__", "__invert__", "__index__", "__iter__"})
+
+
+class TorchCall:
+    """A call that must run exactly once, whatever happens to the tracer meanwhile.
+
+    Attributes:
+        name: The function's own, as in "add_" or "__getitem__".
+        tensors: The tensors among its arguments whose values it can use.
+        in_place: Whether it changes a tensor that it is given.
+        raised: Whether PyTorch raised an exception, which is then the user's to see.
+        returned: Whether it has run, and has a `result`.
+    """
+
+    __slots__ = (
+        "args", "func", "in_place", "kwargs", "name", "raised", "result", "returned", "tensors",
+    )  # fmt: skip
+
+    def __init__(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.func = func
+        self.name = function_name(func)
+        self.set_arguments(args, kwargs)
+        self.in_place = _is_named_in_place(self.name)
+        if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
+            self.in_place = True
+        self.raised = False
+        self.returned = False
+        self.result: Any = None
+
+    def set_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Give it these arguments, in the place of any that it had."""
+        self.args = args
+        self.kwargs = kwargs
+        self.tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if self.name == "new_tensor":  # it takes only the dtype and device of its first
+            del self.tensors[0]
+
+    def run(self) -> Any:
+        """Make the call."""
+        try:
+            self.result = self.func(*self.args, **self.kwargs)
+        except BaseException:
+            self.raised = True
+            raise
+        self.returned = True
+        return self.result
+
+    def aliases_by_layout(self) -> bool:
+        """Whether its operand's layout decides if the result is a view or a copy. It has run."""
+        if self.name in _RESHAPES:
+            return _long_axes(self.tensors[0]) != _long_axes(self.result)
+        if self.name in _MAKE_CONTIGUOUS:
+            return True
+        if self.name == "clone" or self.name.endswith("_like"):
+            return False
+        return bool(
+            self.kwargs.get("memory_format", torch.preserve_format) != torch.preserve_format
+        )
+
+
+def _long_axes(tensor: Tensor) -> list[int]:
+    """Adding or dropping axes of length 1 gives a view in any layout."""
+    return [length for length in tensor.shape if length != 1]
+
+
+@functools.cache
+def _is_named_in_place(name: str) -> bool:
+    if name.endswith("__"):
+        return name.startswith(("__set", "__i")) and name not in _READING_OPERATORS
+    return name.endswith("_")

@@ -1,0 +1,73 @@
+"""A trace as text for people, one instruction to a line:
+
+%0 = state[0]                 : float32[8]  # u
+%1 = roll(%0, 1)              : float32[8]  # left, at model.py:3
+%2 = sub(%1, %0)              : float32[8]  # model.py:4
+return state[0] = %2
+"""
+
+from pathlib import Path
+
+from revstep.compiler.frontend.instructions import (
+    Argument,
+    Constant,
+    Instruction,
+    Trace,
+    function_name,
+)
+from revstep.compiler.ir.labels import Labels
+from revstep.core.specs import Spec
+
+# The types are aligned, unless a call is longer than this.
+_WIDEST_CALL = 56
+
+
+def dump(trace: Trace, labels: Labels | None = None) -> str:
+    """The text of a trace. With `labels`, comments give the user's names and lines."""
+    labels = labels or Labels()
+    calls = [f"%{n} = {_call(instruction)}" for n, instruction in enumerate(trace.instructions)]
+    width = max(len(call) for call in calls if len(call) <= _WIDEST_CALL)
+    lines = []
+    for number, instruction in enumerate(trace.instructions):
+        line = calls[number].ljust(width)
+        if instruction.spec is not None:
+            line += f" : {_spec(instruction.spec)}"
+        if comment := _comment(number, instruction, labels):
+            line += f"  # {comment}"
+        lines.append(line.rstrip())
+    results = [f"state[{i}] = %{n}" for i, n in enumerate(trace.results[: trace.leaves])]
+    results += [f"y[{i}] = %{n}" for i, n in enumerate(trace.results[trace.leaves :])]
+    return "\n".join([*lines, f"return {', '.join(results)}"])
+
+
+def _call(instruction: Instruction) -> str:
+    if instruction.input is not None:
+        return f"{instruction.input.kind}[{instruction.input.number}]"
+    arguments = [_argument(argument) for argument in instruction.args]
+    arguments += [f"{key}={_argument(argument)}" for key, argument in instruction.kwargs]
+    return f"{function_name(instruction.func)}({', '.join(arguments)})"
+
+
+def _argument(argument: Argument) -> str:
+    if isinstance(argument, int):
+        return f"%{argument}"
+    if isinstance(argument, Constant):
+        return _spec(argument.value) if argument.type is Spec else repr(argument.value)
+    items = ", ".join(map(_argument, argument.items))
+    if argument.type is list:
+        return f"[{items}]"
+    return f"slice({items})" if argument.type is slice else f"({items})"
+
+
+def _spec(spec: Spec) -> str:
+    return f"{str(spec.dtype).removeprefix('torch.')}{list(spec.shape)}"
+
+
+def _comment(number: int, instruction: Instruction, labels: Labels) -> str:
+    if instruction.input is not None:
+        return labels.arrays.get(instruction.input, "")
+    line = labels.lines.get(number)
+    if line is None:
+        return ""
+    place = f"{Path(line.file).name}:{line.number}"
+    return f"{line.variable}, at {place}" if line.variable else place

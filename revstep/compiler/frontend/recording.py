@@ -1,0 +1,304 @@
+"""Calls a loop's step under a tracer, and keeps account of what those calls leave behind.
+
+The user must not be able to tell that the step was traced. A call with no side effects is simply
+dropped. One that has some, or may have, counts as the loop's next step: if the step is then not
+fused, the eager stepper goes on from there. Under a transform no call can count, so a side effect
+is noted, and the loop is refused.
+"""
+
+import contextlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from revstep.compiler.frontend import outer_modes, overrides
+from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
+from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.frontend.tracer import Tracer
+from revstep.compiler.frontend.unwrapping import UnwrappingTracer
+from revstep.core import functorch, torch_private
+from revstep.core.errors import Unsupported
+from revstep.core.specs import Leaves
+from revstep.core.tensors import version
+from revstep.eager.observer import under
+from revstep.eager.python_state.snapshot import Allowed, Interrupted, Snapshot
+from revstep.runtime import rng
+from revstep.runtime.call import Call, CallInputs
+
+
+class TakenStep(NamedTuple):
+    """The results of a traced call that counts as one of the loop's steps."""
+
+    state: Leaves
+    y: Leaves
+
+
+class Behaviour(NamedTuple):
+    """All that a call of the step did. Two calls with equal behaviours compute one function."""
+
+    digests: list[int]  # of its work on constants
+    scalars: list[float]
+    trace: Trace
+
+
+@dataclass(slots=True)
+class Recording:
+    """One call of the step that gave a trace.
+
+    Attributes:
+        tracer: That recorded it, and has its inputs.
+        behaviour: With the trace.
+        snapshot: Of the Python state before the call.
+        changed: The name of some Python state that the call changed.
+        contiguous: Whether the state and x that it was given were.
+        stays_contiguous: Whether the next state is.
+    """
+
+    tracer: Tracer
+    behaviour: Behaviour
+    snapshot: Snapshot
+    changed: str | None
+    contiguous: bool
+    stays_contiguous: bool
+
+    def captured(self) -> list[Tensor | None]:
+        """The tensors that the call used and did not make. None for any that has since died."""
+        return [seen.tensor() for seen in self.tracer.captured_versions]
+
+    def is_accounted_for(self) -> bool:
+        """Whether the call changed nothing, and used only tensors that were there before it."""
+        return not self.changed and all(id(t) in self.snapshot.reached for t in self.captured())
+
+
+class _TracedCall:
+    """One call of the step under a tracer: its inputs, and then its results."""
+
+    def __init__(
+        self, state: Leaves, x: Leaves, snapshot: Snapshot, tracer: Tracer, *, contiguous: bool
+    ) -> None:
+        self.state = state
+        self.x = x
+        self.snapshot = snapshot
+        self.tracer = tracer
+        self.contiguous = contiguous
+        self.probes = outer_modes.Probes()
+        self.results: TakenStep | None = None
+        self._versions = list(map(version, state + x))
+
+    def changed_tensors(self) -> bool:
+        """Whether it has written to its inputs, or to any other tensor that it did not make."""
+        wrote_inputs = self._versions != list(map(version, self.state + self.x))
+        return wrote_inputs or self.tracer.changed_outside()
+
+
+class Recorder:
+    """Makes the traced calls for one call of a loop.
+
+    Attributes:
+        taken: The calls that count as the loop's first steps.
+        side_effect: What the step changed under a transform, as a noun phrase.
+        step_raised: Whether the exception in flight came from the step, and so is the user's.
+    """
+
+    def __init__(self, call: Call, inputs: CallInputs, *, strong_zero: bool) -> None:
+        self.call = call
+        self.state = inputs.state
+        self.xs = inputs.xs
+        self.strong_zero = strong_zero
+        self.devices = inputs.devices()
+        self.taken: list[TakenStep] = []
+        self.side_effect: str | None = None
+        self.step_raised = False
+        self._filled_cache = False  # under a transform
+        self._generators = rng.Generators(self.devices)
+        self._rng_states = self._generators.get_states()
+
+    def snapshot(self) -> Snapshot:
+        """The Python state that the step can reach, as it is at this moment."""
+        return Snapshot.of((self.call.step, *self.call.args))
+
+    def record(self, t: int, state: Leaves, snapshot: Snapshot) -> Recording:
+        """Trace step `t` on real values. It sees the caller's own layouts, as it may count."""
+        if functorch.in_transform_or_forward_ad():
+            return self._record_transformed(t, state, snapshot)
+        traced = self._prepare(t, state, snapshot, contiguous=False)
+        is_next = t == len(self.taken)
+        try:
+            self._run(traced, t, Allowed.ANYTHING)
+        finally:
+            if is_next and traced.results is not None:
+                self.taken.append(traced.results)  # until it is known to have changed nothing
+        changed = snapshot.change()
+        if is_next and t == 0 and not changed and self._can_be_repeated(traced):
+            self.taken.clear()
+        # A first call may fill a cache by any means. The second then has a snapshot of its own.
+        fills_cache = changed is not None and t == 0 and self.call.steps > 1
+        return self._finish(traced, changed, opaque_allowed=fills_cache)
+
+    def record_contiguous(self, t: int, snapshot: Snapshot) -> Recording:
+        """Trace on contiguous copies a step that is known to have no side effects."""
+        traced = self._prepare(t, self.state, snapshot, contiguous=True)
+        self._run(traced, t, Allowed.ANYTHING)
+        return self._finish(traced, snapshot.change())
+
+    def record_on_placeholders(self, cached: CachedTrace, snapshot: Snapshot) -> Recording | None:
+        """Call the step without computing anything. None if it departs from `cached`."""
+        try:
+            traced = self._prepare(0, self.state, snapshot, contiguous=True, cached=cached)
+        except TraceMismatch:  # the state or x has other shapes
+            return None
+        try:
+            self._run(traced, 0, Allowed.KNOWN)
+            return self._finish(traced, snapshot.change())
+        except (TraceMismatch, Interrupted, Unsupported):
+            pass
+        except Exception:
+            if not self.step_raised:
+                raise
+        self.step_raised = False  # a call on real values will show if anything is wrong
+        if traced.tracer.internal_error is not None:
+            raise traced.tracer.internal_error
+        return None
+
+    def drew_random_numbers(self, recording: Recording) -> bool:
+        """Whether the calls so far have used a default generator, or `recording` any other."""
+        return self._generators.drew_since(self._rng_states) or bool(recording.tracer.generators)
+
+    def check_filled_cache(self) -> None:
+        """Under a transform, see if a step that has filled a cache changes what it put there."""
+        if self._filled_cache and not self.side_effect:
+            with contextlib.suppress(Unsupported):
+                self._record_transformed(0, self.state, self.snapshot())
+
+    def restore_rng_states(self) -> None:
+        """Undo the draws of calls that do not count, for the eager stepper to make them again."""
+        if not self.taken:
+            self._generators.set_states(self._rng_states)
+
+    def _record_transformed(self, t: int, state: Leaves, snapshot: Snapshot) -> Recording:
+        """Under `torch.func` or forward mode, where a call cannot count."""
+        traced = self._prepare(t, state, snapshot, contiguous=True)
+        try:
+            self._run(traced, t, Allowed.READABLE)
+        except Interrupted:
+            self._note_side_effects(traced)
+            raise self._uses_opaque(snapshot) from None
+        except (TraceMismatch, Exception) as error:
+            ended_early = self.step_raised or isinstance(error, TraceMismatch)
+            if not (ended_early and torch_private.in_transform()):
+                raise
+            # The step was given samples, so only a call on its own tensors can blame it.
+            self.step_raised = False
+            self._note_side_effects(traced)
+            traced.tracer.raise_failure()
+            raise Unsupported(
+                f"under a transform, tracing it on plain tensors raised {type(error).__name__}: "
+                f"{error}"
+            ) from None
+        self._note_side_effects(traced)
+        return self._finish(traced, snapshot.change())
+
+    def _prepare(
+        self,
+        t: int,
+        state: Leaves,
+        snapshot: Snapshot,
+        *,
+        contiguous: bool,
+        cached: CachedTrace | None = None,
+    ) -> _TracedCall:
+        """Step t's inputs and tracer. With `contiguous` the inputs are made so."""
+        if snapshot.opaque:
+            raise self._uses_opaque(snapshot)
+        xs = self.xs
+        tracer_class = Tracer
+        if torch_private.in_transform():
+            state = tuple(map(functorch.example_value, state))
+            xs = tuple(map(functorch.example_value, xs))
+            tracer_class = UnwrappingTracer
+        with functorch.outside_transforms():
+            x = tuple(leaf[t] for leaf in xs)
+            if contiguous:
+                state = tuple(leaf.contiguous() for leaf in state)
+                x = tuple(leaf.contiguous() for leaf in x)
+            # Each leaf is its own tensor, even if the caller passed one twice or also captured it.
+            state = tuple(leaf.view_as(leaf) for leaf in state)
+        contiguous = contiguous or all(leaf.is_contiguous() for leaf in state + x)
+        tracer = tracer_class(state, x, strong_zero=self.strong_zero, cached=cached)
+        return _TracedCall(state, x, snapshot, tracer, contiguous=contiguous)
+
+    def _run(self, traced: _TracedCall, t: int, allowed: Allowed) -> None:
+        with traced.probes.installed(), under(traced.tracer), traced.snapshot.watching(allowed):
+            try:
+                state, y = self.call(t, traced.state, traced.x, self.call.args, keep=True)
+            except Exception:
+                self.step_raised = True
+                raise
+            traced.results = TakenStep(state, y)
+
+    def _can_be_repeated(self, traced: _TracedCall) -> bool:
+        """Whether a call that changed no Python state is sure to have changed nothing else."""
+        tracer = traced.tracer
+        if tracer.internal_error is not None or traced.snapshot.opaque:
+            return False  # it was not all seen
+        if torch.is_inference_mode_enabled():
+            return False  # a write leaves no version
+        return not tracer.generators and not traced.changed_tensors()
+
+    def _note_side_effects(self, traced: _TracedCall) -> None:
+        """After a call under a transform. Draws from its own generators can be undone."""
+        with functorch.outside_transforms():
+            for generator, state in traced.tracer.generators.items():
+                generator.set_state(state)
+        if traced.changed_tensors():
+            self.side_effect = "a tensor that is not its own"
+        elif (changed := traced.snapshot.change(caches=False)) is not None:
+            self.side_effect = f"`{changed}`"
+        elif traced.snapshot.change() is not None:
+            self._filled_cache = True
+
+    def _finish(
+        self, traced: _TracedCall, changed: str | None, *, opaque_allowed: bool = False
+    ) -> Recording:
+        """The recording of a call that has returned. Raises Unsupported if it gave no trace."""
+        assert traced.results is not None
+        state, y = traced.results
+        trace = traced.tracer.finish(state + y)
+        if traced.snapshot.opaque and not opaque_allowed:
+            raise self._uses_opaque(traced.snapshot)
+        traced.probes.check()
+        _check_classes(traced.state, state)
+        builder = traced.tracer.builder
+        return Recording(
+            traced.tracer,
+            Behaviour(builder.digests, builder.scalar_values(), trace),
+            traced.snapshot,
+            changed,
+            traced.contiguous,
+            stays_contiguous=all(leaf.is_contiguous() for leaf in state),
+        )
+
+    def _uses_opaque(self, snapshot: Snapshot) -> Unsupported:
+        return Unsupported(
+            f"it uses {snapshot.opaque}, whose state cannot be inspected{locate(self.call)}",
+            "use that before the loop, and pass the values as arguments or xs",
+        )
+
+
+def locate(call: Call) -> str:
+    """Where the step is defined, to end a reason with. Empty unless it is a function."""
+    code = getattr(call.step, "__code__", None)
+    return f" (the step at {code.co_filename}:{code.co_firstlineno})" if code else ""
+
+
+def _check_classes(before: Leaves, after: Leaves) -> None:
+    """Refuse a state whose next step would call other methods than the traced one did."""
+    for old, new in zip(map(type, before), map(type, after), strict=True):
+        if old is not new and any(map(overrides.overrides_methods, (old, new))):
+            raise Unsupported(
+                f"it turns a {old.__name__} of the state into a {new.__name__}, whose methods "
+                "differ",
+                "return the class that it is given",
+            )

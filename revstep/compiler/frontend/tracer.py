@@ -1,0 +1,384 @@
+"""The function mode that records one call of a step as a Trace.
+
+A call that involves neither the state nor x is the same at every step. It is hoisted, and not
+recorded: PyTorch runs it once, whatever it is, and its result becomes a parameter with its own
+autograd history.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revstep.compiler.frontend import (
+    hoisting,
+    indexing,
+    limits,
+    overrides,
+    primitives,
+    sites,
+    torch_calls,
+)
+from revstep.compiler.frontend.calls import TorchCall
+from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
+from revstep.compiler.frontend.instructions import Constant, Input, InputKind, Instruction, Trace
+from revstep.compiler.frontend.trace_builder import TraceBuilder
+from revstep.core import checks, functorch, torch_private
+from revstep.core.errors import Unsupported
+from revstep.core.nested import tensors_in
+from revstep.core.specs import Leaves, Spec
+from revstep.eager.observer import CallObserver, TensorVersion
+
+# The shapes of their results depend on values.
+_DYNAMIC_SHAPES = frozenset(
+    {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount", "one_hot"}
+    | {"repeat_interleave"}
+)
+_INTO_AUTOGRAD = frozenset(
+    {"grad", "backward", "requires_grad_", "detach_", "custom_function_call"}
+    | {"_make_dual", "_unpack_dual"}
+)
+_INTO_MEMORY = frozenset({"set_", "resize_", "resize_as_", "as_strided", "__deepcopy__"})
+
+# By the names of their rules, the calls whose result is always a new tensor, unless they work in
+# place. A placeholder can stand for it.
+_POINTWISE = frozenset(torch_calls.BUILDERS) - {"detach"}
+_ALLOCATING = _POINTWISE | {"roll", "pad", "cat", "stack", "conv1d", "conv2d", "conv3d", "csr"}
+
+# They have no partial derivative for `strong_zero` to guard.
+_VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "unbind"})
+
+_PYTHON_VALUES = (int, float, complex, list)
+
+
+class Tracer(CallObserver):
+    """Records the calls that a step makes on `state` and `x`, and then gives the trace.
+
+    The step sees real results, and never an exception of the tracer's. After a call that cannot be
+    recorded the tracer only observes, and the step runs to its end, so that it can count as one of
+    the loop's steps.
+
+    With a `cached` trace it verifies instead: as long as the step follows that trace, its results
+    are placeholders, whose memory is never written. If it departs, TraceMismatch ends it.
+
+    Attributes:
+        builder: The trace so far, with its inputs.
+        refusal: Why the step cannot be fused, once that is known.
+        internal_error: An exception from the tracer's own code, which is a bug.
+    """
+
+    def __init__(
+        self, state: Leaves, x: Leaves, *, strong_zero: bool, cached: CachedTrace | None = None
+    ) -> None:
+        super().__init__(state + x, grad_mode=True)
+        self.builder = TraceBuilder(self, cached)
+        self.refusal: Unsupported | None = None
+        self.internal_error: Exception | None = None
+        self._stopped = False
+        self._verifying = cached is not None
+        self._results_are_real = cached is None
+        self._strong_zero = strong_zero
+        self._aliases = self.builder.aliases
+        self._rules = torch_calls.names()
+        self._leaves = len(state)
+        floats = (leaf for leaf in state if leaf.dtype in checks.FLOATS)
+        self._largest = Spec.of(max(floats, key=torch.numel))
+        self._device_type = self._largest.device.type
+        self._context = _context(self._device_type)
+        self._inference_mode = torch.is_inference_mode_enabled()
+        self._first_autograd_node = torch_private.next_sequence_nr()
+        self._add_inputs("state", state)
+        self._add_inputs("x", x)
+
+    def finish(self, results: Leaves) -> Trace:
+        """The trace of the step that returned `results`. Raises Unsupported if there is none."""
+        self.raise_failure()
+        builder = self.builder
+        builder.code.site = None
+        numbers = tuple(map(builder.tensor, results))
+        if self.changed_outside() or any(seen.changed() is not None for seen in builder.versions):
+            raise Unsupported(
+                "it changes a tensor in place that is not its own",
+                "change a clone, or carry that tensor in the state",
+            )
+        nodes = range(self._first_autograd_node, torch_private.next_sequence_nr())
+        if nodes and (function := hoisting.custom_function_behind(builder.params, nodes)):
+            raise hoisting.nonlinear_backward(f"the custom Function {function}")
+        code = tuple(builder.code.instructions)
+        return Trace(code, numbers, self._leaves, self._largest.dtype, self._largest.device)
+
+    def raise_failure(self) -> None:
+        """Raise whatever stopped the recording, if anything did."""
+        if self.internal_error is not None:
+            raise self.internal_error
+        if self.refusal is not None:
+            raise self.refusal.copy()
+
+    def changed_outside(self) -> bool:
+        """Whether the step has changed a tensor that it did not make."""
+        if self.effect or any(seen.changed() is not None for seen in self.captured_versions):
+            return True
+        return self.builder.unversioned.happened()
+
+    def parameters(self) -> list[Tensor]:
+        """The tensors that the trace's inputs of kind "param" stand for."""
+        return self.builder.params
+
+    def digest(self, value: object) -> int:
+        """As for any observer, but 0 for a tensor that varies, which the trace describes."""
+        if isinstance(value, Tensor) and value in self._aliases:
+            return 0
+        return super().digest(value)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        """Handle one call. It runs once, and only PyTorch's own exceptions reach the step."""
+        kwargs = kwargs or {}
+        if func in torch_calls.METADATA:
+            return func(*args, **kwargs)
+        call = None
+        try:
+            if self._verifying and not kwargs:
+                placeholder = self._quick_placeholder(func, args)
+                if placeholder is not None:
+                    return placeholder
+            call = TorchCall(func, args, kwargs)
+            return self._handle(call)
+        except Exception as error:
+            if call is not None and call.raised:
+                raise
+            self.internal_error = self.internal_error or error
+        self._stop()
+        if call is not None and call.returned:
+            return call.result
+        return func(*args, **kwargs)
+
+    def _add_inputs(self, kind: InputKind, leaves: Leaves) -> None:
+        for i, leaf in enumerate(leaves):
+            number = self.builder.code.append(Instruction(Input(kind, i), spec=Spec.of(leaf)))
+            self._aliases.bind(leaf, number, writable=False)
+
+    def _quick_placeholder(self, func: Callable[..., Any], args: tuple[Any, ...]) -> Tensor | None:
+        """Most calls of a known step take this path, so it sets the cost of a warm `loop`."""
+        if self._stopped or self._rules.get(func) not in _ALLOCATING:
+            return None
+        if self._context != _context(self._device_type):
+            return None
+        self.builder.code.site = sites.find(func, sys._getframe(2))
+        return self.builder.quick_placeholder(func, args)
+
+    def _handle(self, call: TorchCall) -> Any:
+        """Record a call, hoist it, or only observe it, and return its result."""
+        if self._stopped:
+            self._stop()
+            return self._run_unrecorded(call)
+        try:
+            return self._record(call) if self._must_record(call) else self._hoist(call)
+        except Unsupported as refusal:
+            self._refuse(refusal)
+        return call.result if call.returned else self._run_unrecorded(call)
+
+    def _refuse(self, refusal: Unsupported) -> None:
+        """Stop recording. The first reason is the one that the user is given."""
+        self.refusal = self.refusal or refusal.copy()
+        self._stop()
+
+    def _stop(self) -> None:
+        self._stopped = True
+        if not self._results_are_real:
+            raise TraceMismatch
+
+    def _must_record(self, call: TorchCall) -> bool:
+        """Whether a call varies, or has a derivative that `strong_zero` must guard."""
+        for tensor in call.tensors:
+            if tensor in self._aliases:
+                return True
+        if self._strong_zero and call.name not in _VIEWS:
+            return any(tensor.requires_grad for tensor in call.tensors)
+        return False
+
+    # Calls on constants
+
+    def _hoist(self, call: TorchCall) -> Any:
+        if self._inference_mode and call.in_place:
+            raise Unsupported(
+                "it works in place under inference_mode, which hides what changes",
+                "use torch.no_grad instead",
+            )
+        result = self._run_unrecorded(call)
+        self._aliases.note_hoisted(call.name, call.tensors, result)
+        return result
+
+    def _run_unrecorded(self, call: TorchCall) -> Any:
+        """Run a call, and note what would make running it only once differ from the plain loop."""
+        result = self._run_observed(call)
+        if call.args and isinstance(call.args[0], Tensor):
+            if call.name in hoisting.HOOKS:
+                self._note_hook(call)
+            elif call.name in hoisting.UNVERSIONED_ACCESS:
+                self._note_unversioned_access(call)
+        # Under torch.func a Function is applied by this call, and not found in the graph.
+        is_function = call.name == "custom_function_call" and hoisting.is_custom(call.args[0])
+        if is_function and any(map(functorch.needs_grad, call.tensors)):
+            name = call.args[0].__name__
+            self._refuse(hoisting.nonlinear_backward(f"the custom Function {name}"))
+        if isinstance(result, _PYTHON_VALUES) and not tensors_in(result):
+            self.builder.note_read(result)
+        return result
+
+    def _run_observed(self, call: TorchCall) -> Any:
+        digest = self.before_call(call.func, call.args, call.kwargs)
+        result = call.run()
+        self.after_call(call.func, call.args, call.kwargs, result, digest)
+        return result
+
+    def _note_hook(self, call: TorchCall) -> None:
+        if call.name != "grad_fn" and self.is_captured(call.args[0]):
+            self.effect = "a tensor's hooks"
+        if call.result is not None:
+            self._refuse(hoisting.nonlinear_backward(f"`{call.name}`"))
+
+    def _note_unversioned_access(self, call: TorchCall) -> None:
+        tensor = call.args[0]
+        if self._aliases.is_fresh(tensor) or tensor in self._aliases:
+            return
+        if call.name == "__set__":  # as in `tensor.data = ...`
+            self.effect = "a tensor"
+        elif call.name in hoisting.EXPORTS:
+            self.builder.unversioned.watch_memory(tensor)
+        elif isinstance(call.result, Tensor):
+            self.builder.unversioned.watch_alias(call.result)
+
+    # Calls that vary
+
+    def _record(self, call: TorchCall) -> Any:
+        builder = self.builder
+        limits.check_calls(len(builder.code.instructions) + 1)
+        builder.code.site = sites.find(call.func, sys._getframe(3))
+        self._check_function(call)
+        self._check_circumstances(call)
+        if call.in_place:
+            self._prepare_write(call)
+        rule = self._rules.get(call.func)
+        if self._verifying and rule in _ALLOCATING and not call.in_place:
+            return builder.placeholder(call, pointwise=rule in _POINTWISE)
+        if rule in _POINTWISE:
+            call.run()
+            self._emit(call, self._results(call), pointwise=True)
+        else:
+            self._record_general(call)
+        return call.result
+
+    def _check_function(self, call: TorchCall) -> None:
+        """Refuse a call that a trace cannot repeat, whatever its operands are."""
+        name = call.name
+        refusal = self.builder.unsupported
+        lone_where = name == "where" and len(call.args) + len(call.kwargs) == 1
+        if name in _DYNAMIC_SHAPES or lone_where:
+            raise refusal(
+                why="the shape of its result depends on values",
+                hint="keep shapes fixed, and select with torch.where(mask, a, b)",
+            )
+        if name in _INTO_AUTOGRAD:
+            raise refusal(why="it reaches into autograd")
+        if name in _INTO_MEMORY:
+            raise refusal(
+                why="it reaches into a tensor's memory", hint="use slices, reshape or clone"
+            )
+        if call.kwargs.get("out") is not None:
+            raise refusal(why="it writes into `out`", hint="use the result that it returns")
+        if name.startswith("_foreach"):
+            raise refusal(why="it takes lists of tensors", hint="make one call for each tensor")
+
+    def _check_circumstances(self, call: TorchCall) -> None:
+        """Refuse a call that means something else here than its instruction would."""
+        for cls in map(type, call.tensors):
+            if cls is not Tensor and overrides.overrides_calls(cls):
+                raise self.builder.unsupported(
+                    f"on a {cls.__name__}, which has its own __torch_function__",
+                    hint=overrides.PLAIN_TENSORS_HINT,
+                )
+        if self._context != _context(self._device_type):
+            raise self.builder.unsupported(
+                "under no_grad, its own autocast or a custom Function",
+                hint="use detach() for no_grad, and open autocast around the loop",
+            )
+
+    def _prepare_write(self, call: TorchCall) -> None:
+        if call.args and self._aliases.prepare_write(call.args[0], self.builder.copy_as_parameter):
+            return
+        if self._inference_mode:  # no version will show the write
+            self.effect = self.effect or "a tensor"
+        raise self.builder.unsupported(
+            "in place on an input, or on a tensor that outlives the step",
+            hint="write into a clone()",
+        )
+
+    def _record_general(self, call: TorchCall) -> None:
+        """Run and record a call that is not pointwise: it may index, view or write its operands."""
+        before = [TensorVersion.of(tensor) for tensor in call.tensors]
+        self._run_observed(call)
+        if not call.in_place and any(seen.changed() is not None for seen in before):
+            raise self.builder.unsupported("in place", hint="use a form that returns its result")
+        if not indexing.record(self.builder, call):
+            results = self._results(call)
+            if call.in_place or not self._aliases.note_views(call.name, call.tensors, results):
+                self._emit(call, results, pointwise=False)
+        if call.aliases_by_layout():
+            self._aliases.note_aliasing_by_layout(call.tensors[0], call.result)
+
+    def _results(self, call: TorchCall) -> list[Tensor]:
+        """The tensors that a call has made or overwritten. Any other result is refused."""
+        result = call.args[0] if call.in_place else call.result
+        results = list(result) if isinstance(result, (tuple, list)) else [result]
+        for value in results:
+            if not isinstance(value, Tensor):
+                raise self.builder.unsupported(
+                    why="it gives Python something that depends on the state or xs",
+                    hint="keep values in tensors, and branch with torch.where",
+                )
+            if not overrides.is_dense(value):
+                raise self.builder.unsupported(why="its result is not a dense tensor")
+        return results
+
+    def _emit(self, call: TorchCall, results: list[Tensor], *, pointwise: bool) -> None:
+        """Add the instruction for a call that has run, and bind its results."""
+        builder = self.builder
+        args, kwargs = builder.arguments(call, pointwise=pointwise)
+        several = not call.in_place and isinstance(call.result, (tuple, list))
+        spec = None if several else Spec.of(results[0])
+        number = builder.code.append(Instruction(call.func, args, kwargs, spec, call.in_place))
+        if call.in_place:
+            builder.write(results[0], number)
+            return
+        writable = pointwise or not self._shares_memory(call, results)
+        if not several:
+            self._aliases.bind(results[0], number, writable=writable)
+            builder.strides[number] = results[0].stride()
+            return
+        for i, tensor in enumerate(results):
+            item = builder.emit(primitives.item, Spec.of(tensor), number, Constant(int, i))
+            self._aliases.bind(tensor, item, writable=writable)
+
+    def _shares_memory(self, call: TorchCall, results: list[Tensor]) -> bool:
+        for i, result in enumerate(results):
+            repeated = any(result is other for other in call.tensors + results[:i])
+            if repeated and result not in self._aliases:
+                raise self.builder.unsupported(
+                    why="it returns a constant as it is, beside values that vary",
+                    hint="pass it a clone() of that constant",
+                )
+        return self._aliases.note_sharing(call.tensors, results)
+
+
+def _context(device_type: str) -> tuple[object, ...]:
+    """The settings that change what a call computes or differentiates."""
+    autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
+    return torch.is_grad_enabled(), torch_private.is_forward_ad_enabled(), autocast

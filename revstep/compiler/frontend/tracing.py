@@ -1,0 +1,191 @@
+"""From a step to the one trace that stands for all its calls, or to the reason why none does.
+
+A known step is verified against its cached trace, on placeholders. A new one is traced twice, to
+see that it repeats itself. To look at the trace of any step:
+
+    result = tracing.trace(step, state, *args, xs=xs)
+    print(result.dump())
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from revstep.compiler.frontend import guards, labels, limits, overrides, printing
+from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.frontend.recording import Recorder, Recording, locate
+from revstep.compiler.frontend.sites import CallSite
+from revstep.compiler.ir.labels import Labels
+from revstep.core import checks, functorch, host_memory, torch_private
+from revstep.core.errors import Unsupported
+from revstep.core.specs import Leaves
+from revstep.runtime.call import Call
+
+_CARRY_HINT = "carry what changes in the state, or compute it before the loop and pass it as xs"
+
+
+@dataclass(frozen=True, slots=True)
+class TraceResult:
+    """A trace, with the inputs and the source of this call of the loop.
+
+    Attributes:
+        trace: Of the step, on contiguous inputs.
+        params: The values of its inputs of kind "param", by number.
+        scalars: Those of kind "scalar".
+        objects: Those of kind "object".
+        strong_zero: Whether it was traced for `strong_zero`, which hoists less.
+        call: The step and its arguments.
+        sites: By instruction, the user's call that it comes from. None for the state and x.
+        given_scalars: The objects that `scalars` were converted from.
+        cache_entry: For `guards.remember`, once the trace has compiled. None if it is cached.
+    """
+
+    trace: Trace
+    params: list[Tensor]
+    scalars: list[float]
+    objects: list[object]
+    strong_zero: bool
+    call: Call
+    sites: list[CallSite | None]
+    given_scalars: list[object]
+    cache_entry: guards.CacheEntry | None
+
+    def labels(self) -> Labels:
+        """The user's names and lines. They are worked out here, so only `explain` pays for them."""
+        return labels.find(self.call, self.trace, self.sites, self.params, self.given_scalars)
+
+    def dump(self) -> str:
+        """The trace as text, with the user's names and lines."""
+        return printing.dump(self.trace, self.labels())
+
+
+def trace(
+    step: Callable[..., Any], state: object, *args: object, xs: object = None, scan: bool = False
+) -> TraceResult:
+    """Trace a step as `loop` would, or as `scan` would if there are `xs` or `scan` is set.
+
+    This is for tests and documents. It raises Unsupported if there is no trace.
+    """
+    call = Call(step, scanning=scan or xs is not None, every=1)
+    inputs = call.bind(state, xs, args, 2 if xs is None else None)
+    return trace_step(Recorder(call, inputs, strong_zero=False))
+
+
+def trace_step(recorder: Recorder) -> TraceResult:
+    """The trace that stands for every step of a loop. Raises Unsupported if there is none."""
+    _check_inputs(recorder.state, recorder.xs)
+    snapshot = recorder.snapshot()
+    key = guards.guard_key(recorder, snapshot)
+    verified = guards.verify(recorder, key, snapshot)
+    recording = verified or recorder.record(0, recorder.state, snapshot)
+    if recorder.drew_random_numbers(recording):
+        raise Unsupported(
+            "it draws random numbers", "draw them before the loop, and pass them as xs"
+        )
+    entry = None
+    if verified is None:
+        recording = _repeatable(recorder, recording)
+        pure = recording.is_accounted_for() and not recorder.taken
+        entry = guards.entry_for(recording, key if pure else None)
+    _check_layouts(recorder, recording)
+    builder = recording.tracer.builder
+    return TraceResult(
+        trace=recording.behaviour.trace,
+        params=recording.tracer.parameters(),
+        scalars=recording.behaviour.scalars,
+        objects=builder.objects,
+        strong_zero=recorder.strong_zero,
+        call=recorder.call,
+        sites=builder.code.sites,
+        given_scalars=builder.scalars,
+        cache_entry=entry,
+    )
+
+
+def _check_inputs(state: Leaves, xs: Leaves) -> None:
+    if not any(leaf.dtype in checks.FLOATS and leaf.numel() for leaf in state):
+        raise Unsupported("the state has no float32 or float64 values")
+    limits.check_leaves(len(state) + len(xs))
+    for cls in map(type, state + xs):
+        if overrides.overrides_calls(cls):
+            raise Unsupported(
+                f"the state or xs holds a {cls.__name__}, whose __torch_function__ kernels "
+                "would bypass",
+                overrides.PLAIN_TENSORS_HINT,
+            )
+
+
+def _repeatable(recorder: Recorder, first: Recording) -> Recording:
+    """The recording to compile, once later steps are known to do as the first did."""
+    if first.changed and recorder.call.steps == 1:  # there is no second call to make
+        _check_only_filled_caches(recorder, first)
+        return first
+    if first.is_accounted_for():
+        first = _on_contiguous(recorder, first, 0)
+        if guards.is_known(first.behaviour):
+            return first
+
+    # A first call may fill a cache. If the second changes nothing, no later one can.
+    t = min(1, recorder.call.steps - 1)
+    state = recorder.taken[-1].state if recorder.taken else recorder.state
+    second = recorder.record(t, state, recorder.snapshot() if first.changed else first.snapshot)
+    if second.changed:
+        raise Unsupported(
+            f"`{second.changed}` changes from one call to the next{locate(recorder.call)}",
+            _CARRY_HINT,
+        )
+    if first.contiguous:
+        second = _on_contiguous(recorder, second, t)
+    _check_alike(recorder.call, first, second)
+    host_memory.trim_heap()  # of two steps' autograd graphs
+    return first if first.contiguous else _on_contiguous(recorder, second, t)
+
+
+def _check_only_filled_caches(recorder: Recorder, only: Recording) -> None:
+    """A loop's only step may import a module or fill a `functools` cache, and nothing more."""
+    reached = recorder.snapshot().reached
+    captured_last = all(id(tensor) in reached for tensor in only.captured())
+    if not only.contiguous or not captured_last or only.snapshot.change(caches=False) is not None:
+        raise Unsupported(f"it changes `{only.changed}`{locate(recorder.call)}", _CARRY_HINT)
+
+
+def _check_alike(call: Call, first: Recording, second: Recording) -> None:
+    """Refuse a step whose two calls did other things, or did them to other tensors."""
+    if second.behaviour != first.behaviour:
+        raise Unsupported(
+            f"its Python behaviour changes from one call to the next{locate(call)}", _CARRY_HINT
+        )
+    for a, b in zip(first.captured(), second.captured(), strict=False):
+        if a is None or a is not b:
+            raise Unsupported(
+                f"it uses a tensor made outside PyTorch's own calls{locate(call)}",
+                "make that tensor before the loop, or compute it with plain PyTorch",
+            )
+
+
+def _on_contiguous(recorder: Recorder, recording: Recording, t: int) -> Recording:
+    """`recording`, or if its inputs were not contiguous, one of step `t` whose inputs are."""
+    return recording if recording.contiguous else recorder.record_contiguous(t, recording.snapshot)
+
+
+def _check_layouts(recorder: Recorder, recording: Recording) -> None:
+    """A trace is of contiguous inputs. It holds for others unless it depends on an alias."""
+    site = recording.tracer.builder.aliases.layout_dependence
+    if site is None:
+        return
+    contiguous_later = recording.stays_contiguous or recorder.call.steps == 1
+    if not (contiguous_later and _starts_contiguous(recorder.state, recorder.xs)):
+        raise Unsupported(
+            f"it writes in place after {site.describe()}, which copies or not by the layout, and "
+            "the state or xs is not contiguous at every step",
+            "write into a clone()",
+        )
+
+
+def _starts_contiguous(state: Leaves, xs: Leaves) -> bool:
+    inputs = (*state, *(leaf[0] for leaf in xs))
+    if torch_private.in_transform():
+        inputs = tuple(map(functorch.example_value, inputs))
+    return all(leaf.is_contiguous() for leaf in inputs)

@@ -1,0 +1,121 @@
+"""What the walk of a snapshot has read, and has yet to visit."""
+
+import functools
+import itertools
+import operator
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from revstep.core import torch_private
+from revstep.eager.python_state.bytecode import Attribute, End, Path, Variable
+from revstep.eager.python_state.readers import ATOMS, UNSET
+
+# Reads some state afresh. Its items are compared by identity, and atoms by value.
+Read: TypeAlias = Callable[[], list[Any]]
+
+# What a subscript or `len` of these gets at is known without running the user's code.
+_CONTAINERS = (list, tuple, dict, set, frozenset, np.ndarray)
+
+
+class Findings:
+    """Each value comes with a label: the name that a message would give it.
+
+    Attributes:
+        pending: Labels and values that have been reached and not yet visited.
+        reached: The objects that have been visited, by id.
+        outline: The values and types that were met, but not which objects they are.
+        opaque: The first thing in use whose state cannot be read, as a noun phrase.
+        consumes: Whether that is an iterator or a stream, which calling the step uses up.
+        complete: False if a static snapshot has left out something large.
+    """
+
+    def __init__(self) -> None:
+        self.pending: list[tuple[str, list[Any]]] = []
+        self.reached: dict[int, object] = {}
+        self.outline: list[object] = []
+        self.opaque: str | None = None
+        self.consumes = False
+        self.complete = True
+        self._readings: list[tuple[str, Read, list[Any]]] = []  # each label, and what it gave
+        self._cache_readings: set[int] = set()  # the indices of those of caches
+
+    def read(self, label: str, read: Read, *, cache: bool = False) -> list[Any]:
+        """Read something now, and again in `change`. A `cache` is `functools`' or `sys.modules`."""
+        contents = read()
+        if cache:
+            self._cache_readings.add(len(self._readings))
+        self._readings.append((label, read, contents))
+        return contents
+
+    def read_item(self, label: str, container: Any, key: object, *, cache: bool = False) -> Any:
+        """`read` for `container[key]`. It gives UNSET if there is none."""
+        return self.read(label, functools.partial(_item, container, key), cache=cache)[0]
+
+    def change(self, *, caches: bool) -> str | None:
+        """The label of the first reading that is no longer the same, among `caches` too or not."""
+        with torch_private.disable_torch_function():
+            for index, (label, read, before) in enumerate(self._readings):
+                if (caches or index not in self._cache_readings) and not _same(before, read()):
+                    return label
+        return None
+
+    def follow(self, label: str, values: list[Any], paths: Iterable[Path]) -> None:
+        """Queue as much of `values` as code can get at along `paths`."""
+        for path in paths:
+            if not path:
+                self.pending.append((label, values))
+            elif path[0] is not End.REBOUND:
+                for value in values:
+                    self._follow_path(label, value, path)
+
+    def _follow_path(self, label: str, value: Any, path: Path) -> None:
+        """Go through modules and plain containers, and queue all of whatever comes after them."""
+        for key in path:
+            if type(value) is types.ModuleType and type(key) is Attribute:
+                if key.name not in vars(value):
+                    break
+                label = key.name
+                value = self.read_item(label, vars(value), key.name)
+            elif type(value) not in _CONTAINERS or type(key) in (Variable, Attribute):
+                break
+            elif key is End.SIZE:
+                self.outline += self.read(label, functools.partial(_size, value))
+                return
+            elif type(value) is np.ndarray:
+                if type(key) is int and value.ndim and -len(value) <= key < len(value):
+                    value = value[key, ...]
+                break
+            else:
+                value = self.read_item(label, value, key)
+                label = f"{label}[{key!r}]"
+        self.pending.append((label, [value]))
+
+
+def _item(container: Any, key: object) -> list[Any]:
+    try:
+        return [container[key]]
+    except (LookupError, TypeError):
+        return [UNSET]
+
+
+def _size(container: Any) -> list[Any]:
+    return list(container.shape) if type(container) is np.ndarray else [len(container)]
+
+
+def _same(before: list[Any], now: list[Any]) -> bool:
+    """Items that are the same objects cost no Python bytecode."""
+    if len(before) != len(now):
+        return False
+    different = itertools.compress(zip(before, now, strict=True), map(operator.is_not, before, now))
+    return all(itertools.starmap(_equal_atoms, different))
+
+
+def _equal_atoms(a: object, b: object) -> bool:
+    if type(a) is not type(b) or type(a) not in ATOMS:
+        return False
+    if isinstance(a, float | complex):
+        return repr(a) == repr(b)  # NaN is itself, and 0.0 is not -0.0
+    return a == b

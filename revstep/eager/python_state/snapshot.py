@@ -1,0 +1,172 @@
+"""Takes a snapshot of a step's Python state, and keeps a lazy one up to date during the call."""
+
+import contextlib
+import enum
+import functools
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import torch
+
+from revstep.core import cache
+from revstep.eager.python_state.objects import Walk
+from revstep.eager.python_state.variables import Line
+
+# Past this many items, following the call costs less than a static snapshot does.
+_MOST_STATIC_ITEMS = 5000
+_MOST_SEARCHED_ITEMS = 100_000
+
+# By the source of a step that needed a lazy snapshot: the lines that it ran last time.
+_last_lines: cache.Table[list[tuple[types.CodeType, Line]]] = cache.Table(256)
+
+
+class Allowed(enum.Enum):
+    """Which lines a watched call may run."""
+
+    ANYTHING = enum.auto()
+    READABLE = enum.auto()  # those that use nothing opaque
+    KNOWN = enum.auto()  # those that the snapshot has already followed
+
+
+class Interrupted(BaseException):
+    """Ends a watched call before a line that it must not run, past any handler in the step."""
+
+
+class Snapshot:
+    """The Python state that a step can reach. `roots` are the step and then its arguments.
+
+    Make one with `of`, call the step under `watching`, and then ask for any `change`. Unless it is
+    `lazy`, a snapshot stops at the first thing that it cannot read.
+
+    Attributes:
+        reached: The objects that it has read, by id.
+        outline: The values and types that it has met, but not which objects they are. Two steps
+            with equal outlines can read just the same.
+    """
+
+    def __init__(self, roots: Sequence[object], *, lazy: bool = False) -> None:
+        self._step = roots[0]
+        self._lazy = lazy
+        self._walk = _start(roots, lazy=lazy, item_budget=None if lazy else _MOST_STATIC_ITEMS)
+        self._walk.run(give_up=not lazy)
+        self._findings = self._walk.findings
+        self.reached = self._findings.reached
+        self.outline = self._findings.outline
+
+    @classmethod
+    def of(cls, roots: Sequence[object]) -> "Snapshot":
+        """A static snapshot if that can read everything, and otherwise a lazy one."""
+        lines = _last_lines.get(_source(roots[0]))
+        if lines is None:
+            static = cls(roots)
+            if static._findings.complete and static.opaque is None:
+                return static
+        lazy = cls(roots, lazy=True)
+        if not lines:
+            return lazy
+        for code, line in lines:
+            lazy._walk.variables.add_line(code, line)
+        lazy._walk.run()
+        # This call may not run the old line that has come to reach something opaque.
+        return cls(roots, lazy=True) if lazy.opaque else lazy
+
+    @property
+    def opaque(self) -> str | None:
+        """The first thing in use whose state cannot be read, as a noun phrase."""
+        return self._findings.opaque
+
+    @property
+    def consumes(self) -> bool:
+        """Whether `opaque` is an iterator or a stream, which calling the step uses up."""
+        return self._findings.consumes
+
+    def change(self, *, caches: bool = True) -> str | None:
+        """The name of something that is no longer as it was.
+
+        Without `caches`, new imports and new entries of `functools` caches are passed over. What
+        the step did to those shows only in a second call, under a new snapshot.
+        """
+        return self._findings.change(caches=caches)
+
+    def watching(
+        self, allowed: Allowed = Allowed.ANYTHING
+    ) -> contextlib.AbstractContextManager[None]:
+        """The context to call the step in. A line that is not `allowed` raises Interrupted."""
+        return self._watching_lines(allowed) if self._lazy else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _watching_lines(self, allowed: Allowed) -> Iterator[None]:
+        functions = self._walk.variables.functions
+        bugs: list[Exception] = []  # ours: they are raised here, and not in the middle of the step
+
+        def on_call(frame: types.FrameType, event: str, arg: object) -> Any:
+            return on_line if id(frame.f_code) in functions or enclosing is not None else None
+
+        def on_line(frame: types.FrameType, event: str, arg: object) -> Any:
+            if event == "line" and id(frame.f_code) in functions and not bugs:
+                try:
+                    self._before_line(frame, allowed)
+                except Exception as error:
+                    bugs.append(error)
+                    if allowed is not Allowed.ANYTHING:
+                        raise Interrupted from None
+            if enclosing is not None and (local := enclosing(frame, "call", None)) is not None:
+                local(frame, event, arg)
+            return on_line
+
+        # If this loop is inside a watched step, that step's snapshot must see these lines too.
+        outer = sys.gettrace()
+        enclosing: Any = outer if getattr(outer, "__code__", None) is on_call.__code__ else None
+        sys.settrace(on_call)
+        try:
+            yield
+            if sys.gettrace() is not on_call:
+                self._walk.mark_opaque("a debugger or tracer")
+        except Interrupted:
+            if not bugs:
+                raise
+        finally:
+            # The outer tracer did not see this frame resume, so it must not see it return.
+            sys._getframe().f_trace = None
+            sys.settrace(outer)
+        if bugs:
+            raise bugs[0]
+        _last_lines.put(_source(self._step), [] if self.opaque else self._walk.variables.lines())
+
+    def _before_line(self, frame: types.FrameType, allowed: Allowed) -> None:
+        line = self._walk.variables.new_line(frame)
+        if line is None:
+            return
+        if allowed is Allowed.KNOWN:
+            raise Interrupted
+        self._walk.variables.add_line(frame.f_code, line)
+        self._walk.run()
+        if allowed is Allowed.READABLE and self.opaque is not None:
+            raise Interrupted
+
+
+def tensors_in_reach(step: object, *args: object) -> list[torch.Tensor]:
+    """The tensors that any branch of a step names, short of what is too large to search."""
+    walk = _start((step, *args), lazy=False, item_budget=_MOST_SEARCHED_ITEMS)
+    walk.run()
+    reached = walk.findings.reached.values()
+    # `isinstance` would run a proxy's own code.
+    return [cast(torch.Tensor, v) for v in reached if issubclass(type(v), torch.Tensor)]
+
+
+def _start(roots: Sequence[object], *, lazy: bool, item_budget: int | None) -> Walk:
+    """A walk that has yet to visit a step and its arguments."""
+    walk = Walk(lazy=lazy, item_budget=item_budget)
+    step, *args = roots
+    walk.findings.pending += [(f"args[{i}]", [arg]) for i, arg in enumerate(args)]
+    walk.findings.pending.append(("step", [step]))
+    return walk
+
+
+def _source(step: Any) -> types.CodeType | type:
+    """The same for steps that are made afresh from one piece of source."""
+    while type(step) in (functools.partial, types.MethodType):
+        step = step.func if type(step) is functools.partial else step.__func__
+    return step.__code__ if type(step) is types.FunctionType else type(step)
