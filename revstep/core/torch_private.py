@@ -80,10 +80,14 @@ def assert_async(condition: Tensor, message: str) -> None:
         raise RuntimeError(message)
 
 
-@binds("torch._C._host_emptyCache")
+@binds(
+    "torch.accelerator.empty_host_cache"
+    if hasattr(torch.accelerator, "empty_host_cache")
+    else "torch._C._host_emptyCache"
+)
 def empty_host_cache() -> None:
-    """Unpin the host memory that PyTorch has cached, where `torch.accelerator` cannot."""
-    refuse("releasing pinned memory")
+    """Unpin all the host memory that PyTorch has cached. Newer releases have a public name."""
+    warn_slower("pinned memory stays in PyTorch's cache")
 
 
 # The class that defines the methods of `Tensor` which are written in C++.
