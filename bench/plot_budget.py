@@ -26,7 +26,7 @@ def hand_written(slots):
     return torch_run(functools.partial(revstep.advection_diffusion, tape=revstep.Tape(slots=slots)))
 
 
-def general(slots):
+def eager(slots):
     options = {"tape": revstep.Tape(slots=slots), "backend": "torch"}
     return torch_run(lambda *a: revstep.loop(workload.plain_step, *a[:4], steps=a[4], **options))
 
@@ -62,7 +62,7 @@ def segment_states(length):
 
 SYSTEMS = {
     "revstep.advection_diffusion": (hand_written, {k: min(k + 1, STEPS) for k in SLOTS}),
-    "revstep.loop, general stepper": (general, {k: min(k + 1, STEPS) for k in SLOTS}),
+    "revstep.loop, eager stepper": (eager, {k: min(k + 1, STEPS) for k in SLOTS}),
     "Equinox checkpointed scan": (equinox, {k: k for k in SLOTS}),
     "torch.utils.checkpoint, in segments": (segmented, dict.fromkeys((20, 5, 1))),
 }

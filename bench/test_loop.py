@@ -1,4 +1,4 @@
-"""The general stepper beside per-step torch.utils.checkpoint."""
+"""The eager stepper beside per-step torch.utils.checkpoint."""
 
 import functools
 
@@ -11,7 +11,7 @@ from bench import measure
 from revstep.check import workload
 
 
-def general(c, u, kappa, dt, steps):
+def eager(c, u, kappa, dt, steps):
     return revstep.loop(workload.plain_step, c, u, kappa, dt, steps=steps, backend="torch")
 
 
@@ -21,7 +21,7 @@ def checkpointed(reentrant):
 
 
 SYSTEMS = {
-    "revstep, general stepper": general,
+    "revstep, eager stepper": eager,
     "checkpoint": checkpointed(False),
     "checkpoint, reentrant": checkpointed(True),
 }
@@ -47,7 +47,7 @@ def warmed(system, n, steps):
 
 @pytest.mark.parametrize("system", SYSTEMS)
 @pytest.mark.parametrize(("n", "steps"), [(64, 229), (256, 500)])
-def test_general_stepper(compare, n, steps, system):
+def test_eager_stepper(compare, n, steps, system):
     added = measure.cold(warmed, system, n, steps)["added MiB"]
     run = prepare(system, n, steps)
     assert run() == pytest.approx(workload.EXPECTED[n, steps, 0.5], rel=1e-11)

@@ -1,4 +1,4 @@
-"""Steps with walls, meshes and a network, beside torch.compile, JAX and the general stepper."""
+"""Boundary conditions, meshes and a network, beside torch.compile, JAX and the eager stepper."""
 
 import functools
 
@@ -112,7 +112,7 @@ def periodic(u, k):
     return u + change(u, u.roll(-1, 0) + u.roll(1, 0) + u.roll(-1, 1) + u.roll(1, 1), k)
 
 
-def fixed_walls(u, k):
+def fixed_boundary(u, k):
     new = u.clone()
     new[1:-1, 1:-1] += change(u[1:-1, 1:-1], neighbours(u), k)
     return new
@@ -122,16 +122,16 @@ def padded(mode):
     return lambda u, k: u + change(u, neighbours(F.pad(u[None], (1,) * 4, mode)[0]), k)
 
 
-WALLS = {"periodic": periodic, "interior assigned": fixed_walls}
-WALLS |= {f"{mode} pad": padded(mode) for mode in ("constant", "replicate", "reflect")}
+BOUNDARIES = {"periodic": periodic, "interior assigned": fixed_boundary}
+BOUNDARIES |= {f"{mode} pad": padded(mode) for mode in ("constant", "replicate", "reflect")}
 
 
-@pytest.mark.parametrize("walls", WALLS)
-def test_walls(compare, walls):
+@pytest.mark.parametrize("boundary", BOUNDARIES)
+def test_boundary_conditions(compare, boundary):
     u = torch.rand(256, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    step = lambda state, k: (WALLS[walls](*state, k),)  # noqa: E731
+    step = lambda state, k: (BOUNDARIES[boundary](*state, k),)  # noqa: E731
     problem = (step, (u,), (u.new_tensor(0.1),), 500)
-    side_by_side(compare, "walls, 256^2", "revstep", *problem, label=walls)
+    side_by_side(compare, "boundary conditions, 256^2", "revstep", *problem, label=boundary)
 
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
@@ -146,5 +146,5 @@ def test_partly_fused(compare, batch, backend):
         return torch.autograd.grad(last.square().sum(), network[0].weight)
 
     torch.testing.assert_close(run(backend), run("torch"), rtol=1e-3, atol=1e-4)
-    system = "partly fused" if backend == "c" else "general stepper"
+    system = "partly fused" if backend == "c" else "eager stepper"
     compare(f"closure, batch {batch}", system, functools.partial(run, backend), 9)

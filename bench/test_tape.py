@@ -11,12 +11,12 @@ from bench import measure
 from revstep.check import workload
 from tests.loop.support import plain_scan
 
-NARROW = (torch.float32, torch.float16, torch.bfloat16)
+COMPRESSED = (torch.float32, torch.float16, torch.bfloat16)
 TAPES = {
     "full, 500 steps": (500, {}),
     "256 MiB, 20,000 steps": (20_000, {"memory": "256MiB"}),
     "on disk, 500 steps": (500, {"offload": tempfile.gettempdir()}),
-    **{f"{dtype}, 500 steps": (500, {"dtype": dtype}) for dtype in NARROW},
+    **{f"{dtype}, 500 steps": (500, {"dtype": dtype}) for dtype in COMPRESSED},
 }
 
 

@@ -30,8 +30,8 @@ def water(loop, steps):
 
 
 def by_autograd(loss, x, twice):
-    (slope,) = torch.autograd.grad(loss(x := x.detach().requires_grad_()), x, create_graph=twice)
-    return torch.autograd.grad(slope, x, x.detach().cos())[0] if twice else slope
+    (gradient,) = torch.autograd.grad(loss(x := x.detach().requires_grad_()), x, create_graph=twice)
+    return torch.autograd.grad(gradient, x, x.detach().cos())[0] if twice else gradient
 
 
 WAYS = {

@@ -1,5 +1,7 @@
 """Compute the value and gradient of a Gaussian pulse's advection and diffusion, and time them.
-Or, with --check, test each kind of kernel on this machine."""
+
+Or, with --check, test each kind of kernel on this machine.
+"""
 
 import argparse
 import functools
@@ -9,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from revstep import Tape, advection_diffusion, check
-from revstep.check import workload
+from revstep import Tape, advection_diffusion
+from revstep.check import report, workload
 from revstep.core import backends
 from revstep.core.specs import Spec
 from revstep.kernels.advection import load_stepper
@@ -21,10 +23,13 @@ from revstep.tape.sizes import format_bytes
 _LABELS = ("J", "dJ/dU", "dJ/dkappa", "sum dJ/dc0")
 
 # The best of this many warm runs is shown, or of as many as start within the time.
-_WARM_RUNS, _WARM_SECONDS = 20, 1.0
+_WARM_RUNS = 20
+_WARM_SECONDS = 1.0
 
 
 def _at_least(least: int) -> Callable[[str], int]:
+    """An argparse type for integers from `least` up."""
+
     def integer(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
@@ -34,6 +39,7 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _device(parser: argparse.ArgumentParser, text: str) -> torch.device:
+    """The device called `text`, if a tensor can be made on it and read back."""
     try:
         probe = torch.zeros(1, device=text)
         probe.item()
@@ -66,19 +72,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _report(args: argparse.Namespace) -> dict[str, str]:
+def _best_time(compute: Callable[[], object]) -> float:
+    """The shortest of several calls, in seconds."""
+    times: list[float] = []
+    while len(times) < _WARM_RUNS and sum(times) < _WARM_SECONDS:
+        start = time.perf_counter()
+        compute()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _demonstrate(args: argparse.Namespace) -> dict[str, str]:
+    """Solve and time the demonstration problem. Returns the lines to print, by their labels."""
     c0, speed, kappa = workload.inputs(args.size, getattr(torch, args.dtype), args.device)
     solve = functools.partial(advection_diffusion, backend=args.backend)
 
-    def timed() -> tuple[float, tuple[float, ...]]:
-        start = time.perf_counter()
-        figures = workload.value_and_gradient(solve, c0, speed, kappa, args.steps).summary()
-        return time.perf_counter() - start, figures
+    def compute() -> tuple[float, ...]:
+        return workload.value_and_gradient(solve, c0, speed, kappa, args.steps).summary()
 
-    first, figures = timed()
-    warm: list[float] = []
-    while len(warm) < _WARM_RUNS and sum(warm) < _WARM_SECONDS:
-        warm.append(timed()[0])
+    start = time.perf_counter()
+    figures = compute()
+    first = time.perf_counter() - start
+    best = _best_time(compute)
 
     # The same choice as the call's own, which has been made and built by now.
     problem = Problem(c0.shape, c0.dtype, 0.1, fields=False, wanted=Wanted(True, True, False))
@@ -88,24 +103,25 @@ def _report(args: argparse.Namespace) -> dict[str, str]:
         "problem": f"{args.size} x {args.size}, {args.steps} steps, {args.dtype}, {c0.device}",
         "back end": stepper.name,
         **{label: f"{value:.{digits}g}" for label, value in zip(_LABELS, figures, strict=True)},
-        "time": f"{min(warm) * 1e3:.2f} ms (first call {first * 1e3:.0f} ms)",
+        "time": f"{best * 1e3:.2f} ms (first call {first * 1e3:.0f} ms)",
         "tape": format_bytes(plan.make(Tape(), (Spec.of(c0),), args.steps).nbytes),
     }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command with these arguments, or else with the process's own."""
     parser = _parser()
     args = parser.parse_args(argv)
     if args.check:  # it leaves the device to a child process, as a GPU may admit only one
-        if not check.run(args.device, args.backend):
+        if not report.run(args.device, args.backend):
             sys.exit(1)
         return
     args.device = _device(parser, args.device)
     try:
-        report = _report(args)
+        lines = _demonstrate(args)
     except (RuntimeError, ValueError) as error:
         sys.exit(f"python -m revstep: {error}")
-    for label, text in report.items():
+    for label, text in lines.items():
         print(f"{label:<12}{text}")
 
 

@@ -9,10 +9,11 @@ import threading
 import pytest
 import torch
 
-from revstep import check
 from revstep.__main__ import main
 from revstep.check import cases, compare, worker
-from revstep.check.compare import CheckError, Target
+from revstep.check import report as check
+from revstep.check.compare import CheckError, Comparison
+from revstep.check.target import Target
 
 CPU = Target.of("cpu", "auto")
 
@@ -42,7 +43,8 @@ def unreadable(target):
 
 
 def wrong(target):
-    return compare.assert_close([({"u": torch.tensor([1.0, 2.5])}, {"u": torch.tensor([1.0, 2])})])
+    actual, expected = torch.tensor([[1.0, 2.5], [1.0, 2.0]])
+    return compare.assert_close(Comparison({"u": actual}, {"u": expected}))
 
 
 def test_failures_are_survived_and_reported_without_names(capsys, monkeypatch, tmp_path):
@@ -77,9 +79,9 @@ def test_a_case_that_hangs_is_ended(monkeypatch):
 )
 def test_special_values_cannot_hide_an_error(got, want):
     got, want = ({"u": torch.tensor([1.0, value])} for value in (got, want))
-    assert compare.assert_close([(want, want)], cellwise=True) == "error 0e+00"
+    assert compare.assert_close(Comparison(want, want), cellwise=True) == "error 0e+00"
     with pytest.raises(CheckError, match=r"u\[1\]"):
-        compare.assert_close([(got, want)], cellwise=True)
+        compare.assert_close(Comparison(got, want), cellwise=True)
 
 
 def test_a_step_that_fuses_only_in_part_does_not_pass_for_fused():

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from revstep.check.cases import CASES
-from revstep.check.compare import Target
+from revstep.check.target import Target
 from revstep.kernels.c import build, toolchain
 from tests.test_build import use_compiler
 
@@ -17,8 +17,8 @@ from tests.test_build import use_compiler
 KINDS = (
     "advection, float32 fields",
     "gather and products, float64",
-    "walls",
-    "sums",
+    "boundary conditions",
+    "reductions",
     "points",
     "mesh",
     "functions, float32",

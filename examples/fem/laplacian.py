@@ -50,14 +50,14 @@ class Laplacian:
         self.load = self._sum(volumes @ tensor(values(NODES, points, d)))
 
         points, weights = _gauss(d + 2, d)
-        self._slopes = tensor(gradients(NODES, points, d))
+        self._derivatives = tensor(gradients(NODES, points, d))
         volumes, inverse = _metric(tensor(mesh.jacobians(points)))
         geometry = (volumes * tensor(weights))[..., None, None] * inverse
         per_element = 8 * d * len(weights)
         self._chunk = _CHUNK_BYTES // per_element if geometry.is_cpu else self.elements
         # Each is [axis, element, axis, point].
         self._geometry = [g.permute(2, 0, 3, 1).contiguous() for g in geometry.split(self._chunk)]
-        squares = torch.einsum("aqn,bqn->qabn", self._slopes, self._slopes)
+        squares = torch.einsum("aqn,bqn->qabn", self._derivatives, self._derivatives)
         self._diagonals = geometry.flatten(1) @ squares.flatten(0, 2)
 
     def __call__(self, u: Tensor, conductivity: Tensor) -> Tensor:
@@ -75,13 +75,13 @@ class Laplacian:
 
     def _stiffness(self, u: Tensor) -> Tensor:
         local = self._restrict(u).view(self.elements, -1)
-        slopes = self._slopes.flatten(0, 1)
+        derivatives = self._derivatives.flatten(0, 1)
         for chunk, geometry in zip(local.split(self._chunk), self._geometry, strict=True):
-            gradient = (chunk @ slopes.T).view(len(chunk), len(geometry), 1, -1)
+            gradient = (chunk @ derivatives.T).view(len(chunk), len(geometry), 1, -1)
             flux = geometry[0] * gradient[:, 0]
             for axis in range(1, len(geometry)):
                 flux.addcmul_(geometry[axis], gradient[:, axis])
-            torch.mm(flux.flatten(1), slopes, out=chunk)
+            torch.mm(flux.flatten(1), derivatives, out=chunk)
         return local
 
 

@@ -26,8 +26,8 @@ class Mesh:
 
     def jacobians(self, points: Array) -> Array:
         """[element, point, coordinate, axis], at the lattice with these `points` on each axis."""
-        slopes = gradients(np.array([0.0, 1.0]), points, self.dimension)
-        result: Array = np.tensordot(self.vertices[self.elements], slopes, (1, 2))
+        derivatives = gradients(np.array([0.0, 1.0]), points, self.dimension)
+        result: Array = np.tensordot(self.vertices[self.elements], derivatives, (1, 2))
         return result.transpose(0, 3, 1, 2)
 
     def refined(self, levels: int = 1) -> "Mesh":

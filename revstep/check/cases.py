@@ -1,7 +1,7 @@
 """One small problem for each kind of kernel, written against the public calls.
 
 Compiling is most of the cost, so the cases that vary the tape or the run share the stencil's
-kernels. A GPU compiles about 55 in all.
+kernels. Each returns its largest error in words, or raises. A GPU compiles about 55 kernels.
 """
 
 import functools
@@ -15,43 +15,48 @@ from torch import Tensor
 
 import revstep
 from revstep.check.compare import (
+    Comparison,
     Named,
-    SkippedError,
-    Target,
     assert_close,
-    plain_loop,
+    values_and_gradients,
     with_gradients,
 )
+from revstep.check.target import SkippedError, Target
 from revstep.check.worker import Job
 from revstep.check.workload import plain_step
 
 _STEPS = 11
+_LONG_RUN = 229
 
 
-def advection(target: Target, dtype: torch.dtype, fields: bool) -> str:
+def advection(target: Target, dtype: torch.dtype, *, fields: bool) -> str:
+    """The hand-written kernels. With `fields`, kappa and dt vary from cell to cell."""
     inputs = _advection_inputs(target, dtype, target.grid if fields else ())
     c, u, kappa, dt = inputs.values()
-    ours = revstep.advection_diffusion(c, u, kappa, dt, _STEPS, backend=target.backend)
-    expected = plain_loop(plain_step, c, u, kappa, dt, steps=_STEPS)
-    return assert_close([_both({"c": ours}, {"c": expected}, inputs)])
+    actual = revstep.advection_diffusion(c, u, kappa, dt, _STEPS, backend=target.backend)
+    expected = _plain_loop(plain_step, c, u, kappa, dt, steps=_STEPS)
+    return assert_close(values_and_gradients({"c": actual}, {"c": expected}, inputs))
 
 
-def gather(target: Target, dtype: torch.dtype, weighted: bool) -> str:
-    """With weights, their gradient is the products kernel. Without, the indices carry signs."""
+def gather(target: Target, dtype: torch.dtype, *, weighted: bool) -> str:
+    """A CSR gather, with weights and the kernel for their gradient, or else with signed indices."""
     lengths = torch.randint(0, 9, (307,))
     lengths[5] = 1500  # cut into pieces
-    offsets, rows, columns = _pattern(lengths, 211, target)
+    offsets, rows, columns = _random_pattern(lengths, 211, target)
     inputs = {"x": target.uniform(-1, 1, 3, 211, dtype=dtype)}
     if weighted:
-        weights = inputs["weights"] = target.uniform(-1, 1, len(columns), dtype=dtype)
+        weights = target.uniform(-1, 1, len(columns), dtype=dtype)
+        inputs["weights"] = weights
         csr = revstep.CSR(offsets, columns, 211)
-        ours = csr(inputs["x"], weights, backend=target.backend)
+        actual = csr(inputs["x"], weights, backend=target.backend)
     else:
-        weights = (1 - 2 * (columns % 2)).to(dtype)
+        weights = torch.where(columns % 2 == 0, 1, -1).to(dtype)
         signed = torch.where(weights < 0, -1 - columns, columns)
-        ours = revstep.csr_gather(inputs["x"], offsets, signed, signed=True, backend=target.backend)
-    expected = ours.new_zeros(3, 307).index_add(1, rows, weights * inputs["x"][:, columns])
-    return assert_close([_both({"y": ours}, {"y": expected}, inputs)])
+        actual = revstep.csr_gather(
+            inputs["x"], offsets, signed, signed=True, backend=target.backend
+        )
+    expected = actual.new_zeros(3, 307).index_add(1, rows, weights * inputs["x"][:, columns])
+    return assert_close(values_and_gradients({"y": actual}, {"y": expected}, inputs))
 
 
 def stencil(
@@ -60,30 +65,35 @@ def stencil(
     tape: revstep.Tape | None = None,
     tolerance: float | None = None,
 ) -> str:
+    """The generated kernels of the demonstration's step, on `tape`."""
     inputs = _advection_inputs(target, dtype)
-    return assert_close([_loops(target, plain_step, inputs, tape=tape)], tolerance)
+    return assert_close(_compare_loop(target, plain_step, inputs, tape=tape), tolerance=tolerance)
 
 
 def stencil_on_disk(target: Target) -> str:
+    """The same, with most of the tape in a file."""
     with tempfile.TemporaryDirectory(prefix="revstep-") as folder:
         return stencil(target, tape=revstep.Tape(slots=4, offload=folder))
 
 
 def long_runs(target: Target) -> str:
-    """New tensors each time, which a block of steps replayed from a CUDA graph must pick up."""
+    """Runs that are long enough for CUDA graphs, whose replays must pick up new tensors."""
     if target.interpreted:
         raise SkippedError("too slow in Triton's interpreter")
-    pairs = []
+    comparisons = []
     for _ in range(3):
         inputs = _advection_inputs(target, torch.float64)
-        pairs.append(_loops(target, plain_step, inputs, steps=229))
+        generated = _compare_loop(target, plain_step, inputs, steps=_LONG_RUN)
         c, u, kappa, dt = inputs.values()
-        ours = revstep.advection_diffusion(c, u, kappa, dt, 229, backend=target.backend)
-        pairs.append((with_gradients({"result": ours}, inputs), pairs[-1][1]))
-    return assert_close(pairs)
+        actual = revstep.advection_diffusion(c, u, kappa, dt, _LONG_RUN, backend=target.backend)
+        hand_written = Comparison(with_gradients({"result": actual}, inputs), generated.expected)
+        comparisons += [generated, hand_written]
+    return assert_close(*comparisons)
 
 
-def walls(target: Target) -> str:
+def boundary_conditions(target: Target) -> str:
+    """Padding, and writes to the edges of the grid."""
+
     def step(u: Tensor, kappa: Tensor) -> Tensor:
         p = F.pad(u[None], (1, 1, 1, 1), mode="replicate")[0]
         new = u + kappa * (p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2] - 4 * u)
@@ -95,18 +105,21 @@ def walls(target: Target) -> str:
         "u": target.uniform(-1, 1, *target.grid),
         "kappa": target.uniform(0.1, 0.2, *target.grid),
     }
-    return assert_close([_loops(target, step, inputs)])
+    return assert_close(_compare_loop(target, step, inputs))
 
 
-def sums(target: Target) -> str:
+def reductions(target: Target) -> str:
+    """A mean of the whole grid, and one of each row."""
+
     def step(u: Tensor, rate: Tensor) -> Tensor:
         return u + rate * (u.roll(1, 0) * u.square().mean() - u.mean(1, keepdim=True))
 
     inputs = {"u": target.uniform(0, 1, *target.grid), "rate": target.uniform(0.1, 0.2)}
-    return assert_close([_loops(target, step, inputs)])
+    return assert_close(_compare_loop(target, step, inputs))
 
 
 def points(target: Target) -> str:
+    """Sources and receivers at a few cells, one of which is listed twice."""
     nx, ny = target.grid
     rows, columns = torch.tensor([[3, 7, 3, nx - 1], [5, 0, 5, ny - 1]], device=target.device)
 
@@ -115,10 +128,12 @@ def points(target: Target) -> str:
         return new, u[rows, columns]
 
     inputs = {"u": target.uniform(-1, 1, *target.grid), "xs": target.uniform(-1, 1, _STEPS, 4)}
-    return assert_close([_scans(target, step, inputs, every=1)])
+    return assert_close(_compare_scan(target, step, inputs, every=1))
 
 
 def scan_every(target: Target) -> str:
+    """A scan with an input at every step, and an output at every third."""
+
     def step(u: Tensor, force: Tensor) -> tuple[Tensor, Tensor]:
         new = u + 0.1 * (u.roll(-1, 0) - u * u) + force
         return new, new * u
@@ -127,11 +142,12 @@ def scan_every(target: Target) -> str:
         "u": target.uniform(0, 1, *target.grid),
         "xs": target.uniform(0, 0.1, _STEPS, *target.grid),
     }
-    return assert_close([_scans(target, step, inputs, every=3)])
+    return assert_close(_compare_scan(target, step, inputs, every=3))
 
 
 def mesh(target: Target) -> str:
-    offsets, rows, columns = _pattern(torch.randint(0, 7, (1009,)), 1009, target)
+    """A gather on a random sparse pattern, inside a fused step."""
+    offsets, rows, columns = _random_pattern(torch.randint(0, 7, (1009,)), 1009, target)
     csr = revstep.CSR(offsets, columns, 1009)
 
     def step(u: Tensor, weights: Tensor) -> Tensor:
@@ -142,7 +158,7 @@ def mesh(target: Target) -> str:
         return u + 0.1 * (torch.zeros_like(u).index_add(0, rows, weights * u[columns]) - u * u)
 
     inputs = {"u": target.uniform(0, 1, 1009), "weights": target.uniform(0, 0.3, len(columns))}
-    return assert_close([_loops(target, step, inputs, plain=plain)])
+    return assert_close(_compare_loop(target, step, inputs, plain=plain))
 
 
 _UNARY = (
@@ -161,8 +177,10 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def functions(target: Target, dtype: torch.dtype) -> str:
-    """Each function has a leaf of its own, held cell by cell. Near 1, a derivative such as
-    asin's magnifies a difference in rounding tenfold."""
+    """The mathematical functions, each on a leaf of its own that is compared cell by cell.
+
+    Near 1, a derivative such as asin's magnifies a difference in rounding tenfold.
+    """
 
     def step(state: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: _FUNCTIONS[name](x) for name, x in state.items()}
@@ -171,23 +189,25 @@ def functions(target: Target, dtype: torch.dtype) -> str:
     denormals = torch.finfo(dtype).tiny * torch.logspace(-6, 1, 67, dtype=dtype)
     state["sqrt of denormals"] = denormals.to(target.device).requires_grad_()
     target.require_fused(step, state, steps=1)
-    ours = revstep.loop(step, state, steps=1, backend=target.backend)
-    pair = _both(ours, step(state), state)
-    return assert_close([pair], 100 * torch.finfo(dtype).eps, cellwise=True)
+    actual = revstep.loop(step, state, steps=1, backend=target.backend)
+    comparison = values_and_gradients(actual, step(state), state)
+    return assert_close(comparison, tolerance=100 * torch.finfo(dtype).eps, cellwise=True)
 
 
 def partly_fused(target: Target) -> str:
+    """Generated kernels on both sides of an FFT, which stays in PyTorch."""
+
     def step(u: Tensor, rate: Tensor) -> Tensor:
         v = u + rate * (u.roll(1, 0) - u).tanh()
         smooth: Tensor = torch.fft.irfft(torch.fft.rfft(v)[:, :9], target.grid[1])
         return v + rate * (smooth - v.roll(-1, 1) * v)
 
     inputs = {"u": target.uniform(0, 1, *target.grid), "rate": target.uniform(0.1, 0.2)}
-    return assert_close([_loops(target, step, inputs, wholly=False)])
+    return assert_close(_compare_loop(target, step, inputs, wholly=False))
 
 
 def eager_stepper(target: Target) -> str:
-    """The step draws random numbers, which its recomputation must draw again."""
+    """A step that stays in PyTorch and draws random numbers, which a recomputation must repeat."""
 
     def step(u: Tensor, rate: Tensor) -> Tensor:
         return u + rate * torch.rand_like(u) * u.roll(1, 0).sin()
@@ -196,13 +216,14 @@ def eager_stepper(target: Target) -> str:
     inputs = {"u": single(0, 1, *target.grid), "rate": single(0.1, 0.2)}
     u, rate = inputs.values()
     torch.manual_seed(2)
-    ours = revstep.loop(step, u, rate, steps=_STEPS, backend="torch", tape=revstep.Tape(slots=3))
+    actual = revstep.loop(step, u, rate, steps=_STEPS, backend="torch", tape=revstep.Tape(slots=3))
     torch.manual_seed(2)
-    expected = plain_loop(step, u, rate, steps=_STEPS)
-    return assert_close([_both({"u": ours}, {"u": expected}, inputs)])
+    expected = _plain_loop(step, u, rate, steps=_STEPS)
+    return assert_close(values_and_gradients({"u": actual}, {"u": expected}, inputs))
 
 
 def tangents(target: Target) -> str:
+    """Forward mode, by `torch.func.jvp`."""
     primals = tuple(leaf.detach() for leaf in _advection_inputs(target, torch.float64).values())
     directions = tuple(torch.rand_like(leaf) for leaf in primals)
 
@@ -212,11 +233,12 @@ def tangents(target: Target) -> str:
         return {"result": value, "tangent": tangent}
 
     target.require_fused(plain_step, *primals, steps=_STEPS)
-    ours = derivative(functools.partial(revstep.loop, backend=target.backend))
-    return assert_close([(ours, derivative(plain_loop))])
+    actual = derivative(functools.partial(revstep.loop, backend=target.backend))
+    return assert_close(Comparison(actual, derivative(_plain_loop)))
 
 
 def batches(target: Target) -> str:
+    """A batch of gradients, by `torch.vmap`."""
     c, u, _, dt = (leaf.detach() for leaf in _advection_inputs(target, torch.float64).values())
     kappas = target.uniform(0.1, 0.5, 3).detach()
 
@@ -228,8 +250,8 @@ def batches(target: Target) -> str:
         return {"losses": losses, "gradient of kappa": gradients}
 
     target.require_fused(plain_step, c, u, kappas[0], dt, steps=_STEPS)
-    ours = ensemble(functools.partial(revstep.loop, backend=target.backend))
-    return assert_close([(ours, ensemble(plain_loop))])
+    actual = ensemble(functools.partial(revstep.loop, backend=target.backend))
+    return assert_close(Comparison(actual, ensemble(_plain_loop)))
 
 
 def _advection_inputs(target: Target, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Named:
@@ -242,37 +264,40 @@ def _advection_inputs(target: Target, dtype: torch.dtype, shape: tuple[int, ...]
     }
 
 
-def _pattern(lengths: Tensor, size: int, target: Target) -> tuple[Tensor, ...]:
+def _random_pattern(lengths: Tensor, size: int, target: Target) -> tuple[Tensor, ...]:
     """Offsets for rows of these lengths, then each entry's row and its random column."""
     rows = torch.repeat_interleave(lengths)
     arrays = (F.pad(lengths.cumsum(0), (1, 0)), rows, torch.randint(size, rows.shape))
     return tuple(array.to(target.device) for array in arrays)
 
 
-def _both(ours: Named, expected: Named, inputs: Named) -> tuple[Named, Named]:
-    return with_gradients(ours, inputs), with_gradients(expected, inputs)
+def _plain_loop(step: Callable[..., Any], state: Any, *args: Any, steps: int) -> Any:
+    for _ in range(steps):
+        state = step(state, *args)
+    return state
 
 
-def _loops(
+def _compare_loop(
     target: Target,
     step: Callable[..., Tensor],
     inputs: Named,
+    *,
     steps: int = _STEPS,
     plain: Callable[..., Tensor] | None = None,
     wholly: bool = True,
     tape: revstep.Tape | None = None,
-) -> tuple[Named, Named]:
+) -> Comparison:
     """`loop` beside the plain loop. `inputs` are the state and then the step's other arguments."""
     state, *args = inputs.values()
     target.require_fused(step, state, *args, steps=steps, wholly=wholly)
-    ours = revstep.loop(step, state, *args, steps=steps, tape=tape, backend=target.backend)
-    expected = plain_loop(plain or step, state, *args, steps=steps)
-    return _both({"result": ours}, {"result": expected}, inputs)
+    actual = revstep.loop(step, state, *args, steps=steps, tape=tape, backend=target.backend)
+    expected = _plain_loop(plain or step, state, *args, steps=steps)
+    return values_and_gradients({"result": actual}, {"result": expected}, inputs)
 
 
-def _scans(
+def _compare_scan(
     target: Target, step: Callable[..., Any], inputs: Named, every: int
-) -> tuple[Named, Named]:
+) -> Comparison:
     """`scan` beside the plain loop. `inputs` are the state and xs."""
     state, xs = inputs.values()
     target.require_fused(step, state, xs=xs, every=every)
@@ -282,9 +307,10 @@ def _scans(
         state, y = step(state, x)
         ys.append(y)
     expected = {"result": state, "ys": torch.stack(ys[every - 1 :: every])}
-    return _both({"result": last, "ys": kept}, expected, inputs)
+    return values_and_gradients({"result": last, "ys": kept}, expected, inputs)
 
 
+# By the names that the report gives them.
 CASES: dict[str, Job] = {
     "advection, float64": functools.partial(advection, dtype=torch.float64, fields=False),
     "advection, float32 fields": functools.partial(advection, dtype=torch.float32, fields=True),
@@ -292,8 +318,8 @@ CASES: dict[str, Job] = {
     "signed gather, float32": functools.partial(gather, dtype=torch.float32, weighted=False),
     "stencil, float64": stencil,
     "stencil, float32": functools.partial(stencil, dtype=torch.float32),
-    "walls": walls,
-    "sums": sums,
+    "boundary conditions": boundary_conditions,
+    "reductions": reductions,
     "points": points,
     "mesh": mesh,
     "functions, float64": functools.partial(functions, dtype=torch.float64),

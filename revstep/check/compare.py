@@ -1,13 +1,10 @@
 """Compares a computation done by revstep with the same one in plain PyTorch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-
-import revstep
-from revstep.core.backends import Backend
 
 # Values and gradients, by the names that a failure gives them.
 Named: TypeAlias = Mapping[str, Tensor]
@@ -20,57 +17,11 @@ class CheckError(Exception):
     """A wrong value, or a step that did not run as it should have."""
 
 
-class SkippedError(Exception):
-    """The case does not apply to the target."""
+class Comparison(NamedTuple):
+    """Tensors from revstep, and those of the same names from plain PyTorch."""
 
-
-class Target(NamedTuple):
-    """`backend` is never "auto": a named back end runs or raises, so no fallback can pass."""
-
-    device: str
-    backend: Backend
-
-    @classmethod
-    def of(cls, device: str, backend: Backend) -> Self:
-        if backend == "auto":
-            fastest: dict[str, Backend] = {"cpu": "c", "cuda": "triton"}
-            backend = fastest.get(device.partition(":")[0], "torch")
-        return cls(device, backend)
-
-    @property
-    def interpreted(self) -> bool:
-        """Whether this is Triton's interpreter, which takes milliseconds for each program."""
-        return self.backend == "triton" and not self.device.startswith("cuda")
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        """Prime and unequal extents, enough for several threads or programs."""
-        return (11, 19) if self.interpreted else (131, 67)
-
-    def uniform(
-        self, low: float, high: float, *shape: int, dtype: torch.dtype = torch.float64
-    ) -> Tensor:
-        """A random tensor that requires a gradient, with the same values on every device."""
-        if dtype == torch.float64 and self.device.startswith("mps"):
-            raise SkippedError("the device has no float64")
-        values = low + (high - low) * torch.rand(shape, dtype=dtype)
-        return values.to(self.device).requires_grad_()
-
-    def require_fused(self, *args: Any, wholly: bool = True, **options: Any) -> None:
-        """Takes `explain`'s arguments."""
-        if self.backend == "torch":
-            return
-        plan = revstep.explain(*args, backend=self.backend, **options)
-        if plan.backend != self.backend or (wholly and plan.unfused):
-            raise CheckError(f"the step did not fuse: {plan.unfused}")
-        if not wholly and not plan.unfused:
-            raise CheckError("the step fused wholly, so nothing ran between kernels")
-
-
-def plain_loop(step: Callable[..., Any], state: Any, *args: Any, steps: int) -> Any:
-    for _ in range(steps):
-        state = step(state, *args)
-    return state
+    actual: Named
+    expected: Named
 
 
 def with_gradients(outputs: Named, inputs: Named) -> Named:
@@ -82,41 +33,65 @@ def with_gradients(outputs: Named, inputs: Named) -> Named:
     return {**outputs, **dict(zip(names, gradients, strict=True))}
 
 
+def values_and_gradients(actual: Named, expected: Named, inputs: Named) -> Comparison:
+    """The comparison of two sets of outputs, and of the gradients that each gives `inputs`."""
+    return Comparison(with_gradients(actual, inputs), with_gradients(expected, inputs))
+
+
 def assert_close(
-    pairs: Sequence[tuple[Named, Named]], tolerance: float | None = None, cellwise: bool = False
+    *comparisons: Comparison, tolerance: float | None = None, cellwise: bool = False
 ) -> str:
-    """Hold each of ours to the one expected. Returns the largest error, in words.
+    """Raise CheckError, naming every tensor that is wrong. Else return the largest error, in words.
 
     An error is relative to the tensor's largest finite value or, if `cellwise`, to the cell's own.
     """
-    worst, faults = 0.0, []
-    for ours, expected in pairs:
-        for name, want in expected.items():
-            got = ours[name]
-            if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
-                faults.append(f"{name} is {_layout(got)}, not {_layout(want)}")
-                continue
-            allowed = TOLERANCE[want.dtype] if tolerance is None else tolerance
-            got, want = got.detach().cpu().double(), want.detach().cpu().double()
-            errors = _errors(got, want, cellwise)
-            cell = tuple(map(int, torch.unravel_index(errors.argmax(), errors.shape)))
-            worst = max(worst, float(errors[cell]))
-            if errors[cell] > allowed:
-                faults.append(
-                    f"{name}{list(cell) or ''} is {got[cell]:.17g}, not {want[cell]:.17g} "
-                    f"({int((errors > allowed).sum())} of {errors.numel()} values are off by more "
-                    f"than {allowed:.0e})"
+    worst = 0.0
+    faults = []
+    for comparison in comparisons:
+        for name, expected in comparison.expected.items():
+            allowed = TOLERANCE[expected.dtype] if tolerance is None else tolerance
+            try:
+                error = _largest_error(
+                    name, comparison.actual[name], expected, allowed, cellwise=cellwise
                 )
+            except CheckError as fault:
+                faults.append(str(fault))
+            else:
+                worst = max(worst, error)
     if faults:
         raise CheckError("\n".join(faults))
     return f"error {worst:.0e}"
 
 
-def _errors(got: Tensor, want: Tensor, cellwise: bool) -> Tensor:
-    """Infinite where either has a NaN or an infinity that the other lacks."""
-    size = want.abs() if cellwise else want.nan_to_num(0, 0, 0).abs().max()
-    errors = ((got - want).abs() / size).nan_to_num(torch.inf, torch.inf)
-    return errors.masked_fill((got == want) | (got.isnan() & want.isnan()), 0)
+def _largest_error(
+    name: str, actual: Tensor, expected: Tensor, allowed: float, *, cellwise: bool
+) -> float:
+    """One tensor's. If it is more than `allowed`, raise CheckError with the worst cell."""
+    if _layout(actual) != _layout(expected):
+        raise CheckError(f"{name} is {_layout(actual)}, not {_layout(expected)}")
+    actual = actual.detach().cpu().double()
+    expected = expected.detach().cpu().double()
+    errors = _relative_errors(actual, expected, cellwise=cellwise)
+    cell = tuple(map(int, torch.unravel_index(errors.argmax(), errors.shape)))
+    if errors[cell] > allowed:
+        place = f"{name}{list(cell)}" if cell else name
+        raise CheckError(
+            f"{place} is {actual[cell]:.17g}, not {expected[cell]:.17g} "
+            f"({int((errors > allowed).sum())} of {errors.numel()} values are off by more "
+            f"than {allowed:.0e})"
+        )
+    return float(errors[cell])
+
+
+def _relative_errors(actual: Tensor, expected: Tensor, *, cellwise: bool) -> Tensor:
+    """Each cell's error. It is infinite where one has a NaN or an infinity that the other lacks."""
+    if cellwise:
+        scale = expected.abs()
+    else:
+        scale = expected.nan_to_num(nan=0, posinf=0, neginf=0).abs().max()
+    errors = ((actual - expected).abs() / scale).nan_to_num(nan=torch.inf, posinf=torch.inf)
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    return errors.masked_fill(same, 0)
 
 
 def _layout(tensor: Tensor) -> str:

@@ -8,20 +8,23 @@ from pathlib import Path
 
 import torch
 
-from revstep.check.compare import Target
+from revstep.check.target import Target
 from revstep.kernels.c import toolchain
 
 # The prefixes of those features of a CPU that kernels depend on.
 _FEATURES = ("sse4", "avx", "fma", "bmi2", "asimd", "sve")
 
+# The environment variables that change how kernels are built or run.
 _VARIABLES = ("CC", "OMP_NUM_THREADS", "TRITON_INTERPRET", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def host() -> dict[str, str]:
+    """The versions, the CPU, the C compiler and the settings, each after its label."""
     libc = " ".join(platform.libc_ver()).strip()
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     cpu = _cpuinfo()
     features = cpu.get("flags", cpu.get("Features", "")).split()
+    variables = [name for name in _VARIABLES if name in os.environ]
     lines = {
         "revstep": _version("revstep"),
         "python": f"{platform.python_version()} ({platform.python_implementation()})",
@@ -32,13 +35,13 @@ def host() -> dict[str, str]:
         "cpu": f"{cpu.get('model name', platform.machine())}, {torch.get_num_threads()} threads",
         "cpu flags": " ".join(name for name in features if name.startswith(_FEATURES)),
         "compiler": _compiler(),
-        "variables": " ".join(f"{n}={os.environ[n]}" for n in _VARIABLES if n in os.environ),
+        "variables": " ".join(f"{name}={os.environ[name]}" for name in variables),
     }
     return {label: text for label, text in lines.items() if text}
 
 
 def device(target: Target) -> str:
-    """Raises if the device cannot be used."""
+    """A description of the target's device. It raises if that cannot be used."""
     probe = torch.zeros(1, device=target.device)
     probe.item()
     if not probe.is_cuda:

@@ -16,7 +16,8 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 
 import torch
 
-from revstep.check.compare import CheckError, SkippedError, Target
+from revstep.check.compare import CheckError
+from revstep.check.target import SkippedError, Target
 from revstep.core.errors import BackendUnavailableError, warn_once
 
 # Returns a line for the report, or raises. It must be picklable.
@@ -26,12 +27,25 @@ Job: TypeAlias = Callable[[Target], str]
 _TIMEOUT_SECONDS = 300.0
 
 # How much of a traceback, or of what a dead process printed, goes in the report.
-_FRAMES, _LINES = 4, 12
+_FRAMES = 4
+_LINES = 12
+_LINE_LENGTH = 200
 
 
 class Result(NamedTuple):
+    """How a job ended.
+
+    FAILED is a wrong value or a back end that cannot run, and ERROR is any other exception.
+    CRASHED is a process that died or hung.
+    """
+
     status: Literal["ok", "skipped", "FAILED", "ERROR", "CRASHED"]
     detail: str
+
+
+class _Child(NamedTuple):
+    process: BaseProcess
+    pipe: Connection
 
 
 class Worker:
@@ -41,7 +55,7 @@ class Worker:
         self._target = target
         self._folder = tempfile.TemporaryDirectory(prefix="revstep-")
         self._output = Path(self._folder.name, "output")
-        self._child: tuple[BaseProcess, Connection] | None = None
+        self._child: _Child | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -51,6 +65,7 @@ class Worker:
         self._folder.cleanup()
 
     def run(self, job: Job) -> Result:
+        """Run `job` on the target, and wait for its result."""
         process, pipe = self._child or self._start()
         try:
             pipe.send(job)
@@ -60,36 +75,39 @@ class Worker:
                 result = Result("CRASHED", f"no answer in {_TIMEOUT_SECONDS:.0f} s")
         except (EOFError, OSError):
             process.join()
-            result = Result("CRASHED", self._last_words(process.exitcode or 0))
+            result = Result("CRASHED", self._crash_report(process.exitcode or 0))
         if result.status in ("ERROR", "CRASHED"):  # a CUDA error fails every later call
             self._stop()
         return result
 
-    def _start(self) -> tuple[BaseProcess, Connection]:
+    def _start(self) -> _Child:
         context = multiprocessing.get_context("spawn")
         pipe, far_end = context.Pipe()
         self._output.write_bytes(b"")
         process = context.Process(target=_serve, args=(far_end, self._target, self._output))
         process.start()
         far_end.close()
-        self._child = process, pipe
+        self._child = _Child(process, pipe)
         return self._child
 
     def _stop(self) -> None:
         if self._child is not None:
-            (process, pipe), self._child = self._child, None
+            process, pipe = self._child
+            self._child = None
             process.kill()
             process.join()
             pipe.close()
 
-    def _last_words(self, status: int) -> str:
+    def _crash_report(self, status: int) -> str:
+        """Why the process died, and the start of what it printed during its last job."""
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         printed = self._output.read_text("utf-8", "replace").splitlines()
-        lines = [line[:200] for line in printed if line.strip()]
+        lines = [line[:_LINE_LENGTH] for line in printed if line.strip()]
         return "\n".join([str(cause), *lines[:_LINES]])
 
 
 def _serve(pipe: Connection, target: Target, output: Path) -> None:
+    """The child's main loop. Whatever it prints, from C as well, goes to the file `output`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     with output.open("ab") as file, contextlib.suppress(EOFError):
         for stream in (1, 2):
@@ -98,10 +116,11 @@ def _serve(pipe: Connection, target: Target, output: Path) -> None:
         while True:
             job = pipe.recv()
             file.truncate(0)
-            pipe.send(_attempt(job, target))
+            pipe.send(_run_job(job, target))
 
 
-def _attempt(job: Job, target: Target) -> Result:
+def _run_job(job: Job, target: Target) -> Result:
+    """Run `job` as if it were the process's first. Our own warnings go in its result."""
     torch.manual_seed(0)
     warn_once.cache_clear()
     try:
@@ -114,8 +133,12 @@ def _attempt(job: Job, target: Target) -> Result:
     except (CheckError, BackendUnavailableError) as error:
         return Result("FAILED", str(error))
     except Exception as error:
-        lines = f"{type(error).__name__}: {error}".splitlines()[:_LINES]
-        frames = traceback.extract_tb(error.__traceback__)[-_FRAMES:]
-        lines += [f"at {Path(f.filename).name}:{f.lineno} in {f.name}" for f in reversed(frames)]
-        return Result("ERROR", "\n".join(lines))
+        return Result("ERROR", _short_traceback(error))
     return Result("ok", "\n".join([detail, *(str(warning.message) for warning in caught)]))
+
+
+def _short_traceback(error: Exception) -> str:
+    lines = f"{type(error).__name__}: {error}".splitlines()[:_LINES]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)[-_FRAMES:]):
+        lines.append(f"at {Path(frame.filename).name}:{frame.lineno} in {frame.name}")
+    return "\n".join(lines)

@@ -9,7 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-SPEED, KAPPA, DT = 0.5, 0.01, 0.001
+SPEED = 0.5  # U
+KAPPA = 0.01
+DT = 0.001
+COUPLING = 0.1  # the flux's velocity is u·(1 + COUPLING·c)
 
 # (n, steps, s): J, ∂J/∂U, ∂J/∂κ and Σ ∂J/∂c₀, by complex-step differentiation in NumPy.
 EXPECTED = {
@@ -21,6 +24,8 @@ EXPECTED = {
 
 
 class Result(NamedTuple):
+    """J, and its derivatives with respect to c₀, U and κ."""
+
     value: Tensor
     d_c0: Tensor
     d_speed: Tensor
@@ -39,10 +44,12 @@ def inputs(n: int, dtype: torch.dtype, device: torch.device | str) -> tuple[Tens
 
 
 def plain_step(c: Tensor, u: Tensor, kappa: Tensor, dt: Tensor | float) -> Tensor:
-    """The step as a user would write it."""
-    c_xp, c_yp = c.roll(-1, -2), c.roll(-1, -1)
-    v = u * (1 + 0.1 * c)
-    fx, fy = v * c.where(v > 0, c_xp), v * c.where(v > 0, c_yp)
+    """One step of `advection_diffusion` as a user would write it, with upwind fluxes."""
+    c_xp = c.roll(-1, -2)
+    c_yp = c.roll(-1, -1)
+    v = u * (1 + COUPLING * c)
+    fx = v * c.where(v > 0, c_xp)
+    fy = v * c.where(v > 0, c_yp)
     advected = (fx - fx.roll(1, -2)) + (fy - fy.roll(1, -1))
     return c - dt * advected + dt * kappa * (c_xp + c.roll(1, -2) + c_yp + c.roll(1, -1) - 4 * c)
 
@@ -55,6 +62,7 @@ def plain_loop(
     steps: int,
     step: Callable[..., Tensor] = plain_step,
 ) -> Tensor:
+    """The last state, from a Python loop that autograd records in full."""
     for _ in range(steps):
         c = step(c, u, kappa, dt)
     return c
@@ -68,7 +76,10 @@ def value_and_gradient(
     steps: int,
     s: float = 0.5,
 ) -> Result:
-    """`solve(c, u, kappa, dt, steps)` gives the last state. s = −0.2 gives u both signs."""
+    """J and its derivatives, where `solve(c, u, kappa, dt, steps)` gives the last state.
+
+    With s = −0.2, u has both signs.
+    """
     u = speed * (s + 0.5 * torch.tanh(c0))
     value = solve(c0, u, kappa, DT, steps).square().sum()
     return Result(value.detach(), *torch.autograd.grad(value, (c0, speed, kappa)))

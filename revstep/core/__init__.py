@@ -1,1 +1,1 @@
-"""What every other package stands on: specs, errors, argument checks and the cache."""
+"""What all else stands on: specs, errors, checks, memory, the cache, and PyTorch's internals."""

@@ -1,13 +1,14 @@
 """Walking autograd graphs from Python, however deep they are."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+
+from revstep.core.torch_private import Node
 
 # A chain this long can be freed recursively on any thread's stack.
 SHALLOW = 1000
 
 
-def free_iteratively(node: Any) -> None:
+def free_iteratively(node: Node) -> None:
     """Keep the release of `node` from recursing down its whole chain.
 
     PyTorch frees a graph iteratively, except for nodes that Python has looked at. Some 50,000 of
@@ -17,9 +18,10 @@ def free_iteratively(node: Any) -> None:
     node.metadata["revstep inputs"] = node.next_functions
 
 
-def upstream(roots: Iterable[Any]) -> Iterator[Any]:
+def upstream(roots: Iterable[Node]) -> Iterator[Node]:
     """The nodes `roots` and all that they were computed from, once each."""
-    pending, seen = list(roots), {None}
+    pending = list(roots)
+    seen = {None}  # which stands for an input that needs no gradient
     while pending:
         node = pending.pop()
         if node in seen:

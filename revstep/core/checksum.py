@@ -1,5 +1,7 @@
-"""Checksums of tensors' memory, for the writes that autograd's version counters do not see:
-those through NumPy, `.data` or a raw pointer."""
+"""Checksums of tensors' memory.
+
+They show the writes that autograd's version counters miss: through NumPy, `.data` or a pointer.
+"""
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from revstep.core.tensors import readable
 # A prime, so that no field's rows line up with the table's.
 _COLUMNS = 4093
 
+# The integer dtype of each size, in bytes.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -32,6 +35,8 @@ def words(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     if not tensor.is_contiguous():
-        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        # A broadcast axis has a stride of 0, so its first entry is all that it holds.
+        tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+        outermost_first = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        tensor = tensor.permute(outermost_first)
     return tensor.contiguous().view(-1).view(_WORDS[tensor.itemsize])

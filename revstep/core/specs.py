@@ -36,6 +36,7 @@ class Spec(NamedTuple):
         return torch.empty((count, *self.shape), dtype=self.dtype, device=self.device)
 
 
+# The spec of each leaf.
 Specs: TypeAlias = tuple[Spec, ...]
 
 

@@ -1,4 +1,4 @@
-"""Making sure that a tensor's values are in its memory, where kernels read them."""
+"""Questions about a tensor, and putting its values in memory as kernels expect to find them."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ ALIGNMENT = 16
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """`tensor`, unless it is a lazy negation or one of autograd's zeros that have no memory."""
+    """`tensor`, or a copy if it is a lazy negation or one of autograd's zeros without memory."""
     if torch_private.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_neg()
@@ -24,7 +24,7 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """A contiguous `tensor`, or a copy if it is a view that starts at an odd address."""
+    """A contiguous `tensor`, or a copy if it is a view that is not aligned to `ALIGNMENT`."""
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
@@ -39,14 +39,17 @@ def require_device(values: Iterable[object], device: torch.device) -> None:
 
 
 def version(tensor: Tensor) -> int:
+    """A number that grows with each in-place write. An inference tensor's is always 0."""
     return 0 if tensor.is_inference() else torch_private.version_counter(tensor)
 
 
 def is_differentiable(tensor: Tensor) -> bool:
+    """Whether a tensor of this dtype can have a gradient or a tangent."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 
 def refuse_batched(*cotangents: Tensor) -> None:
+    """Raise for cotangents batched by PyTorch's older vmap, which runs no Function's vmap rule."""
     if any(map(torch_private.is_legacy_batched, cotangents)):
         raise NotImplementedError(
             "revstep cannot take a batch of cotangents from is_grads_batched=True or "

@@ -143,8 +143,8 @@ def each_thread_numbers_its_own_nodes():
     thread = threading.Thread(target=x.sin)
     thread.start()
     thread.join()
-    nodes = [x.exp().grad_fn, Doubling.apply(x).grad_fn]
-    assert list(map(private.sequence_nr, nodes)) == [first, first + 1]
+    results = [x.exp(), Doubling.apply(x)]
+    assert [private.sequence_nr(y.grad_fn) for y in results] == [first, first + 1]
     assert private.next_sequence_nr() == first + 2
 
 
