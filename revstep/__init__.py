@@ -4,11 +4,11 @@ The names in `__all__` are the public interface. The subpackages are internal.
 """
 
 from revstep.api.advection import advection_diffusion
+from revstep.api.custom_op import custom_op
 from revstep.api.explain import explain
 from revstep.api.gather import CSR, csr_gather
 from revstep.api.loop import loop, scan
 from revstep.api.memory import release_memory
-from revstep.api.operators import custom_op
 from revstep.tape.options import Tape
 
 __all__ = [

@@ -5,13 +5,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from revstep.api import operators
 from revstep.compiler.executor.advection import AdvectionLoop
-from revstep.core import backends, checks, functorch, tracing
+from revstep.core import backends, checks, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.specs import Leaves, Spec
 from revstep.kernels.advection.torch_stepper import step
-from revstep.runtime import transforms
+from revstep.runtime import operators, shape_inference, transforms
 from revstep.tape import options
 from revstep.tape.options import Tape
 
@@ -57,29 +56,40 @@ def advection_diffusion(
         The final state, with the batch dimensions of all the arguments broadcast together.
     """
     if not tracing.wants_loop_operator():
-        return untraced(_advance)(c, u, kappa, dt, steps, coupling, tape, backend, progress)
+        return untraced(_run)(c, u, kappa, dt, steps, coupling, tape, backend, progress)
     params = [
         value if isinstance(value, Tensor) else c.new_full((), value) for value in (u, kappa, dt)
     ]
-    settings = f"{backend} {progress} {options.as_text(tape)}"
-    return operators.call(_operator, [c, *params], [steps], [float(coupling)], settings)[0]
+    text = f"{backend} {progress} {options.as_text(tape)}"
+    return operators.call(_operator, [c, *params], [steps], [float(coupling)], text)[0]
 
 
-def _from_operator(tensors: Leaves, integers: list[int], reals: list[float], text: str) -> Leaves:
-    backend, progress, tape = text.split(" ", 2)
-    settings = (options.from_text(tape), cast(Backend, backend), progress == "True")
+def _run_operator(tensors: Leaves, integers: list[int], reals: list[float], text: str) -> Leaves:
+    """The call again, from the arguments that `advection_diffusion` gave its operator."""
     c, u, kappa, dt = tensors
-    return (_advance(c, u, kappa, dt, integers[0], reals[0], *settings),)
+    backend, progress, tape = text.split(" ", 2)
+    last = _run(
+        c,
+        u,
+        kappa,
+        dt,
+        steps=integers[0],
+        coupling=reals[0],
+        tape=options.from_text(tape),
+        backend=cast(Backend, backend),
+        progress=progress == "True",
+    )
+    return (last,)
 
 
-def _shape(tensors: Leaves, *settings: object) -> Leaves:
+def _fake_operator(tensors: Leaves, *settings: object) -> Leaves:
     return (tensors[0].new_empty(torch.broadcast_shapes(*(tensor.shape for tensor in tensors))),)
 
 
-_operator = operators.define("revstep::advection_diffusion", _from_operator, _shape, None)
+_operator = operators.define("revstep::advection_diffusion", _run_operator, fake=_fake_operator)
 
 
-def _advance(
+def _run(
     c: Tensor,
     u: Tensor | float,
     kappa: Tensor | float,
@@ -90,60 +100,67 @@ def _advance(
     backend: Backend,
     progress: bool,
 ) -> Tensor:
-    c = checks.float_tensor("c", c)
-    if c.ndim < 2 or 0 in c.shape[-2:]:
-        raise ValueError(
-            f"c must have shape (..., nx, ny) with nx and ny at least 1, got {tuple(c.shape)}; "
-            "for one row of cells use c[None]"
-        )
+    c = _checked_state(c)
     params = {
         name: checks.operand(name, value, "c", c)
         for name, value in (("u", u), ("kappa", kappa), ("dt", dt))
     }
     steps = checks.step_count(steps)
-    tape, progress = options.checked(tape), checks.flag("progress", progress)
+    tape = options.checked(tape)
+    progress = checks.flag("progress", progress)
     shape = c.shape
     for name, param in params.items():
         shape = _broadcast(name, param.shape, shape)
+    coupling = checks.real_number("coupling", coupling)
+    if c.shape != shape:
+        c = c.expand(shape)
+    u, kappa, dt = params.values()
 
-    tensors = (c if c.shape == shape else c.expand(shape), *params.values())
-    system = AdvectionLoop(
+    if not steps or not shape.numel() or shape_inference.is_running():
+        backends.select(backend, c.device, lambda name: None)  # only to check that it can run
+        # A sum of nothing gives each parameter its gradient of zero.
+        return c + sum(param[None][:0].sum() for param in (u, kappa, dt))
+    if tracing.is_recording():
+        backends.unroll(backend, c.device)
+        for _ in range(steps):
+            c = step(c, u, kappa, dt, coupling)
+        return c
+
+    inputs = (c, u, kappa, dt)
+    loop = AdvectionLoop(
         state_count=1,
         xs_count=0,
         steps=steps,
         every=1,
         tape=tape,
         progress=progress,
-        specs=tuple(map(Spec.of, tensors)),
-        coupling=checks.real_number("coupling", coupling),
+        specs=tuple(map(Spec.of, inputs)),
+        coupling=coupling,
         backend=backend,
     )
-    if not steps or not shape.numel() or operators.wants_shapes_only():
-        backends.select(backend, c.device, lambda name: None)
-        # A sum of nothing gives each parameter its gradient of zero.
-        return tensors[0] + sum(tensor[None][:0].sum() for tensor in tensors[1:])
-    if tracing.is_recording():
-        backends.unroll(backend, c.device)
-        c, u, kappa, dt = tensors
-        for _ in range(steps):
-            c = step(c, u, kappa, dt, system.coupling)
-        return c
     with tracing.outside_selective_checkpoints():
-        return (
-            transforms.run(system, tensors)
-            if functorch.in_transform_or_forward_ad()
-            else system.run(tensors)
-        )[0]
+        return transforms.run(loop, inputs)[0]
+
+
+def _checked_state(c: object) -> Tensor:
+    state = checks.float_tensor("c", c)
+    if state.ndim < 2 or 0 in state.shape[-2:]:
+        raise ValueError(
+            f"c must have shape (..., nx, ny) with nx and ny at least 1, got {tuple(state.shape)}; "
+            "for one row of cells use c[None]"
+        )
+    return state
 
 
 def _broadcast(name: str, shape: torch.Size, state: torch.Size) -> torch.Size:
-    """The state's shape once `shape` has joined it: the batch may grow, the grid may not."""
+    """The state's shape once a parameter's has joined it: the batch may grow, the grid may not."""
     rank = max(len(shape), len(state))
-    theirs, ours = ((1,) * (rank - len(s)) + tuple(s) for s in (shape, state))
-    joined = torch.Size(a if b == 1 else b for a, b in zip(theirs, ours, strict=True))
-    if joined[-2:] != state[-2:] or any(
-        a not in (1, n) for a, n in zip(theirs, joined, strict=True)
-    ):
+    param_sizes = (1,) * (rank - len(shape)) + tuple(shape)
+    state_sizes = (1,) * (rank - len(state)) + tuple(state)
+    pairs = list(zip(param_sizes, state_sizes, strict=True))
+    joined = torch.Size(theirs if ours == 1 else ours for theirs, ours in pairs)
+    conflicts = any(theirs != ours and 1 not in (theirs, ours) for theirs, ours in pairs)
+    if conflicts or joined[-2:] != state[-2:]:
         raise ValueError(
             f"{name} has shape {tuple(shape)}, which does not broadcast to the state's "
             f"{tuple(state)}; each of its last two sizes must be the grid's or 1, and one value "

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from revstep import compiler
-from revstep.api import operators
 from revstep.core import backends, checks, errors, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError
@@ -13,7 +12,7 @@ from revstep.eager import loop as eager
 from revstep.eager import plain
 from revstep.eager import transformed as general_transformed
 from revstep.eager.substitution import Substitution
-from revstep.runtime import transforms
+from revstep.runtime import shape_inference, transforms
 from revstep.runtime.call import Call, CallInputs
 from revstep.tape import options
 from revstep.tape.options import Tape
@@ -103,7 +102,7 @@ def _run(
     inputs = call.bind(state, xs, args, steps)
     tape, progress = options.checked(tape), checks.flag("progress", progress)
     strong_zero = checks.flag("strong_zero", strong_zero)
-    if operators.wants_shapes_only():
+    if shape_inference.is_running():
         return call.result(plain.example_outputs(call, inputs.state, inputs.xs))
     if tracing.is_recording():
         if strong_zero:

@@ -5,16 +5,20 @@ the next tensor, integer and real.
 """
 
 import ast
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from revstep.core import cache
+
 
 def pack(value: Any, tensors: list[Tensor], integers: list[Any], reals: list[Any]) -> str | None:
-    """Append to the lists and return the text, or None for a value that would not come back."""
+    """Append to the lists and return the text, or None for a value that would not come back.
+
+    Dynamo can trace this.
+    """
     kind = type(value)
     if isinstance(value, Tensor):
         tensors.append(value)
@@ -29,22 +33,28 @@ def pack(value: Any, tensors: list[Tensor], integers: list[Any], reals: list[Any
         return repr(value)
     if kind is not tuple and kind is not list and kind is not dict:
         return None
+    items = value.items() if kind is dict else value
     text = ""
-    for item in value.items() if kind is dict else value:
+    for item in items:
         part = pack(item, tensors, integers, reals)
         if part is None:
             return None
         text += part + ","
-    return f"({text})" if kind is tuple else f"[{text}]" if kind is list else f"dict({text})"
+    if kind is tuple:
+        return f"({text})"
+    if kind is list:
+        return f"[{text}]"
+    return f"dict({text})"
 
 
 def unpack(
     text: str, tensors: Sequence[Tensor], integers: Sequence[int], reals: Sequence[float]
 ) -> Any:
+    """The value that `pack` was given."""
     return _value(_parsed(text), {"t": iter(tensors), "i": iter(integers), "f": iter(reals)})
 
 
-@functools.lru_cache(256)
+@cache.memoized(256)
 def _parsed(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 

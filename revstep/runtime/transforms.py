@@ -42,7 +42,9 @@ _Batched: TypeAlias = tuple[Leaves, tuple[int, ...]]
 
 
 def run(loop: Loop, inputs: Leaves) -> Leaves:
-    """The outputs of a loop whose inputs may be wrapped by `torch.func`, or carry tangents."""
+    """The outputs of a loop, whose inputs may be wrapped by `torch.func` or carry tangents."""
+    if not functorch.in_transform_or_forward_ad():
+        return loop.run(inputs)
     job = _Job(loop, tuple(map(functorch.needs_grad, inputs)))
     primals, tangents = functorch.unpack_duals(inputs)
     if all(tangent is None for tangent in tangents) or any(leaf.requires_grad for leaf in inputs):

@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import revstep
-from revstep.api import operators
+from revstep.runtime import operators
 from tests.loop.support import leaf
 from tests.support import ROOT, run_python
 
@@ -95,15 +95,15 @@ def test_the_graph_does_not_grow_with_the_steps():
 def test_the_tape_is_used_once_and_goes_with_the_graph(monkeypatch):
     compiled, u = torch.compile(Model(), fullgraph=True, backend="aot_eager"), leaf(3, 5)
     y = compiled(u).sum()
-    starts, start = [], operators.vjp.vjp
-    monkeypatch.setattr(operators.vjp, "vjp", lambda *a: starts.append(0) or start(*a))
-    assert len(operators._runs) == 3
+    starts, start = [], operators.vjp
+    monkeypatch.setattr(operators, "vjp", lambda *a: starts.append(0) or start(*a))
+    assert len(operators._pullbacks) == 3
     y.backward()
-    assert (starts, operators._runs) == ([], {})
+    assert (starts, operators._pullbacks) == ([], {})
     y = compiled(u)
     del y
     gc.collect()
-    assert not operators._runs
+    assert not operators._pullbacks
 
 
 def test_threads_leave_the_compiler_on():
