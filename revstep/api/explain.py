@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from revstep import compiler
+from revstep.compiler.executor import description
+from revstep.compiler.executor.compiling import try_compile
 from revstep.core import checks
 from revstep.core.backends import Backend
 from revstep.core.specs import Specs
 from revstep.eager import plain
-from revstep.runtime.call import Call, CallInputs, describe
+from revstep.runtime.call import Call, describe
 from revstep.runtime.rng import Generators
 from revstep.tape import options, schedule
 from revstep.tape import plan as planning
@@ -23,7 +24,17 @@ _NO_XS: Any = object()
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Print it. `recomputation` is how many times, on average, the tape has each step advanced."""
+    """How a loop would run. It prints as its generated source, and then a summary.
+
+    Attributes:
+        backend: "triton", "c" or "torch".
+        unfused: What stays in PyTorch, or why everything does. None if the whole step is fused.
+        kernels: What one step runs, forward and in reverse.
+        tape: What the tape holds.
+        tape_bytes: Its size.
+        recomputation: How many times, on average, the tape has each step advanced.
+        source: The generated code.
+    """
 
     backend: str
     unfused: str | None
@@ -34,6 +45,7 @@ class Explanation:
     source: str
 
     def __repr__(self) -> str:
+        """The source comes first, to scroll away."""
         lines = {
             "back end": self.backend,
             "not fused": self.unfused or "nothing",
@@ -44,7 +56,7 @@ class Explanation:
             "source": "above" if self.source else "none generated",
         }
         summary = "\n".join(f"{label:<15}{text}" for label, text in lines.items())
-        return f"{self.source}\n{summary}".lstrip()  # the long part first, to scroll away
+        return f"{self.source}\n{summary}".lstrip()
 
 
 def explain(
@@ -64,44 +76,49 @@ def explain(
     It calls the step up to four times, on a copy of the state, and puts the random generators
     back.
     """
-    call = Call(step, scanning=xs is not _NO_XS, every=checks.integer("every", every, least=1))
-    leaves, inputs, params = call.bind(state, xs if call.scanning else None, args, steps)
-    copies = tuple(leaf.clone() for leaf in leaves)
+    scanning = xs is not _NO_XS
+    call = Call(step, scanning=scanning, every=checks.integer("every", every, least=1))
+    inputs = call.bind(state, xs if scanning else None, args, steps)
     strong_zero = checks.flag("strong_zero", strong_zero)
-    with Generators(leaf.device for leaf in leaves).preserved():
-        compiled = compiler.try_compile(
-            call, CallInputs(copies, inputs, params), backend, strong_zero=strong_zero, warn=False
-        )
-    fused, unfused = compiled.fused, compiled.reason
+    on_copies = inputs._replace(state=tuple(leaf.clone() for leaf in inputs.state))
+    with Generators(leaf.device for leaf in inputs.state).preserved():
+        compilation = try_compile(call, on_copies, backend, strong_zero=strong_zero, warn=False)
+
+    fused = compilation.fused
     if fused is None:
-        calls, specs = plain.survey(call, CallInputs(leaves, inputs, params))
+        calls, specs = plain.survey(call, inputs)
         kernels = f"{calls} PyTorch calls per step; in reverse, those again and their derivatives"
-        return Explanation("torch", unfused, kernels, *_tape(call, tape, specs, None), "")
+        planned = _plan_tape(call, options.checked(tape), specs, None)
+        return Explanation("torch", compilation.reason, kernels, *planned, source="")
+    kernels, source, taped_leaves = description.describe(fused)
+    planned = _plan_tape(call, options.checked(tape), call.state.specs, taped_leaves)
+    return Explanation(fused.backend, fused.unfused, kernels, *planned, source=source)
 
-    kernels, source, read = fused.describe()
-    tape_lines = _tape(call, tape, call.state.specs, read)
-    return Explanation(fused.backend, fused.unfused, kernels, *tape_lines, source)
+
+class _PlannedTape(NamedTuple):
+    contents: str
+    nbytes: int
+    recomputation: float
 
 
-def _tape(
-    call: Call, tape: Tape | None, specs: Specs, read: list[bool] | None
-) -> tuple[str, int, float]:
-    tape = options.checked(tape)
+def _plan_tape(call: Call, tape: Tape, specs: Specs, taped: list[bool] | None) -> _PlannedTape:
+    """`specs` are the state's, then those of any random generators that ride with it."""
     if not call.steps or not torch.is_grad_enabled():
-        return "none", 0, 1.0
-    plan = planning.make(tape, specs, call.steps, read)
+        return _PlannedTape("none", 0, 1.0)
+    plan = planning.make(tape, specs, call.steps, taped)
     named = zip(call.state.names, plan.specs, strict=False)
-    holds = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
+    held = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
     if len(specs) > len(call.state.specs):
-        holds.append("random generators")
-    held = (
-        f"{plan.capacity} of {call.steps} states, each of {', '.join(holds)}" if holds else "none"
-    )
-    unread = any(not spec.nbytes for spec in plan.specs) and read is not None
-    if unread and holds:
-        held += " (the gradients read no other leaf)"
+        held.append("random generators")
+
+    contents = "none"
+    if held:
+        contents = f"{plan.capacity} of {call.steps} states, each of {', '.join(held)}"
+        if taped is not None and any(not spec.nbytes for spec in plan.specs):
+            contents += " (the gradients read no other leaf)"
     if plan.lossy:
-        held += f", rounded to {tape.dtype}"
+        contents += f", rounded to {tape.dtype}"
     if plan.offloaded:
-        held += f", offloaded to {tape.offload}"
-    return held, plan.nbytes, 1 + schedule.recomputed(call.steps, plan.capacity - 1) / call.steps
+        contents += f", offloaded to {tape.offload}"
+    recomputed = schedule.recomputed(call.steps, plan.capacity - 1)
+    return _PlannedTape(contents, plan.nbytes, 1 + recomputed / call.steps)

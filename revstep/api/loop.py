@@ -1,16 +1,16 @@
 """The public loops over a user's own step."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from revstep import compiler
+from revstep.compiler.executor.compiled_call import CompiledCall
+from revstep.compiler.executor.compiling import try_compile
 from revstep.core import backends, checks, errors, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError
 from revstep.core.specs import Leaves
-from revstep.eager import loop as eager
-from revstep.eager import plain
-from revstep.eager import transformed as general_transformed
+from revstep.eager import loop as eager_loop
+from revstep.eager import plain, transformed
 from revstep.eager.substitution import Substitution
 from revstep.runtime import shape_inference, transforms
 from revstep.runtime.call import Call, CallInputs
@@ -18,6 +18,15 @@ from revstep.tape import options
 from revstep.tape.options import Tape
 
 _State = TypeVar("_State")
+
+
+class _Settings(NamedTuple):
+    """The options that every loop takes, as the user gave them."""
+
+    tape: Tape | None
+    backend: Backend
+    progress: bool
+    strong_zero: bool
 
 
 def loop(
@@ -49,10 +58,8 @@ def loop(
         strong_zero: Keep a zero cotangent zero through an infinite or NaN partial derivative.
             Only fused steps can; for any other it is an error.
     """
-    call = untraced(_run)
-    result: _State = call(
-        step, state, None, args, steps, None, tape, backend, progress, strong_zero
-    )
+    settings = _Settings(tape, backend, progress, strong_zero)
+    result: _State = untraced(_run)(step, state, None, args, settings, steps=steps, every=None)
     return result
 
 
@@ -80,9 +87,9 @@ def scan(
         is None or there are no steps.
     """
     every = checks.integer("every", every, least=1)
-    result: tuple[_State, Any] = untraced(_run)(
-        step, state, xs, args, steps, every, tape, backend, progress, strong_zero
-    )
+    settings = _Settings(tape, backend, progress, strong_zero)
+    run = untraced(_run)
+    result: tuple[_State, Any] = run(step, state, xs, args, settings, steps=steps, every=every)
     return result
 
 
@@ -91,60 +98,65 @@ def _run(
     state: object,
     xs: object,
     args: tuple[object, ...],
+    settings: _Settings,
+    *,
     steps: int | None,
     every: int | None,
-    tape: Tape | None,
-    backend: Backend,
-    progress: bool,
-    strong_zero: bool,
 ) -> Any:
+    """`scan`, or `loop` if `every` is None."""
     call = Call(step, scanning=every is not None, every=every or 1)
     inputs = call.bind(state, xs, args, steps)
-    tape, progress = options.checked(tape), checks.flag("progress", progress)
-    strong_zero = checks.flag("strong_zero", strong_zero)
+    tape = options.checked(settings.tape)
+    checks.flag("progress", settings.progress)
+    checks.flag("strong_zero", settings.strong_zero)
     if shape_inference.is_running():
-        return call.result(plain.example_outputs(call, inputs.state, inputs.xs))
+        outputs = plain.example_outputs(call, inputs.state, inputs.xs)
+    elif _must_unroll(call, settings):
+        outputs = plain.unrolled(call, inputs.state, inputs.xs, show_progress=settings.progress)
+    else:
+        with tracing.outside_selective_checkpoints():
+            outputs = _execute(call, inputs, tape, settings)
+    return call.result(outputs)
+
+
+def _must_unroll(call: Call, settings: _Settings) -> bool:
+    """Whether the caller has to see every PyTorch call. It warns or raises as a fallback does."""
     if tracing.is_recording():
-        if strong_zero:
+        if settings.strong_zero:
             raise BackendUnavailableError(
                 "strong_zero=True needs a fused step, and a tracer cannot see kernels; decorate "
                 "the function that calls the loop with revstep.custom_op"
             )
-        backends.unroll(backend, call.device)
-        return call.result(plain.unrolled(call, inputs.state, inputs.xs, show_progress=progress))
-    if Substitution.is_lifting() and not strong_zero:
-        # The outer step is being transformed, and only PyTorch's own calls get its stand-ins.
-        return call.result(plain.unrolled(call, inputs.state, inputs.xs, show_progress=progress))
-    with tracing.outside_selective_checkpoints():
-        return call.result(_execute(call, inputs, tape, backend, progress, strong_zero))
+        backends.unroll(settings.backend, call.device)
+        return True
+    # If this loop is inside a step that is being transformed, only PyTorch's own calls get the
+    # substitutes for that step's captured tensors.
+    return Substitution.is_lifting() and not settings.strong_zero
 
 
-def _execute(
-    call: Call,
-    inputs: CallInputs,
-    tape: Tape,
-    backend: Backend,
-    progress: bool,
-    strong_zero: bool,
-) -> Leaves:
-    """The last state and the kept outputs, from the fastest stepper that can give them."""
-    eager.keep_heap_between_steps()
+def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: _Settings) -> Leaves:
+    """The loop's outputs, from the fastest executor that can give them."""
+    _, backend, progress, strong_zero = settings
+    eager_loop.keep_heap_between_steps()
     with tracing.outside_saved_tensor_hooks():
-        compiled = compiler.try_compile(call, inputs, backend, strong_zero=strong_zero)
-    fused = compiled.fused
-    if fused is not None and fused.no_kernels:
+        compilation = try_compile(call, inputs, backend, strong_zero=strong_zero)
+    fused = compilation.fused
+    if fused is not None:
+        _announce_unfused(fused, backend)
+        return transforms.run(fused.loop(backend, tape=tape, progress=progress), fused.inputs)
+    if not functorch.in_transform_or_forward_ad():
+        return eager_loop.run(call, inputs, compilation.taken, tape=tape, show_progress=progress)
+    if compilation.side_effect:
+        transformed.refuse_side_effect(compilation.side_effect)
+    return transformed.run(call, inputs, tape=tape, show_progress=progress)
+
+
+def _announce_unfused(fused: CompiledCall, backend: Backend) -> None:
+    """Warn of what stays in PyTorch. For a named back end, it is an error if everything does."""
+    if fused.no_kernels:
         backends.fall_back(backend, fused.no_kernels)
-    elif fused is not None and fused.unfused and backend == "auto":
+    elif fused.unfused and backend == "auto":
         errors.warn_once(
             f"part of this step runs in plain PyTorch, and the rest is fused (naming the back end "
             f"asks for that without this warning): {fused.unfused}"
         )
-    transformed = functorch.in_transform_or_forward_ad()
-    if fused is not None:
-        system = fused.loop(tape, progress, backend)
-        return transforms.run(system, fused.inputs) if transformed else system.run(fused.inputs)
-    if transformed:
-        if compiled.side_effect:
-            general_transformed.refuse_side_effect(compiled.side_effect)
-        return general_transformed.run(call, inputs, tape=tape, show_progress=progress)
-    return eager.run(call, inputs, compiled.taken, tape=tape, show_progress=progress)

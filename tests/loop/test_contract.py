@@ -1,4 +1,4 @@
-"""What `Loop` and `Stepper` promise, asked of each executor directly, with no public call between."""
+"""What `Loop` and `Stepper` promise, asked of each executor directly."""
 
 import itertools
 from typing import NamedTuple
@@ -107,7 +107,7 @@ def assert_close(actual, expected):
 
 
 def record_pass(case, cuts):
-    """A forward pass in runs that start at `cuts`. Gives the loop to reverse, its outcome and tape."""
+    """A forward pass in runs that start at `cuts`. Gives its loop, outcome and tape."""
     stepper = case.loop.forward(case.inputs, case.needs_grad)
     tape = Spec.of(case.inputs[0]).stack(STEPS)
     state = case.inputs[:1]

@@ -96,7 +96,7 @@ class AdvectionLoop(Loop):
             return EagerLoop(**self.settings(), step=self._flat_step, autocast={})
         # The step first uses u, kappa and dt in that order, so they are its trace's parameters.
         assert all(found is param for found, param in zip(fused.inputs[1:], params, strict=True))
-        return fused.loop(self.tape, self.progress, self.backend)
+        return fused.loop(self.backend, tape=self.tape, progress=self.progress)
 
     def _flat_step(self, inputs: Leaves) -> Leaves:
         c, u, kappa, dt = self._broadcastable(inputs)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from revstep.compiler.executor.fused import Fused
+from revstep.compiler.executor.compiled_call import CompiledCall, compile_call
 from revstep.compiler.frontend import guards, tracing
 from revstep.compiler.frontend.recording import Recorder, TakenStep
 from revstep.core import backends, errors
@@ -22,13 +22,13 @@ class Compilation(NamedTuple):
     """What `try_compile` came to: kernels, or else what the eager stepper needs to know.
 
     Attributes:
-        fused: The compiled loop, or None.
+        fused: The compiled call, or None.
         reason: Why there is none, as a clause.
         taken: The loop's first steps, which tracing took and which cannot be taken again.
         side_effect: What tracing saw the step change under a transform, where no step can be kept.
     """
 
-    fused: Fused | None
+    fused: CompiledCall | None
     reason: str | None = None
     taken: Sequence[TakenStep] = ()
     side_effect: str | None = None
@@ -83,14 +83,14 @@ def _compile(recorder: Recorder, target: Backend) -> Compilation:
     """Trace, partition, generate and load. The step or the toolchain may not allow that."""
     try:
         traced = tracing.trace_step(recorder)
-        fused = Fused(recorder.call, recorder.state, recorder.xs, traced, target)
+        fused = compile_call(traced, recorder.state, recorder.xs, target)
     except (Unsupported, BackendUnavailableError) as refusal:
         if recorder.step_raised:  # a loop inside the step has raised it
             raise
         recorder.check_filled_cache()
         return _not_fused(recorder, str(refusal))
     if traced.cache_entry is not None:
-        guards.remember(traced.cache_entry, wholly_fused=fused.whole is not None)
+        guards.remember(traced.cache_entry, wholly_fused=fused.code.whole is not None)
     return Compilation(fused)
 
 

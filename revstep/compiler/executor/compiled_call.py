@@ -1,0 +1,120 @@
+"""One call of a loop whose step has been traced and compiled, from which its `Loop` is made."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from revstep.compiler.executor.compiled import CompiledLoop
+from revstep.compiler.executor.fallback import Fallback, run_trace
+from revstep.compiler.executor.partial import PartialLoop
+from revstep.compiler.executor.parts import CompiledPart, CompiledTrace, compile_trace
+from revstep.compiler.executor.workspace import Constants
+from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.frontend.tracing import TraceResult
+from revstep.core import functorch
+from revstep.core.backends import Backend
+from revstep.core.errors import Unsupported
+from revstep.core.specs import Leaves
+from revstep.eager.loop import EagerLoop
+from revstep.runtime import context
+from revstep.tape.options import Tape
+
+
+class CompiledCall(NamedTuple):
+    """A traced call, with its forward kernels built.
+
+    Attributes:
+        traced: The trace, and the values that this call gives its inputs.
+        code: The trace as one compiled step, or as parts.
+        backend: The one that the kernels are for.
+        inputs: The loop's: the state, xs, and the trace's parameters.
+        unfused: The user's calls that stay in PyTorch, if any do.
+        no_kernels: Why all of the step runs in PyTorch, if it does.
+    """
+
+    traced: TraceResult
+    code: CompiledTrace
+    backend: Backend
+    inputs: Leaves
+    unfused: str | None
+    no_kernels: str | None
+
+    def loop(self, requested: Backend, *, tape: Tape, progress: bool) -> CompiledLoop | PartialLoop:
+        """The loop to run on `inputs`, for a user who asked for the back end `requested`."""
+        call = self.traced.call
+        trace = self.traced.trace
+        xs_count = len(call.xs.specs)
+        constants = Constants(self.traced.scalars, self.traced.objects)
+        autocast = context.current_autocast({"cpu", trace.device.type})
+        settings: dict[str, Any] = {
+            "state_count": trace.leaves,
+            "xs_count": xs_count,
+            "steps": call.steps,
+            "every": call.every,
+            "tape": tape,
+            "progress": progress,
+        }
+        step = functools.partial(run_trace, trace, constants, xs_count)
+        in_pytorch = functools.partial(EagerLoop, **settings, step=step, autocast=autocast)
+        # Only kernels implement strong_zero, so it binds as a named back end does.
+        required = self.backend if self.traced.strong_zero else requested
+        settings["fallback"] = Fallback(in_pytorch, required)
+        settings["constants"] = constants
+        settings["y_specs"] = call.y.specs if call.y else ()
+        if self.code.whole is not None:
+            return CompiledLoop(**settings, code=self.code.whole, state_specs=call.state.specs)
+        return PartialLoop(**settings, trace=trace, parts=self.code.parts, autocast=autocast)
+
+
+def compile_call(traced: TraceResult, state: Leaves, xs: Leaves, backend: Backend) -> CompiledCall:
+    """Compile a trace, and build the kernels that most of its forward steps will run.
+
+    Raises Unsupported if no part of the step is worth a kernel, unless a transform is open. Any
+    trace is of use to one of those, since it knows all that the step captures.
+    """
+    trace = traced.trace
+    code = compile_trace(trace, backend, traced.strong_zero)
+    unfused = _describe_foreign(traced, code.foreign)
+    fused_parts = [part for part in code.parts if isinstance(part, CompiledPart)]
+    no_kernels = None
+    if code.whole is not None:
+        every_step_has_y = traced.call.every == 1 and len(trace.results) > trace.leaves
+        code.whole.forward(every_step_has_y).load()
+    elif traced.strong_zero:
+        raise Unsupported(_why_not_whole(unfused))
+    elif not fused_parts:
+        no_kernels = _why_not_whole(unfused)
+        if not functorch.in_transform_or_forward_ad():
+            raise Unsupported(no_kernels)
+    for part in fused_parts:
+        part.code.forward(True).load()
+    return CompiledCall(traced, code, backend, (*state, *xs, *traced.params), unfused, no_kernels)
+
+
+def _why_not_whole(unfused: str | None) -> str:
+    if unfused:
+        return f"{unfused}, cannot be fused"
+    return "the state and y are not all of one dtype and device"
+
+
+def _describe_foreign(traced: TraceResult, foreign: list[int]) -> str | None:
+    """The user's calls behind the instructions that cannot be fused, each named once."""
+    descriptions = []
+    for number in foreign:
+        site = traced.sites[number]
+        if site is None:
+            continue
+        dtype = _foreign_dtype(traced.trace, number)
+        detail = f"with {str(dtype).removeprefix('torch.')}" if dtype else ""
+        descriptions.append(site.describe(detail))
+    return "; ".join(dict.fromkeys(descriptions)) or None
+
+
+def _foreign_dtype(trace: Trace, number: int) -> torch.dtype | None:
+    """A dtype of an instruction's result or operands that the trace's kernels do not compute in."""
+    for value in (number, *trace.instructions[number].operands()):
+        spec = trace.instructions[value].spec
+        if spec is not None and spec.dtype not in (trace.dtype, torch.bool):
+            return spec.dtype
+    return None

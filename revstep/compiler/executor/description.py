@@ -1,0 +1,69 @@
+"""What `explain` says of a compiled call's kernels."""
+
+from typing import NamedTuple
+
+from revstep.compiler.executor.compiled import CompiledLoop
+from revstep.compiler.executor.compiled_call import CompiledCall
+from revstep.compiler.executor.parts import CompiledPart
+from revstep.compiler.pipeline import CompiledStep, Names
+from revstep.core import functorch
+from revstep.runtime.loop import Mask
+from revstep.tape.options import Tape
+
+
+class Description(NamedTuple):
+    """The kernels of one step, forward and in reverse.
+
+    Attributes:
+        summary: How many there are, and what PyTorch runs between them.
+        source: Their generated code.
+        taped_leaves: As `Stepper.taped_leaves` would give them.
+    """
+
+    summary: str
+    source: str
+    taped_leaves: list[bool] | None = None
+
+
+def describe(compiled: CompiledCall) -> Description:
+    """Generate the kernels for a loss that uses every output."""
+    loop = compiled.loop(compiled.backend, tape=Tape(), progress=False)
+    needs_grad = _needs_grad(compiled, loop.state_count)
+    if isinstance(loop, CompiledLoop):
+        active = loop.active(needs_grad)
+        whole = _describe_step(loop.code, active)
+        return Description(f"{whole.summary} per step", whole.source, loop.taped_leaves(active))
+
+    active_values = loop.active(needs_grad)
+    summaries = []
+    sources = []
+    for part in loop.parts:
+        if isinstance(part, CompiledPart):
+            fused = _describe_step(part.code, loop.active_in(part, active_values))
+            summaries.append(f"fused ({fused.summary})")
+            sources.append(fused.source)
+        else:
+            names = dict.fromkeys(loop.trace.instructions[number].name for number in part.numbers)
+            summaries.append(f"PyTorch ({', '.join(names)})")
+    return Description(", then ".join(summaries), "\n".join(sources))
+
+
+def _needs_grad(compiled: CompiledCall, state_count: int) -> Mask:
+    """If no input needs a gradient, the reverse step is shown for the state's real leaves."""
+    needs_grad = tuple(map(functorch.needs_grad, compiled.inputs))
+    if any(needs_grad):
+        return needs_grad
+    return tuple(
+        i < state_count and leaf.is_floating_point() for i, leaf in enumerate(compiled.inputs)
+    )
+
+
+def _describe_step(code: CompiledStep, active: Names) -> Description:
+    kernels = {"forward": code.forward(True)}
+    reverse = code.reverse(active, active.intersection(code.results))
+    if reverse is not None:
+        kernels["reverse"] = reverse.code
+    comment = "//" if code.backend == "c" else "#"
+    counts = [f"{kernel.launches} {name}" for name, kernel in kernels.items()]
+    sources = [f"{comment} The {name} step\n{kernel.source}" for name, kernel in kernels.items()]
+    return Description(", ".join(counts), "\n".join(sources))
