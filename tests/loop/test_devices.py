@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import revstep
-from revstep.api import loop
+from revstep.compiler.executor.compiling import try_compile
 from revstep.core import backends
 from revstep.runtime.call import Call
 from tests.loop.support import leaf, plain_scan, value_and_gradients
@@ -28,11 +28,13 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 )
 def test_the_largest_float_leaf_decides(state, expected, monkeypatch):
     call = Call(lambda state: state, scanning=False, every=1)
-    call.bind([tensor for tensor, _ in state], None, (), 0)
+    inputs = call.bind([tensor for tensor, _ in state], None, (), 0)
     pairs = zip(call.state.specs, state, strict=True)
     call.state.specs = tuple(spec._replace(device=device) for spec, (_, device) in pairs)
-    monkeypatch.setattr(backends, "select", lambda backend, device, *rest: device)
-    assert loop.select(None, "auto", call, False) == expected
+    asked = []
+    monkeypatch.setattr(backends, "select", lambda backend, device, load: asked.append(device))
+    try_compile(call, inputs, "auto")
+    assert asked == [expected]
 
 
 def step(state, x, k):
