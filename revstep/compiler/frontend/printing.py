@@ -29,12 +29,12 @@ def dump(trace: Trace, labels: Labels | None = None) -> str:
     width = max(len(call) for call in calls if len(call) <= _WIDEST_CALL)
     lines = []
     for number, instruction in enumerate(trace.instructions):
-        line = calls[number].ljust(width)
+        line = calls[number]
         if instruction.spec is not None:
-            line += f" : {_spec(instruction.spec)}"
+            line = f"{line:<{width}} : {_spec(instruction.spec)}"
         if comment := _comment(number, instruction, labels):
             line += f"  # {comment}"
-        lines.append(line.rstrip())
+        lines.append(line)
     results = [f"state[{i}] = %{n}" for i, n in enumerate(trace.results[: trace.leaves])]
     results += [f"y[{i}] = %{n}" for i, n in enumerate(trace.results[trace.leaves :])]
     return "\n".join([*lines, f"return {', '.join(results)}"])

@@ -1,0 +1,111 @@
+"""Which calls of a trace go into kernels, and which values cross between the parts."""
+
+import random
+
+import pytest
+import torch
+
+from revstep.compiler.frontend import tracing
+from revstep.compiler.frontend.partition import EagerPart, FusedPart, partition
+from tests.loop.support import leaf
+
+
+def partitioned(step, *args, **options):
+    trace = tracing.trace(step, *args, **options).trace
+    return trace, partition(trace, strong_zero=False)
+
+
+def outline(step, *args, **options):
+    """The calls of each eager part, and the names of what each fused part hands on."""
+    trace, found = partitioned(step, *args, **options)
+    assert found.whole is None
+    return [
+        ("fused", [trace.instructions[n].name for n in part.outputs])
+        if isinstance(part, FusedPart)
+        else ("eager", [trace.instructions[n].name for n in part.numbers])
+        for part in found.parts
+    ]
+
+
+def four_calls(u):
+    return u.sin().cos().exp().tanh()
+
+
+def test_a_step_that_all_fuses_is_one_graph():
+    _, found = partitioned(lambda u, x: (u + x, u.sin()), leaf(5), xs=leaf(3, 5))
+    assert sorted(found.whole.results) == [("state", 0), ("y", 0)]
+    assert not found.parts
+    assert not found.foreign
+
+
+def test_a_foreign_call_that_nothing_reads_is_dropped():
+    _, found = partitioned(lambda u: (u.cumsum(0), u.sin())[1], leaf(5))
+    assert found.whole is not None
+
+
+def test_a_foreign_call_cuts_the_step():
+    step = lambda u: four_calls(four_calls(u).cumsum(0))  # noqa: E731
+    expected = [("fused", ["tanh"]), ("eager", ["cumsum"]), ("fused", ["tanh"])]
+    assert outline(step, leaf(5)) == expected
+    trace, found = partitioned(step, leaf(5))
+    assert [trace.instructions[n].name for n in found.foreign] == ["cumsum"]
+
+
+def test_too_few_calls_for_a_kernel_join_their_eager_neighbours():
+    step = lambda u: four_calls(u.cumsum(0).sin().cos().cumsum(0))  # noqa: E731
+    expected = [("eager", ["cumsum", "sin", "cos", "cumsum"]), ("fused", ["tanh"])]
+    assert outline(step, leaf(5)) == expected
+
+
+def test_fused_work_waits_for_its_reader():
+    step = lambda u: four_calls(u) + u.cumsum(0)  # noqa: E731
+    assert outline(step, leaf(5)) == [("eager", ["cumsum"]), ("fused", ["add"])]
+
+
+def test_independent_foreign_calls_share_a_part():
+    step = lambda u: four_calls(u.cumsum(0)) + u.cumprod(0)  # noqa: E731
+    assert outline(step, leaf(5)) == [("eager", ["cumsum", "cumprod"]), ("fused", ["add"])]
+
+
+def test_a_view_is_repeated_and_never_handed_on():
+    def step(u):
+        row = four_calls(u)[0]
+        return u + row.cumsum(0) * row.sin().cos()
+
+    expected = [("fused", ["tanh"]), ("eager", ["view", "cumsum"]), ("fused", ["add"])]
+    assert outline(step, leaf(3, 5)) == expected
+
+
+def test_a_result_that_is_a_view_is_taken_last():
+    step = lambda u: four_calls(u.cumsum(0)).T  # noqa: E731
+    assert outline(step, leaf(3, 3))[-1] == ("eager", ["view"])
+
+
+def test_a_state_of_two_dtypes_is_never_one_graph():
+    step = lambda s: (four_calls(s[0]), s[1])  # noqa: E731
+    assert outline(step, (leaf(5), torch.tensor(3))) == [("fused", ["tanh"])]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_part_finds_its_inputs(seed):
+    rng = random.Random(seed)
+    kinds = (torch.add, torch.mul, torch.sub, lambda a, b: a.T, lambda a, b: a.cumsum(0))
+    program = [(rng.choice(kinds), rng.randint(-3, -1), rng.randint(-3, -1)) for _ in range(40)]
+
+    def step(u, kappa):
+        values = [u, u * kappa, u.cumsum(1)]
+        for call, a, b in program:
+            values.append(call(values[a], values[b]))
+        return sum(values)
+
+    trace, found = partitioned(step, leaf(3, 3), leaf(3, 3))
+    ready = {n for n, instruction in enumerate(trace.instructions) if instruction.input}
+    eager = set()
+    for part in found.parts:
+        assert ready.issuperset(part.inputs)
+        assert ready.isdisjoint(part.outputs)
+        ready.update(part.outputs)
+        if isinstance(part, EagerPart):
+            eager.update(part.numbers)
+    assert ready.issuperset(trace.results)
+    assert eager.issuperset(found.foreign)
