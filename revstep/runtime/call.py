@@ -50,8 +50,10 @@ class Tree:
         tensors = iter(leaves)
         return self.structure.unflatten([next(tensors) if flag else None for flag in self._present])
 
-    def flatten(self, value: object, step: int = 0) -> Leaves:
+    def flatten(self, value: Any, step: int = 0) -> Leaves:
         """The tensors of a value, which must have this form. An error names `step`."""
+        if self._is_tensor and _matches(value, self.specs[0]):
+            return (value,)
         try:
             found: list[Any] = [value] if self._is_tensor else self.structure.flatten_up_to(value)
             if [leaf is not None for leaf in found] != self._present:
@@ -65,15 +67,21 @@ class Tree:
             ) from None
         leaves = tuple(itertools.compress(found, self._present))
         for name, spec, leaf in zip(self.names, self.specs, leaves, strict=True):
-            is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
-            if not is_dense or Spec.of(leaf) != spec:
+            if not _matches(leaf, spec):
                 checks.refuse_proxy(name, leaf)
+                is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
                 now = describe(Spec.of(leaf)) if is_dense else f"a {type(leaf).__name__}"
                 raise ValueError(
                     f"{name} changed at step {step}, from {describe(spec)} to {now}; give it "
                     "from the start the form that the step returns, or convert it in the step"
                 )
         return leaves
+
+
+def _matches(leaf: object, spec: Spec) -> bool:
+    if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
+        return False
+    return (leaf.shape, leaf.dtype, leaf.device) == spec
 
 
 class CallInputs(NamedTuple):

@@ -194,7 +194,8 @@ class CompiledStepper(Stepper):
                 self._seeded_ys.add(("y", i))
                 self._arrays["y_seed", i] = Binding(self._workspace.native(cotangent), OUTPUT)
 
-        usual = forward_kernel(loop.code, with_y=bool(loop.y_specs) and loop.every == 1)
+        with compiling("building the forward kernels"):
+            usual = loop.code.forward(bool(loop.y_specs) and loop.every == 1)
         limit = _GPU_RUN if device.type == "cuda" else _CPU_RUN
         self.run_length = min(limit.steps, math.ceil(limit.work / self._workspace.work(usual)))
 
