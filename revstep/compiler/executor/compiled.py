@@ -96,10 +96,9 @@ class CompiledLoop(TracedLoop):
         """The loop of the tangent step, which the compiler derives from the step's graph."""
         # In each kind of input, the tangents are numbered on from the primals.
         tangent_names: list[tuple[Name, Name]] = []
-        names = self.by_kind(self.input_names(len(has_tangent)))
-        for kind_names, flags in zip(names, self.by_kind(has_tangent), strict=True):
-            for i, name in enumerate(itertools.compress(kind_names, flags)):
-                tangent_names.append((name, (name[0], len(kind_names) + i)))
+        for kind, flags in zip(("state", "x", "param"), self.by_kind(has_tangent), strict=True):
+            for i, number in enumerate(itertools.compress(range(len(flags)), flags)):
+                tangent_names.append(((kind, number), (kind, len(flags) + i)))
         fallback = self.fallback.jvp(has_tangent)
         try:
             code = _tangent_step(self.code, tuple(tangent_names))
@@ -194,8 +193,7 @@ class CompiledStepper(Stepper):
                 self._seeded_ys.add(("y", i))
                 self._arrays["y_seed", i] = Binding(self._workspace.native(cotangent), OUTPUT)
 
-        with compiling("building the forward kernels"):
-            usual = loop.code.forward(bool(loop.y_specs) and loop.every == 1)
+        usual = forward_kernel(loop.code, with_y=bool(loop.y_specs) and loop.every == 1)
         limit = _GPU_RUN if device.type == "cuda" else _CPU_RUN
         self.run_length = min(limit.steps, math.ceil(limit.work / self._workspace.work(usual)))
 

@@ -13,7 +13,7 @@ from revstep.compiler.codegen.binding import Pass
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.pipeline import CompiledStep, Names, Reverse
-from revstep.core import backends, errors
+from revstep.core import backends, cache, errors
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError, Unsupported
 from revstep.core.specs import Leaves
@@ -32,6 +32,7 @@ def compiling(activity: str) -> Iterator[None]:
         raise CompileError(activity) from error
 
 
+@cache.memoized(128)
 def forward_kernel(code: CompiledStep, *, with_y: bool) -> Pass:
     """The forward step, built."""
     with compiling("building the forward kernels"):
@@ -40,6 +41,7 @@ def forward_kernel(code: CompiledStep, *, with_y: bool) -> Pass:
     return kernel
 
 
+@cache.memoized(128)
 def reverse_kernel(code: CompiledStep, active: Names, seeded: Names) -> Reverse | None:
     """The reverse step for cotangents of the results `seeded`, built, if it has anything to do."""
     with compiling("building the reverse kernels"):

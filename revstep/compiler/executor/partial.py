@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from revstep.compiler.codegen.binding import Pass
 from revstep.compiler.executor.fallback import compiling, forward_kernel, reverse_kernel
 from revstep.compiler.executor.parts import CompiledPart
 from revstep.compiler.executor.traced import TracedLoop
@@ -20,7 +19,7 @@ from revstep.compiler.executor.workspace import Workspace
 from revstep.compiler.frontend.instructions import Instruction, Trace
 from revstep.compiler.frontend.partition import EagerPart
 from revstep.compiler.ir.graph import Name
-from revstep.compiler.pipeline import Names, Reverse
+from revstep.compiler.pipeline import Names
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.kernels.step_table import Binding
 from revstep.runtime import context
@@ -223,8 +222,7 @@ class _FusedRunner:
         self.part = part
         self.workspace = Workspace(part.code, params, loop.constants, loop.trace.device)
         self._active = loop.active_in(part, active)
-        self._forward: Pass = forward_kernel(part.code, with_y=True)
-        self._reverses: dict[Names, Reverse | None] = {}  # by the results that are seeded
+        self._forward = forward_kernel(part.code, with_y=True)
         self._output_specs: dict[int, Spec] = {}
         for number in part.outputs:
             spec = loop.trace.instructions[number].spec
@@ -245,9 +243,7 @@ class _FusedRunner:
     def reverse(self, values: _Values, seeds: _Tensors) -> _Tensors:
         """The cotangents of the part's inputs, from those of its outputs."""
         seeded = self._active.intersection(("y", number) for number in seeds)
-        if seeded not in self._reverses:
-            self._reverses[seeded] = reverse_kernel(self.part.code, self._active, seeded)
-        reverse = self._reverses[seeded]
+        reverse = reverse_kernel(self.part.code, self._active, seeded)
         if reverse is None:
             return {}
         cotangents = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from revstep.compiler.executor.fallback import Fallback
 from revstep.compiler.executor.workspace import Constants
-from revstep.compiler.ir.graph import Name
 from revstep.compiler.pipeline import Names
+from revstep.core import cache
 from revstep.core.specs import Leaves, Specs
 from revstep.runtime import function
 from revstep.runtime.loop import Loop, Mask
@@ -35,18 +35,18 @@ class TracedLoop(Loop):
         """PyTorch runs the trace, unless the user named a back end."""
         return self.fallback.after(error)
 
-    def input_names(self, count: int) -> list[Name]:
-        """What the compiler calls each of the loop's `count` inputs."""
-        return [
-            *(("state", i) for i in range(self.state_count)),
-            *(("x", i) for i in range(self.xs_count)),
-            *(("param", i) for i in range(count - self.state_count - self.xs_count)),
-        ]
-
     def names_in(self, mask: Mask) -> Names:
-        """The names of the inputs that `mask` selects."""
-        return frozenset(itertools.compress(self.input_names(len(mask)), mask))
+        """What the compiler calls the inputs that `mask` selects."""
+        return _names_in(self.state_count, self.xs_count, mask)
 
     def empty_ys(self) -> Leaves:
         """An unwritten stack for each leaf of y."""
         return tuple(spec.stack(self.steps // self.every) for spec in self.y_specs)
+
+
+@cache.memoized(128)
+def _names_in(state_count: int, xs_count: int, mask: Mask) -> Names:
+    names = [("state", i) for i in range(state_count)]
+    names += [("x", i) for i in range(xs_count)]
+    names += [("param", i) for i in range(len(mask) - len(names))]
+    return frozenset(itertools.compress(names, mask))
