@@ -15,8 +15,8 @@ from revstep import Tape, advection_diffusion
 from revstep.check import report, workload
 from revstep.core import backends
 from revstep.core.specs import Spec
-from revstep.kernels.advection import load_stepper
-from revstep.kernels.advection.stepper import Problem, Wanted
+from revstep.kernels.advection.backends import load_implementation
+from revstep.kernels.advection.problem import ParamFlags, Problem
 from revstep.tape import plan
 from revstep.tape.sizes import format_bytes
 
@@ -96,12 +96,14 @@ def _demonstrate(args: argparse.Namespace) -> dict[str, str]:
     best = _best_time(compute)
 
     # The same choice as the call's own, which has been made and built by now.
-    problem = Problem(c0.shape, c0.dtype, 0.1, fields=False, wanted=Wanted(True, True, False))
-    stepper = backends.select(args.backend, c0.device, functools.partial(load_stepper, problem))
+    problem = Problem(c0.shape, c0.dtype, ParamFlags(u=True, kappa=True))
+    chosen = backends.select(
+        args.backend, c0.device, functools.partial(load_implementation, problem)
+    )
     digits = 15 if c0.dtype == torch.float64 else 7
     return {
         "problem": f"{args.size} x {args.size}, {args.steps} steps, {args.dtype}, {c0.device}",
-        "back end": stepper.name,
+        "back end": chosen.name,
         **{label: f"{value:.{digits}g}" for label, value in zip(_LABELS, figures, strict=True)},
         "time": f"{best * 1e3:.2f} ms (first call {first * 1e3:.0f} ms)",
         "tape": format_bytes(plan.make(Tape(), (Spec.of(c0),), args.steps).nbytes),

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels.advection import sweep
+from revstep.kernels.advection import c_routines
 from revstep.kernels.c import build, precompiled
 from tests.conftest import Target
 from tests.support import advection_arrays, check_advection, run_python
@@ -170,11 +170,17 @@ def test_without_openmp_kernels_run_on_one_thread(cache, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_kernels_follow_the_thread_count(monkeypatch, threads):
-    plans, plan = [], sweep.plan
-    monkeypatch.setattr(sweep, "plan", lambda *args: plans.append(plan(*args)) or plans[-1])
+    seen, plan = set(), c_routines.SweepRoutine.plan
+
+    def noting_plan(routine, team, *rest):
+        fields = plan(routine, team, *rest)
+        seen.add((team, fields[c_routines.Sweep._fields.index("strips")]))
+        return fields
+
+    monkeypatch.setattr(c_routines.SweepRoutine, "plan", noting_plan)
     torch.set_num_threads(threads)
     check_advection(advection_arrays((97, 89)), 5, C)
-    assert {how.threads for how in plans} == {threads}
+    assert seen == {(threads, threads)}
 
 
 @pytest.mark.filterwarnings("ignore:revstep.*OpenMP")

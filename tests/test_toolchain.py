@@ -139,10 +139,10 @@ def test_on_macos_no_second_openmp_runtime_is_linked(tmp_path, monkeypatch):
         tools = next(toolchain.candidates(toolchain.find_compiler("clang")))
     tools = tools._replace(link_flags=tuple(f for f in tools.link_flags if "lookup" not in f))
     source = """#include "threads.h"
-        static void note(const void *job, const void *model, int thread, int team) {
+        static void note(const void *job, int thread, int team) {
             ((int *)job)[thread] = team;
         }
-        int answer(void) { int teams[3] = {0}; on_threads(3, note, teams, 0); return teams[2]; }
+        int answer(void) { int teams[3] = {0}; on_threads(3, note, teams); return teams[2]; }
         """
     library = build._compile(tools, source, (), ())
     assert b"libomp" not in library

@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.fx import Proxy
 
-from revstep.core import functorch, torch_private, tracing
+from revstep.core import functorch, pickling, torch_private, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.kernels.csr import function, operators
-from revstep.kernels.csr.checks import checked_pattern
-from revstep.kernels.csr.operators import remember
+from revstep.kernels.csr import pickling as pattern_pickling
+from revstep.kernels.csr.checks import checked_pattern, checked_weights, checked_x
 from revstep.kernels.csr.pattern import Pattern
 
 
@@ -55,6 +55,8 @@ class CSR(torch_private.DeviceAwareModule):
     pickled and deep-copied, but are no part of a `state_dict`.
     """
 
+    __module__ = "revstep"  # the name that pickles use
+
     def __init__(
         self,
         offsets: Tensor | ArrayLike,
@@ -63,7 +65,9 @@ class CSR(torch_private.DeviceAwareModule):
         signed: bool = False,
     ) -> None:
         super().__init__()
-        self._pattern = remember(checked_pattern(offsets, indices, size, signed, reused=True))
+        self._pattern = operators.register(
+            checked_pattern(offsets, indices, size, signed=signed, reused=True)
+        )
         self._signed = signed
 
     @classmethod
@@ -100,11 +104,20 @@ class CSR(torch_private.DeviceAwareModule):
             return untraced(_gather)(x, p, weights, self._signed, backend)
         if p.values is not None and weights is not None and self._signed:
             weights = weights * tracing.lift_constant(p.values)
-        return function.Operator(p, backend).traced_gather(x, weights)
+        return function.Matrix(p, backend).traced_gather(x, weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**super().__getstate__(), "_pattern": pattern_pickling.save(self._pattern)}
+        return pickling.with_format(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        remember(self._pattern)
+        number, state = pickling.split_format(state, "CSR")
+        saved = state["_pattern"]
+        if number == 1:  # it holds a Pattern
+            pattern = pattern_pickling.load(saved.offsets, saved.indices, saved.size, saved.values)
+        else:
+            pattern = pattern_pickling.load(**saved)
+        super().__setstate__({**state, "_pattern": operators.register(pattern)})
 
     def extra_repr(self) -> str:
         p = self._pattern
@@ -114,7 +127,7 @@ class CSR(torch_private.DeviceAwareModule):
         # As buffers, checked indices could be replaced by to_empty, type or a DDP broadcast.
         device = convert(torch.empty(0, dtype=torch.int32, device=self._pattern.device)).device
         if device.type != "meta":
-            self._pattern = remember(self._pattern.to(device))
+            self._pattern = operators.register(self._pattern.to(device))
 
 
 def _is_traced(x: object, weights: object) -> bool:
@@ -139,16 +152,16 @@ def _gather_once(
     signed: bool,
     backend: Backend,
 ) -> Tensor:
-    size = function.source(x).shape[-1]
+    size = checked_x(x).shape[-1]
     with tracing.outside_selective_checkpoints():
-        pattern = checked_pattern(offsets, indices, size, signed, reused=False)
+        pattern = checked_pattern(offsets, indices, size, signed=signed, reused=False)
         return _gather(x, pattern.to(x.device), weights, signed, backend)
 
 
 def _gather(
     x: Tensor, pattern: Pattern, weights: Tensor | None, signed: bool, backend: Backend
 ) -> Tensor:
-    weights = function.checked_weights(x, weights, pattern)
+    weights = checked_weights(x, weights, pattern)
     if signed and weights is not None and pattern.values is not None:
         weights = weights * pattern.values
     with tracing.outside_selective_checkpoints():

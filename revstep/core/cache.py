@@ -7,9 +7,10 @@ still awaits its backward pass holds what it needs itself.
 
 import functools
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 _F = TypeVar("_F", bound=Callable[..., object])
 _V = TypeVar("_V")
@@ -62,6 +63,13 @@ def memoized(capacity: int) -> Callable[[_F], _F]:
         return cast(_F, cached)
 
     return decorate
+
+
+def weak_table() -> "weakref.WeakKeyDictionary[Any, Any]":
+    """A table of the cache with no limit, whose entries go with the objects that are their keys."""
+    table: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+    _clearers.append(table.clear)
+    return table
 
 
 def clear() -> None:

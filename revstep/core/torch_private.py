@@ -12,6 +12,7 @@ Write `torch_private.name` at the point of use, so that the tests can take each 
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias
@@ -516,6 +517,19 @@ def with_autograd_keys() -> Iterator[None]:
 def destroy_library(library: torch.library.Library) -> None:
     """Remove the operators that `library` defined, so that their names can be used again."""
     refuse("a second custom_op of the same name")
+
+
+# Serialization
+
+_LEGACY_LOAD = find("torch.serialization._legacy_load.__code__")
+
+
+def in_legacy_load() -> bool:
+    """Whether `torch.load` is reading a file of its older format, which is not a zip archive.
+
+    It fills in that file's tensors only after all else is unpickled.
+    """
+    return any(frame.f_code is _LEGACY_LOAD for frame, _ in traceback.walk_stack(None))
 
 
 # Modules

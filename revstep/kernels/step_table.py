@@ -3,40 +3,48 @@
 A row names the code to run, and says where that step's arrays are. So one call can mix forward and
 reverse steps, or steps with and without outputs, and never return to Python between them.
 
-A place is a slot of the tape if it is 0 or more. The places −1 and −2 are a pair of buffers that
-take turns: the state before step t, or its cotangent, is in buffer t mod 2.
+A location is a slot of the tape if it is 0 or more. The locations −1 and −2 are a pair of buffers
+that take turns: the state before step t, or its cotangent, is in buffer t mod 2.
 """
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from revstep.core import cache
 from revstep.core.tensors import ALIGNMENT, require_device
 from revstep.tape import schedule
 
 Rows: TypeAlias = NDArray[np.int32]
 
-# The columns, mirrored by grid.h.
+# The columns, mirrored by time_loop.h.
 CODE = 0  # which code runs
 TIME = 1  # t, counted from the start of the loop
 OUTPUT = 2  # the entry of scan's outputs that the step writes; a stepper with outputs fills it
-SOURCE, TARGET = 3, 4  # the places of the states before and after the step
-BEFORE, AFTER = 5, 6  # the buffers of the pair for times t and t + 1
+SOURCE = 3  # the location of the state before the step
+TARGET = 4  # the location of the state after it
+BEFORE = 5  # the buffer of the pair for time t
+AFTER = 6  # the buffer of the pair for time t + 1
 COLUMNS = 7
 
 # The codes of a new table. A stepper may give further ones their own meaning.
-FORWARD, REVERSE = 0, 1
+FORWARD = 0
+REVERSE = 1
+
+# The locations of the pair's buffers.
+_EVEN = -1
+_ODD = -2
 
 
 class Binding(NamedTuple):
     """An array of a step: the entry of `stack` or of `pair` that a row names in its `column`.
 
-    With no column it is `stack` itself, at every step. The tensors are contiguous.
+    With no column it is `stack` itself at every step, or a null pointer if there is no stack
+    either. The tensors are contiguous.
     """
 
     stack: Tensor | None
@@ -44,68 +52,100 @@ class Binding(NamedTuple):
     pair: tuple[Tensor, ...] = ()
 
     def tensors(self) -> tuple[Tensor, ...]:
+        """All that it refers to."""
         return self.pair if self.stack is None else (self.stack, *self.pair)
 
     def misaligned(self) -> bool:
-        if self.stack is None or not self.stack.data_ptr() % ALIGNMENT:
+        """Whether its entries' size would let a GPU use wide accesses, but their address not."""
+        if self.stack is None or self.stack.data_ptr() % ALIGNMENT == 0:
             return False  # a pair is always new memory
         entry = self.stack if self.column is None else self.stack[0]
         return entry.nbytes % ALIGNMENT == 0
 
-    def words(self) -> tuple[int, ...]:
+    def words(self) -> tuple[int, int, int, int, int]:
         """The stack's address and stride in bytes, the column, and the pair's addresses."""
-        pair = [address(buffer) for buffer in self.pair] or [0, 0]
-        if self.stack is None:
-            return 0, 0, self.column or TIME, *pair
-        if self.column is None:
-            return address(self.stack), 0, TIME, *pair
-        return address(self.stack), self.stack.nbytes // len(self.stack), self.column, *pair
+        stack, column, pair = self
+        start = stride = even = odd = 0
+        if stack is not None:
+            start = address(stack)
+            if column is not None:
+                stride = stack.nbytes // stack.shape[0]
+        if pair:
+            even = address(pair[0])
+            odd = address(pair[1])
+        # With no stride, any column that is never negative leads to the start.
+        return start, stride, TIME if column is None else column, even, odd
 
 
 def address(tensor: Tensor) -> int:
+    """Where a bound tensor starts. The test harness replaces this, to tag each one's addresses."""
     return tensor.data_ptr()
 
 
 def check_device(bindings: Sequence[Binding], device: torch.device) -> None:
-    require_device((tensor for binding in bindings for tensor in binding.tensors()), device)
+    """Raise unless every bound tensor is on `device`."""
+    tensors: list[Tensor | None] = []
+    for binding in bindings:
+        tensors.append(binding.stack)
+        tensors += binding.pair
+    require_device(tensors, device)
 
 
 def addresses(rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
-    """Each binding's address at each row. `slice` in grid.h is its twin."""
+    """Each binding's address at each row. `array_at` in time_loop.h is its twin."""
     stack, stride, column, even, odd = np.array([b.words() for b in bindings], np.int64).T
-    place = rows[:, column]
-    in_pair = np.where(place == -1, even, odd)
-    found: NDArray[np.int64] = np.where(place >= 0, stack + place * stride, in_pair)
+    location = rows[:, column]
+    in_pair = np.where(location == _EVEN, even, odd)
+    found: NDArray[np.int64] = np.where(location >= 0, stack + location * stride, in_pair)
     return found
 
 
 def forward(start: int, steps: int, recorded: bool) -> Rows:
-    """Steps that end in the pair. They start there too, or else run through slots 0, 1, ..."""
-    return _later(_forward(start % 2, steps, recorded), start - start % 2)
+    """A new table of forward steps that end in the pair.
+
+    They start there too, unless they are `recorded`, and so run through slots 0, 1, ...
+    """
+    return _moved(_forward(start % 2, steps, recorded), start - start % 2)
 
 
 def reverse(start: int, steps: int) -> Rows:
-    """Reverse steps over the states in slots 0 to `steps` − 1, from the last to the first."""
-    return _later(_reverse(start % 2, steps), start - start % 2)
+    """A new table of reverse steps over the states in slots `steps` − 1 down to 0."""
+    return _moved(_reverse(start % 2, steps), start - start % 2)
 
 
-@functools.lru_cache(16)
+def from_runs(start: int, runs: schedule.Runs) -> Rows:
+    """A new table of a checkpoint schedule's runs, whose step 0 is the loop's step `start`."""
+    counts = runs[:, schedule.COUNT]
+    kind, first, count, slot = runs.repeat(counts, 0).T  # of each row's run
+    rank = np.arange(len(kind)) - (counts.cumsum() - counts).repeat(counts)  # within that run
+    reverses = kind == schedule.REVERSE
+    skips = kind == schedule.SKIP
+    offset = np.where(reverses, count - 1 - rank, rank)  # in time, from the run's first step
+    rows = _through_pair(np.where(reverses, REVERSE, FORWARD), start + first + offset)
+    # A skip passes through the pair between its two slots. Other runs go from slot to slot.
+    rows[:, SOURCE] = np.where(skips & (rank > 0), rows[:, BEFORE], slot + offset)
+    skipped_to = np.where(rank == count - 1, slot + 1, rows[:, AFTER])
+    rows[:, TARGET] = np.where(skips, skipped_to, slot + offset + 1)
+    return rows
+
+
+@cache.memoized(16)
 def _forward(start: int, steps: int, recorded: bool) -> Rows:
-    rows = _new(FORWARD, np.arange(start, start + steps))
+    rows = _through_pair(FORWARD, np.arange(start, start + steps))
     if recorded:
         rows[:, SOURCE] = rows[:, TIME] - start
         rows[:-1, TARGET] = rows[1:, SOURCE]
     return rows
 
 
-@functools.lru_cache(16)
+@cache.memoized(16)
 def _reverse(start: int, steps: int) -> Rows:
-    rows = _new(REVERSE, np.arange(start, start + steps)[::-1])
+    rows = _through_pair(REVERSE, np.arange(start, start + steps)[::-1])
     rows[:, SOURCE] = rows[:, TIME] - start
     return rows
 
 
-def _later(rows: Rows, steps: int) -> Rows:
+def _moved(rows: Rows, steps: int) -> Rows:
     """A copy that is an even count of steps later, and so uses the pair in the same way."""
     rows = rows.copy()
     if steps:
@@ -113,26 +153,13 @@ def _later(rows: Rows, steps: int) -> Rows:
     return rows
 
 
-def from_runs(start: int, runs: schedule.Runs) -> Rows:
-    """The steps of a checkpoint schedule's runs, whose step 0 is the loop's step `start`."""
-    counts = runs[:, schedule.COUNT]
-    kind, first, count, slot = runs.repeat(counts, 0).T
-    rank = np.arange(len(kind)) - (counts.cumsum() - counts).repeat(counts)
-    reverses, skips = kind == schedule.REVERSE, kind == schedule.SKIP
-    offset = np.where(reverses, count - 1 - rank, rank)
-    rows = _new(np.where(reverses, REVERSE, FORWARD), start + first + offset)
-    rows[:, SOURCE] = np.where(skips & (rank > 0), rows[:, BEFORE], slot + offset)
-    skipped_to = np.where(rank == count - 1, slot + 1, rows[:, AFTER])
-    rows[:, TARGET] = np.where(skips, skipped_to, slot + offset + 1)
-    return rows
-
-
-def _new(code: NDArray[Any] | int, time: NDArray[Any]) -> Rows:
+def _through_pair(code: NDArray[np.int64] | int, time: NDArray[np.int64]) -> Rows:
+    """Rows whose states are all in the pair."""
     rows = np.empty((len(time), COLUMNS), np.int32)
-    before = ~(time & 1)
+    parity = time & 1  # NumPy's % is several times slower
     rows[:, CODE] = code
     rows[:, TIME] = time
     rows[:, OUTPUT] = 0
-    rows[:, SOURCE] = rows[:, BEFORE] = before
-    rows[:, TARGET] = rows[:, AFTER] = before ^ 1
+    rows[:, SOURCE] = rows[:, BEFORE] = _EVEN - parity
+    rows[:, TARGET] = rows[:, AFTER] = _ODD + parity
     return rows

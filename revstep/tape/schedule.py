@@ -23,9 +23,10 @@ from revstep.core import cache
 
 # One row for each run of steps: its kind, its first step, its count of steps, and a slot.
 Runs: TypeAlias = NDArray[np.int64]
-KIND, START, COUNT, SLOT = range(4)
+COLUMNS = 4
+KIND, START, COUNT, SLOT = range(COLUMNS)
 
-# The kinds. From the state in the slot, a run goes:
+# The kinds, mirrored by schedule.h. From the state in the slot, a run goes:
 SKIP = 0  # forward, leaving only its last state, in the next slot
 RECORD = 1  # forward, leaving every state, in the following slots
 REVERSE = 2  # back to it, over the states in it and the following slots

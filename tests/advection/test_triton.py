@@ -8,22 +8,23 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels.advection.stepper import Problem, Wanted
+from revstep.kernels.advection.fused_stepper import FusedStepper
+from revstep.kernels.advection.problem import ParamFlags, Problem
 from tests.support import advection_arrays, leaves
 
 pytest.importorskip("triton")
 
-from revstep.kernels.advection import triton_stepper
+from revstep.kernels.advection import triton_routines
 from revstep.kernels.step_table import SOURCE, TARGET
 from revstep.kernels.triton.routine import Launcher
 from tests.harness.compiled import TARGETS, compile_launches
 from tests.harness.interpreted import watch
 
 
-def gradient(shape, dtype=torch.float64, fields=False, wanted=4, steps=5):
+def gradient(shape, dtype=torch.float64, fields=False, with_grad=4, steps=5):
     coefficient = shape if fields else ()
     inputs = leaves(advection_arrays(shape, shape, coefficient, coefficient), dtype=dtype)
-    for tensor in inputs[wanted:]:
+    for tensor in inputs[with_grad:]:
         tensor.requires_grad_(False)
     result = revstep.advection_diffusion(*inputs, steps, backend="triton")
     result.backward(torch.ones_like(result))
@@ -49,10 +50,10 @@ def test_one_clean_launch_per_step_on_every_target(case):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize(("wanted", "reverse_reals"), [(1, 4), (2, 6)])
-def test_memory_traffic_per_cell(wanted, reverse_reals):
+@pytest.mark.parametrize(("with_grad", "reverse_reals"), [(1, 4), (2, 6)])
+def test_memory_traffic_per_cell(with_grad, reverse_reals):
     with watch() as launches:
-        gradient((8, 64), wanted=wanted, steps=1)
+        gradient((8, 64), with_grad=with_grad, steps=1)
     assert [launch.traffic() // (8 * 64 * 8) for launch in launches] == [3, reverse_reals]
 
 
@@ -60,7 +61,7 @@ def test_memory_traffic_per_cell(wanted, reverse_reals):
 def test_a_tape_slice_past_two_to_the_31_cells(monkeypatch):
     """Runs only the two launches that touch step 65,536, on a tape of untouched pages."""
     shape, last = torch.Size((128, 256)), 65536
-    monkeypatch.setattr(triton_stepper, "_TILE_BYTES", 4 * shape.numel())
+    monkeypatch.setattr(triton_routines, "_TILE_BYTES", 4 * shape.numel())
     size = (last + 1) * shape.numel() * 4
     try:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
@@ -68,7 +69,8 @@ def test_a_tape_slice_past_two_to_the_31_cells(monkeypatch):
         pytest.skip("the system will not lend 8 GiB of address space")
     tape = torch.from_numpy(np.frombuffer(pages, np.float32)).view(-1, *shape)
     c, *params = (t.detach() for t in leaves(advection_arrays(shape), dtype=torch.float32))
-    problem = Problem(shape, torch.float32, 0.1, False, Wanted(True, False, False))
+    problem = Problem(shape, torch.float32, ParamFlags(u=True))
+    routines = triton_routines.load.__wrapped__(problem)  # these tiles stay out of the cache
 
     def only(column):
         def execute(self, rows):
@@ -77,15 +79,15 @@ def test_a_tape_slice_past_two_to_the_31_cells(monkeypatch):
 
         return mock.patch.object(Launcher, "__call__", execute)
 
-    far, near = (triton_stepper.TritonStepper(problem, params) for _ in range(2))
+    far, near = (FusedStepper(problem, routines, params, 0.1) for _ in range(2))
     with watch():
-        after = near.forward_run(c, 1, None)
-        near.reverse_run(c, after[None])
+        (after,) = near.advance((c,), 0, 1, None)
+        near.reverse((c,), 0, (after[None],))
         tape[last - 1] = c
         launch = Launcher.__call__
         with only(TARGET):
-            far.forward_run(c, last + 1, tape)
+            far.advance((c,), 0, last + 1, (tape,))
         with only(SOURCE):
-            far.reverse_run(c, tape)
+            far.reverse((c,), 0, (tape,))
     assert torch.equal(tape[last], after)
     assert torch.equal(far.gradients()[0], near.gradients()[0])

@@ -10,10 +10,9 @@ import revstep
 from revstep.check import workload
 from revstep.compiler.executor import compiled, workspace
 from revstep.kernels import accumulators, step_table
-from revstep.kernels.advection import c_stepper
-from revstep.kernels.advection.stepper import AdvectionStepper
 from revstep.kernels.c import threads as native
 from revstep.runtime import driver
+from revstep.runtime.stepper import Stepper
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, scan
 
@@ -53,7 +52,7 @@ def test_outputs_further_apart_than_any_loop_is_long():
 @pytest.fixture
 def native_calls(monkeypatch):
     calls, call = [], native.call
-    monkeypatch.setattr(native, "call", lambda *args: calls.append(1) or call(*args))
+    monkeypatch.setattr(native, "call", lambda *a, **k: calls.append(1) or call(*a, **k))
     return calls
 
 
@@ -82,7 +81,8 @@ def test_the_hand_written_op_does_not_either(slots, threads, native_calls):
 
 def test_segments_longer_than_a_listed_one_are_split(target, monkeypatch):
     monkeypatch.setattr(driver, "_LONGEST_SEGMENT", 5)
-    monkeypatch.setattr(AdvectionStepper, "least_cells", 2**50)
+    always_one = property(lambda self: 1, lambda self, value: None)
+    monkeypatch.setattr(Stepper, "run_length", always_one, raising=False)
     inputs = workload.inputs(5, torch.float64, target.device)
     solve = functools.partial(revstep.advection_diffusion, backend=target.backend)
     expected = workload.value_and_gradient(solve, *inputs, 13)
@@ -111,8 +111,7 @@ def test_the_hand_written_ops_float32_gradients_summed_over_many_steps():
 
 @pytest.mark.parametrize("kind", ["generated", "partly fused", "hand-written"])
 def test_flushes_lose_no_term_and_fall_alike_on_any_tape(fused, kind, monkeypatch):
-    for module in (accumulators, c_stepper):
-        monkeypatch.setattr(module, "FLUSH_STEPS", 3)
+    monkeypatch.setattr(accumulators, "FLUSH_STEPS", 3)
     c, u = (leaf(3, 5, dtype=torch.float32, device=fused.device) for _ in range(2))
 
     def plain(c):

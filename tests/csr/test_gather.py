@@ -33,10 +33,10 @@ def test_random_matrices(target, seed):
         pytest.skip("a few are enough in the interpreter")
     rng = np.random.default_rng(seed)
     rows, size = rng.integers(1, 90 if target.interpreted else 1500, 2)
-    weighted, signed, prepared, narrow, single = map(bool, rng.integers(0, 2, 5))
+    weighted, signed, prepared, int32, single = map(bool, rng.integers(0, 2, 5))
     lengths = [rng.integers(0, 4, rows), rng.zipf(1.8, rows).clip(max=300), np.ones(rows)][seed % 3]
     arrays = random_rows(lengths, size, rng, signed)
-    arrays = [array.astype(np.int32) if narrow else array for array in arrays]
+    arrays = [array.astype(np.int32) if int32 else array for array in arrays]
     dtype = torch.float32 if single else torch.float64
     x = integers(rng, *rng.integers(1, 4, seed % 4 // 2), size, dtype=dtype, device=target.device)
     check_gather(x, *arrays, target, weighted=weighted, signed=signed, prepared=prepared)
@@ -95,7 +95,7 @@ def test_emptiness(target, offsets, indices, size, prepared):
 @pytest.mark.parametrize("wide", [False, True], ids=["32-bit", "64-bit"])
 def test_a_very_long_row_and_column(target, wide, monkeypatch):
     if wide:
-        monkeypatch.setattr(checks, "NARROW_LIMIT", 0)
+        monkeypatch.setattr(checks, "INT32_LIMIT", 0)
     rng, longest = np.random.default_rng(0), 1100 if target.interpreted else 40_001
     offsets, indices = random_rows([1, 0, longest, 2, 128, 129, 32, 33], 13, rng, signed=True)
     indices[:longest] = 5

@@ -17,7 +17,7 @@ from tests.harness.interpreted import watch
 
 def gradients(dtype, batch, innermost, wide):
     """Matrices of many sizes and row lengths, at several alignments."""
-    limit, checks.NARROW_LIMIT = checks.NARROW_LIMIT, 0 if wide else checks.NARROW_LIMIT
+    limit, checks.INT32_LIMIT = checks.INT32_LIMIT, 0 if wide else checks.INT32_LIMIT
     rng = np.random.default_rng(0)
     for lengths, size in (([1], 2), ([2] * 16, 32), ([0, 5000, 3], 17), ([33] * 301, 999)):
         x = torch.ones(batch * size + size % 2, dtype=dtype)[size % 2 :]
@@ -26,7 +26,7 @@ def gradients(dtype, batch, innermost, wide):
         weights = torch.ones(len(indices), dtype=dtype, requires_grad=True)
         y = revstep.csr_gather(x.requires_grad_(), offsets, indices, weights, backend="triton")
         y.backward(torch.ones_like(y))
-    checks.NARROW_LIMIT = limit
+    checks.INT32_LIMIT = limit
 
 
 @pytest.mark.compiles

@@ -14,8 +14,8 @@ from revstep.core import backends, functorch
 from revstep.core.backends import Backend
 from revstep.core.specs import Cotangents, Leaves, Specs
 from revstep.eager.loop import EagerLoop
-from revstep.kernels.advection import load_stepper
-from revstep.kernels.advection.stepper import Problem, Wanted
+from revstep.kernels.advection.backends import load_implementation
+from revstep.kernels.advection.problem import ParamFlags, Problem
 from revstep.kernels.advection.torch_stepper import step
 from revstep.runtime import function
 from revstep.runtime.call import Call
@@ -69,16 +69,10 @@ class AdvectionLoop(Loop):
 
     def _stepper(self, params: Leaves, needs_grad: Mask) -> Stepper:
         state = self.specs[0]
-        _, kappa, dt = params
-        problem = Problem(
-            shape=torch.Size(state.shape),
-            dtype=state.dtype,
-            coupling=self.coupling,
-            fields=any(size != 1 for size in (*kappa.shape[-2:], *dt.shape[-2:])),
-            wanted=Wanted(*needs_grad[1:]),
-        )
-        load = functools.partial(load_stepper, problem)
-        return backends.select(self.backend, state.device, load)(problem, params)
+        flags = ParamFlags(*needs_grad[1:])
+        problem = Problem.of(torch.Size(state.shape), state.dtype, params, flags)
+        load = functools.partial(load_implementation, problem)
+        return backends.select(self.backend, state.device, load).stepper(params, self.coupling)
 
     def _broadcastable(self, inputs: Leaves) -> Leaves:
         return tuple(

@@ -1,18 +1,5 @@
-"""The hand-written advection–diffusion stepper, on each back end."""
+"""The hand-written advection–diffusion op.
 
-from revstep.core.backends import Backend
-from revstep.kernels.advection.c_stepper import CStepper, library
-from revstep.kernels.advection.stepper import AdvectionStepper, Problem
-from revstep.kernels.advection.torch_stepper import TorchStepper
-
-
-def load_stepper(problem: Problem, backend: Backend) -> type[AdvectionStepper]:
-    """Return a back end's stepper once it is known to run, or raise BackendUnavailableError."""
-    if backend == "triton":
-        from revstep.kernels.advection.triton_stepper import TritonStepper
-
-        return TritonStepper
-    if backend == "c":
-        library(problem)
-        return CStepper
-    return TorchStepper
+`problem` has the mathematics, and `backends` chooses a stepper. `fused_stepper` runs the routines
+of `c_routines` or `triton_routines`, and `torch_stepper` is their plain twin.
+"""

@@ -1,26 +1,32 @@
-/* The advection-diffusion step and its adjoint on a CPU; stepper.py has the mathematics.
+/* The advection-diffusion step and its adjoint on a CPU; problem.py has the mathematics.
  *
- * Built per variant: REAL_BYTES, FIELDS (kappa and dt vary over the grid), and WANT_U, WANT_KAPPA,
- * WANT_DT, and FLUSH_STEPS. Memory traffic per cell and step is one real each way, the tape's.
+ * Built per variant: REAL_BYTES, FIELDS (kappa and dt vary over the grid), and GRAD_U, GRAD_KAPPA
+ * and GRAD_DT (which need gradients). Memory traffic per cell and step is one real each way, the
+ * tape's.
  */
+#include "schedule.h"
 #include "sweep.h"
 
 /* How far ahead the reverse step asks for the tape. Each level reads its own slice a row at a
  * time, which hardware prefetchers follow badly: 256 x 256 takes 1.5 times as long without. */
 #define PREFETCH_ROWS 2
 
-/* Mirrored by _Model in c_stepper.py. Strides count reals between batch entries. */
+/* A job's plan, from c_routines.py. Strides count reals between batch entries. */
 typedef struct {
-    const real *u, *kappa, *dt;
+    Sweep sweep;
     int64_t u_stride, kappa_stride, dt_stride;
-    double coupling;
-    real *tape;               /* [steps, batch, nx, ny], or NULL */
-    int64_t streaming;        /* write the tape past the caches */
-    real *u_bar;              /* [batch, nx, ny], to be multiplied by dt unless FIELDS */
-    void *kappa_bar, *dt_bar; /* with FIELDS as u_bar; otherwise double [batch, nx] */
-    double *wide[3];          /* where accumulators.py flushes each of those three, or NULL */
-    int64_t reversed;         /* steps that the pass has reversed before this run */
-} Model;
+    int64_t streaming; /* write the copy on the tape past the caches */
+} Plan;
+
+/* A job's arrays, as fused_stepper.py lists them. U_BAR is [batch, nx, ny], and leaves out its
+ * factor dt unless FIELDS. With FIELDS the other sums are like it, and otherwise double [batch, nx].
+ */
+enum { U, KAPPA, DT, COUPLING, C };
+enum { C_NEXT = C + 1, TAPE_COPY };
+enum { C_BAR = C + 1, G, U_BAR, KAPPA_BAR, DT_BAR };
+
+/* An array that is the same at every step. */
+INLINE void *fixed(const Job *job, int array) { return job->arrays[array].stack; }
 
 /* What the cells of one row share. It lives in registers. */
 typedef struct {
@@ -31,22 +37,26 @@ typedef struct {
 #if FIELDS
     const real *kappa, *kappa_next, *dt, *dt_next;
 #else
-    vec kappa, dt, k; /* k = dt * kappa */
+    vec kappa, dt;
 #endif
 } Shared;
 
-INLINE Shared share(const Sweep *s, const Model *m, const Row *r) {
-    const real *kappa = m->kappa + r->entry * m->kappa_stride;
-    const real *dt = m->dt + r->entry * m->dt_stride;
+INLINE Shared shared_by_row(const Job *job, const Row *r) {
+    const Plan *plan = job->plan;
+    const Sweep *s = &plan->sweep;
+    const real *u = (real *)fixed(job, U) + r->entry * plan->u_stride;
+    const real *kappa = (real *)fixed(job, KAPPA) + r->entry * plan->kappa_stride;
+    const real *dt = (real *)fixed(job, DT) + r->entry * plan->dt_stride;
+    const real *coupling = fixed(job, COUPLING);
     return (Shared){
         .in = r->in, .in_next = r->in_next, .first = r->in[0], .out = r->out,
-        .u = m->u + r->entry * m->u_stride + r->x * s->ny,
-        .carry = r->carry, .pitch = s->pitch, .coupling = splat((real)m->coupling),
+        .u = u + r->x * s->ny,
+        .carry = r->carry, .pitch = s->pitch, .coupling = splat(*coupling),
 #if FIELDS
         .kappa = kappa + r->x * s->ny, .kappa_next = kappa + r->x_next * s->ny,
         .dt = dt + r->x * s->ny, .dt_next = dt + r->x_next * s->ny,
 #else
-        .kappa = splat(*kappa), .dt = splat(*dt), .k = splat(*dt * *kappa),
+        .kappa = splat(*kappa), .dt = splat(*dt),
 #endif
     };
 }
@@ -78,19 +88,29 @@ INLINE void forward_cells(Cells at, Shared *r, real *record, Recording recording
 #endif
 }
 
-INLINE void forward_row(const Sweep *s, const void *model, const Row *row) {
-    const Model *m = model;
-    const int64_t ny = s->ny;
-    Shared r = share(s, m, row);
-    if (!m->tape || !row->owned) {
-        EACH_VECTOR(ny, forward_cells, &r, NULL, DISCARD);
+/* Where a forward step must copy its input, if anywhere: to the tape that it was given for that,
+ * or to the slot that the step before would have written, had the state not stayed in flight. */
+INLINE real *record_of(const Job *job, const Row *row) {
+    const Binding *copy = &job->arrays[TAPE_COPY], *c = &job->arrays[C];
+    if (copy->stack) return array_at(copy, row->step);
+    if (row->in_flight && row->step[c->column] >= 0) return array_at(c, row->step);
+    return NULL;
+}
+
+INLINE void forward_row(const Job *job, const Row *row) {
+    const Plan *plan = job->plan;
+    const int64_t nx = plan->sweep.nx, ny = plan->sweep.ny;
+    Shared r = shared_by_row(job, row);
+    real *record = row->owned ? record_of(job, row) : NULL;
+    if (!record) {
+        FOR_ROW(ny, forward_cells, &r, NULL, DISCARD);
         return;
     }
-    real *record = m->tape + ((row->step * s->batch + row->entry) * s->nx + row->x) * ny;
-    if (m->streaming && ny % LANES == 0 && (uintptr_t)record % VECTOR_BYTES == 0)
-        EACH_VECTOR(ny, forward_cells, &r, record, STREAM);
+    record += (row->entry * nx + row->x) * ny;
+    if (plan->streaming && ny % LANES == 0 && (uintptr_t)record % VECTOR_BYTES == 0)
+        FOR_ROW(ny, forward_cells, &r, record, STREAM);
     else
-        EACH_VECTOR(ny, forward_cells, &r, record, STORE);
+        FOR_ROW(ny, forward_cells, &r, record, STORE);
 }
 
 /* The reverse step's further inputs and outputs for one row. */
@@ -123,14 +143,14 @@ INLINE void reverse_cells(Cells at, Shared *r, Adjoint *a, bool owned) {
     const vec mx = get(at, r->kappa_next) * h_x - kappa * h;
     const vec my = get_right(at, r->kappa, r->kappa[0]) * h_y - kappa * h;
     const vec v_bar = mul_add(ax, up_x, ay * up_y);
-    const vec kept = mul_add(v_up, ax + ay, mul_add(u * r->coupling, v_bar, mx + my));
-    const vec handed = from_above(at, r->carry, mul_add(v_down, ax, -mx)) +
-                       from_left(&r->left[0], mul_add(v_down, ay, -my));
-    put(at, r->out, g + (kept + handed));
-    if (WANT_KAPPA || WANT_DT) {
+    const vec own = mul_add(v_up, ax + ay, mul_add(u * r->coupling, v_bar, mx + my));
+    const vec from_previous = from_above(at, r->carry, mul_add(v_down, ax, -mx)) +
+                              from_left(&r->left[0], mul_add(v_down, ay, -my));
+    put(at, r->out, g + (own + from_previous));
+    if (GRAD_KAPPA || GRAD_DT) {
         const vec lap = divergence(at, r, 1, c_x - c, c_y - c);
-        if (WANT_KAPPA && owned) accumulate(at, a->kappa_bar, h, lap);
-        if (WANT_DT) {
+        if (GRAD_KAPPA && owned) accumulate(at, a->kappa_bar, h, lap);
+        if (GRAD_DT) {
             const vec rate = mul_add(kappa, lap, -divergence(at, r, 2, v * up_x, v * up_y));
             if (owned) accumulate(at, a->dt_bar, g, rate);
         }
@@ -139,96 +159,51 @@ INLINE void reverse_cells(Cells at, Shared *r, Adjoint *a, bool owned) {
     /* dt is factored out of ax, ay and v_bar. */
     const vec ax = g_x - g, ay = g_y - g;
     const vec v_bar = mul_add(ax, up_x, ay * up_y);
-    const vec kept = mul_add(v_up + r->kappa, ax + ay, u * r->coupling * v_bar);
+    const vec own = mul_add(v_up + r->kappa, ax + ay, u * r->coupling * v_bar);
     const vec down = v_down - r->kappa;
-    const vec handed = from_above(at, r->carry, down * ax) + from_left(&r->left[0], down * ay);
-    put(at, r->out, mul_add(r->dt, kept + handed, g));
+    const vec from_previous =
+        from_above(at, r->carry, down * ax) + from_left(&r->left[0], down * ay);
+    put(at, r->out, mul_add(r->dt, own + from_previous, g));
     if (owned && at.kind != SEAM) {
-        if (WANT_DT) a->advected = mul_add(v, v_bar, a->advected);
-        if (WANT_KAPPA || WANT_DT) a->diffused += mul_add(ax, c_x - c, ay * (c_y - c));
+        if (GRAD_DT) a->advected = mul_add(v, v_bar, a->advected);
+        if (GRAD_KAPPA || GRAD_DT) a->diffused += mul_add(ax, c_x - c, ay * (c_y - c));
     }
 #endif
-    if (WANT_U && owned) accumulate(at, a->u_bar, v_bar, w);
+    if (GRAD_U && owned) accumulate(at, a->u_bar, v_bar, w);
 }
 
-static void flush(real *sums, double *wide, int64_t first, int64_t count) {
-    if (!wide) return;
-    for (int64_t i = first; i < first + count; i++) {
-        wide[i] += sums[i];
-        sums[i] = 0;
-    }
-}
-
-INLINE void reverse_row(const Sweep *s, const void *model, const Row *row) {
-    const Model *m = model;
+INLINE void reverse_row(const Job *job, const Row *row) {
+    const Sweep *s = job->plan;
     const int64_t ny = s->ny, line = row->entry * s->nx + row->x;
-    const real *slice =
-        m->tape + ((s->steps - 1 - row->step) * s->batch + row->entry) * s->nx * ny;
-    Shared r = share(s, m, row);
+    const real *c = (real *)array_at(&job->arrays[C], row->step) + row->entry * s->nx * ny;
+    Shared r = shared_by_row(job, row);
     Adjoint a = {
-        .c = slice + row->x * ny, .c_next = slice + row->x_next * ny,
-        .c_ahead = slice + wrap(row->x_next + PREFETCH_ROWS, s->nx) * ny,
-        .u_bar = WANT_U ? m->u_bar + line * ny : NULL,
+        .c = c + row->x * ny,
+        .c_next = c + row->x_next * ny,
+        .c_ahead = c + wrap(row->x_next + PREFETCH_ROWS, s->nx) * ny,
+        .u_bar = GRAD_U ? (real *)fixed(job, U_BAR) + line * ny : NULL,
 #if FIELDS
-        .kappa_bar = WANT_KAPPA ? (real *)m->kappa_bar + line * ny : NULL,
-        .dt_bar = WANT_DT ? (real *)m->dt_bar + line * ny : NULL,
+        .kappa_bar = GRAD_KAPPA ? (real *)fixed(job, KAPPA_BAR) + line * ny : NULL,
+        .dt_bar = GRAD_DT ? (real *)fixed(job, DT_BAR) + line * ny : NULL,
 #endif
     };
     if (!row->owned) {
-        EACH_VECTOR(ny, reverse_cells, &r, &a, false);
+        FOR_ROW(ny, reverse_cells, &r, &a, false);
         return;
     }
-    EACH_VECTOR(ny, reverse_cells, &r, &a, true);
-    if (REAL_BYTES == 4 && (m->reversed + row->step + 1) % FLUSH_STEPS == 0) {
-        flush(m->u_bar, m->wide[0], line * ny, ny);
-        flush(m->kappa_bar, m->wide[1], line * ny, ny);
-        flush(m->dt_bar, m->wide[2], line * ny, ny);
-    }
+    FOR_ROW(ny, reverse_cells, &r, &a, true);
 #if !FIELDS
     /* One sum per row, so that no order of addition depends on the number of threads. */
-    if (WANT_KAPPA) ((double *)m->kappa_bar)[line] -= lane_sum(r.dt * a.diffused);
-    if (WANT_DT) ((double *)m->dt_bar)[line] += lane_sum(a.advected - r.kappa * a.diffused);
+    double *kappa_bar = fixed(job, KAPPA_BAR), *dt_bar = fixed(job, DT_BAR);
+    if (GRAD_KAPPA) kappa_bar[line] -= lane_sum(r.dt * a.diffused);
+    if (GRAD_DT) dt_bar[line] += lane_sum(a.advected - r.kappa * a.diffused);
 #endif
 }
 
-static __attribute__((noinline)) void forward_work(const void *s, const void *model, int thread,
-                                                   int team) {
-    sweep_blocks(s, model, forward_row, thread, team);
+void forward_steps(const Job *job, const Step *rows, int64_t count, int thread, int team) {
+    sweep(job, forward_row, &job->arrays[C], &job->arrays[C_NEXT], rows, count, thread, team);
 }
 
-static __attribute__((noinline)) void reverse_work(const void *s, const void *model, int thread,
-                                                   int team) {
-    sweep_blocks(s, model, reverse_row, thread, team);
+void reverse_steps(const Job *job, const Step *rows, int64_t count, int thread, int team) {
+    sweep(job, reverse_row, &job->arrays[G], &job->arrays[C_BAR], rows, count, thread, team);
 }
-
-/* Follows the sweep's runs over the slots in `tape`. The cotangent goes back and forth between
- * `source` and `result`, once for each run that reverses. */
-static void revolve_work(const void *sweep, const void *model, int thread, int team) {
-    const Sweep *whole = sweep;
-    const Model *given = model;
-    const int64_t size = whole->batch * whole->nx * whole->ny;
-    real *cotangent = (real *)whole->source, *vacant = whole->result;
-    Sweep s = *whole;
-    Model m = *given;
-    for (const Run *run = whole->runs; run < whole->runs + whole->run_count; run++) {
-        real *const slot = given->tape + run->slot * size;
-        s.steps = run->count;
-        m.tape = run->kind == SKIP ? NULL : slot;
-        if (run->kind == REVERSE) {
-            s.source = cotangent;
-            s.result = vacant;
-            reverse_work(&s, &m, thread, team);
-            m.reversed += run->count;
-            vacant = cotangent;
-            cotangent = s.result;
-        } else {
-            s.source = slot;
-            s.result = slot + (run->kind == SKIP ? 1 : run->count) * size;
-            forward_work(&s, &m, thread, team);
-        }
-    }
-}
-
-void forward(const Sweep *s, const Model *m) { on_threads(s->threads, forward_work, s, m); }
-void reverse(const Sweep *s, const Model *m) { on_threads(s->threads, reverse_work, s, m); }
-void revolve(const Sweep *s, const Model *m) { on_threads(s->threads, revolve_work, s, m); }

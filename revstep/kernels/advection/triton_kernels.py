@@ -1,13 +1,12 @@
-"""The advection–diffusion step and its adjoint on a GPU; stepper.py has the mathematics.
+"""The advection–diffusion step and its adjoint on a GPU; problem.py has the mathematics.
 
 A program takes one tile of one batch entry. It reads neighbours by shifted loads, which the caches
 serve, and recomputes their fluxes. So per cell, device memory sees 3 reals forward (c and u in, c'
 out) and 6 in reverse (c, u, g and u_bar in; c_bar and u_bar out).
 
-A kernel finds its arrays in `row`, as step_launcher.py describes. First come u, kappa, dt and the
-coupling, which is in a tensor because Triton rounds Python floats to float32. A stride is the
-distance from one batch entry's parameter to the next's. Suffixes name neighbours: xp is [x+] and ym
-is [y-].
+A kernel finds its arrays in `row`, a row of addresses, in the order that fused_stepper.py gives. A
+stride is the distance from one batch entry's parameter to the next's. Suffixes name neighbours: xp
+is [x+] and ym is [y-].
 """
 
 import triton
@@ -71,7 +70,7 @@ def forward_step(
     KAPPA_STRIDE: constexpr,
     DT_STRIDE: constexpr,
 ) -> None:
-    """The further arrays are c and c'."""
+    """One forward step of one tile, from c to c'."""
     REAL: constexpr = tl.float64 if BITS == 64 else tl.float32
     entry, inside, here, xp, yp, xm, ym = locate(NX, NY, ROWS, COLUMNS)
     u_ptr = aligned_array(row, 0, REAL) + entry * U_STRIDE
@@ -107,11 +106,11 @@ def reverse_step(
     U_STRIDE: constexpr,
     KAPPA_STRIDE: constexpr,
     DT_STRIDE: constexpr,
-    WANT_U: constexpr,
-    WANT_KAPPA: constexpr,
-    WANT_DT: constexpr,
+    GRAD_U: constexpr,
+    GRAD_KAPPA: constexpr,
+    GRAD_DT: constexpr,
 ) -> None:
-    """The further arrays are c, c_bar, g, and the sums for u, kappa and dt where wanted."""
+    """One reverse step of one tile, from g to c_bar. It adds to the sums for u, kappa and dt."""
     REAL: constexpr = tl.float64 if BITS == 64 else tl.float32
     entry, inside, here, xp, yp, xm, ym = locate(NX, NY, ROWS, COLUMNS)
     u_ptr = aligned_array(row, 0, REAL) + entry * U_STRIDE
@@ -155,23 +154,25 @@ def reverse_step(
 
     ax, ay = h_xp - h, h_yp - h
     v_bar = ax * tl.where(v > 0, c, c_xp) + ay * tl.where(v > 0, c, c_yp)
-    kept = (v - tl.where(v > 0, 0, v)) * (ax + ay) + coupling * u * v_bar
-    handed = tl.where(v_xm > 0, 0, v_xm) * (h - h_xm) + tl.where(v_ym > 0, 0, v_ym) * (h - h_ym)
-    change = diffusion + kept + handed
-    if WANT_U:
+    own = (v - tl.where(v > 0, 0, v)) * (ax + ay) + coupling * u * v_bar
+    from_previous = tl.where(v_xm > 0, 0, v_xm) * (h - h_xm) + tl.where(v_ym > 0, 0, v_ym) * (
+        h - h_ym
+    )
+    change = diffusion + own + from_previous
+    if GRAD_U:
         accumulate(_grid(row, 7, entry, NX * NY, REAL), here, inside, w * v_bar)
     tl.store(target_ptr + here, g + (change if FIELDS else dt * change), mask=inside)
 
     if FIELDS:
         lap = _laplacian(c, c_xp, c_yp, c_xm, c_ym)
-        if WANT_KAPPA:
+        if GRAD_KAPPA:
             accumulate(_grid(row, 8, entry, NX * NY, REAL), here, inside, h * lap)
-        if WANT_DT:
+        if GRAD_DT:
             rate = kappa * lap - _advective_divergence(v, v_xm, v_ym, c, c_xp, c_yp, c_xm, c_ym)
             accumulate(_grid(row, 9, entry, NX * NY, REAL), here, inside, g * rate)
     else:
         diffused = ax * (c_xp - c) + ay * (c_yp - c)
-        if WANT_KAPPA:
+        if GRAD_KAPPA:
             accumulate_partial(array(row, 8, tl.float64), -dt * tl.sum(diffused))
-        if WANT_DT:
+        if GRAD_DT:
             accumulate_partial(array(row, 9, tl.float64), tl.sum(v * v_bar - kappa * diffused))

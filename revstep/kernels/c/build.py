@@ -6,9 +6,10 @@ import itertools
 import os
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from revstep.core import cache
 from revstep.core.errors import BackendUnavailableError, warn_once
 from revstep.kernels.c import disk_cache, precompiled, toolchain
 from revstep.kernels.c.toolchain import BuildError, CrashError, ResourceError, Toolchain
@@ -17,12 +18,13 @@ _HEADERS = Path(__file__).parents[1] / "include"
 
 # Builds and loads only if the compiler takes the flags, and the OpenMP runtime is there.
 _PROBE = """#include "threads.h"
-void probe(int64_t threads, Work work) { on_threads(threads, work, 0, 0); }
+void probe(int team, Work work) { on_threads(team, work, 0); }
 """
 
 
-@dataclass(frozen=True)
-class Library:
+class Library(NamedTuple):
+    """A loaded shared library. It is never unloaded, so its functions' addresses stay good."""
+
     functions: ctypes.CDLL
     openmp: bool
 
@@ -32,9 +34,8 @@ def load(source: Path | str, defines: Mapping[str, int], *options: str) -> Libra
 
     Raises BackendUnavailableError if it cannot be.
     """
-    macros = tuple(f"-D{name}={int(value)}" for name, value in defines.items())
     try:
-        outcome = _load(source, macros, options, os.environ.get("CC", ""))
+        outcome = _load(source, tuple(defines.items()), options, os.environ.get("CC", ""))
     except ResourceError as error:
         outcome = str(error)
     if isinstance(outcome, str):
@@ -42,15 +43,16 @@ def load(source: Path | str, defines: Mapping[str, int], *options: str) -> Libra
     return outcome
 
 
-@functools.cache
+@cache.memoized(1024)
 def _load(
-    source: Path | str, macros: tuple[str, ...], options: tuple[str, ...], cc: str
+    source: Path | str, defines: tuple[tuple[str, int], ...], options: tuple[str, ...], cc: str
 ) -> Library | str:
     """The library, or why there is none: a failure is remembered too, as it is slow to repeat.
 
     A ResourceError is raised instead, so that the next call tries again.
     """
     text = source if isinstance(source, str) else source.read_text("utf-8")
+    macros = tuple(f"-D{name}={int(value)}" for name, value in defines)
     try:
         tools = _working_toolchain(cc)
         try:
@@ -65,7 +67,7 @@ def _load(
     return Library(functions, tools.openmp)
 
 
-@functools.cache
+@cache.memoized(8)
 def _working_toolchain(cc: str) -> Toolchain:
     """The best flags that the compiler takes. They are chosen once, on a trivial source, so that a
     kernel's own failure never passes for a lack of OpenMP or of vector instructions."""

@@ -1,9 +1,10 @@
-"""Routines in C, which run a whole step table in one call of the native time loop."""
+"""Routines in C, which run a whole step table in one call of the time loop in time_loop.h."""
 
 import ctypes
-import functools
 import math
-from collections.abc import Mapping
+from abc import abstractmethod
+from array import array
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -11,13 +12,90 @@ import torch
 from revstep.kernels.accumulators import Flushes
 from revstep.kernels.c import build, threads
 from revstep.kernels.routine import Job, Routine
-from revstep.kernels.step_table import Rows
+from revstep.kernels.step_table import Binding, Rows
 
-# Operations on cells that make a further thread worth a barrier.
-_WORK_PER_THREAD = 2**15
+# The most steps in a wavefront, and how much of each field it takes at a time.
+_DEPTH = 8
+_STRIDE_BYTES = 8192
 
-# The steps in a wavefront, and how much of each field it takes at a time.
-_DEPTH, _STRIDE_BYTES = 8, 8192
+# A thread's strip has at least this many slabs, and this many halos for each step of a wavefront.
+_LEAST_SLABS = 4
+_HALOS_PER_STEP = 4
+
+
+class Memory:
+    """The structures and scratch of one native call, which live as long as this object.
+
+    Every field of the structures is 64 bits wide.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[object] = []
+
+    def pack(self, words: Sequence[int]) -> int:
+        """The address of a structure or array that holds these integers and addresses."""
+        block = array("q", words)
+        self._blocks.append(block)
+        return block.buffer_info()[0]
+
+    def zeros(self, size: int, alignment: int) -> int:
+        """The address of `size` bytes of zeros."""
+        block = array("b", [0]) * (size + alignment)
+        self._blocks.append(block)
+        start = block.buffer_info()[0]
+        return start + -start % alignment
+
+
+class CRoutine(Routine):
+    """A function of a loaded library, named `symbol`, that can be a job's `take_steps`.
+
+    `barriers` counts those in one step, with the one that ends it.
+    """
+
+    def __init__(self, library: build.Library, symbol: str, barriers: int) -> None:
+        self._library = library
+        self._take_steps = ctypes.c_int64.from_buffer(getattr(library.functions, symbol)).value
+        self._barriers = barriers
+
+    @abstractmethod
+    def plan(self, team: int, bindings: Sequence[Binding], memory: Memory) -> Sequence[int]:
+        """The fields of the structure that tells `take_steps` how `team` threads share the work."""
+
+    @staticmethod
+    def run_table(
+        jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device
+    ) -> None:
+        """Run the table in one native call."""
+        routines = {code: cast(CRoutine, job.routine) for code, job in jobs.items()}
+        library = next(iter(routines.values()))._library  # each one has the time loop
+        work = max(job.work // routines[code]._barriers for code, job in jobs.items())
+        team = threads.team_size(library, work)
+
+        memory = Memory()
+        job_addresses = [0] * (max(jobs) + 1)
+        for code, job in jobs.items():
+            job_addresses[code] = routines[code]._pack_job(job.bindings, team, memory)
+        accumulators = []
+        for recent, total in flushes.sums:
+            accumulators += [recent.data_ptr(), total.data_ptr(), recent.numel()]
+        table = memory.pack(
+            [
+                rows.ctypes.data,
+                len(rows),
+                memory.pack(job_addresses),
+                memory.pack([*flushes.rows, len(rows)]),
+                memory.pack(accumulators),
+                len(flushes.sums),
+            ]
+        )
+        owners = (memory, jobs, rows, flushes)
+        threads.call(library.functions.run_table, team, ctypes.c_void_p(table), keep_alive=owners)
+
+    def _pack_job(self, bindings: Sequence[Binding], team: int, memory: Memory) -> int:
+        words = [self._take_steps, memory.pack(self.plan(team, bindings, memory))]
+        for binding in bindings:
+            words += binding.words()
+        return memory.pack(words)
 
 
 class Stencil(NamedTuple):
@@ -27,66 +105,49 @@ class Stencil(NamedTuple):
     halo: int  # how far along the first axis a cell reads the step before
 
 
-def from_source(
-    source: str, dtype: torch.dtype, *, barriers: int, stencil: Stencil | None
-) -> "CRoutine":
-    """Build and load generated C, which includes grid.h and defines `step`.
+class Wavefront(NamedTuple):
+    """The plan of generated code. grid.h describes its fields."""
 
-    `barriers` counts those in one step, with the one that ends it. The library is cached, so a
-    repeated call is cheap. Raises BackendUnavailableError if it cannot be built.
-    """
-    library = build.load(source, {"REAL_BYTES": dtype.itemsize}, "-fno-math-errno")
-    return CRoutine(library, dtype, barriers, stencil)
+    depth: int = 1
+    slabs: int = 0
+    rows_per_slab: int = 0
+    halo: int = 0
+    stride: int = 0
 
 
-class CRoutine(Routine):
-    """A loaded library's `take_steps`."""
+class GeneratedRoutine(CRoutine):
+    """The `take_steps` of grid.h, around a generated `step`."""
 
     def __init__(
         self, library: build.Library, dtype: torch.dtype, barriers: int, stencil: Stencil | None
     ) -> None:
-        self._library = library
+        super().__init__(library, "take_steps", barriers)
         self._dtype = dtype
-        self._barriers = barriers
         self._stencil = stencil
 
-    @staticmethod
-    def run_table(
-        jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device
-    ) -> None:
-        """Run the table in one native call."""
-        routines = {code: cast(CRoutine, job.routine) for code, job in jobs.items()}
-        useful = max(job.work // routines[code]._barriers for code, job in jobs.items())
-        library = next(iter(routines.values()))._library
-        team = threads.thread_count(library, useful // _WORK_PER_THREAD)
-        packed = {code: routines[code]._pack(job, team) for code, job in jobs.items()}
-        by_code = _words(
-            [ctypes.addressof(packed[i]) if i in packed else 0 for i in range(max(packed) + 1)]
-        )
-        stops = _words([*flushes.rows, len(rows)])
-        table = [rows.ctypes.data, len(rows), ctypes.addressof(stops), len(flushes.sums)]
-        for narrow, wide in flushes.sums:
-            table += [narrow.data_ptr(), wide.data_ptr(), narrow.numel()]
-        call = functools.partial(library.functions.run, team, _words(table), by_code)
-        call.keep_alive = (packed, jobs, rows, stops, flushes)  # type: ignore[attr-defined]
-        threads.call(call, team)
-
-    def _pack(self, job: Job, team: int) -> "ctypes.Array[ctypes.c_int64]":
-        take_steps = ctypes.c_int64.from_buffer(self._library.functions.take_steps).value
-        words = [take_steps, *self._wavefront(team)]
-        for binding in job.bindings:
-            words += binding.words()
-        return _words(words)
-
-    def _wavefront(self, team: int) -> tuple[int, ...]:
-        """Its depth, slabs, halo, rows per slab and stride, as grid.h has them."""
-        if self._stencil is None or self._stencil.shape[0] < 4 * team:
-            return 1, 0, 0, 0, 0
+    def plan(self, team: int, bindings: Sequence[Binding], memory: Memory) -> Wavefront:
+        """As deep a wavefront as leaves the wedges at a strip's ends to half of it, or none."""
+        if self._stencil is None or self._stencil.shape[0] < _LEAST_SLABS * team:
+            return Wavefront()
         shape, halo = self._stencil
-        depth = max(1, min(_DEPTH, shape[0] // team // max(1, 4 * halo)))
-        stride = math.ceil(_STRIDE_BYTES / (math.prod(shape[1:]) * self._dtype.itemsize))
-        return depth, shape[0], halo, math.prod(shape[1:-1]), stride
+        strip = shape[0] // team
+        slab_bytes = math.prod(shape[1:]) * self._dtype.itemsize
+        return Wavefront(
+            depth=max(1, min(_DEPTH, strip // max(1, _HALOS_PER_STEP * halo))),
+            slabs=shape[0],
+            rows_per_slab=math.prod(shape[1:-1]),
+            halo=halo,
+            stride=math.ceil(_STRIDE_BYTES / slab_bytes),
+        )
 
 
-def _words(values: list[int]) -> "ctypes.Array[ctypes.c_int64]":
-    return (ctypes.c_int64 * len(values))(*values)
+def from_source(
+    source: str, dtype: torch.dtype, *, barriers: int, stencil: Stencil | None
+) -> CRoutine:
+    """Build and load generated C, which includes grid.h and defines `step`.
+
+    The library is cached, so a repeated call is cheap. Raises BackendUnavailableError if it cannot
+    be built.
+    """
+    library = build.load(source, {"REAL_BYTES": dtype.itemsize}, "-fno-math-errno")
+    return GeneratedRoutine(library, dtype, barriers, stencil)

@@ -1,134 +1,191 @@
-"""Drives kernels.c."""
+"""The CSR gather on a CPU: it lays out the arguments of kernels.c, and calls it once per level."""
 
 import ctypes
-import functools
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from revstep.kernels.c import build
-from revstep.kernels.c import threads as native
-from revstep.kernels.c.threads import address
+from revstep.kernels.c import build, threads
 from revstep.kernels.csr import runs
-from revstep.kernels.csr.pattern import Pattern
+from revstep.kernels.csr.pattern import Pattern, Weights
 
 _SOURCE = Path(__file__).with_name("kernels.c")
 
 # The longest piece. A row of 1,024 entries already fills a group.
 LONGEST = 128
 
-_WORK_PER_THREAD = 2**14
+# What an entry or a row of one batch entry is worth to the thread planner, in additions.
+_ENTRY_WORK = 2
 
 # Writing past the caches takes a quarter off the time of a 14 MiB result.
 _STREAMING_BYTES = 8 * 2**20
 
 
+# These three mirror the structures of kernels.c.
 class _Batch(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
-        *((name, ctypes.c_int64) for name in ("outer", "inner", "last")),
+        ("outer", ctypes.c_int64),
+        ("inner", ctypes.c_int64),
+        ("last", ctypes.c_int64),
     )
 
 
 class _Gather(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("threads", "outer", "inner", "rows")),
-        *((name, ctypes.c_int64) for name in ("window_count", "streaming")),
-        *((name, ctypes.c_void_p) for name in ("runs", "windows", "offsets", "targets")),
-        *((name, ctypes.c_void_p) for name in ("indices", "weights", "order")),
-        *((name, _Batch) for name in ("x", "y", "partials")),
+        ("outer", ctypes.c_int64),
+        ("inner", ctypes.c_int64),
+        ("window_count", ctypes.c_int64),
+        ("streaming", ctypes.c_int64),
+        ("runs", ctypes.c_void_p),
+        ("windows", ctypes.c_void_p),
+        ("offsets", ctypes.c_void_p),
+        ("targets", ctypes.c_void_p),
+        ("indices", ctypes.c_void_p),
+        ("weights", ctypes.c_void_p),
+        ("order", ctypes.c_void_p),
+        ("x", _Batch),
+        ("y", _Batch),
+        ("partials", _Batch),
     )
 
 
 class _Products(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("threads", "outer", "inner", "entries")),
-        *((name, ctypes.c_void_p) for name in ("rows", "indices", "out")),
-        *((name, _Batch) for name in ("g", "x")),
+        ("outer", ctypes.c_int64),
+        ("inner", ctypes.c_int64),
+        ("entries", ctypes.c_int64),
+        ("rows", ctypes.c_void_p),
+        ("indices", ctypes.c_void_p),
+        ("out", ctypes.c_void_p),
+        ("g", _Batch),
+        ("x", _Batch),
     )
 
 
-class _Pass(NamedTuple):
+class _ArrangedLevel(NamedTuple):
     runs: runs.Runs
-    indices: Tensor
+    indices: Tensor  # in the order that they are read
     partials: int
 
 
-def library(pattern: Pattern, dtype: torch.dtype, given_weights: bool) -> build.Library:
-    weighted = given_weights or pattern.values is not None
-    defines = {"REAL_BYTES": dtype.itemsize, "INDEX_BYTES": pattern.indices.dtype.itemsize}
-    defines |= {"WEIGHTED": weighted, "ORDERED": given_weights}
+def library(pattern: Pattern, dtype: torch.dtype, *, has_weights: bool) -> build.Library:
+    """The variant of kernels.c for a call. `has_weights` says whether the caller gives them."""
+    defines = {
+        "REAL_BYTES": dtype.itemsize,
+        "INDEX_BYTES": pattern.indices.dtype.itemsize,
+        "WEIGHTED": has_weights or pattern.values is not None,
+        "ORDERED": has_weights,
+    }
     # Packing a group's scattered loads into vectors costs more than it saves.
     return build.load(_SOURCE, defines, "-fno-tree-vectorize")
 
 
 def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
-    kernels = library(pattern, x.dtype, weights is not None)
-    passes = pattern.once("c passes", lambda: _passes(pattern))
-    entries = passes[0].runs.entries
-    order = None
-    if weights is not None:
-        order = pattern.once("c order", lambda: _order(pattern, entries))
-    elif (values := pattern.values) is not None:
-        weights = pattern.once(("c values", x.dtype), lambda: _pick(values, entries).to(x.dtype))
-    (outer, inner, rows), source = y.shape, x
-    for (table, windows, offsets, targets, _), indices, count in passes:
-        # Laid out as y is, so that one test of the strides picks the loop.
-        partials = y if not count else _like(y, count)
-        work = (len(indices) + (rows if x is source else 0)) * outer * inner
-        job = _Gather(
-            native.thread_count(kernels, work // _WORK_PER_THREAD),
-            *(outer, inner, rows, len(windows), y.nbytes > _STREAMING_BYTES),
-            *map(address, (table, windows, offsets, targets, indices, weights, order)),
-            *map(_batch, (x, y, partials)),
+    """See `backends.Kernels`."""
+    kernels = library(pattern, x.dtype, has_weights=weights is not None)
+    levels = pattern.once("c levels", lambda: _arrange(pattern))
+    weights, order = _arranged_weights(pattern, levels[0].runs.entries, weights, x.dtype)
+    outer, inner, rows = y.shape
+    for number, level in enumerate(levels):
+        partials = _laid_out_like(y, level.partials) if level.partials else y
+        arguments = _Gather(
+            outer,
+            inner,
+            len(level.runs.windows),
+            y.nbytes > _STREAMING_BYTES,
+            _address(level.runs.table),
+            _address(level.runs.windows),
+            _address(level.runs.offsets),
+            _address(level.runs.targets),
+            _address(level.indices),
+            _address(weights),
+            _address(order),
+            _batch(x),
+            _batch(y),
+            _batch(partials),
         )
-        job.keep_alive = (passes, weights, x, y, partials)
-        native.call(functools.partial(kernels.functions.gather, ctypes.byref(job)), job.threads)
-        x, weights, order = partials, None, None
+        items = len(level.indices) + (rows if number == 0 else 0)
+        team = threads.team_size(kernels, _ENTRY_WORK * items * outer * inner)
+        buffers = (level, weights, order, x, y, partials)
+        threads.call(kernels.functions.gather, team, ctypes.byref(arguments), keep_alive=buffers)
+        # The next level adds up this one's partial sums.
+        x = partials
+        weights = order = None
 
 
 def products(pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
-    kernels = library(pattern, x.dtype, given_weights=True)
+    """See `backends.Kernels`."""
+    kernels = library(pattern, x.dtype, has_weights=True)
     outer, inner, _ = g.shape
-    job = _Products(
-        native.thread_count(kernels, pattern.entries * outer * inner // _WORK_PER_THREAD),
-        *(outer, inner, pattern.entries),
-        *map(address, (pattern.entry_rows(), pattern.indices, out)),
-        *map(_batch, (g, x)),
+    rows = pattern.entry_rows()
+    arguments = _Products(
+        outer,
+        inner,
+        pattern.entries,
+        _address(rows),
+        _address(pattern.indices),
+        _address(out),
+        _batch(g),
+        _batch(x),
     )
-    job.keep_alive = (pattern, g, x, out)
-    native.call(functools.partial(kernels.functions.products, ctypes.byref(job)), job.threads)
+    team = threads.team_size(kernels, _ENTRY_WORK * pattern.entries * outer * inner)
+    buffers = (pattern, rows, g, x, out)
+    threads.call(kernels.functions.products, team, ctypes.byref(arguments), keep_alive=buffers)
 
 
-def _passes(pattern: Pattern) -> list[_Pass]:
-    passes, indices = [], pattern.indices
+def _arrange(pattern: Pattern) -> list[_ArrangedLevel]:
+    arranged = []
+    indices = pattern.indices
     for level in pattern.levels(LONGEST):
-        arranged = runs.by_length(level, indices) if pattern.reused else runs.ragged(level)
-        passes.append(_Pass(arranged, _pick(indices, arranged.entries), level.partials))
+        level_runs = runs.by_length(level, indices) if pattern.reused else runs.ragged(level)
+        reordered = _reordered(indices, level_runs.entries)
+        arranged.append(_ArrangedLevel(level_runs, reordered, level.partials))
         indices = torch.arange(level.partials, dtype=indices.dtype)
-    return passes
+    return arranged
 
 
-def _order(pattern: Pattern, entries: Tensor | None) -> Tensor:
+def _arranged_weights(
+    pattern: Pattern, entries: Tensor | None, given: Tensor | None, dtype: torch.dtype
+) -> Weights:
+    """The first level's weights, where it reads its `entries` in that order.
+
+    The caller's are read through a table. The pattern's own are rearranged once.
+    """
+    if given is not None:
+        return Weights(given, pattern.once("c order", lambda: _weight_order(pattern, entries)))
+    values = pattern.values
+    if values is None:
+        return Weights(None, None)
+    arranged = pattern.once(("c values", dtype), lambda: _reordered(values, entries).to(dtype))
+    return Weights(arranged, None)
+
+
+def _weight_order(pattern: Pattern, entries: Tensor | None) -> Tensor:
     if pattern.order is not None:
-        return _pick(pattern.order, entries)
-    return (
-        torch.arange(pattern.entries, dtype=pattern.indices.dtype) if entries is None else entries
-    )
+        return _reordered(pattern.order, entries)
+    if entries is not None:
+        return entries
+    return torch.arange(pattern.entries, dtype=pattern.indices.dtype)
 
 
-def _pick(array: Tensor, entries: Tensor | None) -> Tensor:
+def _reordered(array: Tensor, entries: Tensor | None) -> Tensor:
     return array if entries is None else array.index_select(0, entries)
 
 
-def _like(y: Tensor, last: int) -> Tensor:
+def _laid_out_like(y: Tensor, last: int) -> Tensor:
+    """A new batch with its axes in y's order, so that one test of the strides picks the loop."""
     outer, inner, _ = y.shape
-    return (
-        y.new_empty(outer, last, inner).mT if y.stride(1) == 1 else y.new_empty(outer, inner, last)
-    )
+    if y.stride(1) == 1:
+        return y.new_empty(outer, last, inner).mT
+    return y.new_empty(outer, inner, last)
 
 
 def _batch(tensor: Tensor) -> _Batch:
     return _Batch(tensor.data_ptr(), *tensor.stride())
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

@@ -1,4 +1,4 @@
-"""Turns a caller's offsets and indices into a Pattern, or says where they are wrong."""
+"""Checks a gather's arguments, and turns a caller's offsets and indices into a Pattern."""
 
 import numpy as np
 import torch
@@ -9,20 +9,66 @@ from revstep.core import checks, functorch, torch_private
 from revstep.kernels.csr.pattern import Pattern
 
 # Beyond this, with room for a tile's overhang, positions take 64 bits.
-NARROW_LIMIT = 2**31 - 2**16
+INT32_LIMIT = 2**31 - 2**16
 
 
 def checked_pattern(
-    offsets: Tensor | ArrayLike, indices: Tensor | ArrayLike, size: int, signed: bool, reused: bool
+    offsets: Tensor | ArrayLike,
+    indices: Tensor | ArrayLike,
+    size: int,
+    *,
+    signed: bool,
+    reused: bool,
 ) -> Pattern:
-    """Copies come first, so nothing that happens to the caller's arrays can undo a check."""
-    size, signed = checks.integer("size", size), checks.flag("signed", signed)
-    offsets, indices = _unwrapped("offsets", offsets), _unwrapped("indices", indices)
-    with (
-        functorch.outside_transforms(),
-        torch.inference_mode(False),
-    ):  # a compiled graph saves the arrays
-        return _checked(offsets, indices, size, signed, reused)
+    """The pattern of a caller's arrays, on the device of `indices`.
+
+    Copies come first, so nothing that happens to the caller's arrays can undo a check.
+    """
+    size = checks.integer("size", size)
+    signed = checks.flag("signed", signed)
+    offsets = _unwrapped("offsets", offsets)
+    indices = _unwrapped("indices", indices)
+    # A compiled graph saves the arrays, so they cannot be wrappers or inference tensors.
+    with functorch.outside_transforms(), torch.inference_mode(False):
+        indices = _copy("indices", indices)
+        offsets = _copy("offsets", offsets).to(indices.device)
+        _check_offsets(offsets, len(indices))
+        any_negative = _check_indices(indices, size, signed=signed)
+        signs = None
+        if any_negative:
+            signs = 1 - 2 * (indices < 0).to(torch.int8)
+            indices = torch.maximum(indices, -1 - indices)
+        needs_int64 = max(size, len(offsets) + len(indices)) > INT32_LIMIT
+        dtype = torch.int64 if needs_int64 else torch.int32
+        return Pattern(offsets.to(dtype), indices.to(dtype), size, reused, signs)
+
+
+def checked_x(x: Tensor) -> Tensor:
+    """`x`, if it is something that can be gathered from."""
+    if checks.float_tensor("x", x).ndim == 0:
+        raise ValueError("x must have shape (..., size), got a scalar; use x[None]")
+    return x
+
+
+def checked_weights(x: Tensor, weights: Tensor | None, pattern: Pattern) -> Tensor | None:
+    """`weights`, if they and `x` suit `pattern`."""
+    if checked_x(x).shape[-1] != pattern.size:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)} but the CSR was made for size {pattern.size}; "
+            "it gathers along the last axis, so move that axis there with x.movedim(axis, -1)"
+        )
+    if x.device != pattern.device:
+        raise ValueError(
+            f"x is on {x.device} but the CSR is on {pattern.device}; move it with .to(x.device)"
+        )
+    if weights is None:
+        return None
+    if checks.dense_tensor("weights", weights).shape != (pattern.entries,):
+        raise ValueError(
+            f"weights must have shape ({pattern.entries},), one for each index, "
+            f"got {tuple(weights.shape)}"
+        )
+    return checks.operand("weights", weights, "x", x)
 
 
 def _unwrapped(name: str, value: Tensor | ArrayLike) -> Tensor | ArrayLike:
@@ -31,22 +77,6 @@ def _unwrapped(name: str, value: Tensor | ArrayLike) -> Tensor | ArrayLike:
     if functorch.is_batched(value):
         raise NotImplementedError(f"vmap cannot map over {name}; map over x and weights alone")
     return functorch.example_value(value)
-
-
-def _checked(
-    offsets: Tensor | ArrayLike, indices: Tensor | ArrayLike, size: int, signed: bool, reused: bool
-) -> Pattern:
-    indices = _copy("indices", indices)
-    offsets = _copy("offsets", offsets).to(indices.device)
-    _check_offsets(offsets, len(indices))
-    negative = _check_indices(indices, size, signed)
-    signs = None
-    if negative:
-        signs = 1 - 2 * (indices < 0).to(torch.int8)
-        indices = torch.maximum(indices, ~indices)
-    wide = max(size, len(offsets) + len(indices)) > NARROW_LIMIT
-    dtype = torch.int64 if wide else torch.int32
-    return Pattern(offsets.to(dtype), indices.to(dtype), size, reused, signs)
 
 
 def _copy(name: str, value: Tensor | ArrayLike) -> Tensor:
@@ -87,11 +117,12 @@ def _check_offsets(offsets: Tensor, entries: int) -> None:
         raise ValueError(f"offsets[{at}] is {int(offsets[at])}{after}; {rule}")
 
 
-def _check_indices(indices: Tensor, size: int, signed: bool) -> bool:
-    """Returns whether any is negative."""
+def _check_indices(indices: Tensor, size: int, *, signed: bool) -> bool:
+    """Raise if an index is out of range. Returns whether any is negative."""
     if not len(indices):
         return False
-    least, (low, high) = -size if signed else 0, map(int, indices.aminmax())
+    least = -size if signed else 0
+    low, high = map(int, indices.aminmax())
     if low < least or high >= size:
         at = _first((indices.long() < least) | (indices.long() >= size))
         value = int(indices[at])

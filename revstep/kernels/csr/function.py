@@ -1,4 +1,6 @@
-"""The derivatives of a CSR gather. With row(j) the row of entry j, three bilinear maps
+"""The derivatives of a CSR gather.
+
+With row(j) the row of entry j, three bilinear maps
 
     gather(x, w)[b, i]   = Σ w[j]·x[b, indices[j]]           over j with row(j) = i
     gatherᵀ(g, w)[b, k]  = Σ w[j]·g[b, row(j)]               over j with indices[j] = k
@@ -8,7 +10,7 @@ are the gradients of one trilinear form. So each one's derivatives are the other
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,92 +18,207 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from revstep.core import backends, checks, functorch, tracing
+from revstep.core import backends, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.host_memory import with_huge_pages
 from revstep.core.tensors import dense, readable, refuse_batched
-from revstep.kernels.csr import Kernels, load_kernels
+from revstep.kernels.csr.backends import Kernels, load
 from revstep.kernels.csr.pattern import Pattern
 
 
+def csr(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -> Tensor:
+    """The differentiable gather of checked arguments. A function mode sees it as one call."""
+    y: Tensor
+    if has_torch_function_unary(x):
+        if weights is None and pattern.values is not None:
+            weights = pattern.values.to(x.dtype)
+        y = handle_torch_function(csr, (x,), x, weights, pattern, backend)
+    else:
+        y = Gather.apply(x, weights, Matrix(pattern, backend))
+    return y
+
+
 @dataclass(frozen=True)
-class Operator:
+class Matrix:
+    """A pattern or its transpose, with the back end that applies it.
+
+    Its products are for backward passes, which may be traced although the forward pass was not.
+    """
+
     pattern: Pattern
     backend: Backend
     transposed: bool = False
 
-    def transpose(self) -> "Operator":
-        return Operator(self.pattern, self.backend, not self.transposed)
+    def transpose(self) -> "Matrix":
+        """The transposed matrix, whose pattern is not yet computed."""
+        return Matrix(self.pattern, self.backend, not self.transposed)
 
-    def turned(self) -> Pattern:
+    def applied_pattern(self) -> Pattern:
+        """The pattern whose rows are this matrix's."""
         return self.pattern.transpose() if self.transposed else self.pattern
 
-    def kernels(self, x: Tensor, weighted: bool) -> Kernels:
-        load = functools.partial(load_kernels, self.pattern, x.dtype, weighted)
-        return backends.select(self.backend, x.device, load)
+    def kernels(self, x: Tensor, *, has_weights: bool) -> Kernels:
+        """The back end for operands like `x`."""
+        loader = functools.partial(
+            load, pattern=self.pattern, dtype=x.dtype, has_weights=has_weights
+        )
+        return backends.select(self.backend, x.device, loader)
 
     def gather(self, x: Tensor, weights: Tensor | None) -> Tensor:
-        """For a backward pass, which may be traced although the forward pass was not."""
+        """The product with `x`."""
         if tracing.is_tracing():
             return self.traced_gather(x, weights)
         y: Tensor = untraced(Gather.apply)(x, weights, self)
         return y
 
     def products(self, g: Tensor, x: Tensor) -> Tensor:
+        """The weights' gradient, for the cotangent `g` of the product with `x`."""
         sums: Tensor
         if tracing.is_tracing():
-            sums = torch.ops.revstep.csr_products.default(g, x, *self._arguments())
+            sums = torch.ops.revstep.csr_products.default(g, x, *self._operator_arguments())
         else:
             sums = untraced(Products.apply)(g, x, self)
         return sums
 
     def traced_gather(self, x: Tensor, weights: Tensor | None) -> Tensor:
-        """Through the `torch.library` operator."""
+        """The product with `x`, through the `torch.library` operator."""
         if weights is None and self.pattern.values is not None:
             weights = tracing.lift_constant(self.pattern.values).to(x.dtype)
-        y: Tensor = torch.ops.revstep.csr_gather.default(x, weights, *self._arguments())
+        y: Tensor = torch.ops.revstep.csr_gather.default(x, weights, *self._operator_arguments())
         return y
 
-    def _arguments(self) -> tuple[object, ...]:
-        offsets, indices = map(tracing.lift_constant, (self.pattern.offsets, self.pattern.indices))
-        return offsets, indices, self.pattern.size, False, self.transposed, self.backend
+    def _operator_arguments(self) -> tuple[object, ...]:
+        offsets = tracing.lift_constant(self.pattern.offsets)
+        indices = tracing.lift_constant(self.pattern.indices)
+        signed = False  # a pattern's signs are among its values
+        return offsets, indices, self.pattern.size, signed, self.transposed, self.backend
 
 
-def csr(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -> Tensor:
-    if has_torch_function_unary(x):  # a loop that is tracing its step sees this as one call
-        if weights is None and pattern.values is not None:
-            weights = pattern.values.to(x.dtype)
-        whole: Tensor = handle_torch_function(csr, (x,), x, weights, pattern, backend)
-        return whole
-    y: Tensor = Gather.apply(x, weights, Operator(pattern, backend))
-    return y
+class Gather(torch.autograd.Function):
+    """gather(x, weights), or gatherᵀ if the matrix is transposed."""
 
+    @staticmethod
+    def forward(x: Tensor, weights: Tensor | None, matrix: Matrix) -> Tensor:
+        """Run the kernels."""
+        kernels = matrix.kernels(x, has_weights=weights is not None)
+        pattern = matrix.applied_pattern()
+        y = with_huge_pages(_empty_result(x, pattern.rows))
+        if y.numel() == 0 or pattern.entries == 0:
+            return y.zero_()
+        if weights is not None:
+            weights = dense(weights)
+        kernels.gather(pattern, _three_axes(x), weights, _three_axes(y))
+        return y
 
-def checked_weights(x: Tensor, weights: Tensor | None, pattern: Pattern) -> Tensor | None:
-    """Also checks x."""
-    if source(x).shape[-1] != pattern.size:
-        raise ValueError(
-            f"x has shape {tuple(x.shape)} but the CSR was made for size {pattern.size}; "
-            "it gathers along the last axis, so move that axis there with x.movedim(axis, -1)"
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        """Save each operand only if the other one's derivative may be asked for."""
+        x, weights, ctx.matrix = inputs
+        if functorch.in_transform_or_dual_level():
+            ctx.save_for_backward(x, weights)
+            ctx.save_for_forward(x, weights)
+            return
+        x_needs_grad, weights_need_grad, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if weights_need_grad else None, weights if x_needs_grad else None)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        """The transposed gather, and the products."""
+        refuse_batched(g)
+        x, weights = ctx.saved_tensors
+        x_needs_grad, weights_need_grad, _ = ctx.needs_input_grad
+        x_grad = ctx.matrix.transpose().gather(g, weights) if x_needs_grad else None
+        weights_grad = ctx.matrix.products(g, x) if weights_need_grad else None
+        return x_grad, weights_grad, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        """The product rule."""
+        return _jvp(Gather, ctx, tangents)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, x: Tensor, weights: Any, matrix: Matrix) -> tuple[Tensor, int]:
+        """A batch of x is the kernels' own. A batch of weights is a block-diagonal matrix."""
+        x_axis, weights_axis, _ = axes
+        if weights_axis is None:
+            return Gather.apply(x.movedim(x_axis, 0), weights, matrix), 0
+        size = info.batch_size
+        y = Gather.apply(
+            _end_to_end(x, x_axis, size),
+            _end_to_end(weights, weights_axis, size),
+            replace(matrix, pattern=matrix.pattern.repeated(size)),
         )
-    if x.device != pattern.device:
-        raise ValueError(
-            f"x is on {x.device} but the CSR is on {pattern.device}; move it with .to(x.device)"
+        return y.unflatten(-1, (size, matrix.applied_pattern().rows)), y.ndim - 1
+
+
+class Products(torch.autograd.Function):
+    """products(g, x), with g and x exchanged if the matrix is transposed."""
+
+    @staticmethod
+    def forward(g: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        """Run the kernel."""
+        products = with_huge_pages(x.new_empty(matrix.pattern.entries))
+        if g.numel() == 0 or products.numel() == 0:
+            return products.zero_()
+        by_row, by_index = (x, g) if matrix.transposed else (g, x)
+        kernels = matrix.kernels(x, has_weights=True)
+        kernels.products(matrix.pattern, _three_axes(by_row), _three_axes(by_index), products)
+        return products
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        """Save both operands."""
+        g, x, ctx.matrix = inputs
+        ctx.save_for_backward(g, x)
+        ctx.save_for_forward(g, x)
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        """The gather and its transpose, with the cotangent as their weights."""
+        refuse_batched(weights)
+        g, x = ctx.saved_tensors
+        g_needs_grad, x_needs_grad, _ = ctx.needs_input_grad
+        g_grad = ctx.matrix.gather(x, weights) if g_needs_grad else None
+        x_grad = ctx.matrix.transpose().gather(g, weights) if x_needs_grad else None
+        return g_grad, x_grad, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        """The product rule."""
+        return _jvp(Products, ctx, tangents)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, g: Tensor, x: Tensor, matrix: Matrix) -> tuple[Tensor, int]:
+        """The products of a block-diagonal matrix."""
+        g_axis, x_axis, _ = axes
+        size = info.batch_size
+        products = Products.apply(
+            _end_to_end(g, g_axis, size),
+            _end_to_end(x, x_axis, size),
+            replace(matrix, pattern=matrix.pattern.repeated(size)),
         )
-    if weights is not None:
-        if checks.dense_tensor("weights", weights).shape != (pattern.entries,):
-            raise ValueError(
-                f"weights must have shape ({pattern.entries},), one for each index, "
-                f"got {tuple(weights.shape)}"
-            )
-        weights = checks.operand("weights", weights, "x", x)
-    return weights
+        return products.view(size, matrix.pattern.entries), 0
 
 
-def source(x: Tensor) -> Tensor:
-    if checks.float_tensor("x", x).ndim == 0:
-        raise ValueError("x must have shape (..., size), got a scalar; use x[None]")
-    return x
+def product_rule(
+    bilinear: Callable[[Any, Any], Tensor],
+    operands: Sequence[Tensor | None],
+    tangents: Sequence[Tensor | None],
+) -> Tensor:
+    """The tangent of `bilinear(*operands)`. At least one of their two tangents is not None."""
+    terms = []
+    if tangents[0] is not None:
+        terms.append(bilinear(tangents[0], operands[1]))
+    if tangents[1] is not None:
+        terms.append(bilinear(operands[0], tangents[1]))
+    return functools.reduce(torch.add, terms)
+
+
+def _jvp(
+    function: type[torch.autograd.Function], ctx: Any, tangents: Sequence[Tensor | None]
+) -> Tensor:
+    with functorch.jvp_rule(ctx.saved_tensors) as operands:
+        return product_rule(lambda a, b: function.apply(a, b, ctx.matrix), operands, tangents)
 
 
 def _three_axes(tensor: Tensor) -> Tensor:
@@ -113,110 +230,15 @@ def _three_axes(tensor: Tensor) -> Tensor:
 def _empty_result(x: Tensor, rows: int) -> Tensor:
     """If x keeps its last batch axis innermost (MFEM's byVDIM), so does the result."""
     shape = (*x.shape[:-1], rows)
-    if x.ndim == 1 or x.shape[-2] == 1 or not 0 < x.stride(-2) < x.stride(-1):
+    batch_innermost = x.ndim > 1 and x.shape[-2] != 1 and 0 < x.stride(-2) < x.stride(-1)
+    if not batch_innermost:
         return x.new_empty(shape)
     order = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
-def _product_rule(apply: Callable[..., Tensor], ctx: Any, slopes: tuple[Any, ...]) -> Tensor:
-    with functorch.jvp_rule(ctx.saved_tensors) as (a, b):
-        pairs = []
-        if slopes[0] is not None:
-            pairs.append((slopes[0], b))
-        if slopes[1] is not None:
-            pairs.append((a, slopes[1]))
-        return functools.reduce(torch.add, (apply(*pair, ctx.operator) for pair in pairs))
-
-
-def _side_by_side(tensor: Tensor, axis: int | None, size: int) -> Tensor:
-    """A vmap's batch, end to end along the last axis."""
+def _end_to_end(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+    """A vmap's batch of `size` entries along `axis`, laid end to end along the last axis."""
     if axis is None:
         return tensor.tile(size)
     return tensor.movedim(axis, -2).flatten(-2)
-
-
-class Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(x: Tensor, weights: Tensor | None, operator: Operator) -> Tensor:
-        kernels, pattern = operator.kernels(x, weights is not None), operator.turned()
-        y = with_huge_pages(_empty_result(x, pattern.rows))
-        if not (y.numel() and pattern.entries):
-            return y.zero_()
-        weights = None if weights is None else dense(weights)
-        kernels.gather(pattern, _three_axes(x), weights, _three_axes(y))
-        return y
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weights, ctx.operator = inputs
-        wants_x, wants_weights, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if wants_weights else None, weights if wants_x else None)
-        if functorch.in_transform_or_dual_level():
-            ctx.save_for_backward(x, weights)
-            ctx.save_for_forward(x, weights)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_batched(g)
-        x, weights = ctx.saved_tensors
-        wants_x, wants_weights, _ = ctx.needs_input_grad
-        return (
-            ctx.operator.transpose().gather(g, weights) if wants_x else None,
-            ctx.operator.products(g, x) if wants_weights else None,
-            None,
-        )
-
-    @staticmethod
-    def jvp(ctx: Any, *slopes: Tensor | None) -> Tensor:
-        return _product_rule(Gather.apply, ctx, slopes)
-
-    @staticmethod
-    def vmap(
-        info: Any, axes: Any, x: Tensor, weights: Any, operator: Operator
-    ) -> tuple[Tensor, int]:
-        if axes[1] is None:
-            return Gather.apply(x.movedim(axes[0], 0), weights, operator), 0
-        size, rows = info.batch_size, operator.turned().rows
-        x, weights = _side_by_side(x, axes[0], size), _side_by_side(weights, axes[1], size)
-        y = Gather.apply(x, weights, replace(operator, pattern=operator.pattern.repeated(size)))
-        return y.unflatten(-1, (size, rows)), y.ndim - 1
-
-
-class Products(torch.autograd.Function):
-    @staticmethod
-    def forward(g: Tensor, x: Tensor, operator: Operator) -> Tensor:
-        products = x.new_empty(operator.pattern.entries)
-        if not (g.numel() and products.numel()):
-            return products.zero_()
-        by_row, by_index = map(_three_axes, (x, g) if operator.transposed else (g, x))
-        operator.kernels(x, True).products(operator.pattern, by_row, by_index, products)
-        return products
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.operator = inputs[2]
-        ctx.save_for_backward(*inputs[:2])
-        ctx.save_for_forward(*inputs[:2])
-
-    @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_batched(weights)
-        g, x = ctx.saved_tensors
-        wants_g, wants_x, _ = ctx.needs_input_grad
-        return (
-            ctx.operator.gather(x, weights) if wants_g else None,
-            ctx.operator.transpose().gather(g, weights) if wants_x else None,
-            None,
-        )
-
-    @staticmethod
-    def jvp(ctx: Any, *slopes: Tensor | None) -> Tensor:
-        return _product_rule(Products.apply, ctx, slopes)
-
-    @staticmethod
-    def vmap(info: Any, axes: Any, g: Tensor, x: Tensor, operator: Operator) -> tuple[Tensor, int]:
-        size, pattern = info.batch_size, operator.pattern
-        g, x = _side_by_side(g, axes[0], size), _side_by_side(x, axes[1], size)
-        products = Products.apply(g, x, replace(operator, pattern=pattern.repeated(size)))
-        return products.view(size, pattern.entries), 0

@@ -6,7 +6,6 @@
  */
 #include <stdbool.h>
 #include <stddef.h>
-#include <sys/mman.h>
 #include "simd.h"
 #include "threads.h"
 
@@ -29,7 +28,7 @@ enum { RAGGED = -1, SCATTERED = -1, GROUP = 8 };
 /* Vectors in flight when the batch is innermost. */
 #define VECTORS 4
 
-/* The structures are mirrored in c_gather.py and runs.py. */
+/* The structures are mirrored in c_gather.py and runs.py. A batch is [outer, inner, last]. */
 typedef struct {
     real *data;
     int64_t outer, inner, last; /* strides */
@@ -40,7 +39,7 @@ typedef struct {
 } Run;
 
 typedef struct {
-    int64_t threads, outer, inner, rows, window_count, streaming;
+    int64_t outer, inner, window_count, streaming;
     const Run *runs;
     const int64_t (*windows)[2];
     const position *offsets, *targets, *indices;
@@ -50,7 +49,7 @@ typedef struct {
 } Gather;
 
 typedef struct {
-    int64_t threads, outer, inner, entries;
+    int64_t outer, inner, entries;
     const position *rows, *indices;
     real *out;
     Batch g, x;
@@ -58,7 +57,8 @@ typedef struct {
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-INLINE Batch from(Batch b, int64_t outer, int64_t inner) {
+/* The batch from one of its entries on. */
+INLINE Batch from_entry(Batch b, int64_t outer, int64_t inner) {
     b.data += outer * b.outer + inner * b.inner;
     return b;
 }
@@ -86,10 +86,12 @@ INLINE Batch row(Batch b, int64_t i) {
     return b;
 }
 
+/* A row of y, or one of the partial sums. */
 INLINE Batch destination(const Gather *s, int64_t target) {
     return __builtin_expect(target < 0, 0) ? row(s->partials, ~target) : row(s->y, target);
 }
 
+/* One piece, for `loop.planes` batch entries. */
 INLINE void sum_planes(const Gather *s, Loop loop, Piece piece, Batch to) {
     real sums[PLANES] = {0};
     for (int64_t k = 0, j = piece.first; k < piece.count; k++, j += piece.step) {
@@ -199,11 +201,12 @@ WINDOW_FUNCTION(sum_one, 1, WEIGHTED && s.weights)
 WINDOW_FUNCTION(sum_three, 3, WEIGHTED)
 WINDOW_FUNCTION(sum_four, PLANES, WEIGHTED)
 
-static void gather_work(const void *job, const void *unused, int thread, int team) {
-    const Gather *s = job;
-    const bool general = WEIGHTED && !s->weights;
-    const bool along_batch = !general && s->inner > PLANES && s->x.inner == 1 && s->y.inner == 1 &&
-                             s->partials.inner == 1;
+static void gather_work(const void *argument, int thread, int team) {
+    const Gather *s = argument;
+    /* A later level of a weighted gather has no weights, which only sum_one allows for. */
+    const bool lacks_weights = WEIGHTED && !s->weights;
+    const bool batch_innermost = s->x.inner == 1 && s->y.inner == 1 && s->partials.inner == 1;
+    const bool along_batch = !lacks_weights && s->inner > PLANES && batch_innermost;
     const int64_t groups = along_batch ? 1 : (s->inner + PLANES - 1) / PLANES;
     const int64_t tasks = s->outer * groups * s->window_count;
     for (int64_t task = tasks * thread / team; task < tasks * (thread + 1) / team; task++) {
@@ -212,15 +215,17 @@ static void gather_work(const void *job, const void *unused, int thread, int tea
         const int64_t end = along_batch ? s->inner : least(inner + PLANES, s->inner);
         while (inner < end) {
             Gather part = *s;
-            part.x = from(s->x, outer, inner);
-            part.y = from(s->y, outer, inner);
-            part.partials = from(s->partials, outer, inner);
-            const int64_t count = general || end - inner == 2 ? 1 : end - inner;
+            part.x = from_entry(s->x, outer, inner);
+            part.y = from_entry(s->y, outer, inner);
+            part.partials = from_entry(s->partials, outer, inner);
+            const int64_t count = lacks_weights || end - inner == 2 ? 1 : end - inner;
             if (along_batch)
                 sum_along_batch(part, window);
-            else if (count > 1)
-                (count == 3 ? sum_three : sum_four)(part, window);
-            else if (!general && s->x.last == 1 && s->y.last == 1)
+            else if (count == 4)
+                sum_four(part, window);
+            else if (count == 3)
+                sum_three(part, window);
+            else if (!lacks_weights && s->x.last == 1 && s->y.last == 1)
                 sum_unit_strides(part, window);
             else
                 sum_one(part, window);
@@ -230,19 +235,8 @@ static void gather_work(const void *job, const void *unused, int thread, int tea
     stream_fence();
 }
 
-/* malloc maps a block this large afresh on every call, and faulting it in by small pages takes
- * longer than the gather. */
-static void prefer_huge_pages(void *start, int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-    const uintptr_t page = 2 << 20, first = ((uintptr_t)start + page - 1) / page * page;
-    if (bytes >= 32 << 20) madvise((void *)first, bytes - 2 * page, MADV_HUGEPAGE);
-#endif
-}
-
-void gather(const Gather *s) {
-    prefer_huge_pages(s->y.data, s->outer * s->inner * s->rows * REAL_BYTES);
-    on_threads(s->threads, gather_work, s, NULL);
-}
+/* One level of a gather. */
+void gather(int team, const Gather *s) { on_threads(team, gather_work, s); }
 
 #if ORDERED
 
@@ -264,28 +258,30 @@ INLINE void add_products(Products s, int planes, bool first, int64_t begin, int6
     }
 }
 
-static void products_work(const void *job, const void *unused, int thread, int team) {
-    const Products *s = job;
+static void products_work(const void *argument, int thread, int team) {
+    const Products *s = argument;
     const int64_t begin = s->entries * thread / team, end = s->entries * (thread + 1) / team;
     const bool along_batch = s->inner > 1 && s->g.inner == 1 && s->x.inner == 1;
     for (int64_t outer = 0; outer < s->outer; outer++)
-        for (int64_t inner = 0, count; inner < s->inner; inner += count) {
+        for (int64_t inner = 0; inner < s->inner;) {
             Products part = *s;
-            part.g = from(s->g, outer, inner);
-            part.x = from(s->x, outer, inner);
-            count = along_batch ? s->inner : s->inner - inner >= PLANES ? PLANES : 1;
-            if (along_batch)
-                add_products(part, 0, !outer, begin, end);
-            else if (count == PLANES)
-                add_products(part, PLANES, !outer && !inner, begin, end);
-            else
-                add_products(part, 1, !outer && !inner, begin, end);
+            part.g = from_entry(s->g, outer, inner);
+            part.x = from_entry(s->x, outer, inner);
+            const bool first = outer == 0 && inner == 0;
+            if (along_batch) {
+                add_products(part, 0, first, begin, end);
+                inner = s->inner;
+            } else if (s->inner - inner >= PLANES) {
+                add_products(part, PLANES, first, begin, end);
+                inner += PLANES;
+            } else {
+                add_products(part, 1, first, begin, end);
+                inner++;
+            }
         }
 }
 
-void products(const Products *s) {
-    prefer_huge_pages(s->out, s->entries * REAL_BYTES);
-    on_threads(s->threads, products_work, s, NULL);
-}
+/* The weights' gradient. */
+void products(int team, const Products *s) { on_threads(team, products_work, s); }
 
 #endif

@@ -1,13 +1,14 @@
 """The gathers as `torch.library` operators, for `torch.compile` and other tracers.
 
 They take a pattern's arrays. Those of a `CSR` lead back to its prepared pattern, and any others are
-checked afresh. The derivatives are those of `_gather_function`.
+checked afresh. The derivatives are those of `function`.
+
+Both operators take two operands, then `offsets` and `indices`, then the fields of `_Options`.
 """
 
-import functools
 import weakref
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,102 +16,95 @@ from torch import Tensor
 from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.kernels.csr import function
-from revstep.kernels.csr.checks import checked_pattern
+from revstep.kernels.csr.checks import checked_pattern, checked_weights
 from revstep.kernels.csr.pattern import Pattern
 from revstep.runtime import library
 
-_prepared: weakref.WeakValueDictionary[object, Pattern] = weakref.WeakValueDictionary()
+# The pattern of each living CSR. It is no cache: a missing entry would change a call's meaning.
+_registered: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDictionary()
+
+# The gradients of `offsets`, `indices` and the options.
+_NO_GRADIENTS = (None,) * 6
 
 
-def _key(offsets: Tensor, indices: Tensor, size: int) -> object:
-    return size, *(
-        (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (offsets, indices)
-    )
+class _Options(NamedTuple):
+    size: int
+    signed: bool
+    transposed: bool
+    backend: str
+
+    def transpose(self) -> "_Options":
+        return self._replace(transposed=not self.transposed)
 
 
-def remember(pattern: Pattern) -> Pattern:
-    _prepared[_key(pattern.offsets, pattern.indices, pattern.size)] = pattern
+def register(pattern: Pattern) -> Pattern:
+    """Let the operators find `pattern` from its arrays for as long as it lives, and return it."""
+    _registered[_identity(pattern.offsets, pattern.indices, pattern.size)] = pattern
     return pattern
 
 
-def _operator(
-    offsets: Tensor,
-    indices: Tensor,
-    size: int,
-    signed: bool,
-    transposed: bool,
-    backend: str,
-    like: Tensor,
-) -> tuple[function.Operator, Tensor | None]:
-    """Also the signs that its entries still need."""
-    pattern = _prepared.get(_key(offsets, indices, size))
+def _identity(offsets: Tensor, indices: Tensor, size: int) -> Hashable:
+    def memory(array: Tensor) -> Hashable:
+        return array.device, array.data_ptr(), array.dtype, array.shape, array.stride()
+
+    return memory(offsets), memory(indices), size
+
+
+def _matrix(
+    offsets: Tensor, indices: Tensor, options: _Options, device: torch.device
+) -> tuple[function.Matrix, Tensor | None]:
+    """The matrix of these arrays, and the signs that the caller's weights still need."""
+    pattern = _registered.get(_identity(offsets, indices, options.size))
     signs = None
     if pattern is None:
-        pattern = checked_pattern(offsets, indices, size, signed, reused=False).to(like.device)
+        pattern = checked_pattern(
+            offsets, indices, options.size, signed=options.signed, reused=False
+        ).to(device)
         signs = pattern.values
-    return function.Operator(pattern, cast(Backend, backend), transposed), signs
+    return function.Matrix(pattern, cast(Backend, options.backend), options.transposed), signs
 
 
 def _gather(
-    x: Tensor,
-    weights: Tensor | None,
-    offsets: Tensor,
-    indices: Tensor,
-    size: int,
-    signed: bool,
-    transposed: bool,
-    backend: str,
+    x: Tensor, weights: Tensor | None, offsets: Tensor, indices: Tensor, *options: Any
 ) -> Tensor:
-    operator, signs = _operator(offsets, indices, size, signed, transposed, backend, x)
-    weights = function.checked_weights(x, weights, operator.turned())
-    weights = weights if weights is None or signs is None else weights * signs
-    return function.Gather.forward(x, weights, operator).contiguous()
+    matrix, signs = _matrix(offsets, indices, _Options(*options), x.device)
+    weights = checked_weights(x, weights, matrix.applied_pattern())
+    if weights is not None and signs is not None:
+        weights = weights * signs
+    return function.Gather.forward(x, weights, matrix).contiguous()
 
 
-def _products(
-    g: Tensor,
-    x: Tensor,
-    offsets: Tensor,
-    indices: Tensor,
-    size: int,
-    signed: bool,
-    transposed: bool,
-    backend: str,
-) -> Tensor:
-    operator, signs = _operator(offsets, indices, size, signed, transposed, backend, x)
-    sums = function.Products.forward(g, x, operator)
+def _products(g: Tensor, x: Tensor, offsets: Tensor, indices: Tensor, *options: Any) -> Tensor:
+    matrix, signs = _matrix(offsets, indices, _Options(*options), x.device)
+    sums = function.Products.forward(g, x, matrix)
     return sums if signs is None else sums * signs
 
 
 def _fake_gather(
-    x: Tensor, weights: Any, offsets: Tensor, indices: Tensor, size: int, *flags: Any
+    x: Tensor, weights: Tensor | None, offsets: Tensor, indices: Tensor, *options: Any
 ) -> Tensor:
-    transposed = flags[1]
-    return x.new_empty((*x.shape[:-1], size if transposed else offsets.shape[0] - 1))
+    size, _, transposed, _ = options
+    rows = size if transposed else offsets.shape[0] - 1
+    return x.new_empty((*x.shape[:-1], rows))
 
 
-def _fake_products(g: Tensor, x: Tensor, offsets: Tensor, indices: Tensor, *rest: Any) -> Tensor:
+def _fake_products(g: Tensor, x: Tensor, offsets: Tensor, indices: Tensor, *options: Any) -> Tensor:
     return x.new_empty(indices.shape)
 
 
-def _forward(ctx: Any, beneath: Callable[..., Tensor], *args: Any) -> Tensor:
+def _forward(ctx: Any, redispatch: Callable[..., Tensor], *args: Any) -> Tensor:
     ctx.save_for_backward(*args[:4])
     ctx.save_for_forward(*args[:4])
     ctx.set_materialize_grads(False)
-    size, signed, transposed, backend = args[4:]
-    ctx.same, ctx.turned = args[4:], (size, signed, not transposed, backend)
-    return beneath(*args)
+    ctx.options = _Options(*args[4:])
+    return redispatch(*args)
 
 
-def _product_rule(operator: Any, ctx: Any, a_slope: Any, b_slope: Any) -> Tensor:
-    with functorch.jvp_rule(ctx.saved_tensors) as (a, b, *arrays):
-        terms = []
-        if a_slope is not None:
-            terms.append(operator(a_slope, b, *arrays, *ctx.same))
-        if b_slope is not None:
-            terms.append(operator(a, b_slope, *arrays, *ctx.same))
-        total: Tensor = functools.reduce(torch.add, terms)
-        return total
+def _jvp(operator: Any, ctx: Any, tangents: Sequence[Tensor | None]) -> Tensor:
+    with functorch.jvp_rule(ctx.saved_tensors) as (first, second, offsets, indices):
+        return function.product_rule(
+            lambda a, b: operator(a, b, offsets, indices, *ctx.options), (first, second), tangents
+        )
 
 
 class _Gather(library.LevelFunction):
@@ -118,17 +112,17 @@ class _Gather(library.LevelFunction):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weights, *arrays = ctx.saved_tensors
-        by_x = by_weights = None
+        x, weights, offsets, indices = ctx.saved_tensors
+        x_grad = weights_grad = None
         if g is not None and ctx.needs_input_grad[1]:
-            by_x = gather(g, weights, *arrays, *ctx.turned)
+            x_grad = gather(g, weights, offsets, indices, *ctx.options.transpose())
         if g is not None and ctx.needs_input_grad[2]:
-            by_weights = products(g, x, *arrays, *ctx.same)
-        return None, by_x, by_weights, *[None] * 6
+            weights_grad = products(g, x, offsets, indices, *ctx.options)
+        return None, x_grad, weights_grad, *_NO_GRADIENTS
 
     @staticmethod
-    def jvp(ctx: Any, *slopes: Tensor | None) -> Tensor:
-        return _product_rule(gather, ctx, *slopes[1:3])
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        return _jvp(gather, ctx, tangents[1:3])
 
 
 class _Products(library.LevelFunction):
@@ -136,34 +130,39 @@ class _Products(library.LevelFunction):
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor | None) -> tuple[Tensor | None, ...]:
-        g, x, *arrays = ctx.saved_tensors
-        by_g = by_x = None
+        g, x, offsets, indices = ctx.saved_tensors
+        g_grad = x_grad = None
         if weights is not None and ctx.needs_input_grad[1]:
-            by_g = gather(x, weights, *arrays, *ctx.same)
+            g_grad = gather(x, weights, offsets, indices, *ctx.options)
         if weights is not None and ctx.needs_input_grad[2]:
-            by_x = gather(g, weights, *arrays, *ctx.turned)
-        return None, by_g, by_x, *[None] * 6
+            x_grad = gather(g, weights, offsets, indices, *ctx.options.transpose())
+        return None, g_grad, x_grad, *_NO_GRADIENTS
 
     @staticmethod
-    def jvp(ctx: Any, *slopes: Tensor | None) -> Tensor:
-        return _product_rule(products, ctx, *slopes[1:3])
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        return _jvp(products, ctx, tangents[1:3])
 
 
 def _one_by_one(operator: Any, size: int, axes: Any, args: tuple[Any, ...]) -> tuple[Tensor, int]:
+    """A batching rule that calls `operator` on each of a batch's `size` entries."""
     if axes[2] is not None or axes[3] is not None:
         raise NotImplementedError("vmap cannot map over offsets or indices; map over x and weights")
     pairs = list(zip(args, axes, strict=True))
-    rows = [
-        operator(*(arg if axis is None else arg.select(axis, i) for arg, axis in pairs))
-        for i in range(size)
-    ]
-    return torch.stack(rows), 0
+    results = []
+    for i in range(size):
+        entry = [arg if axis is None else arg.select(axis, i) for arg, axis in pairs]
+        results.append(operator(*entry))
+    return torch.stack(results), 0
 
 
 def _batched_gather(info: Any, axes: Any, *args: Any) -> tuple[Tensor, int]:
     if all(axis is None for axis in axes[1:]):
         return gather(args[0].movedim(axes[0], 0), *args[1:]), 0
     return _one_by_one(gather, info.batch_size, axes, args)
+
+
+def _batched_products(info: Any, axes: Any, *args: Any) -> tuple[Tensor, int]:
+    return _one_by_one(products, info.batch_size, axes, args)
 
 
 _ROWS = "Tensor offsets, Tensor indices, SymInt size, bool signed, bool transposed, str backend"
@@ -182,5 +181,5 @@ products: Any = library.define(
     kernel=_products,
     fake=_fake_products,
     autograd=_Products.apply,
-    vmap=lambda info, axes, *args: _one_by_one(products, info.batch_size, axes, args),
+    vmap=_batched_products,
 )

@@ -1,4 +1,4 @@
-"""The kernels' plain twin."""
+"""The CSR gather in PyTorch: the kernels' plain twin."""
 
 import torch
 from torch import Tensor
@@ -11,9 +11,12 @@ _CHUNK = 2**18
 
 
 def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
+    """See `backends.Kernels`."""
     weights, order = pattern.weights(weights, x.dtype)
     if weights is not None:
-        weights = weights.detach() if order is None else weights.index_select(0, order)
+        weights = weights.detach()
+        if order is not None:
+            weights = weights.index_select(0, order)
     # Unlike index_add, this sums in a fixed order on a GPU too.
     sums = embedding_bag(
         pattern.indices,
@@ -27,6 +30,7 @@ def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> No
 
 
 def products(pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
+    """See `backends.Kernels`."""
     chunk = max(1, _CHUNK // g.shape[:2].numel())
     parts = (array.split(chunk) for array in (pattern.entry_rows(), pattern.indices, out))
     for rows, indices, part in zip(*parts, strict=True):

@@ -1,4 +1,4 @@
-"""Drives the Triton kernels: one launch per level, and no word from the device to the host."""
+"""The CSR gather on a GPU: one launch per level, and no word from the device to the host."""
 
 import torch
 from torch import Tensor
@@ -11,55 +11,92 @@ from revstep.kernels.triton.launch import launch
 LONGEST = 32
 
 # Two lanes for each of 128 threads, so that each has two loads in flight.
-_TILE, _WARPS = 256, 4
+_TILE = 256
+_WARPS = 4
 
-
-def _tiles(count: int, tile: int) -> int:
-    """As triton.cdiv, which takes microseconds on the host."""
-    return (count + tile - 1) // tile
-
-
-def _batch_tile(batch: Tensor) -> tuple[int, bool]:
-    """How many batch entries a tile takes, and whether they are neighbours in memory."""
-    innermost = batch.shape[1] > 1 and batch.stride(1) == 1 < batch.stride(2)
-    return min(1 << (batch.shape[1] - 1).bit_length(), 32 if innermost else 4), innermost
+# The most batch entries in a tile, where they are neighbours in memory and where they are not.
+_MOST_ADJACENT = 32
+_MOST_APART = 4
 
 
 def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
+    """See `backends.Kernels`."""
     outer, inner, _ = y.shape
-    batch, innermost = _batch_tile(x)
+    innermost = _is_batch_innermost(x)
+    tile_batch = _tile_batch(inner, _MOST_ADJACENT if innermost else _MOST_APART)
+    tile_pieces = _TILE // tile_batch
     weights, order = pattern.weights(weights, x.dtype)
     indices = pattern.indices
-    for number, (offsets, targets, count) in enumerate(pattern.levels(LONGEST)):
-        if number:
-            indices = _identity(pattern, x.shape[-1])
-        pieces, partials = offsets.shape[0] - 1, y.new_empty(outer, inner, count) if count else y
-        programs = outer * _tiles(inner, batch) * _tiles(pieces, _TILE // batch)
+    for level in pattern.levels(LONGEST):
+        pieces = level.offsets.shape[0] - 1
+        partials = y.new_empty(outer, inner, level.partials) if level.partials else y
         # Arrays that a level lacks get stand-ins and a flag, so that one binary serves all levels.
         arguments = (
-            *(offsets, offsets if targets is None else targets, indices),
-            *(x if weights is None else weights, order, x, y, partials),
-            *(pieces, count, inner, *x.stride(), *y.stride()),
-            *(int(weights is not None), int(targets is not None)),
-            *(_TILE // batch, batch, innermost),
+            level.offsets,
+            level.offsets if level.targets is None else level.targets,
+            indices,
+            x if weights is None else weights,
+            order,
+            x,
+            y,
+            partials,
+            pieces,
+            level.partials,
+            inner,
+            *x.stride(),
+            *y.stride(),
+            int(weights is not None),
+            int(level.targets is not None),
+            tile_pieces,
+            tile_batch,
+            innermost,
         )
+        programs = outer * _tile_count(inner, tile_batch) * _tile_count(pieces, tile_pieces)
         launch(gather_rows, programs, arguments, _WARPS)
-        x, weights = partials, None
+        if level.partials:  # the next level adds them up
+            x = partials
+            indices = _identity(pattern, level.partials)
+            weights = None
 
 
 def products(pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
-    batch, innermost = _batch_tile(x)
-    batch = batch if innermost else 1
+    """See `backends.Kernels`."""
+    outer, inner, _ = g.shape
+    tile_batch = _tile_batch(inner, _MOST_ADJACENT) if _is_batch_innermost(x) else 1
+    tile_entries = _TILE // tile_batch
     arguments = (
-        *(pattern.entry_rows(), pattern.indices, g, x, out),
-        *(pattern.entries, *g.shape[:2], *g.stride(), *x.stride(), _TILE // batch, batch),
+        pattern.entry_rows(),
+        pattern.indices,
+        g,
+        x,
+        out,
+        pattern.entries,
+        outer,
+        inner,
+        *g.stride(),
+        *x.stride(),
+        tile_entries,
+        tile_batch,
     )
-    programs = _tiles(pattern.entries, _TILE // batch)
-    launch(entry_products, programs, arguments, _WARPS)
+    launch(entry_products, _tile_count(pattern.entries, tile_entries), arguments, _WARPS)
+
+
+def _is_batch_innermost(batch: Tensor) -> bool:
+    return batch.shape[1] > 1 and batch.stride(1) == 1 and batch.stride(2) > 1
+
+
+# These two stand for triton.next_power_of_2 and triton.cdiv, which take microseconds on the host.
+def _tile_batch(entries: int, most: int) -> int:
+    covering: int = 2 ** (entries - 1).bit_length()
+    return min(covering, most)
+
+
+def _tile_count(count: int, tile: int) -> int:
+    return (count + tile - 1) // tile
 
 
 def _identity(pattern: Pattern, count: int) -> Tensor:
-    dtype, device = pattern.indices.dtype, pattern.device
-    return pattern.once(
-        ("identity", count), lambda: torch.arange(count, dtype=dtype, device=device)
-    )
+    def derive() -> Tensor:
+        return torch.arange(count, dtype=pattern.indices.dtype, device=pattern.device)
+
+    return pattern.once(("identity", count), derive)

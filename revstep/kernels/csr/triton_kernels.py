@@ -36,19 +36,20 @@ def gather_rows(
     BATCH: constexpr,
     BATCH_INNERMOST: constexpr,
 ) -> None:
-    """One level of pattern.py, for a tile of pieces and of batch entries."""
+    """One level of levels.py, for a tile of pieces and of batch entries."""
     program = tl.program_id(0)  # divided in 32 bits: 64 take a subroutine, which spills
     POSITION: constexpr = offsets_ptr.dtype.element_ty
-    down, across = tl.cdiv(pieces, PIECES), tl.cdiv(inner, BATCH)
+    piece_tiles = tl.cdiv(pieces, PIECES)
+    batch_tiles = tl.cdiv(inner, BATCH)
     # A flat tile, so that neighbouring lanes touch neighbouring memory in either layout.
     lane = tl.arange(0, PIECES * BATCH)
     if BATCH_INNERMOST:
-        piece = (program // across % down).to(POSITION) * PIECES + lane // BATCH
-        b = (program % across).to(tl.int64) * BATCH + lane % BATCH
+        piece = (program // batch_tiles % piece_tiles).to(POSITION) * PIECES + lane // BATCH
+        b = (program % batch_tiles).to(tl.int64) * BATCH + lane % BATCH
     else:
-        piece = (program % down).to(POSITION) * PIECES + lane % PIECES
-        b = (program // down % across).to(tl.int64) * BATCH + lane // PIECES
-    outer = (program // (down * across)).to(tl.int64)
+        piece = (program % piece_tiles).to(POSITION) * PIECES + lane % PIECES
+        b = (program // piece_tiles % batch_tiles).to(tl.int64) * BATCH + lane // PIECES
+    outer = (program // (piece_tiles * batch_tiles)).to(tl.int64)
     inside = (piece < pieces) & (b < inner)
 
     entry = tl.load(offsets_ptr + piece, mask=inside, other=0)

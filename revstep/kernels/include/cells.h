@@ -3,6 +3,7 @@
  * Cell y of a row is p[stride * y]. Only an edge vector can overhang a row of `ny` cells, or leave
  * the piece that is being read. Every argument but p and y is usually a constant.
  */
+#pragma once
 #include "vector_math.h"
 
 /* The lanes of the vector at y that lie from `start` to `stop`. */

@@ -3,6 +3,7 @@
  * Built on the vector extension of GCC and Clang. Sources are compiled with -ffp-contract=off, so
  * a multiply and an add fuse only through mul_add: every inlined copy of a formula rounds alike.
  */
+#pragma once
 #include <stdint.h>
 #if defined(__AVX__)
 #include <immintrin.h>

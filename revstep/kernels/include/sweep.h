@@ -1,4 +1,4 @@
-/* Runs a periodic stencil of halo 1 over many steps: the time loop, the threads and the row ends.
+/* Takes many steps of a hand-written periodic stencil of halo 1, updating rows in place.
  *
  * A stencil reads its own cell and the next along each axis. What it needs from the previous
  * cells (a flux, say) they hand on through from_above and from_left, so nothing is computed twice
@@ -7,44 +7,39 @@
  * Steps go in blocks of `depth`. A strip of rows takes a whole block in one wavefront: level l,
  * the block's l-th step, works one row behind level l - 1, so the few rows in flight stay in the
  * nearest caches and the state crosses the memory bus once per block. A strip recomputes the
- * ghost rows it needs of its neighbours' (depth - l above, one fewer below), so threads meet once
- * per block. Each cell sees the same arithmetic whatever the strips and the depth.
+ * ghost rows it needs of its neighbours' (depth - l above, one fewer below), so there is one
+ * barrier per block. Each cell sees the same arithmetic whatever the strips and the depth.
+ *
+ * The wavefront of grid.h cannot keep such carries, and writes every level to a whole grid.
  */
+#pragma once
 #include <stdbool.h>
 #include <stddef.h>
-#include "simd.h"
-#include "threads.h"
+#include "time_loop.h"
 
-/* One row of schedule.py's Runs. */
-enum { SKIP, RECORD, REVERSE };
+/* How a job's plan begins. Mirrored in advection/c_routines.py. */
 typedef struct {
-    int64_t kind, start, count, slot;
-} Run;
-
-/* Mirrored by _Sweep in sweep.py. */
-typedef struct {
-    int64_t batch, nx, ny, steps;
-    int64_t threads, strips, depth;
-    int64_t pitch;        /* reals from one scratch row to the next */
-    int64_t scratch_rows; /* per thread: depth in flight, then the carries of each level */
-    const real *source;   /* [batch, nx, ny], read only */
-    real *result, *spare; /* the same shape; blocks alternate so that the last writes result */
-    real *scratch;
-    const Run *runs; /* for a kernel that follows a checkpoint schedule */
-    int64_t run_count;
+    int64_t batch, nx, ny;
+    int64_t strips;  /* per batch entry */
+    int64_t depth;   /* the most steps in a block */
+    int64_t pitch;   /* reals from one scratch row to the next */
+    int64_t carries; /* rows that a level hands on through from_above */
+    real *scratch;   /* per thread: `depth` rows in flight, then the carries of each level */
 } Sweep;
 
-/* One row of one step. */
+/* One row of the grid at one step. */
 typedef struct {
-    int64_t step, entry;   /* step within the run; batch entry */
-    int64_t x, x_next;     /* this row and the next, wrapped */
-    bool owned;            /* false for a ghost row, which must leave no trace beyond `out` */
+    const int32_t *step; /* its row of the step table */
+    bool in_flight;      /* `in` is in scratch, and was never written where the table has it */
+    bool owned;          /* false for a ghost row, which must leave no trace beyond `out` */
+    int64_t entry;       /* of the batch */
+    int64_t x, x_next;   /* this row and the next, wrapped */
     const real *in, *in_next;
-    real *out;             /* may be `in` */
-    real *carry;           /* this level's rows for from_above, `pitch` apart */
+    real *out;   /* may be `in` */
+    real *carry; /* this level's rows for from_above, `pitch` apart */
 } Row;
 
-typedef void RowFunction(const Sweep *, const void *model, const Row *);
+typedef void RowFunction(const Job *, const Row *);
 
 /* A row is visited as its SEAM (the last cell in every lane, storing nothing, so that from_left
  * has the periodic neighbour of cell 0), then WHOLE vectors, then a LAST one of 1 to LANES cells.
@@ -55,7 +50,7 @@ typedef struct {
     int count;
 } Cells;
 
-#define EACH_VECTOR(ny, body, ...)                                          \
+#define FOR_ROW(ny, body, ...)                                              \
     do {                                                                    \
         int64_t y_ = 0;                                                     \
         body((Cells){SEAM, (ny) - 1, 1}, __VA_ARGS__);                      \
@@ -102,16 +97,17 @@ INLINE int64_t wrap(int64_t x, int64_t n) {
     return x;
 }
 
-INLINE void sweep_strip(const Sweep *s, const void *model, RowFunction update, int64_t task,
-                        int64_t step, int64_t depth, const real *from, real *to, real *scratch) {
-    const int64_t nx = s->nx, ny = s->ny, entry = task / s->strips, strip = task % s->strips;
+/* `depth` steps of one strip of one batch entry, from the grid `from` to another, `to`. */
+INLINE void sweep_strip(const Job *job, RowFunction update, const Step *rows, int64_t depth,
+                        int64_t entry, int64_t strip, const real *from, real *to, real *scratch) {
+    const Sweep *s = job->plan;
+    const int64_t nx = s->nx, ny = s->ny;
     const int64_t begin = nx * strip / s->strips, end = nx * (strip + 1) / s->strips;
-    const int64_t carry_size = (s->scratch_rows / s->depth - 1) * s->pitch;
     real *const carries = scratch + s->depth * s->pitch;
     from += entry * nx * ny;
     to += entry * nx * ny;
 
-    int64_t front_slot = 0;
+    int64_t front_slot = 0; /* the rows in flight are a ring */
     for (int64_t front = begin - depth; front < end + depth - 1; front++) {
         int64_t slot = front_slot, x_next = wrap(front + 1, nx);
         const real *in_next = from + x_next * ny;
@@ -121,12 +117,18 @@ INLINE void sweep_strip(const Sweep *s, const void *model, RowFunction update, i
             const bool owned = front - level >= begin && front - level < end;
             real *const in_flight = scratch + slot * s->pitch;
             const Row row = {
-                .step = step + level, .entry = entry, .x = x, .x_next = x_next, .owned = owned,
-                .in = level ? in_flight : from + x * ny, .in_next = in_next,
+                .step = rows[level],
+                .in_flight = level > 0,
+                .owned = owned,
+                .entry = entry,
+                .x = x,
+                .x_next = x_next,
+                .in = level > 0 ? in_flight : from + x * ny,
+                .in_next = in_next,
                 .out = owned && level == depth - 1 ? to + x * ny : in_flight,
-                .carry = carries + level * carry_size,
+                .carry = carries + level * s->carries * s->pitch,
             };
-            update(s, model, &row);
+            update(job, &row);
             in_next = in_flight;
             x_next = x;
             slot = (slot ? slot : depth) - 1;
@@ -135,21 +137,33 @@ INLINE void sweep_strip(const Sweep *s, const void *model, RowFunction update, i
     }
 }
 
-INLINE void sweep_blocks(const Sweep *s, const void *model, RowFunction update, int thread,
-                         int team) {
+/* How many of the next `most` rows can be one block: each reads what the one before it wrote, and
+ * the last does not write over the first one's input, which neighbouring strips still read. */
+INLINE int64_t block_depth(const Binding *input, const Binding *output, const Step *rows,
+                           int64_t most) {
+    int64_t depth = 1;
+    while (depth < most && array_at(input, rows[depth]) == array_at(output, rows[depth - 1]))
+        depth++;
+    if (depth > 1 && array_at(input, rows[0]) == array_at(output, rows[depth - 1])) depth--;
+    return depth;
+}
+
+/* A job's `take_steps`, for a stencil that `update` takes from `input` to `output`. */
+INLINE void sweep(const Job *job, RowFunction update, const Binding *input, const Binding *output,
+                  const Step *rows, int64_t count, int thread, int team) {
+    const Sweep *s = job->plan;
     const int64_t tasks = s->batch * s->strips;
-    real *const scratch = s->scratch + thread * s->scratch_rows * s->pitch;
-    const real *from = s->source;
-    for (int64_t step = 0; step < s->steps; step += s->depth) {
-        const int64_t left = s->steps - step;
-        real *const to = (left - 1) / s->depth % 2 ? s->spare : s->result;
-        for (int64_t task = tasks * thread / team; task < tasks * (thread + 1) / team; task++)
-            sweep_strip(s, model, update, task, step, left < s->depth ? left : s->depth, from, to,
+    const int64_t first_task = tasks * thread / team, end_task = tasks * (thread + 1) / team;
+    real *const scratch = s->scratch + thread * s->depth * (1 + s->carries) * s->pitch;
+    while (count > 0) {
+        const int64_t depth = block_depth(input, output, rows, count < s->depth ? count : s->depth);
+        const real *from = array_at(input, rows[0]);
+        real *to = array_at(output, rows[depth - 1]);
+        for (int64_t task = first_task; task < end_task; task++)
+            sweep_strip(job, update, rows, depth, task / s->strips, task % s->strips, from, to,
                         scratch);
-        from = to;
-        if (team > 1 && s->strips > 1) {
-#pragma omp barrier
-        }
+        if (s->strips > 1) barrier(team);
+        rows += depth;
+        count -= depth;
     }
-    stream_fence();
 }

@@ -1,4 +1,5 @@
-/* Starting OpenMP threads. */
+/* Starting a team of OpenMP threads, and its barrier. */
+#pragma once
 #include <fenv.h>
 #include <stdint.h>
 #ifdef _OPENMP
@@ -10,25 +11,32 @@ int omp_get_num_threads(void);
 #endif
 #endif
 
-typedef void Work(const void *job, const void *model, int thread, int team);
+/* One thread's share of a call. `team` counts the threads, and `thread` is below it. */
+typedef void Work(const void *argument, int thread, int team);
 
-/* Calls work on each thread. Workers borrow the caller's floating-point mode, or
+/* Calls work on each of at most `team` threads. Workers borrow the caller's floating-point mode, or
  * torch.set_flush_denormal would hold for some of the results only. */
-static void on_threads(int64_t threads, Work work, const void *job, const void *model) {
+static void on_threads(int team, Work work, const void *argument) {
 #ifdef _OPENMP
-    if (threads > 1) {
+    if (team > 1) {
         fenv_t callers;
         fegetenv(&callers);
-#pragma omp parallel num_threads((int)threads)
+#pragma omp parallel num_threads(team)
         {
             fenv_t own;
             fegetenv(&own);
             fesetenv(&callers);
-            work(job, model, omp_get_thread_num(), omp_get_num_threads());
+            work(argument, omp_get_thread_num(), omp_get_num_threads());
             fesetenv(&own);
         }
         return;
     }
 #endif
-    work(job, model, 0, 1);
+    work(argument, 0, 1);
+}
+
+static inline void barrier(int team) {
+    if (team > 1) {
+#pragma omp barrier
+    }
 }

@@ -1,4 +1,5 @@
 /* Comparisons and elementary functions on simd.h's vectors, with PyTorch's treatment of NaN. */
+#pragma once
 #include <float.h>
 #include <math.h>
 #include "simd.h"

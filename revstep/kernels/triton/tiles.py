@@ -1,27 +1,8 @@
 """Triton pieces for stencils: a step's arrays, a program's tile, its neighbours and its sums."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
-
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    per_grid: int  # programs for one batch entry
-
-
-def tiling(nx: int, ny: int, cells: int) -> Tiling:
-    """Cover an nx × ny grid with tiles of at most `cells` cells, a power of two."""
-    # 64 columns keep a warp on whole cache lines and leave rows enough for the L1 cache to serve
-    # most neighbours. A grid of few rows gets wider tiles instead.
-    rows = min(triton.next_power_of_2(nx), cells // min(triton.next_power_of_2(ny), 64))
-    columns = min(triton.next_power_of_2(ny), cells // rows)
-    warps = max(1, min(4, rows * columns // 64))
-    return Tiling(rows, columns, warps, triton.cdiv(nx, rows) * triton.cdiv(ny, columns))
 
 
 @triton.jit

@@ -1,0 +1,84 @@
+/* The native time loop, which runs a step table for hand-written and generated kernels alike.
+ *
+ * It hands each stretch of rows with one code to that code's job, and flushes the gradients' sums
+ * between stretches. The structures are mirrored in c/routine.py and step_table.py.
+ */
+#pragma once
+#include "simd.h"
+#include "threads.h"
+
+/* One row of a step table. step_table.py describes the columns. */
+enum { CODE, TIME, OUTPUT, SOURCE, TARGET, BEFORE, AFTER, COLUMNS };
+enum { FORWARD, REVERSE };
+typedef int32_t Step[COLUMNS];
+
+/* An array of a step: the slot of `stack`, or buffer of `pair`, that the row's `column` names. */
+typedef struct {
+    char *stack;
+    int64_t stride, column;
+    char *pair[2];
+} Binding;
+
+/* A routine with its arrays.
+ *
+ * Every thread calls `take_steps`, for `count` consecutive rows. It ends with a barrier, unless no
+ * job of the table has a thread touch the cells of another.
+ */
+typedef struct Job {
+    void (*take_steps)(const struct Job *, const Step *rows, int64_t count, int thread, int team);
+    const void *plan; /* how the routine divides its work, in a structure of its own */
+    Binding arrays[];
+} Job;
+
+/* A float32 sum of gradients, and the float64 total that it is flushed to. */
+typedef struct {
+    float *recent;
+    double *total;
+    int64_t size;
+} Accumulator;
+
+typedef struct {
+    const Step *rows;
+    int64_t count;
+    const Job *const *jobs; /* by code; they may be those of other libraries */
+    const int64_t *stops;   /* the rows before which to flush, and then `count` */
+    const Accumulator *accumulators;
+    int64_t accumulator_count;
+} StepTable;
+
+INLINE void *array_at(const Binding *binding, const Step at) {
+    const int64_t location = at[binding->column];
+    if (location < 0) return binding->pair[-1 - location];
+    return binding->stack + location * binding->stride;
+}
+
+static void flush(const StepTable *table, int thread, int team) {
+    barrier(team);
+    for (int64_t n = 0; n < table->accumulator_count; n++) {
+        const Accumulator sum = table->accumulators[n];
+        const int64_t end = sum.size * (thread + 1) / team;
+        for (int64_t i = sum.size * thread / team; i < end; i++) {
+            sum.total[i] += sum.recent[i];
+            sum.recent[i] = 0;
+        }
+    }
+    barrier(team);
+}
+
+static void time_loop(const void *argument, int thread, int team) {
+    const StepTable *table = argument;
+    const int64_t *stop = table->stops;
+    for (int64_t first = 0, end = 0; first < table->count; first = end) {
+        if (first == *stop) {
+            flush(table, thread, team);
+            stop++;
+        }
+        const int32_t code = table->rows[first][CODE];
+        while (end < *stop && table->rows[end][CODE] == code) end++;
+        const Job *job = table->jobs[code];
+        job->take_steps(job, table->rows + first, end - first, thread, team);
+    }
+    stream_fence();
+}
+
+void run_table(int team, const StepTable *table) { on_threads(team, time_loop, table); }
