@@ -529,7 +529,10 @@ def in_legacy_load() -> bool:
 
     It fills in that file's tensors only after all else is unpickled.
     """
-    return any(frame.f_code is _LEGACY_LOAD for frame, _ in traceback.walk_stack(None))
+    callers = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+    if _LEGACY_LOAD is None and torch.load.__code__ in callers:
+        refuse("torch.load of a CSR")
+    return _LEGACY_LOAD in callers
 
 
 # Modules

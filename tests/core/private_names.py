@@ -6,6 +6,7 @@
 import collections
 import contextlib
 import functools
+import io
 import itertools
 import sys
 import threading
@@ -421,6 +422,24 @@ def an_operator_goes_below_autograd_and_back():
     assert seen == [False, True]
     private.destroy_library(library)
     assert not hasattr(torch.ops.revstep_tests, name)
+
+
+class NotesItsLoading:
+    def __getstate__(self):
+        return {"legacy": None}
+
+    def __setstate__(self, state):
+        self.legacy = private.in_legacy_load()
+
+
+@checks("in_legacy_load")
+def the_older_file_format_is_told_apart():
+    assert not private.in_legacy_load()
+    for zipped in (True, False):
+        file = io.BytesIO()
+        torch.save(NotesItsLoading(), file, _use_new_zipfile_serialization=zipped)
+        file.seek(0)
+        assert torch.load(file, weights_only=False).legacy == (not zipped)
 
 
 @checks("MODULE_TABLES MODULE_HOOK_TABLES module_tables global_module_hooks")

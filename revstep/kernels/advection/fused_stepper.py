@@ -98,7 +98,7 @@ class FusedStepper(Stepper):
             rows = _forward_rows(steps)
             source = Binding(_stack_of_one(c), SOURCE, pair)
             copy = _NULL if record is None else Binding(record[0], TIME)
-            job = self._job(self._routines.forward, source, Binding(None, TARGET, pair), copy)
+            job = self._forward_job(source, Binding(None, TARGET, pair), copy)
         else:
             rows = step_table.forward(0, steps, recorded=True)
             record[0][0].copy_(c)
@@ -149,19 +149,21 @@ class FusedStepper(Stepper):
             pair = self._new_pair()
             c_bar = Binding(None, BEFORE, pair)
             seed = Binding(_stack_of_one(g), AFTER, pair)
-            arrays = (Binding(tape, SOURCE), c_bar, seed, *self._sum_bindings())
-            jobs = {**jobs, REVERSE: self._job(self._routines.reverse, *arrays)}
+            arrays = [*self._constants, Binding(tape, SOURCE), c_bar, seed, *self._sum_bindings()]
+            jobs = {**jobs, REVERSE: Job(self._routines.reverse, arrays, self._work)}
             cotangent = (pair[table.result],)
         routine.execute(jobs, table.rows, self._accumulators.flushes(table.reverses), self._device)
         return cotangent
 
-    def _job(self, code: Routine, *arrays: Binding) -> Job:
-        return Job(code, [*self._constants, *arrays], self._work)
+    def _forward_job(self, source: Binding, target: Binding, copy: Binding) -> Job:
+        arrays = [*self._constants, source, target]
+        if self._routines.copies_to_tape:
+            arrays.append(copy)
+        return Job(self._routines.forward, arrays, self._work)
 
     def _forward_over_slots(self, slots: Tensor, pair: Leaves) -> Job:
         """Forward steps that read and write wherever their rows say."""
-        source = Binding(slots, SOURCE, pair)
-        return self._job(self._routines.forward, source, Binding(slots, TARGET, pair), _NULL)
+        return self._forward_job(Binding(slots, SOURCE, pair), Binding(slots, TARGET, pair), _NULL)
 
     def _new_pair(self) -> Leaves:
         first = self._params[0].new_empty(self._problem.shape)
