@@ -5,19 +5,36 @@ through Triton's own launcher instead, to a stub driver that runs their PTX on t
 """
 
 import contextlib
+import gc
 import importlib.util
+import inspect
 import os
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from revstep.core import backends, errors
-from tests.harness import emulated
-from tests.support import STUB_DRIVER
+from revstep.core import backends, cache, errors
+from tests.harness import emulated, quick_builds
+from tests.support import ROOT, STUB_DRIVER
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# The tests in these places use generated C, but are about something else, and get quick builds.
+# All other tests build with the real flags, as do long ones.
+QUICKLY_BUILT = (
+    "api",
+    "compiler/frontend",
+    "core",
+    "eager",
+    "examples",
+    "loop",
+    "runtime",
+    "tape",
+    "transforms",
+    "test_docs.py",
+)
 
 
 class Target(NamedTuple):
@@ -66,14 +83,37 @@ def pytest_collection_modifyitems(config, items):
     }
     kept, dropped = [], []
     for item in items:
-        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-        unfused = "fused" in item.fixturenames and target.backend == "torch"
-        if unfused or not all(runnable.get(mark.name, True) for mark in item.iter_markers()):
-            dropped.append(item)
-        else:
+        can_run = all(runnable.get(mark.name, True) for mark in item.iter_markers())
+        if can_run and not _is_omitted(item):
             kept.append(item)
+        else:
+            dropped.append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
+
+
+def _is_omitted(item):
+    """Whether the test asks not to get this combination of its parameters."""
+    parameters = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+    if "fused" in item.fixturenames:
+        parameters["fused"] = parameters["target"]
+        if parameters["target"].backend == "torch":
+            return True
+    for mark in item.iter_markers("omit"):
+        condition = mark.kwargs["when"]
+        if condition(*(parameters[name] for name in inspect.signature(condition).parameters)):
+            return True
+    return False
+
+
+def pytest_collection_finish():
+    """What is imported by now lasts the whole run, so no collection of garbage need walk it."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its own objects as leaked
 
 
 @pytest.fixture(params=TARGETS)
@@ -111,6 +151,22 @@ def _private_kernel_cache(tmp_path_factory):
         patch.setenv(
             "REVSTEP_CACHE_DIR", os.environ.get("REVSTEP_TEST_CACHE", str(base / "kernels"))
         )
+        yield
+
+
+_last_test_built_quickly = False
+
+
+@pytest.fixture(autouse=True)
+def _build_flags(request):
+    """Quick builds where they are allowed. Their kernels never reach a test of the real flags."""
+    global _last_test_built_quickly
+    allowed = any(request.path.is_relative_to(ROOT / "tests" / place) for place in QUICKLY_BUILT)
+    quick = allowed and not request.node.get_closest_marker("long")
+    if _last_test_built_quickly and not quick:
+        cache.clear()
+    _last_test_built_quickly = quick
+    with quick_builds.enabled() if quick else contextlib.nullcontext():
         yield
 
 

@@ -12,6 +12,7 @@ import torch
 
 import revstep
 from revstep.reference import advection as reference
+from tests.harness import processes
 
 ROOT = Path(__file__).parent.parent
 
@@ -75,16 +76,22 @@ def slow_are_long(values, slow):
     return [pytest.param(v, marks=pytest.mark.long) if v in slow else v for v in values]
 
 
-def run_python(code, *, timeout=120, **environment):
-    """Run `code` in a new interpreter and return its output. A variable set to None is removed."""
-    merged = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
-        env={name: str(value) for name, value in merged.items() if value is not None},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+def run_python(code, *, timeout=120, fresh=False, **variables):
+    """Run `code` in another process and return its output. A variable set to None is removed.
+
+    The process is forked with PyTorch imported, unless it is to be `fresh` or is given variables,
+    which Python or a library may read only as it starts.
+    """
+    code = textwrap.dedent(code)
+    if fresh or variables:
+        merged = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+        environment = {name: str(value) for name, value in merged.items() if value is not None}
+        command = [sys.executable, "-c", code]
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=timeout
+        )
+    else:
+        done = processes.run_forked(code, timeout)
     assert done.returncode == 0, done.stderr or done.stdout
     return done
 

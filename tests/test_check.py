@@ -14,6 +14,7 @@ from revstep.check import cases, compare, worker
 from revstep.check import report as check
 from revstep.check.compare import CheckError, Comparison
 from revstep.check.target import Target
+from tests.harness import processes
 
 CPU = Target.of("cpu", "auto")
 
@@ -50,6 +51,7 @@ def wrong(target):
 def test_failures_are_survived_and_reported_without_names(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("LOGNAME", "grace")
+    monkeypatch.setattr(worker.multiprocessing, "get_context", lambda _: processes.CONTEXT)
     jobs = {"crash": segfault, "wrong": wrong, "right": cases.eager_stepper, "error": unreadable}
     monkeypatch.setattr(check, "run", functools.partial(check.run, cases=jobs))
     with pytest.raises(SystemExit, match="1"):

@@ -156,7 +156,8 @@ def test_on_macos_no_second_openmp_runtime_is_linked(tmp_path, monkeypatch):
         import ctypes
         ctypes.CDLL({runtime!r}, ctypes.RTLD_GLOBAL)
         print(ctypes.CDLL({str(tmp_path / "a.so")!r}).answer())
-        """
+        """,
+        fresh=True,
     )
     assert done.stdout == "3\n"
 

@@ -19,9 +19,8 @@ def solver(target):
 
 
 @pytest.mark.parametrize("row", workload.EXPECTED, ids=str)
+@pytest.mark.omit(when=lambda target: target.interpreted, because="thousands of programs")
 def test_the_known_values(target, row):
-    if target.interpreted:
-        pytest.skip("thousands of programs")
     n, steps, s = row
     inputs = workload.inputs(n, torch.float64, target.device)
     result = workload.value_and_gradient(solver(target), *inputs, steps, s)
@@ -66,9 +65,11 @@ def test_each_subset_of_gradients(target, coefficient):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.omit(
+    when=lambda target, seed: target.interpreted and seed >= 4,
+    because="a few are enough in the interpreter",
+)
 def test_random_problems(target, seed):
-    if target.interpreted and seed >= 4:
-        pytest.skip("a few are enough in the interpreter")
     rng = np.random.default_rng(seed)
     most = 12 if target.interpreted else 150
     shape = (*rng.integers(1, 4, rng.integers(0, 3)), *rng.integers(1, most, 2))

@@ -49,17 +49,21 @@ def test_without_a_gradient_there_is_no_tape(target):
         assert 0 <= watched(target, 13).peak - watched(target, 4).peak <= addresses(target, 9) // 2
 
 
+@pytest.mark.omit(
+    when=lambda target: target.backend == "torch" or target.interpreted,
+    because="these run PyTorch operations at every step",
+)
 def test_a_fused_loop_neither_allocates_nor_reads_back(target):
-    if target.backend == "torch" or target.interpreted:
-        pytest.skip("these run PyTorch operations at every step")
     short, long = watched(target, 4), watched(target, 13)
     assert short.operations == long.operations
     assert torch.ops.aten._local_scalar_dense.default not in long.operations
 
 
+@pytest.mark.omit(
+    when=lambda target: target.interpreted,
+    because="the interpreter keeps its arguments in reference cycles",
+)
 def test_the_tape_goes_with_the_graph(target):
-    if target.interpreted:
-        pytest.skip("the interpreter keeps its arguments in reference cycles")
     inputs = leaves(advection_arrays(SHAPE), target.device)
     with Allocations(*inputs) as seen:
         result = revstep.advection_diffusion(*inputs, 13, backend=target.backend)

@@ -28,9 +28,11 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("seed", range(48))
+@pytest.mark.omit(
+    when=lambda target, seed: target.interpreted and seed >= 12,
+    because="a few are enough in the interpreter",
+)
 def test_random_matrices(target, seed):
-    if target.interpreted and seed >= 12:
-        pytest.skip("a few are enough in the interpreter")
     rng = np.random.default_rng(seed)
     rows, size = rng.integers(1, 90 if target.interpreted else 1500, 2)
     weighted, signed, prepared, int32, single = map(bool, rng.integers(0, 2, 5))
@@ -53,9 +55,8 @@ def test_layouts_of_the_batch(target, layout):
         check_gather(x.float(), *arrays, target, prepared=prepared, weighted=False)
 
 
+@pytest.mark.omit(when=lambda target: target.backend == "torch", because="the plain twin may copy")
 def test_components_in_either_layout_are_not_copied(target):
-    if target.backend == "torch":
-        pytest.skip("the plain twin may copy")
     rng = np.random.default_rng(0)
     gather = revstep.CSR(*random_rows([2, 1, 4], 101, rng), 101).to(target.device)
     by_nodes = integers(rng, 3, 101, device=target.device)

@@ -6,7 +6,6 @@ on the very arguments that the launch code passes.
 """
 
 import functools
-import multiprocessing
 import os
 import re
 import subprocess
@@ -20,7 +19,7 @@ from unittest import mock
 import torch
 
 from revstep.core import backends
-from tests.harness import KernelFaultError
+from tests.harness import KernelFaultError, processes
 
 TARGETS = {
     "sm_80": ("cuda", 80, 32),
@@ -65,7 +64,7 @@ def compile_launches(scenario, *args, targets=tuple(TARGETS)):
 @functools.cache
 def _workers():
     count = min(len(TARGETS), os.cpu_count())
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _leave_interpreter)
+    return ProcessPoolExecutor(count, processes.CONTEXT, _leave_interpreter)
 
 
 def _leave_interpreter():

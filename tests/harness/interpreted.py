@@ -19,7 +19,7 @@ from triton.runtime.errors import InterpreterError
 from revstep.core import host_memory
 from revstep.kernels import step_table
 from revstep.kernels.triton import routine as step_launcher
-from tests.harness import KernelFaultError
+from tests.harness import KernelFaultError, quick_interpreter
 
 TAG_SHIFT = 52
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -57,15 +57,17 @@ class Launch:
         """Check one load or store, and return its pointers without their tags."""
         tags = pointers.data >> np.uint64(TAG_SHIFT)
         plain = pointers.data - (tags << np.uint64(TAG_SHIFT))
-        active = np.broadcast_to(mask.data, plain.shape).astype(bool)
+        active = np.empty(plain.shape, bool)
+        active[...] = mask.data
         itemsize = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-        for tag in np.unique(tags[active]).tolist():
-            addresses = plain[active & (tags == tag)].astype(np.int64)
+        used_tags, used = tags[active], plain[active]
+        for tag in set(used_tags.tolist()):
+            addresses = used[used_tags == tag].astype(np.int64)
             known = 1 <= tag <= len(self.tensors)
             if not known or not _within(self.tensors[tag - 1], addresses, itemsize):
                 raise self.fault(f"{'store' if store else 'load'} out of bounds of pointer {tag}")
         program = interpreter.interpreter_builder.grid_idx
-        self.accesses.append(Access(program, store, itemsize, plain[active]))
+        self.accesses.append(Access(program, store, itemsize, used))
         return interpreter.TensorHandle(plain, pointers.dtype)
 
     def check_races(self):
@@ -120,6 +122,12 @@ def poisoned():
 @contextlib.contextmanager
 def watch():
     """Check every launch in the block, on poisoned buffers. Yields the list of launches."""
+    with quick_interpreter.enabled(), _checked() as launches:
+        yield launches
+
+
+@contextlib.contextmanager
+def _checked():
     launches, bound = [], []
     executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
     run, convert = executor.__call__, interpreter._implicit_cvt

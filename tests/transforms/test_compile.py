@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import revstep
 from revstep.runtime import operators
 from tests.loop.support import leaf
-from tests.support import ROOT, run_python
+from tests.support import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -264,7 +264,7 @@ def test_modules_survive_copying_and_saving():
         torch.testing.assert_close(gradients(twin, u), expected)
 
 
-def test_two_processes_give_the_gradient_of_one(tmp_path):
+def test_two_processes_give_the_gradient_of_one(tmp_path, monkeypatch):
     script = tmp_path / "shots.py"
     script.write_text(
         """
@@ -281,11 +281,17 @@ waves.main(["--iterations", "2", "--device", "cpu", "--picture", sys.argv[1]])
 """
     )
     flags = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    arguments = [*flags, "--local-addr=127.0.0.1", str(script), str(tmp_path / "waves.png")]
+    flags += ["--local-addr=127.0.0.1", "--run-path", "--start-method=fork"]
+    arguments = [*flags, str(script), str(tmp_path / "waves.png")]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     done = run_python(
-        f"from torch.distributed.run import main; main({arguments})",
-        PYTHONPATH=f"{ROOT}:{ROOT / 'examples'}",
-        GLOO_SOCKET_IFNAME="lo",
+        f"""
+        import torch._dynamo, waves  # once, for both processes
+        from torch.distributed.run import main
+        from tests.harness import quick_builds
+        with quick_builds.enabled():
+            main({arguments})
+        """
     )
     assert done.stdout.count("error") == 1
     assert (tmp_path / "waves.png").exists()

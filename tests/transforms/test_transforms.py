@@ -162,11 +162,17 @@ def assert_same(transform, f, ours, device, shapes=((3, 5), (3, 5))):
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("f", [stencil, network, advection, gathers])
+@pytest.mark.omit(
+    when=lambda target, name: (
+        target.backend == "triton" and name not in ("vmap of grad", "jvp of grad")
+    ),
+    because="these two use every rule",
+)
+@pytest.mark.omit(
+    when=lambda target, f, name: target.backend == "c" and name == "third" and f is not advection,
+    because="slow to compile",
+)
 def test_every_transform(target, f, name, request):
-    if target.backend == "triton" and name not in ("vmap of grad", "jvp of grad"):
-        pytest.skip("these two use every rule")
-    if target.backend == "c" and name == "third" and f is not advection:
-        pytest.skip("slow to compile")
     if target.backend != "torch" and f is not network:
         request.getfixturevalue("only_kernels")
     tape = revstep.Tape(slots=1) if len(name) % 2 else None
