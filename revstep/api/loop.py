@@ -42,8 +42,8 @@ def loop(
     """`for _ in range(steps): state = step(state, *args)`, with a compact tape for its gradients.
 
     Everything that `step` uses and that requires a gradient gets one, whether it is passed or
-    captured. `step` runs again in the backward pass, so it must leave its inputs and the world
-    unchanged, apart from drawing PyTorch's random numbers.
+    captured. `step` runs again in the backward pass, so it must have no side effects, on its
+    inputs or on anything else, apart from drawing PyTorch's random numbers.
 
     Args:
         step: A function, closure, partial or module.

@@ -23,10 +23,11 @@ from revstep.core.checksum import words
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.core.tensors import aligned, dense, refuse_batched, version
 from revstep.runtime import transforms
+from revstep.runtime.compile_error import CompileError
 from revstep.runtime.driver import Driver
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.param_guard import ParamGuard
-from revstep.runtime.stepper import CompileError, Outcome, Stepper
+from revstep.runtime.stepper import Outcome, Stepper
 from revstep.runtime.vjp import Pullback, masked, vjp
 from revstep.tape import plan as planning
 from revstep.tape import schedule

@@ -16,7 +16,8 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from revstep.core.specs import Cotangents, Leaves
-from revstep.runtime.stepper import CompileError, Stepper
+from revstep.runtime.compile_error import CompileError
+from revstep.runtime.stepper import Stepper
 from revstep.tape.options import Tape
 
 # A flag for each input of a loop.
@@ -110,7 +111,7 @@ class Loop(ABC):
 
     def fall_back(self, error: CompileError) -> "Loop":
         """The same loop with no generated code, after one warning. Raises if that is ruled out."""
-        raise error
+        raise error.cause from None
 
     def settings(self) -> dict[str, Any]:
         """The fields that every loop has, to describe the same one to another executor."""

@@ -12,20 +12,6 @@ from revstep.core.specs import Cotangents, Leaves
 from revstep.tape import schedule
 
 
-class CompileError(Exception):
-    """Code that a loop generates on first use could not be generated. Its cause says why.
-
-    A loop or its stepper may raise it at any call. The runtime then asks for `Loop.fall_back`.
-
-    Attributes:
-        activity: What was being done, as in "building the reverse kernels".
-    """
-
-    def __init__(self, activity: str) -> None:
-        super().__init__(activity)
-        self.activity = activity
-
-
 class Outcome(NamedTuple):
     """What a forward pass leaves.
 

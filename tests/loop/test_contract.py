@@ -14,8 +14,8 @@ from revstep.compiler.executor.partial import PartialLoop
 from revstep.core.specs import Spec
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import transforms
+from revstep.runtime.compile_error import CompileError
 from revstep.runtime.loop import Loop
-from revstep.runtime.stepper import CompileError
 from revstep.tape import schedule
 from tests.loop.support import leaf
 
@@ -208,6 +208,6 @@ def test_a_loop_is_immutable(case):
         case.loop.steps = 1
 
 
-def test_a_loop_with_no_generated_code_has_no_fallback():
-    with pytest.raises(CompileError):
-        eager_case().loop.fall_back(CompileError("testing"))
+def test_a_loop_with_no_fallback_raises_the_cause():
+    with pytest.raises(KeyError):
+        eager_case().loop.fall_back(CompileError("testing", KeyError()))

@@ -14,10 +14,11 @@ import revstep
 from revstep.compiler.executor import compiled
 from revstep.compiler.executor.partial import PartialLoop
 from revstep.compiler.pipeline import CompiledStep
-from revstep.core import cache, errors
+from revstep.core import backends, cache, errors
 from revstep.core.errors import BackendUnavailableError, InternalError
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import function
+from tests.conftest import TARGETS
 from tests.loop.support import leaf, plain_scan
 
 
@@ -187,3 +188,18 @@ def test_a_parameter_written_through_data_keeps_its_old_value(inputs, inject):
     inject("reverse")
     for _ in range(2):
         torch.testing.assert_close(torch.autograd.grad(total, inputs, retain_graph=True), expected)
+
+
+@pytest.mark.parametrize(
+    "target", [t for t in TARGETS if t.id in ("emulator", "triton")], indirect=True
+)
+def test_tritons_own_compiler_which_runs_at_the_first_launch(target, inject, monkeypatch):
+    from revstep.kernels.triton import launch
+
+    monkeypatch.setitem(backends._FASTEST, target.device, "triton")
+    inputs = [leaf(*shape, device=target.device) for shape in ((3, 5), (7, 5), ())]
+    total = loss(revstep.scan, *inputs)
+    monkeypatch.setattr(launch, "compile_all", lambda *args: {}["injected"])
+    with pytest.warns(RuntimeWarning, match="compiling Triton kernels.*please report"):
+        actual = torch.autograd.grad(total, inputs)
+    torch.testing.assert_close(actual, gradients(functools.partial(loss, plain_scan), *inputs))

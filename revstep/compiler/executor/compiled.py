@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from revstep.compiler.codegen.binding import Pass
-from revstep.compiler.executor.fallback import compiling, forward_kernel, reverse_kernel
+from revstep.compiler.executor.fallback import forward_kernel, reverse_kernel
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
 from revstep.compiler.ir.graph import Name
@@ -38,8 +38,9 @@ from revstep.kernels.step_table import (
     Binding,
     Rows,
 )
+from revstep.runtime.compile_error import CompileError, generating_code
 from revstep.runtime.loop import Loop, Mask
-from revstep.runtime.stepper import CompileError, Outcome, Stepper
+from revstep.runtime.stepper import Outcome, Stepper
 from revstep.tape import schedule
 
 
@@ -131,26 +132,26 @@ class CompiledLoop(TracedLoop):
 
     def active(self, needs_grad: Mask) -> Names:
         """The inputs and results that depend, at some step, on an input that needs a gradient."""
-        with compiling("differentiating the step"):
+        with generating_code("differentiating the step"):
             return self.code.active(self.names_in(needs_grad))
 
     def taped_leaves(self, active: Names) -> list[bool]:
         """For each leaf of the state, whether the reverse step reads it."""
-        with compiling("differentiating the step"):
+        with generating_code("differentiating the step"):
             read = self.code.read_in_reverse(active)
         return [("state", i) in read for i in range(self.state_count)]
 
 
 @cache.memoized(64)
 def _tangent_step(code: CompiledStep, tangent_names: tuple[tuple[Name, Name], ...]) -> CompiledStep:
-    with compiling("deriving the tangent step"):
+    with generating_code("deriving the tangent step"):
         step = derived.tangent(code.step, dict(tangent_names), code.strong_zero)
         return CompiledStep(step, code.dtype, code.backend, code.strong_zero)
 
 
 @cache.memoized(64)
 def _batched_step(code: CompiledStep, batched: Names, size: int) -> CompiledStep:
-    with compiling("deriving the batched step"):
+    with generating_code("deriving the batched step"):
         step = derived.batched(code.step, batched, size)
         return CompiledStep(step, code.dtype, code.backend, code.strong_zero)
 

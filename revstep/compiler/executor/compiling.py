@@ -3,19 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from revstep.compiler.executor.compiled_call import CompiledCall, compile_call
 from revstep.compiler.frontend import guards, tracing
 from revstep.compiler.frontend.recording import Recorder, TakenStep
 from revstep.core import backends, errors
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError, Unsupported
-from revstep.core.lookup import MissingTorchNameError
 from revstep.runtime.call import Call, CallInputs
-
-# Our code can raise these through no fault of its own. A warning is raised if a filter says so.
-_NOT_BUGS = (Warning, MemoryError, torch.OutOfMemoryError, MissingTorchNameError)
+from revstep.runtime.compile_error import NOT_BUGS
 
 
 class Compilation(NamedTuple):
@@ -65,7 +60,7 @@ def try_compile(
         try:
             outcome = _compile(recorder, target)
         except Exception as error:
-            if recorder.step_raised or isinstance(error, _NOT_BUGS):
+            if recorder.step_raised or isinstance(error, NOT_BUGS):
                 raise
             required = target if strong_zero else backend
             reason = errors.report_internal_error(error, "compiling the step", required)

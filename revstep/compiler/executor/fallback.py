@@ -2,11 +2,10 @@
 
 Only the forward kernel is built before a loop starts. The reverse kernels, and the tangent and
 batched steps, are generated when they are first needed, and a bug there must not cost the user a
-gradient. So that work is done inside `compiling`, and a traced loop carries a `Fallback`.
+gradient. So that work is done inside `generating_code`, and a traced loop carries a `Fallback`.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from revstep.compiler.codegen.binding import Pass
@@ -17,25 +16,14 @@ from revstep.core import backends, cache, errors
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError, Unsupported
 from revstep.core.specs import Leaves
+from revstep.runtime.compile_error import CompileError, generating_code
 from revstep.runtime.loop import Loop, Mask
-from revstep.runtime.stepper import CompileError
-
-
-@contextlib.contextmanager
-def compiling(activity: str) -> Iterator[None]:
-    """A context for generating code, whose failure is a `CompileError`. No kernel may run in it."""
-    try:
-        yield
-    except (MemoryError, Warning):  # the second is one that the user's filter has made an error
-        raise
-    except Exception as error:
-        raise CompileError(activity) from error
 
 
 @cache.memoized(128)
 def forward_kernel(code: CompiledStep, *, with_y: bool) -> Pass:
     """The forward step, built."""
-    with compiling("building the forward kernels"):
+    with generating_code("building the forward kernels"):
         kernel = code.forward(with_y)
         kernel.load()
     return kernel
@@ -44,7 +32,7 @@ def forward_kernel(code: CompiledStep, *, with_y: bool) -> Pass:
 @cache.memoized(128)
 def reverse_kernel(code: CompiledStep, active: Names, seeded: Names) -> Reverse | None:
     """The reverse step for cotangents of the results `seeded`, built, if it has anything to do."""
-    with compiling("building the reverse kernels"):
+    with generating_code("building the reverse kernels"):
         reverse = code.reverse(active, seeded)
         if reverse is not None:
             reverse.code.load()
@@ -64,8 +52,7 @@ class Fallback(NamedTuple):
 
     def after(self, error: CompileError) -> Loop:
         """Warn of `error` and return the twin, or raise if it is not permitted."""
-        cause = error.__cause__
-        assert isinstance(cause, Exception)
+        cause = error.cause
         if isinstance(cause, BackendUnavailableError | Unsupported):  # these are no bugs
             backends.fall_back(self.backend, str(cause))
         else:

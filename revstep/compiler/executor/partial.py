@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from revstep.compiler.executor.fallback import compiling, forward_kernel, reverse_kernel
+from revstep.compiler.executor.fallback import forward_kernel, reverse_kernel
 from revstep.compiler.executor.parts import CompiledPart
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
@@ -23,6 +23,7 @@ from revstep.compiler.pipeline import Names
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.kernels.step_table import Binding
 from revstep.runtime import context
+from revstep.runtime.compile_error import generating_code
 from revstep.runtime.gradients import GradientSums, y_cotangents_at
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.stepper import Outcome, Stepper, advance_stepwise, reverse_stepwise
@@ -91,7 +92,7 @@ class PartialLoop(TracedLoop):
             instruction = self.trace.instructions[number]
             if instruction.input is not None and instruction.input.kind == "param":
                 sources.append(instruction.input)
-        with compiling("differentiating the step"):
+        with generating_code("differentiating the step"):
             return part.code.active(frozenset(sources))
 
 

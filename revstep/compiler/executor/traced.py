@@ -9,8 +9,8 @@ from revstep.compiler.pipeline import Names
 from revstep.core import cache
 from revstep.core.specs import Leaves, Specs
 from revstep.runtime import function
+from revstep.runtime.compile_error import CompileError
 from revstep.runtime.loop import Loop, Mask
-from revstep.runtime.stepper import CompileError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

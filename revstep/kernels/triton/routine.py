@@ -26,6 +26,7 @@ from revstep.kernels.routine import Job, Routine
 from revstep.kernels.step_table import CODE, TIME, Binding, Rows
 from revstep.kernels.transfer import upload
 from revstep.kernels.triton import cuda_graphs, launch
+from revstep.runtime.compile_error import generating_code
 
 # All that decides the launches. For each row: its code, and 1 if it joins the row before's launch.
 Steps: TypeAlias = NDArray[np.int32]
@@ -70,7 +71,8 @@ class TritonRoutine(Routine):
         if index not in self._binaries:
             examples = (torch.int64, 0, 0) if self.recurrent else (torch.int64,)
             specs = [(k.function, examples + k.constants, k.warps) for k in self.kernels]
-            self._binaries[index] = launch.compile_all(specs, device)
+            with generating_code("compiling Triton kernels"):
+                self._binaries[index] = launch.compile_all(specs, device)
         return self._binaries[index]
 
 
