@@ -99,12 +99,16 @@ class CSR(torch_private.DeviceAwareModule):
     def forward(
         self, x: Tensor, weights: Tensor | None = None, *, backend: Backend = "auto"
     ) -> Tensor:
-        p = self._pattern
+        """Gather from the last axis of `x`, as `csr_gather` does.
+
+        `weights` has one for each index. It takes the place of any values from `from_matrix`.
+        """
+        pattern = self._pattern
         if not _is_traced(x, weights):
-            return untraced(_gather)(x, p, weights, self._signed, backend)
-        if p.values is not None and weights is not None and self._signed:
-            weights = weights * tracing.lift_constant(p.values)
-        return function.Matrix(p, backend).traced_gather(x, weights)
+            return untraced(_gather)(x, pattern, weights, self._signed, backend)
+        if self._signed and weights is not None and pattern.values is not None:
+            weights = weights * tracing.lift_constant(pattern.values)  # they are the signs
+        return function.Matrix(pattern, backend).traced_gather(x, weights)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_pattern": pattern_pickling.save(self._pattern)}
@@ -120,8 +124,10 @@ class CSR(torch_private.DeviceAwareModule):
         super().__setstate__({**state, "_pattern": operators.register(pattern)})
 
     def extra_repr(self) -> str:
-        p = self._pattern
-        return f"rows={p.rows}, size={p.size}, entries={p.entries}, signed={self._signed}"
+        """The sizes, for the module's `repr`."""
+        pattern = self._pattern
+        sizes = f"rows={pattern.rows}, size={pattern.size}, entries={pattern.entries}"
+        return f"{sizes}, signed={self._signed}"
 
     def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         # As buffers, checked indices could be replaced by to_empty, type or a DDP broadcast.
@@ -131,10 +137,12 @@ class CSR(torch_private.DeviceAwareModule):
 
 
 def _is_traced(x: object, weights: object) -> bool:
+    """Whether a tracer is to see the call as one operator. `torch.fx` shows only in its proxies."""
     return tracing.is_tracing() or isinstance(x, Proxy) or isinstance(weights, Proxy)
 
 
 def _as_tensor(array: Any) -> Any:
+    """Offsets or indices as an operator's argument. An empty list would become float32."""
     if isinstance(array, Tensor | Proxy):
         return array
     dtype = None if len(array) else torch.int64
@@ -163,6 +171,6 @@ def _gather(
 ) -> Tensor:
     weights = checked_weights(x, weights, pattern)
     if signed and weights is not None and pattern.values is not None:
-        weights = weights * pattern.values
+        weights = weights * pattern.values  # they are the signs
     with tracing.outside_selective_checkpoints():
         return function.csr(x, weights, pattern, backend)

@@ -24,7 +24,7 @@ from revstep.tape.options import Tape
 
 
 @dataclass
-class Draws:
+class RngReplay:
     """The random numbers of a loop that may be run several times, and must draw alike each time.
 
     Attributes:
@@ -57,14 +57,14 @@ class EagerLoop(Loop):
         step: One or the other.
         autocast: The settings that a flat step runs under. A `Call` runs under the caller's.
         first_step: The state is that before this step. A flat step's earlier ys are zeros.
-        draws: Where a flat step's random numbers come from. By default, from wherever they are.
+        rng_replay: Where a flat step's random numbers come from. By default, it just draws.
         log: That of the forward pass, if this loop came from `as_run_by`.
     """
 
     step: Call | FlatStep
     autocast: context.Autocast
     first_step: int = 0
-    draws: Draws | None = None
+    rng_replay: RngReplay | None = None
     log: ForwardLog | None = None
 
     vmap_may_fail = True
@@ -77,7 +77,7 @@ class EagerLoop(Loop):
         inputs = tuple(leaf.contiguous() for leaf in inputs)
         grad_enabled = torch.is_grad_enabled()
         with (
-            self.draws.repeated() if self.draws else contextlib.nullcontext(),
+            self.rng_replay.repeated() if self.rng_replay else contextlib.nullcontext(),
             context.for_steps(self.autocast),
             torch.set_grad_enabled(grad_enabled),
         ):
@@ -106,7 +106,7 @@ class EagerLoop(Loop):
             step=flat_step.lift(log.call, state_count, tuple(log.captured), log.bindings),
             autocast=log.autocast,
             first_step=log.tape_start,
-            draws=Draws(log.generators, log.rng_at_tape_start),
+            rng_replay=RngReplay(log.generators, log.rng_at_tape_start),
             log=log,
         )
 
@@ -151,7 +151,11 @@ class EagerLoop(Loop):
         call.bind(state, xs, (params,), self.steps)
         if self.first_step:  # a call learns the form of y at step 0, which will not be taken
             x = tuple(leaf[self.first_step] for leaf in xs)
-            with self.draws.generators.preserved() if self.draws else contextlib.nullcontext():
+            with (
+                self.rng_replay.generators.preserved()
+                if self.rng_replay
+                else contextlib.nullcontext()
+            ):
                 call(0, state, x, call.args, keep=True)
         return call
 

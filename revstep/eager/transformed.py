@@ -13,7 +13,7 @@ from torch import Tensor
 from revstep.core import functorch
 from revstep.core.specs import Leaves
 from revstep.eager import flat_step, plain
-from revstep.eager.loop import Draws, EagerLoop
+from revstep.eager.loop import EagerLoop, RngReplay
 from revstep.eager.observer import CallObserver, under
 from revstep.eager.python_state.snapshot import Snapshot, tensors_in_reach
 from revstep.eager.substitution import carries_derivative
@@ -37,7 +37,7 @@ def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> L
     _check_side_effects(call, inputs, trial, generators)
 
     captured = _captured(call, inputs, reachable, trial.observer)
-    draws = Draws(generators, rng_states)
+    rng_replay = RngReplay(generators, rng_states)
     loop = EagerLoop(
         state_count=len(inputs.state),
         xs_count=len(inputs.xs),
@@ -47,11 +47,11 @@ def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> L
         progress=show_progress,
         step=flat_step.lift(call, len(inputs.state), captured),
         autocast=context.current_autocast({"cpu", *(device.type for device in devices)}),
-        draws=draws,
+        rng_replay=rng_replay,
     )
     outputs = transforms.run(loop, inputs.flat() + captured)
-    generators.set_states(draws.after)
-    if functorch.vmap_randomness_differs() and rng.drew(draws.before, draws.after):
+    generators.set_states(rng_replay.after)
+    if functorch.vmap_randomness_differs() and rng.drew(rng_replay.before, rng_replay.after):
         raise NotImplementedError(
             "under vmap, a step that draws random numbers can be differentiated only with "
             "randomness='same'; for noise that differs across the batch, pass it as scan's xs"

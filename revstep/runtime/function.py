@@ -189,9 +189,8 @@ def _reverse_or_rerun(
         fallback = recording.loop.fall_back(error)
     count = recording.loop.state_count
     state = inputs.tensors[:count]
-    if _were_modified(state, inputs.versions[:count]) or _differs_from_tape(
-        state, recording, saved
-    ):
+    has_new_version = _were_modified(state, inputs.versions[:count])
+    if has_new_version or _differs_from_tape(state, recording, saved):
         raise RuntimeError(
             "the loop's reverse kernels could not be built, so it must run again from its first "
             "state, which has been modified since the forward pass; change it after backward, or "

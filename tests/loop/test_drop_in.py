@@ -245,8 +245,8 @@ def test_a_step_that_takes_gradients_itself(tape):
     def step(x):
         (force,) = torch.autograd.grad((k * x.cos()).sum(), x, create_graph=True)
         probe = x.detach().requires_grad_()
-        (slope,) = torch.autograd.grad((k * probe.sin()).sum(), probe, create_graph=True)
-        return x - 0.1 * force + 0.1 * slope
+        (derivative,) = torch.autograd.grad((k * probe.sin()).sum(), probe, create_graph=True)
+        return x - 0.1 * force + 0.1 * derivative
 
     assert_drop_in(lambda solve: solve(step, x, steps=6), (x, k), tape=tape)
 

@@ -128,8 +128,8 @@ def test_an_input_overwritten_before_backward():
     assert torch.autograd.grad(last, u)[0] == 6
 
 
-@pytest.mark.parametrize("wanted", ["state", "captured"])
-def test_a_tensor_that_escapes_cannot_lose_its_gradient(wanted):
+@pytest.mark.parametrize("source", ["state", "captured"])
+def test_a_tensor_that_escapes_cannot_lose_its_gradient(source):
     u, a, history = leaf(3), leaf(3), []
 
     def step(s):
@@ -140,7 +140,7 @@ def test_a_tensor_that_escapes_cannot_lose_its_gradient(wanted):
 
     last, _ = loop(step, (u, torch.tensor(0)), steps=6)
     with pytest.raises(RuntimeError, match=r"kept outside.*scan's y"):
-        torch.autograd.grad((last + history[0]).sum(), u if wanted == "state" else a)
+        torch.autograd.grad((last + history[0]).sum(), u if source == "state" else a)
 
 
 def test_a_tensor_carried_between_steps_outside_the_state():

@@ -147,7 +147,7 @@ def test_a_loop_in_a_loop(way, name):
 @FALLS_BACK
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_the_tangent_of_a_float32_scalar_leaf(backend):
-    def slope(loop):
+    def derivative(loop):
         def f(s):
             return loop(lambda s: (s[0].cumsum(0), 0.5 * s[1]), (torch.ones(3), s), steps=2)[1]
 
@@ -155,7 +155,7 @@ def test_the_tangent_of_a_float32_scalar_leaf(backend):
         return jvp(f, (s,), (s,))[1].float()
 
     ours = functools.partial(revstep.loop, backend=backend)
-    assert slope(ours) == slope(plain_loop) == 0.75
+    assert derivative(ours) == derivative(plain_loop) == 0.75
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -170,7 +170,7 @@ def test_a_gather_that_is_first_used_under_a_transform(backend, steps):
 @pytest.mark.parametrize("strong_zero", [False, True])
 @pytest.mark.parametrize("name", ["jvp", "hessian"])
 def test_tangents_that_are_zero(name, strong_zero):
-    """They meet an infinite slope at the first step, and have a derivative at the second."""
+    """They meet an infinite derivative at the first step, and a finite one at the second."""
     p, step = leaf(3, 5).detach().abs(), lambda u, q: u + q * (2 - u.sqrt())
     p[0, 0] = 0.5
     u = torch.zeros_like(p).index_fill(1, torch.tensor([0]), 1)

@@ -5,7 +5,7 @@ compiled from the PyTorch twin of its step, which is why it is here.
 """
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,7 +14,7 @@ from revstep.core import backends, functorch
 from revstep.core.backends import Backend
 from revstep.core.specs import Cotangents, Leaves, Specs
 from revstep.eager.loop import EagerLoop
-from revstep.kernels.advection.backends import load_implementation
+from revstep.kernels.advection.backends import Implementation, load_implementation
 from revstep.kernels.advection.problem import ParamFlags, Problem
 from revstep.kernels.advection.torch_stepper import step
 from revstep.runtime import function
@@ -36,6 +36,8 @@ class AdvectionLoop(Loop):
     specs: Specs
     coupling: float
     backend: Backend
+    # By `needs_grad`. A reverse pass finds its forward pass's here, and need not load it again.
+    _loaded: dict[Mask, Implementation] = field(default_factory=dict, init=False)
 
     def run(self, inputs: Leaves) -> Leaves:
         """A batched parameter first gets axes of size 1 between its batch axis and its own."""
@@ -68,11 +70,13 @@ class AdvectionLoop(Loop):
         return replace(self, specs=tuple(specs))
 
     def _stepper(self, params: Leaves, needs_grad: Mask) -> Stepper:
-        state = self.specs[0]
-        flags = ParamFlags(*needs_grad[1:])
-        problem = Problem.of(torch.Size(state.shape), state.dtype, params, flags)
-        load = functools.partial(load_implementation, problem)
-        return backends.select(self.backend, state.device, load).stepper(params, self.coupling)
+        if needs_grad not in self._loaded:
+            state = self.specs[0]
+            flags = ParamFlags(*needs_grad[1:])
+            problem = Problem.of(torch.Size(state.shape), state.dtype, params, flags)
+            load = functools.partial(load_implementation, problem)
+            self._loaded[needs_grad] = backends.select(self.backend, state.device, load)
+        return self._loaded[needs_grad].stepper(params, self.coupling)
 
     def _broadcastable(self, inputs: Leaves) -> Leaves:
         return tuple(
