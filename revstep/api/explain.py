@@ -82,7 +82,9 @@ def explain(
     strong_zero = checks.flag("strong_zero", strong_zero)
     on_copies = inputs._replace(state=tuple(leaf.clone() for leaf in inputs.state))
     with Generators(leaf.device for leaf in inputs.state).preserved():
-        compilation = try_compile(call, on_copies, backend, strong_zero=strong_zero, warn=False)
+        compilation = try_compile(
+            call, on_copies, backend, strong_zero=strong_zero, explaining=True
+        )
 
     fused = compilation.fused
     if fused is None:

@@ -189,7 +189,7 @@ class _Uncompiled:
                 self._stance.close()
 
 
-_uncompiled = _Uncompiled()
+uncompiled = _Uncompiled()
 
 
 @contextlib.contextmanager
@@ -197,6 +197,6 @@ def under(*modes: TorchFunctionMode | None) -> Iterator[None]:
     """Open those of `modes` that are not None, outermost first, out of torch.compile's sight."""
     with contextlib.ExitStack() as stack:
         for mode in filter(None, modes):
-            stack.enter_context(_uncompiled)
+            stack.enter_context(uncompiled)
             stack.enter_context(mode)
         yield

@@ -35,12 +35,13 @@ def try_compile(
     backend: Backend,
     *,
     strong_zero: bool = False,
-    warn: bool = True,
+    explaining: bool = False,
 ) -> Compilation:
     """Trace and compile the step of a loop, if that can be done.
 
-    If it cannot, "auto" says why in one warning, unless `warn` is off. A named back end raises
-    BackendUnavailableError instead, and so does `strong_zero`, which only kernels implement.
+    If it cannot, "auto" says why in one warning. A named back end raises BackendUnavailableError
+    instead, and so does `strong_zero`, which only kernels implement. When `explaining` there is no
+    such warning, and the trace has a line for each of its instructions.
     """
     backends.check_name(backend)
     if not call.steps:
@@ -56,7 +57,7 @@ def try_compile(
     except BackendUnavailableError as error:
         outcome = Compilation(None, str(error))
     else:
-        recorder = Recorder(call, inputs, strong_zero=strong_zero)
+        recorder = Recorder(call, inputs, strong_zero=strong_zero, all_sites=explaining)
         try:
             outcome = _compile(recorder, target)
         except Exception as error:
@@ -69,7 +70,7 @@ def try_compile(
     if outcome.reason is not None:
         if strong_zero:
             raise _strong_zero_error(f"backend={backend!r} cannot run: {outcome.reason}")
-        if warn or backend != "auto":
+        if not explaining or backend != "auto":
             backends.fall_back(backend, outcome.reason)
     return outcome
 

@@ -41,8 +41,8 @@ class _Base:
     number: int  # the instruction that gives its present contents
     spec: Spec
     strides: tuple[int, ...]
-    offset: int
-    writable: bool  # by the step: every tensor that shares this memory is known
+    offset: int = 0
+    writable: bool = True  # by the step: every tensor that shares this memory is known
     aliased_by: CallSite | None = None  # a call that views or copies it, depending on the layout
 
 
@@ -94,7 +94,7 @@ class AliasTracker:
 
     def bind_new(self, tensor: Tensor, number: int, spec: Spec, strides: tuple[int, ...]) -> None:
         """A quicker `bind`, for a tensor that has just been allocated with these strides."""
-        base = _Base(number, spec, strides, 0, writable=True)
+        base = _Base(number, spec, strides)
         self._varying[id(tensor)] = _Varying(weakref.ref(tensor), base)
 
     def base_number(self, value: object) -> int | None:

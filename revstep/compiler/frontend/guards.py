@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from revstep.compiler.frontend import outer_modes
-from revstep.compiler.frontend.instruction_list import CachedTrace
+from revstep.compiler.frontend.instruction_list import Allocation, CachedTrace
 from revstep.compiler.frontend.recording import Behaviour, Recorder, Recording
 from revstep.core import cache
 from revstep.eager.python_state.snapshot import Snapshot
@@ -32,11 +32,23 @@ class GuardKey(NamedTuple):
 
 
 class CacheEntry(NamedTuple):
-    """A step that has been seen to repeat itself. Without a `key` it is never verified against."""
+    """A step that has been seen to repeat itself, and that had no side effects under `key`.
+
+    An entry without a `key` has no `cached` trace, and only saves the second call.
+    """
 
     behaviour: Behaviour
-    cached: CachedTrace
+    key: GuardKey | None = None
+    cached: CachedTrace | None = None
+
+
+class Candidate(NamedTuple):
+    """What `remember` needs of a call on real values. `key` is None if it had side effects."""
+
+    behaviour: Behaviour
     key: GuardKey | None
+    strides: dict[int, tuple[int, ...]]
+    reads: list[int]
 
 
 # Keys hold lists, and several entries can have one key. So entries are searched, newest first.
@@ -60,7 +72,7 @@ def verify(recorder: Recorder, key: GuardKey, snapshot: Snapshot) -> Recording |
     if snapshot.opaque or outer_modes.foreign_modes():
         return None
     for entry in _entries.values():
-        if entry.key == key:
+        if entry.cached is not None and entry.key == key:
             recording = recorder.record_on_placeholders(entry.cached, snapshot)
             if (
                 recording
@@ -76,13 +88,12 @@ def is_known(behaviour: Behaviour) -> bool:
     return any(entry.behaviour == behaviour for entry in _entries.values())
 
 
-def entry_for(recording: Recording, key: GuardKey | None) -> CacheEntry:
-    """The entry for a call on real values."""
-    builder = recording.tracer.builder
-    cached = CachedTrace(recording.behaviour.trace.instructions, builder.strides, builder.reads)
-    return CacheEntry(recording.behaviour, cached, key)
-
-
-def remember(entry: CacheEntry, *, wholly_fused: bool) -> None:
-    """Add an entry. Calls that do not fuse could fail on placeholders, so such a step gets none."""
-    _entries.put(object(), entry if wholly_fused else entry._replace(key=None))
+def remember(candidate: Candidate, *, wholly_fused: bool) -> None:
+    """Add an entry. Calls that do not fuse could fail on placeholders, so they forfeit the key."""
+    behaviour, key, strides, reads = candidate
+    entry = CacheEntry(behaviour)
+    if key is not None and wholly_fused:
+        code = behaviour.trace.instructions
+        allocations = {n: Allocation.of(code[n], found) for n, found in strides.items()}
+        entry = CacheEntry(behaviour, key, CachedTrace(code, allocations, reads))
+    _entries.put(object(), entry)

@@ -68,6 +68,11 @@ def record(builder: TraceBuilder, call: TorchCall) -> bool:
     return True
 
 
+def is_slicing(call: TorchCall) -> bool:
+    """Whether a call is like `u[1:, 0]`, which gives a view and involves no other tensor."""
+    return call.name == "__getitem__" and len(call.tensors) == 1 and _is_basic(call.args[1])
+
+
 def _access(call: TorchCall) -> _Access | None:
     """None for another call, or for one with an option that points cannot express."""
     name = call.name.strip("_")
@@ -103,14 +108,12 @@ def _fills_by_mask(access: _Access) -> bool:
 
 def _is_basic(index: object) -> bool:
     """Whether an index gives a view: it has only integers, slices, None and `...`."""
-    parts = index if isinstance(index, tuple) else (index,)
-    return all(
-        part is None
-        or part is ...
-        or isinstance(part, slice)
-        or (isinstance(part, numbers.Integral) and not isinstance(part, bool))
-        for part in parts
-    )
+    for part in index if isinstance(index, tuple) else (index,):
+        if type(part) is slice or part is None or part is ...:
+            continue
+        if isinstance(part, bool) or not isinstance(part, (int, numbers.Integral)):
+            return False
+    return True
 
 
 def _record_fill(builder: TraceBuilder, access: _Access) -> None:

@@ -1,9 +1,34 @@
 """The growing list of a trace's instructions, and its verification against a cached trace."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from revstep.compiler.frontend.instructions import Instruction
 from revstep.compiler.frontend.sites import CallSite
+from revstep.core.specs import Spec
+
+
+class Allocation(NamedTuple):
+    """An instruction whose result is a new tensor, and how to make a placeholder for that."""
+
+    instruction: Instruction
+    spec: Spec
+    strides: tuple[int, ...]
+    allocate: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, instruction: Instruction, strides: tuple[int, ...]) -> "Allocation":
+        """For an instruction whose result had these strides."""
+        spec = instruction.spec
+        assert spec is not None
+        allocate = functools.partial(
+            torch.empty_strided, tuple(spec.shape), strides, dtype=spec.dtype, device=spec.device
+        )
+        return cls(instruction, spec, strides, allocate)
 
 
 class CachedTrace(NamedTuple):
@@ -11,12 +36,12 @@ class CachedTrace(NamedTuple):
 
     Attributes:
         instructions: Of its trace.
-        strides: By instruction, the strides of each result that was a new tensor.
+        allocations: Those of them that made a new tensor, by number.
         reads: Digests of the values that it read from constant tensors into Python, in order.
     """
 
     instructions: tuple[Instruction, ...]
-    strides: dict[int, tuple[int, ...]]
+    allocations: dict[int, Allocation]
     reads: list[int]
 
 

@@ -22,7 +22,7 @@ from revstep.core import functorch, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
-from revstep.eager.observer import under
+from revstep.eager.observer import uncompiled
 from revstep.eager.python_state.snapshot import Allowed, Interrupted, Snapshot
 from revstep.runtime import rng
 from revstep.runtime.call import Call, CallInputs
@@ -96,17 +96,22 @@ class _TracedCall:
 class Recorder:
     """Makes the traced calls for one call of a loop.
 
+    With `all_sites` every instruction gets its line, at a small cost that only labels justify.
+
     Attributes:
         taken: The calls that count as the loop's first steps.
         side_effect: What the step changed under a transform, as a noun phrase.
         step_raised: Whether the exception in flight came from the step, and so is the user's.
     """
 
-    def __init__(self, call: Call, inputs: CallInputs, *, strong_zero: bool) -> None:
+    def __init__(
+        self, call: Call, inputs: CallInputs, *, strong_zero: bool, all_sites: bool
+    ) -> None:
         self.call = call
         self.state = inputs.state
         self.xs = inputs.xs
         self.strong_zero = strong_zero
+        self._all_sites = all_sites
         self.devices = inputs.devices()
         self.taken: list[TakenStep] = []
         self.side_effect: str | None = None
@@ -226,11 +231,18 @@ class Recorder:
             # Each leaf is its own tensor, even if the caller passed one twice or also captured it.
             state = tuple(leaf.view_as(leaf) for leaf in state)
         contiguous = contiguous or all(leaf.is_contiguous() for leaf in state + x)
-        tracer = tracer_class(state, x, strong_zero=self.strong_zero, cached=cached)
+        tracer = tracer_class(
+            state, x, strong_zero=self.strong_zero, cached=cached, all_sites=self._all_sites
+        )
         return _TracedCall(state, x, snapshot, tracer, contiguous=contiguous)
 
     def _run(self, traced: _TracedCall, t: int, allowed: Allowed) -> None:
-        with traced.probes.installed(), under(traced.tracer), traced.snapshot.watching(allowed):
+        with (
+            traced.probes.installed(),
+            uncompiled,
+            traced.tracer,
+            traced.snapshot.watching(allowed),
+        ):
             try:
                 state, y = self.call(t, traced.state, traced.x, self.call.args, keep=True)
             except Exception:

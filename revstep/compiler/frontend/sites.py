@@ -1,6 +1,6 @@
 """Where in the user's code a PyTorch call is made.
 
-The tracer notes a site for every call, so a site holds only what costs nothing to get. Its line
+The tracer notes a site for most calls, so a site holds only what costs nothing to get. Its line
 and its variable are worked out from the bytecode when a message or a label needs them.
 """
 

@@ -18,7 +18,12 @@ from revstep.compiler.frontend import overrides
 from revstep.compiler.frontend.aliases import AliasTracker
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.hoisting import UnversionedWrites
-from revstep.compiler.frontend.instruction_list import CachedTrace, InstructionList, TraceMismatch
+from revstep.compiler.frontend.instruction_list import (
+    Allocation,
+    CachedTrace,
+    InstructionList,
+    TraceMismatch,
+)
 from revstep.compiler.frontend.instructions import (
     Argument,
     Constant,
@@ -27,6 +32,7 @@ from revstep.compiler.frontend.instructions import (
     Instruction,
     Keywords,
 )
+from revstep.compiler.frontend.sites import CallSite
 from revstep.core.errors import Unsupported
 from revstep.core.nested import tensors_in
 from revstep.core.specs import Spec
@@ -67,7 +73,7 @@ class TraceBuilder:
         digests: Of how each of `params` and `indices` was computed.
         versions: Of each of `params` and `indices`, when it was first used.
         unversioned: Watches for writes to outside tensors that no version would show.
-        strides: As in `CachedTrace`.
+        strides: By instruction, the strides of each result that is a new tensor.
         reads: As in `CachedTrace`.
     """
 
@@ -84,6 +90,7 @@ class TraceBuilder:
         self.unversioned = UnversionedWrites()
         self.strides: dict[int, tuple[int, ...]] = {}
         self.reads: list[int] = []
+        self._allocations = cached.allocations if cached else {}
         self._inputs: dict[int, _KnownInput] = {}  # by the id of the value
         self._literals_of: types.CodeType | None = None
         self._literals: set[int] = set()  # the ids of that code's constants
@@ -178,20 +185,26 @@ class TraceBuilder:
     def placeholder(self, call: TorchCall, *, pointwise: bool) -> Tensor:
         """The unwritten result of `call`, which must be the cached trace's next instruction."""
         args, kwargs = self.arguments(call, pointwise=pointwise)
-        expected = self._expected(call.func)
-        if expected is None or expected.args != args or expected.kwargs != kwargs:
+        expected = self._allocations.get(len(self.code.instructions))
+        if expected is None or expected.instruction[:3] != (call.func, args, kwargs):
             raise TraceMismatch
-        return self._allocate(expected)
+        return self._allocate(expected, self.code.site)
 
-    def quick_placeholder(self, func: object, args: tuple[object, ...]) -> Tensor | None:
+    def quick_placeholder(
+        self, func: Callable[..., Any], args: tuple[object, ...]
+    ) -> Tensor | None:
         """`placeholder` for the commonest call: on whole fields, numbers and known inputs.
 
-        None means only that this short cut does not apply.
+        It notes no site, which would add a tenth to its cost. None means only that this short cut
+        does not apply.
         """
-        expected = self._expected(func)
-        if expected is None or expected.kwargs or len(args) != len(expected.args):
+        expected = self._allocations.get(len(self.code.instructions))
+        if expected is None:
             return None
-        for value, argument in zip(args, expected.args, strict=False):
+        instruction = expected.instruction
+        if instruction.func is not func or instruction.kwargs or len(args) != len(instruction.args):
+            return None
+        for value, argument in zip(args, instruction.args, strict=False):
             if type(value) is int:
                 same = argument == (int, value)
             elif type(value) is float and type(argument) is Constant:
@@ -203,28 +216,15 @@ class TraceBuilder:
                 same = known is not None and argument == known.number
             if not same:
                 return None
-        return self._allocate(expected)
+        return self._allocate(expected, None)
 
-    def _expected(self, func: object) -> Instruction | None:
-        """The cached trace's next instruction, if that makes a new tensor by calling `func`."""
-        cached = self.code.cached
-        number = len(self.code.instructions)
-        if cached is None or number not in cached.strides:
-            return None
-        expected = cached.instructions[number]
-        return expected if expected.func == func else None
-
-    def _allocate(self, expected: Instruction) -> Tensor:
+    def _allocate(self, expected: Allocation, site: CallSite | None) -> Tensor:
+        instruction, spec, strides, allocate = expected
+        result = allocate()
         code = self.code
-        spec = expected.spec
-        assert code.cached is not None
-        assert spec is not None
-        number = len(code.instructions)
-        strides = code.cached.strides[number]
-        result = torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=spec.device)
-        self.aliases.bind_new(result, number, spec, strides)
-        code.instructions.append(expected)  # it needs no second comparison
-        code.sites.append(code.site)
+        self.aliases.bind_new(result, len(code.instructions), spec, strides)
+        code.instructions.append(instruction)  # it needs no second comparison
+        code.sites.append(site)
         return result
 
     def _norm_arguments(self, call: TorchCall) -> tuple[tuple[Argument, ...], Keywords]:

@@ -61,7 +61,8 @@ class Tracer(CallObserver):
     the loop's steps.
 
     With a `cached` trace it verifies instead: as long as the step follows that trace, its results
-    are placeholders, whose memory is never written. If it departs, TraceMismatch ends it.
+    are placeholders, whose memory is never written. If it departs, TraceMismatch ends it. Unless
+    `all_sites` is set, it then saves the time of finding where most calls are written.
 
     Attributes:
         builder: The trace so far, with its inputs.
@@ -70,7 +71,13 @@ class Tracer(CallObserver):
     """
 
     def __init__(
-        self, state: Leaves, x: Leaves, *, strong_zero: bool, cached: CachedTrace | None = None
+        self,
+        state: Leaves,
+        x: Leaves,
+        *,
+        strong_zero: bool,
+        cached: CachedTrace | None = None,
+        all_sites: bool = False,
     ) -> None:
         super().__init__(state + x, grad_mode=True)
         self.builder = TraceBuilder(self, cached)
@@ -78,6 +85,7 @@ class Tracer(CallObserver):
         self.internal_error: Exception | None = None
         self._stopped = False
         self._verifying = cached is not None
+        self._short_cuts = cached is not None and not all_sites
         self._results_are_real = cached is None
         self._strong_zero = strong_zero
         self._aliases = self.builder.aliases
@@ -145,7 +153,7 @@ class Tracer(CallObserver):
             return func(*args, **kwargs)
         call = None
         try:
-            if self._verifying and not kwargs:
+            if self._short_cuts and not kwargs:
                 placeholder = self._quick_placeholder(func, args)
                 if placeholder is not None:
                     return placeholder
@@ -171,7 +179,6 @@ class Tracer(CallObserver):
             return None
         if self._context != _context(self._device_type):
             return None
-        self.builder.code.site = sites.find(func, sys._getframe(2))
         return self.builder.quick_placeholder(func, args)
 
     def _handle(self, call: TorchCall) -> Any:
@@ -272,6 +279,10 @@ class Tracer(CallObserver):
         if rule in _POINTWISE:
             call.run()
             self._emit(call, self._results(call), pointwise=True)
+        elif indexing.is_slicing(call):  # a stencil is mostly these, and they need few checks
+            results = [call.run()]
+            if not self._aliases.note_views(call.name, call.tensors, results):
+                self._emit(call, results, pointwise=False)
         else:
             self._record_general(call)
         return call.result

@@ -37,7 +37,8 @@ class TraceResult:
         objects: Those of kind "object".
         strong_zero: Whether it was traced for `strong_zero`, which hoists less.
         call: The step and its arguments.
-        sites: By instruction, the user's call that it comes from. None for the state and x.
+        sites: By instruction, the user's call that it comes from. None for the state and x. Unless
+            `all_sites` was asked for, also for most calls of a known step that is wholly fused.
         given_scalars: The objects that `scalars` were converted from.
         cache_entry: For `guards.remember`, once the trace has compiled. None if it is cached.
     """
@@ -50,7 +51,7 @@ class TraceResult:
     call: Call
     sites: list[CallSite | None]
     given_scalars: list[object]
-    cache_entry: guards.CacheEntry | None
+    cache_entry: guards.Candidate | None
 
     def labels(self) -> Labels:
         """The user's names and lines. They are worked out here, so only `explain` pays for them."""
@@ -70,7 +71,7 @@ def trace(
     """
     call = Call(step, scanning=scan or xs is not None, every=1)
     inputs = call.bind(state, xs, args, 2 if xs is None else None)
-    return trace_step(Recorder(call, inputs, strong_zero=False))
+    return trace_step(Recorder(call, inputs, strong_zero=False, all_sites=True))
 
 
 def trace_step(recorder: Recorder) -> TraceResult:
@@ -84,13 +85,17 @@ def trace_step(recorder: Recorder) -> TraceResult:
         raise Unsupported(
             "it draws random numbers", "draw them before the loop, and pass them as xs"
         )
-    entry = None
     if verified is None:
         recording = _repeatable(recorder, recording)
-        pure = recording.is_accounted_for() and not recorder.taken
-        entry = guards.entry_for(recording, key if pure else None)
     _check_layouts(recorder, recording)
+
     builder = recording.tracer.builder
+    entry = None
+    if verified is None:
+        pure = recording.is_accounted_for() and not recorder.taken
+        entry = guards.Candidate(
+            recording.behaviour, key if pure else None, builder.strides, builder.reads
+        )
     return TraceResult(
         trace=recording.behaviour.trace,
         params=recording.tracer.parameters(),

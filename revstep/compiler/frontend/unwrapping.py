@@ -30,9 +30,15 @@ class UnwrappingTracer(Tracer):
     """
 
     def __init__(
-        self, state: Leaves, x: Leaves, *, strong_zero: bool, cached: CachedTrace | None = None
+        self,
+        state: Leaves,
+        x: Leaves,
+        *,
+        strong_zero: bool,
+        cached: CachedTrace | None = None,
+        all_sites: bool = False,
     ) -> None:
-        super().__init__(state, x, strong_zero=strong_zero, cached=cached)
+        super().__init__(state, x, strong_zero=strong_zero, cached=cached, all_sites=all_sites)
         self._results_are_real = False
         self._samples: dict[int, Tensor] = {}  # by the id of the wrapped tensor
         self._originals: dict[int, Tensor] = {}  # by the id of the sample
@@ -78,7 +84,7 @@ class UnwrappingTracer(Tracer):
         call.set_arguments(*map_call(self._sample, call.args, call.kwargs))
         with functorch.outside_transforms():
             result = None
-            if self._verifying and not call.kwargs:
+            if self._short_cuts and not call.kwargs:
                 result = super()._quick_placeholder(call.func, call.args)
             if result is None:
                 result = super()._handle(call)
