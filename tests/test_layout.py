@@ -21,6 +21,7 @@ LAYERS = (
     "revstep._gather",  # only old pickles name it
     "revstep",
     "revstep.api",
+    "revstep.compiler.debug",
     "revstep.compiler.executor",
     "revstep.compiler.pipeline",
     "revstep.compiler.frontend",
@@ -35,12 +36,6 @@ LAYERS = (
     "revstep.core",
     "revstep.reference",
 )
-
-# Upward imports that are still to be removed: the importing layer, and the imported one.
-EXCEPTIONS = {
-    ("revstep.compiler.codegen", "revstep.compiler.passes"),
-    ("revstep.compiler.passes", "revstep.compiler.frontend"),
-}
 
 
 def module_name(file):
@@ -84,7 +79,6 @@ def test_imports_go_down():
         for module, imported in import_graph().items()
         for other in sorted(imported)
         if LAYERS.index(layer_of(other)) < LAYERS.index(layer_of(module))
-        and (layer_of(module), layer_of(other)) not in EXCEPTIONS
     ]
     assert not upward
 

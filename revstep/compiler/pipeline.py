@@ -1,159 +1,272 @@
-"""A step's forward and reverse passes, each generated when it is first needed."""
+"""The pipeline: which passes take a step's graph to its kernels, and in what order.
 
-import functools
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+    step      simplify ─┬──────────────── expand ─ fuse ─ order ─ allocate ─ lower ─ plan ─ emit
+    adjoint             └ differentiate ─ simplify ─ expand ─ fuse ─ order ─ ...
+
+Every pass is a plain function whose result `dump`, `verify` and `evaluate` accept. To add one, put
+it in `GRAPH_PASSES` or in one of a `Target`'s lists.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
-from revstep.compiler.codegen.binding import Pass
-from revstep.compiler.codegen.c_pass import CPass
-from revstep.compiler.codegen.triton_pass import TritonPass
-from revstep.compiler.frontend.building import Step
-from revstep.compiler.ir import graph, linear, views
-from revstep.compiler.ir.graph import ZERO, Array, Name, Node, topological
-from revstep.compiler.ir.views import Shape, View
-from revstep.compiler.passes import adjoint, stages
-from revstep.compiler.passes.lowering import ACCUMULATED
-from revstep.compiler.passes.stages import Place
+from revstep.compiler.codegen import c, triton
+from revstep.compiler.codegen.code import Code
+from revstep.compiler.ir.arrays import Kind, Name, Names
+from revstep.compiler.ir.graph import Graph
+from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.labels import Labels
+from revstep.compiler.ir.schedule import Schedule, StagedGraph
+from revstep.compiler.ir.verify import verify
+from revstep.compiler.passes.accumulators import plan_accumulators
+from revstep.compiler.passes.activity import active_arrays, result_name
+from revstep.compiler.passes.barriers import place_barriers
+from revstep.compiler.passes.buffers import allocate_buffers
+from revstep.compiler.passes.differentiate import differentiate
+from revstep.compiler.passes.expand import expand_reductions, expand_scatters, inline_points
+from revstep.compiler.passes.extents import find_halo, find_recurrence, find_streamed
+from revstep.compiler.passes.fuse import fuse, fuse_adjoint
+from revstep.compiler.passes.jvp import jvp
+from revstep.compiler.passes.legalize_types import legalize_types
+from revstep.compiler.passes.lower import lower
+from revstep.compiler.passes.order import order_for_launches, order_for_locality
+from revstep.compiler.passes.split_fields import split_fields
+from revstep.compiler.passes.vmap import vmap
+from revstep.compiler.passes.work import estimate_work
+from revstep.core import cache, errors
 from revstep.core.backends import Backend
+from revstep.kernels.routine import Routine
 
-Names: TypeAlias = frozenset[Name]
+IR: TypeAlias = Graph | StagedGraph | Schedule
+_IR = TypeVar("_IR", bound=IR)
+
+# Is told each pass's name and result.
+Observer: TypeAlias = Callable[[str, IR], None]
+
+# For every target. They run on a step before it is differentiated, and again on its adjoint.
+GRAPH_PASSES: tuple[Callable[[Graph], Graph], ...] = (split_fields,)
+
+
+@dataclass(frozen=True)
+class Target:
+    """All in which the pipeline differs from one back end to another.
+
+    Attributes:
+        accumulator_shape: The shape in which the cotangents of a parameter's read are summed.
+        expand: The passes that leave only operations that its stages can carry out.
+        order: The pass that orders and groups the stages.
+        padded_bytes: The room that an array of scratch takes, given its size.
+        plan: The passes that complete the schedule.
+        emit: Its emitter.
+    """
+
+    accumulator_shape: Callable[[IndexMap], Shape]
+    expand: tuple[Callable[[Graph], Graph], ...]
+    order: Callable[[StagedGraph], StagedGraph]
+    padded_bytes: Callable[[int], int]
+    plan: tuple[Callable[[Schedule], Schedule], ...]
+    emit: Callable[[Schedule, Labels | None], Code]
+
+
+TARGETS: dict[Backend, Target] = {
+    "c": Target(
+        accumulator_shape=c.accumulator_shape,
+        expand=(expand_reductions, expand_scatters),
+        order=order_for_locality,
+        padded_bytes=c.padded_bytes,
+        plan=(place_barriers, find_halo, find_streamed),
+        emit=c.emit,
+    ),
+    "triton": Target(
+        accumulator_shape=triton.accumulator_shape,
+        expand=(inline_points, expand_reductions, expand_scatters),
+        order=order_for_launches,
+        padded_bytes=triton.padded_bytes,
+        plan=(find_recurrence,),
+        emit=triton.emit,
+    ),
+}
+
+
+class Kernel:
+    """The generated code of one forward or reverse step.
+
+    Attributes:
+        arguments: The arrays that it takes, in order.
+        launches: How many stages (in C) or kernels (in Triton) one step runs.
+        streamed: The numbers of the state's leaves that it can copy to the tape.
+    """
+
+    def __init__(self, schedule: Schedule, target: Target) -> None:
+        self.schedule = schedule
+        self.arguments = schedule.arguments()
+        self.work = estimate_work(schedule)
+        self.streamed = frozenset(leaf.number for leaf in schedule.streamed)
+        self._target = target
+        self._code = target.emit(schedule, None)
+        self.launches = self._code.launches
+
+    def source(self, labels: Labels | None = None) -> str:
+        """Its text. With `labels` it has the user's names and lines, and is otherwise the same.
+
+        What is built has none, so that no text of the user's reaches a compiler, and so that
+        editing a comment or renaming a variable does not build anything again.
+        """
+        return self._target.emit(self.schedule, labels).source if labels else self._code.source
+
+    def load(self) -> Routine:
+        """Build it or find it cached. Raises BackendUnavailableError if it cannot be built."""
+        return self._code.load()
 
 
 class Reverse(NamedTuple):
-    code: Pass
-    gives: Names  # the state and x that get a cotangent, and the totals that are added to
+    """A reverse step, and the leaves of the state and of x that it gives a cotangent."""
 
-
-class Total(NamedTuple):
-    """Where the gradient of one view of a parameter is summed over the steps."""
-
-    number: int
-    param: int
-    view: View
-    shape: Shape
-    frame: View | None  # places the cotangent in `view`'s cells
+    kernel: Kernel
+    gives: Names
 
 
 class CompiledStep:
-    def __init__(self, step: Step, dtype: torch.dtype, backend: Backend, strong_zero: bool) -> None:
-        self.step, self.dtype, self.backend, self.strong_zero = step, dtype, backend, strong_zero
-        self.results = step.results
-        self._parts = {
-            name: list(linear.fields(value, step.shapes[name]))
-            for name, value in step.results.items()
-        }
-        self._order = topological(v for parts in self._parts.values() for _, v in parts)
-        self.emitter: type[CPass | TritonPass] = CPass if backend == "c" else TritonPass
-        self.inputs = {v.detail[:2]: v for v in self._order if v.op == "array"}
-        self.totals: dict[Node, Total] = {}
-        for value in self._order:
-            viewed = value.args[0] if value.op == "remap" else value
-            if viewed.op == "array" and viewed.detail.kind == "param":
-                view = views.identity(viewed.detail.shape) if viewed is value else value.detail
-                frame, view = _framed(view, step.shapes.values())
-                number, shape = viewed.detail.number, self.emitter.accumulator(view)
-                self.totals[value] = Total(len(self.totals), number, view, shape, frame)
-        self.loops = functools.cache(self._loops)
-        self.forward = functools.cache(self._forward)
+    """A step's graph, and the kernels that are made of it when they are first needed.
+
+    A leaf of the next state goes by the state's name, so `needs_grad` and `seeded` are sets of
+    names of the kinds STATE, X, PARAM and Y.
+
+    Attributes:
+        graph: The step, after the passes that come before differentiation.
+        results: The names of the next state's leaves, then of y's.
+        accumulators: Where its parameters' gradients are summed.
+    """
+
+    def __init__(
+        self,
+        step: Graph,
+        dtype: torch.dtype,
+        backend: Backend,
+        strong_zero: bool,
+        observer: Observer | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.backend = backend
+        self.strong_zero = strong_zero
+        self._target = TARGETS[backend]
+        self._observer = observer
+
+        self._step = self._run(legalize_types, step, dtype)
+        self.graph = self._simplified(self._step)
+        self.results = [result_name(array) for array in self.graph.results()]
+        self.accumulators = plan_accumulators(self.graph, self._target.accumulator_shape)
+
+        self._active: dict[Names, Names] = {}
+        self._stages: dict[bool, StagedGraph] = {}
+        self._forwards: dict[bool, Kernel] = {}
+        self._adjoints: dict[tuple[Names, Names], Graph] = {}
         self._reverses: dict[tuple[Names, Names], Reverse | None] = {}
-        self.active = functools.cache(self._active)
-        self.read_in_reverse = functools.cache(self._read_in_reverse)
-        self._adjoint = functools.cache(self._differentiate)
+        self._reverses_by_outputs: dict[object, Reverse] = {}
+        self._reads: dict[Names, Names] = {}
 
-    def _active(self, wanted: Names) -> Names:
-        """`wanted`, with every leaf of the state and of y that some step makes depend on them."""
-        while True:
-            found = adjoint.dependents(self._order, wanted)
-            parts = self._parts.items()
-            more = wanted.union(name for name, ps in parts if any(v in found for _, v in ps))
-            if more == wanted:
-                return wanted
-            wanted = more
+    def forward(self, with_y: bool) -> Kernel:
+        """The forward step, which leaves out y unless it is wanted."""
+        if with_y not in self._forwards:
+            self._forwards[with_y] = self._kernel(self.stages(with_y))
+        return self._forwards[with_y]
 
-    def _read_in_reverse(self, active: Names) -> Names:
-        """The arrays that the reverse step reads, whichever results the loss uses."""
-        _, bars = self._adjoint(active, active.intersection(self.results))
-        return frozenset(v.detail[:2] for v in topological(bars.values()) if v.op == "array")
-
-    def _loops(self, with_y: bool) -> list[stages.Loop]:
-        results = [
-            (Place(Array("next" if kind == "state" else kind, n, view.source), view), value)
-            for (kind, n), parts in self._parts.items()
-            for view, value in parts
-            if with_y or kind == "state"
-        ]
-        return stages.cut(self._prepared(results))
-
-    def _forward(self, with_y: bool) -> Pass:
-        return self.emitter(self.loops(with_y), self.dtype)
-
-    def _differentiate(self, active: Names, seeded: Names) -> tuple[Names, dict[Node, Node]]:
-        """Seeds are added until they cover every leaf of the state that a cotangent reaches."""
-        while True:
-            seeds = [
-                (value, linear.remap(graph.array(f"{kind}_seed", n, view.source), view))
-                for kind, n in sorted(seeded)
-                for view, value in self._parts[kind, n]
-            ]
-            bars = adjoint.differentiate(seeds, active, self.strong_zero)
-            reached = (array.detail[:2] for array in bars if array not in self.totals)
-            more = seeded.union(name for name in reached if name[0] == "state")
-            if more == seeded:
-                return seeded, bars
-            seeded = more
-
-    def reverse(self, active: Names, seeded: Names) -> Reverse | None:
+    def reverse(self, needs_grad: Names, seeded: Names) -> Reverse | None:
         """The reverse step for cotangents of the results `seeded`. None if it has nothing to do."""
-        seeded, bars = self._adjoint(active, seeded)
-        if (active, seeded) not in self._reverses:
-            self._reverses[active, seeded] = self._reverse(seeded, bars)
-        return self._reverses[active, seeded]
+        key = (needs_grad, seeded)
+        if key not in self._reverses:
+            adjoint = self.adjoint(needs_grad, seeded)
+            with_y = any(kind == Kind.Y for kind, _ in seeded)
+            self._reverses[key] = self._reverse(adjoint, with_y) if adjoint.outputs else None
+        return self._reverses[key]
 
-    def _reverse(self, seeded: Names, bars: dict[Node, Node]) -> Reverse | None:
-        carried = (name for name in sorted(seeded) if name[0] == "state")
-        bars = {graph.array(*name, self.step.shapes[name]): ZERO for name in carried} | bars
-        results, gives = [], set()
-        for source, bar in bars.items():
-            if (total := self.totals.get(source)) is not None:
-                array = Array(ACCUMULATED, total.number, total.shape)
-                results.append(
-                    (Place(array, views.identity(total.view.shape)), linear.remap(bar, total.frame))
-                )
-                gives.add(array[:2])
-            else:
-                kind, number, shape = source.detail
-                array = Array(f"{kind}_bar", number, shape)
-                results += [(Place(array, view), v) for view, v in linear.fields(bar, shape)]
-                gives.add((kind, number))
-        if not results:
-            return None
-        # The forward stages are cut first and kept whole. Cutting the adjoint without them would
-        # recompute each stage for every offset at which a later one reads it.
-        forward = self.loops(any(kind == "y" for kind, _ in seeded))
-        ready = {value for loop in forward for value in loop.stores}
-        backward = stages.cut(self._prepared(results), ready)
-        forward = stages.needed(forward, (value for loop in backward for value in loop.reads))
-        for loop in backward:
-            loop.level += forward[-1].level + 1 if forward else 0
-        return Reverse(self.emitter(forward + backward, self.dtype), frozenset(gives))
+    def active(self, needs_grad: Names) -> Names:
+        """`needs_grad`, with each leaf of the state and of y that comes to depend on them."""
+        if needs_grad not in self._active:
+            self._active[needs_grad] = active_arrays(self.graph, needs_grad)
+        return self._active[needs_grad]
 
-    def _prepared(self, results: list[tuple[Place, Node]]) -> list[tuple[Place, Node]]:
-        values = graph.rewrite((value for _, value in results), self.emitter.prepare)
-        return [(place, value) for (place, _), value in zip(results, values, strict=True)]
+    def read_in_reverse(self, needs_grad: Names) -> Names:
+        """The arrays that the reverse step reads, whichever results the loss uses."""
+        if needs_grad not in self._reads:
+            adjoint = self.adjoint(needs_grad, needs_grad.intersection(self.results))
+            self._reads[needs_grad] = frozenset(array.name for array in adjoint.inputs())
+        return self._reads[needs_grad]
+
+    def stages(self, with_y: bool) -> StagedGraph:
+        """The forward step, fused."""
+        if with_y not in self._stages:
+            graph = self.graph.only(lambda result: with_y or result.kind is Kind.NEXT)
+            self._stages[with_y] = self._run(fuse, self._expanded(graph))
+        return self._stages[with_y]
+
+    def adjoint(self, needs_grad: Names, seeded: Names) -> Graph:
+        """The reverse step's graph."""
+        key = (needs_grad, seeded)
+        if key not in self._adjoints:
+            settings = (needs_grad, seeded, self.accumulators, self.strong_zero)
+            self._adjoints[key] = self._run(differentiate, self.graph, *settings)
+        return self._adjoints[key]
+
+    def jvp(self, tangent_names: Mapping[Name, Name]) -> "CompiledStep":
+        """The step that also carries tangents, as the pass `jvp` lays them out."""
+        return _jvp(self, tuple(tangent_names.items()))
+
+    def vmap(self, mapped: Names, size: int) -> "CompiledStep":
+        """The step over a batch, along a new first axis of its results and `mapped` inputs."""
+        return _vmap(self, mapped, size)
+
+    def _reverse(self, adjoint: Graph, with_y: bool) -> Reverse:
+        """Different seeds often grow to the same adjoint, which is then scheduled once."""
+        key = (adjoint.outputs, with_y)
+        if key not in self._reverses_by_outputs:
+            forward = self.stages(with_y)
+            staged = self._run(fuse_adjoint, self._expanded(self._simplified(adjoint)), forward)
+            inputs = {Kind.STATE_GRAD: Kind.STATE, Kind.X_GRAD: Kind.X}
+            gives = ((inputs[a.kind], a.number) for a in adjoint.results() if a.kind in inputs)
+            self._reverses_by_outputs[key] = Reverse(self._kernel(staged), frozenset(gives))
+        return self._reverses_by_outputs[key]
+
+    def _simplified(self, graph: Graph) -> Graph:
+        for graph_pass in GRAPH_PASSES:
+            graph = self._run(graph_pass, graph)
+        return graph
+
+    def _expanded(self, graph: Graph) -> Graph:
+        for graph_pass in self._target.expand:
+            graph = self._run(graph_pass, graph)
+        return graph
+
+    def _kernel(self, staged: StagedGraph) -> Kernel:
+        staged = self._run(self._target.order, staged)
+        staged = self._run(allocate_buffers, staged, self._target.padded_bytes)
+        schedule = self._run(lower, staged, self.dtype)
+        for schedule_pass in self._target.plan:
+            schedule = self._run(schedule_pass, schedule)
+        return Kernel(schedule, self._target)
+
+    def _run(self, compiler_pass: Callable[..., _IR], *arguments: Any) -> _IR:
+        """Run one pass. In strict mode, which the tests run in, its result is verified."""
+        result = compiler_pass(*arguments)
+        if self._observer is not None:
+            self._observer(compiler_pass.__name__, result)
+        if errors.is_strict():
+            verify(result)
+        return result
+
+    def _transformed(self, transform: Callable[..., Graph], *arguments: Any) -> "CompiledStep":
+        step = self._run(transform, self._step, *arguments)
+        return CompiledStep(step, self.dtype, self.backend, self.strong_zero, self._observer)
 
 
-def _framed(view: View, grids: Iterable[Shape]) -> tuple[View | None, View]:
-    """A parameter read in a grid's interior has its gradient summed in the whole grid's loop."""
-    grids = [grid for grid in grids if len(grid) == len(view.shape)]
-    for grid in () if view.shape in grids else grids:
-        margins = [whole - n for whole, n in zip(grid, view.shape, strict=True)]
-        if all(0 <= 4 * m <= n and m % 2 == 0 for m, n in zip(margins, grid, strict=True)):
-            ranges = {axis: (-margin // 2, grid[axis]) for axis, margin in enumerate(margins)}
-            frame = views.window(view.shape, ranges)
-            framed = frame and views.compose(frame, view)
-            if not view.source and not view.has_voids():
-                framed = views.broadcast((), grid)
-            return frame, framed or view
-    return views.identity(view.shape), view
+@cache.memoized(64)
+def _jvp(step: CompiledStep, tangent_names: tuple[tuple[Name, Name], ...]) -> CompiledStep:
+    return step._transformed(jvp, dict(tangent_names), step.strong_zero)
+
+
+@cache.memoized(64)
+def _vmap(step: CompiledStep, mapped: Names, size: int) -> CompiledStep:
+    return step._transformed(vmap, mapped, size)

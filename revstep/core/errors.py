@@ -54,6 +54,11 @@ def warn_once(message: str) -> None:
     warnings.warn(f"revstep: {message}", RuntimeWarning, stacklevel=inside + 1)
 
 
+def is_strict() -> bool:
+    """Whether this process raises on our own bugs, and verifies the result of every pass."""
+    return os.environ.get(STRICT_VARIABLE) == "1"
+
+
 def report_internal_error(error: Exception, activity: str, backend: str = "auto") -> str:
     """Report an exception that is a bug in revstep. If this returns, run in plain PyTorch instead.
 
@@ -73,7 +78,7 @@ def report_internal_error(error: Exception, activity: str, backend: str = "auto"
         f"revstep failed while {activity}, with {_describe(error)}. This is a bug in revstep: "
         f"please report it, with the traceback that {STRICT_VARIABLE}=1 gives"
     )
-    if os.environ.get(STRICT_VARIABLE) == "1":
+    if is_strict():
         raise InternalError(reason) from error
     if backend != "auto":
         raise BackendUnavailableError(f"backend={backend!r} cannot run: {reason}") from error

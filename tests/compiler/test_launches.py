@@ -6,8 +6,9 @@ import torch
 import revstep
 import waves
 from revstep.check import workload
-from revstep.compiler.codegen import tiling, triton_pass
-from revstep.compiler.frontend import split
+from revstep.compiler.codegen import tiling
+from revstep.compiler.passes import expand
+from revstep.core import cache
 from tests.compiler.moves import MOVES
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, scan
@@ -29,9 +30,9 @@ def triton(fused):
 @pytest.fixture
 def untraced():
     """For tests that change the compiler's constants, which its cache does not know of."""
-    split._split_or_refusal.cache_clear()
+    cache.clear()
     yield
-    split._split_or_refusal.cache_clear()
+    cache.clear()
 
 
 def wave(state, pulse, scale, sources, receivers):
@@ -53,7 +54,7 @@ def test_sources_and_receivers_ride_in_the_stencils_kernel(triton):
 @pytest.mark.usefixtures("untraced")
 @pytest.mark.parametrize("name", ["sources", "hard_sources"])
 def test_points_on_a_large_grid_have_a_stage_of_their_own(triton, name, monkeypatch):
-    monkeypatch.setattr(triton_pass, "_MOST_INLINE_CELLS", 0)
+    monkeypatch.setattr(expand, "_MOST_INLINE_CELLS", 0)
     u, p = leaf(2, 5, 7, device=triton.device), leaf(5, 7, device=triton.device)
     assert "while" not in revstep.explain(MOVES[name], u, p, steps=2, backend="triton").source
     assert_fused_matches(lambda solve: solve(MOVES[name], u, p, steps=2), (u, p), triton)

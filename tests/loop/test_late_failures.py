@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import revstep
-from revstep.compiler.executor import compiled
+from revstep.compiler import pipeline
 from revstep.compiler.executor.partial import PartialLoop
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import backends, cache, errors
@@ -68,8 +68,8 @@ def inject(monkeypatch):
         def fail(*args, **kwargs):
             raise error("injected")
 
-        if name in ("tangent", "batched"):
-            monkeypatch.setattr(compiled.derived, name, fail)
+        if name in ("jvp", "vmap"):
+            monkeypatch.setattr(pipeline, name, fail)
         else:  # a property overrides even what an instance has cached
             failing = property(lambda self: fail, lambda self, value: None)
             monkeypatch.setattr(CompiledStep, name, failing, raising=False)
@@ -101,9 +101,9 @@ def assert_falls_back(transform, inputs, match="injected.*please report", step=s
         ("reverse", gradients),
         ("reverse", second_derivatives),
         ("reverse", batched_gradients),
-        ("tangent", tangent),
-        ("tangent", second_derivatives),
-        ("batched", batched_gradients),
+        ("jvp", tangent),
+        ("jvp", second_derivatives),
+        ("vmap", batched_gradients),
     ],
 )
 def test_the_result_is_right_after_one_warning(fault, transform, inputs, inject):
@@ -124,7 +124,7 @@ def test_the_hand_written_ops_tangent(inject):
         return revstep.advection_diffusion(c, u, 0.1, 0.1, 4, backend=backend)
 
     expected = tangent(functools.partial(solve, backend="torch"), c, u)
-    inject("tangent")
+    inject("jvp")
     with pytest.warns(RuntimeWarning, match="deriving the tangent step.*please report"):
         torch.testing.assert_close(tangent(solve, c, u), expected)
 
@@ -151,7 +151,7 @@ def test_a_compiler_that_has_gone_is_no_bug(inputs, inject):
 @pytest.mark.parametrize("options", [{"backend": "c"}, {"strong_zero": True}], ids=str)
 @pytest.mark.parametrize(
     ("fault", "transform"),
-    [("read_in_reverse", gradients), ("reverse", gradients), ("tangent", tangent)],
+    [("read_in_reverse", gradients), ("reverse", gradients), ("jvp", tangent)],
 )
 def test_kernels_that_were_asked_for_raise_with_the_cause(
     fault, transform, options, inputs, inject

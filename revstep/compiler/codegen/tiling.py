@@ -1,4 +1,4 @@
-"""How a loop's cells are shared out among Triton programs.
+"""How a stage's cells are shared out among Triton programs.
 
 The constants are estimates from an H100's resources, and have not been tuned on a card.
 """
@@ -6,8 +6,9 @@ The constants are estimates from an H100's resources, and have not been tuned on
 import math
 from typing import NamedTuple
 
-from revstep.compiler.ir.views import Shape
-from revstep.compiler.passes.lowering import Body
+from revstep.compiler.ir.index_map import Shape
+from revstep.compiler.ir.loads import GatherLoad, PartialSumLoad, SegmentSumLoad
+from revstep.compiler.ir.schedule import Body
 
 WARPS = 4
 THREADS = 32 * WARPS
@@ -18,7 +19,7 @@ _LARGE_CELLS = 2**17
 # What a thread takes of each field of a large grid: the widest load.
 _THREAD_BYTES = 16
 
-# A loop of more values than this needs all of a thread's registers for one cell.
+# A stage of more values than this needs all of a thread's registers for one cell.
 _LIGHT_VALUES = 160
 
 # A tile's rows are this long where the grid allows: the neighbours that they share then come from
@@ -29,7 +30,8 @@ _ROW_BYTES = 256
 _MOST_OVERHANG = 1.1
 
 # A long sum into few cells takes this few to a program, whose threads share their terms.
-_FOLD_CELLS, _LONG_FOLD = 16, 32
+_LONG_SUM_CELLS = 16
+_LONG_SUM_TERMS = 32
 
 
 class Tiling(NamedTuple):
@@ -48,11 +50,12 @@ class Tiling(NamedTuple):
 
     @property
     def programs(self) -> int:
+        """How many tiles there are."""
         return math.prod(self.counts)
 
 
 def most_programs(shape: Shape) -> int:
-    """A bound for any loop over `shape` that sums a gradient by tiles."""
+    """A bound for any stage over `shape` that sums a gradient by tiles."""
     return Tiling(shape, THREADS).programs
 
 
@@ -65,26 +68,41 @@ def sums_by_tile(shape: Shape) -> bool:
 
 
 def choose(body: Body, itemsize: int) -> Tiling:
-    shape, operations = body.shape, {value.op for value in body.values}
+    """A box if the grid is large and one fits it, and otherwise consecutive cells."""
+    shape = body.shape
     if math.prod(shape) < _LARGE_CELLS:
-        long_fold = any(v.op == "fold" and v.detail[2] >= _LONG_FOLD for v in body.values)
-        return Tiling(shape, _FOLD_CELLS if long_fold else THREADS)
-    cells = THREADS
-    if len(body.values) <= _LIGHT_VALUES and operations.isdisjoint(("sum", "take", "fold")):
-        cells *= _THREAD_BYTES // itemsize
-    boxes = (_box(shape, cells, row // itemsize) for row in (_ROW_BYTES, _ROW_BYTES // 2))
-    for box in boxes if len(shape) > 1 else ():
-        fits = box.programs * cells <= _MOST_OVERHANG * math.prod(shape)
-        if fits and box.programs <= most_programs(shape):
-            return box
+        return Tiling(shape, _LONG_SUM_CELLS if _has_long_sum(body) else THREADS)
+    cells = THREADS * _THREAD_BYTES // itemsize if _is_light(body) else THREADS
+    if len(shape) > 1:
+        for row_bytes in (_ROW_BYTES, _ROW_BYTES // 2):
+            box = _box(shape, cells, row_bytes // itemsize)
+            fits = box.programs * cells <= _MOST_OVERHANG * math.prod(shape)
+            if fits and box.programs <= most_programs(shape):
+                return box
     return Tiling(shape, cells)
+
+
+def _has_long_sum(body: Body) -> bool:
+    sums = (value.attrs for value in body.values if isinstance(value.attrs, PartialSumLoad))
+    return any(load.sum.terms >= _LONG_SUM_TERMS for load in sums)
+
+
+def _is_light(body: Body) -> bool:
+    """Whether a thread has the registers for several cells, and gains by loading them at once."""
+    indirect = (GatherLoad, PartialSumLoad, SegmentSumLoad)
+    is_direct = not any(isinstance(value.attrs, indirect) for value in body.values)
+    return is_direct and len(body.values) <= _LIGHT_VALUES
 
 
 def _box(shape: Shape, cells: int, row: int) -> Tiling:
     """Rows of length `row`, stacked evenly along the two axes before the last."""
     extents = [1] * (len(shape) - 1) + [row]
-    axes = list(range(len(shape) - 1))[-2:]
+    stacking_axes = list(range(len(shape) - 1))[-2:]
+
+    def preference(axis: int) -> tuple[bool, int, int]:
+        """An axis that still has room for several tiles, then the thinner, then the later."""
+        return shape[axis] >= 8 * extents[axis], -extents[axis], axis
+
     while math.prod(extents) < cells:
-        axis = max(reversed(axes), key=lambda a: (shape[a] >= 8 * extents[a], -extents[a]))
-        extents[axis] *= 2
+        extents[max(stacking_axes, key=preference)] *= 2
     return Tiling(shape, cells, tuple(extents))

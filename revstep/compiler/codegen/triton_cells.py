@@ -1,4 +1,4 @@
-"""Index arithmetic in generated Triton: which cell each lane has, and where views send it.
+"""Index arithmetic in generated Triton: which cell each lane has, and where index maps send it.
 
 A tile is a flat block of lanes, whatever its rank: given two axes, Triton 3.6 spreads a warp's
 shifted loads down the columns. A mask of None stands for every lane.
@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from revstep.compiler.codegen.code import axis_index, plus, times
 from revstep.compiler.codegen.tiling import Tiling
-from revstep.compiler.ir import views
-from revstep.compiler.ir.views import Piece, Shape, View
-from revstep.compiler.passes.lowering import cells_from
+from revstep.compiler.ir import index_map
+from revstep.compiler.ir.index_map import IndexMap, Segment, Shape
 
 # Gives an expression a name with some prefix, or finds the name that it has.
 Let: TypeAlias = Callable[[str, str], str]
@@ -34,83 +34,89 @@ class Cells:
         """The cells of the tile whose number is in the variable `tile`."""
         shape, count, extents = tiling
         tile = "tile.to(tl.int64)" if wide else "tile"
-        lane, indices, tests = let(f"tl.arange(0, {count})", "lane"), [], []
+        lane = let(f"tl.arange(0, {count})", "lane")
+        indices = []
+        tests = []
         if extents is None:
             number = let(f"{tile} * {count} + {lane}", "cell")
             if math.prod(shape) % count:
                 tests.append(f"{number} < {math.prod(shape)}")
         else:
             for axis, (length, extent) in enumerate(zip(shape, extents, strict=True)):
-                first = _times(_index(tile, tiling.counts, axis), extent)
-                indices.append(let(f"{first} + {_index(lane, extents, axis)}", "i"))
+                first = times(axis_index(tile, tiling.counts, axis, "//"), extent)
+                indices.append(let(f"{first} + {axis_index(lane, extents, axis, '//')}", "i"))
                 if length % extent:
                     tests.append(f"({indices[-1]} < {length})")
-            number = let(" + ".join(map(_times, indices, views.strides(shape))), "cell")
+            number = let(" + ".join(map(times, indices, index_map.strides(shape))), "cell")
         inside = let(" & ".join(tests), "inside") if tests else None
         return cls(let, shape, number, inside, wide, indices)
 
     def index(self, axis: int) -> str:
+        """Each cell's index along an axis."""
         if self.indices:
             return self.indices[axis]
-        return self.let(_index(self.number, self.shape, axis), "i")
+        return self.let(axis_index(self.number, self.shape, axis, "//"), "i")
 
-    def within(self, view: View) -> str | None:
-        """The lanes that have a cell at which `view` is not void."""
+    def in_bounds(self, mapping: IndexMap) -> str | None:
+        """The lanes that have a cell which a map does not mask."""
         tests = []
-        for a, (axis, length) in enumerate(zip(view.axes, view.shape, strict=True)):
+        for number, (axis, length) in enumerate(zip(mapping.axes, mapping.shape, strict=True)):
             if axis.covered() < length:
-                spans = (_span(self.index(a), piece, length) for piece in axis.pieces)
+                spans = (_contains(s, self.index(number), length) for s in axis.segments)
                 tests.append(f"({' | '.join(spans)})")
         if not tests:
             return self.inside
         if self.inside:
             tests.append(self.inside)
-        return self.let(" & ".join(tests), "ok")
+        return self.let(" & ".join(tests), "in_bounds")
 
-    def offsets(self, shape: Shape, view: View) -> tuple[str, int]:
-        """Where `view` reads an array of this shape: an offset for each lane, plus a constant.
+    def offsets(self, mapping: IndexMap) -> tuple[str, int]:
+        """Where a map reads its source: an offset for each lane, and a constant to add to them.
 
-        A view that only shifts starts from the cell's own number, which is less arithmetic.
+        A map that only shifts starts from the cell's own number, which is less arithmetic.
         """
-        strides = views.strides(shape)
-        shifts = shape == view.shape and all(
-            source == a and all(piece.step == 1 for piece in pieces)
-            for a, (source, pieces) in enumerate(view.axes)
-        )
-        terms = [self.number] if shifts else []
-        constant = sum(i * stride for i, stride in zip(view.fixed, strides, strict=True))
-        for a, (source, pieces) in enumerate(view.axes):
-            if source is None:
+        strides = index_map.strides(mapping.source)
+        only_shifts = _only_shifts(mapping)
+        terms = [self.number] if only_shifts else []
+        constant = sum(index * stride for index, stride in zip(mapping.fixed, strides, strict=True))
+        for number, (source_axis, segments) in enumerate(mapping.axes):
+            if source_axis is None:
                 continue
-            if len(pieces) > 1 or pieces[0].step != 1:
-                terms.append(_times(self._piecewise(a, pieces, shifts), strides[source]))
+            stride = strides[source_axis]
+            if len(segments) > 1 or segments[0].step != 1:
+                terms.append(times(self._piecewise(number, segments, only_shifts), stride))
                 continue
-            constant += (pieces[0].first - pieces[0].start) * strides[source]
-            if not shifts:
-                terms.append(_times(self.index(a), strides[source]))
+            constant += segments[0].at(0) * stride
+            if not only_shifts:
+                terms.append(times(self.index(number), stride))
         return " + ".join(terms) or f"{self.number} * 0", constant
 
-    def _piecewise(self, axis: int, pieces: tuple[Piece, ...], shifts: bool) -> str:
-        """The index that the pieces read, or its distance from the cell's own."""
-        i, text = self.index(axis), ""
-        for start, _, first, step in pieces:
-            here = f"{first - start}" if shifts else f"{i} * {step} + {first - step * start}"
-            text = f"tl.where({i} >= {start}, {here}, {text})" if text else here
-        return self.let(f"{text}.to(tl.int64)" if shifts and self.wide else text, "j")
+    def _piecewise(self, axis: int, segments: tuple[Segment, ...], relative: bool) -> str:
+        """The index that the segments read, or its distance from the cell's own if `relative`."""
+        index = self.index(axis)
+        text = ""
+        for segment in segments:
+            at_zero = segment.at(0)
+            here = str(at_zero) if relative else plus(times(index, segment.step), at_zero)
+            text = f"tl.where({index} >= {segment.start}, {here}, {text})" if text else here
+        if relative and self.wide:
+            text += ".to(tl.int64)"
+        return self.let(text, "shift" if relative else "index")
 
 
-def _index(number: str, shape: Shape, axis: int) -> str:
-    stride = cells_from(shape, axis + 1)
-    return f"{number} % {shape[axis]}" if stride == 1 else f"{number} // {stride} % {shape[axis]}"
+def _only_shifts(mapping: IndexMap) -> bool:
+    """Whether it is a roll, or a shift that masks what it does not reach."""
+    return mapping.source == mapping.shape and all(
+        axis.source_axis == number and all(segment.step == 1 for segment in axis.segments)
+        for number, axis in enumerate(mapping.axes)
+    )
 
 
-def _times(index: str, stride: int) -> str:
-    return index if stride == 1 else f"{index} * {stride}"
-
-
-def _span(index: str, piece: Piece, length: int) -> str:
-    """The test that an index lies in a piece, which does not cover its whole axis."""
-    tests = [f"({index} >= {piece.start})"] if piece.start else []
-    if piece.stop < length:
-        tests.append(f"({index} < {piece.stop})")
+def _contains(segment: Segment, index: str, length: int) -> str:
+    """The test that an index lies in a segment, which does not cover its whole axis."""
+    tests = []
+    if segment.start > 0:
+        tests.append(f"({index} >= {segment.start})")
+    if segment.stop < length:
+        tests.append(f"({index} < {segment.stop})")
     return " & ".join(tests)

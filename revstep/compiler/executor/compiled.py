@@ -15,14 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from revstep.compiler.codegen.binding import Pass
 from revstep.compiler.executor.fallback import forward_kernel, reverse_kernel
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
-from revstep.compiler.ir.graph import Name
-from revstep.compiler.passes import derived
-from revstep.compiler.pipeline import CompiledStep, Names, Reverse
-from revstep.core import cache
+from revstep.compiler.ir.arrays import Kind, Name, Names
+from revstep.compiler.pipeline import CompiledStep, Kernel, Reverse
 from revstep.core.specs import Cotangents, Leaves, Specs
 from revstep.kernels import step_table
 from revstep.kernels.step_table import (
@@ -97,12 +94,15 @@ class CompiledLoop(TracedLoop):
         """The loop of the tangent step, which the compiler derives from the step's graph."""
         # In each kind of input, the tangents are numbered on from the primals.
         tangent_names: list[tuple[Name, Name]] = []
-        for kind, flags in zip(("state", "x", "param"), self.by_kind(has_tangent), strict=True):
+        for kind, flags in zip(
+            (Kind.STATE, Kind.X, Kind.PARAM), self.by_kind(has_tangent), strict=True
+        ):
             for i, number in enumerate(itertools.compress(range(len(flags)), flags)):
                 tangent_names.append(((kind, number), (kind, len(flags) + i)))
         fallback = self.fallback.jvp(has_tangent)
         try:
-            code = _tangent_step(self.code, tuple(tangent_names))
+            with generating_code("deriving the tangent step"):
+                code = self.code.jvp(dict(tangent_names))
         except CompileError as error:
             return fallback.after(error)
         return replace(
@@ -119,7 +119,8 @@ class CompiledLoop(TracedLoop):
         """The loop of the batched step, which the compiler derives from the step's graph."""
         fallback = self.fallback.vmap(is_batched, size)
         try:
-            code = _batched_step(self.code, self.names_in(is_batched), size)
+            with generating_code("deriving the batched step"):
+                code = self.code.vmap(self.names_in(is_batched), size)
         except CompileError as error:
             return fallback.after(error)
         return replace(
@@ -139,21 +140,7 @@ class CompiledLoop(TracedLoop):
         """For each leaf of the state, whether the reverse step reads it."""
         with generating_code("differentiating the step"):
             read = self.code.read_in_reverse(active)
-        return [("state", i) in read for i in range(self.state_count)]
-
-
-@cache.memoized(64)
-def _tangent_step(code: CompiledStep, tangent_names: tuple[tuple[Name, Name], ...]) -> CompiledStep:
-    with generating_code("deriving the tangent step"):
-        step = derived.tangent(code.step, dict(tangent_names), code.strong_zero)
-        return CompiledStep(step, code.dtype, code.backend, code.strong_zero)
-
-
-@cache.memoized(64)
-def _batched_step(code: CompiledStep, batched: Names, size: int) -> CompiledStep:
-    with generating_code("deriving the batched step"):
-        step = derived.batched(code.step, batched, size)
-        return CompiledStep(step, code.dtype, code.backend, code.strong_zero)
+        return [(Kind.STATE, i) in read for i in range(self.state_count)]
 
 
 def _with_batch_axis(specs: Specs, size: int) -> Specs:
@@ -186,13 +173,13 @@ class CompiledStepper(Stepper):
         self._pairs: dict[Name, tuple[Tensor, Tensor]] = {}
 
         # The arrays that are bound alike in every run.
-        self._arrays = {("x", i): Binding(x, TIME) for i, x in enumerate(self._xs)}
-        self._arrays |= {("y", i): Binding(stack, OUTPUT) for i, stack in enumerate(ys)}
+        self._arrays = {(Kind.X, i): Binding(x, TIME) for i, x in enumerate(self._xs)}
+        self._arrays |= {(Kind.Y, i): Binding(stack, OUTPUT) for i, stack in enumerate(ys)}
         self._seeded_ys: set[Name] = set()
         for i, cotangent in enumerate(y_cotangents):
-            if cotangent is not None and ("y", i) in active:
-                self._seeded_ys.add(("y", i))
-                self._arrays["y_seed", i] = Binding(self._workspace.native(cotangent), OUTPUT)
+            if cotangent is not None and (Kind.Y, i) in active:
+                self._seeded_ys.add((Kind.Y, i))
+                self._arrays[Kind.Y_GRAD, i] = Binding(self._workspace.native(cotangent), OUTPUT)
 
         usual = forward_kernel(loop.code, with_y=bool(loop.y_specs) and loop.every == 1)
         limit = _GPU_RUN if device.type == "cuda" else _CPU_RUN
@@ -208,21 +195,21 @@ class CompiledStepper(Stepper):
         kernels = self._forward_kernels(rows)
         arrays = dict(self._arrays)
         for i, leaf in enumerate(state):
-            pair = self._pair("state", i)
+            pair = self._pair(Kind.STATE, i)
             stack = record[i] if record and record[i].numel() else None
             if stack is not None and not _is_streamed(stack, i, kernels):
                 # Each step reads one slot and writes the next. The last writes to the pair.
-                arrays["state", i] = Binding(stack, SOURCE, pair)
-                arrays["next", i] = Binding(stack, TARGET, pair)
+                arrays[Kind.STATE, i] = Binding(stack, SOURCE, pair)
+                arrays[Kind.NEXT, i] = Binding(stack, TARGET, pair)
                 stack[0] = leaf
             else:
-                arrays["state", i] = Binding(None, BEFORE, pair)
-                arrays["next", i] = Binding(None, AFTER, pair)
+                arrays[Kind.STATE, i] = Binding(None, BEFORE, pair)
+                arrays[Kind.NEXT, i] = Binding(None, AFTER, pair)
                 if stack is not None:
-                    arrays["tape", i] = Binding(stack, SOURCE)
+                    arrays[Kind.TAPE, i] = Binding(stack, SOURCE)
                 _fill(pair[start % 2], leaf)
         self._workspace.execute(kernels, arrays, rows, np.zeros(steps, bool))
-        return tuple(self._pair("state", i)[(start + steps) % 2] for i in range(len(state)))
+        return tuple(self._pair(Kind.STATE, i)[(start + steps) % 2] for i in range(len(state)))
 
     def finish(self, state: Leaves) -> Outcome:
         """The last state is in buffers that nothing will write again."""
@@ -235,7 +222,7 @@ class CompiledStepper(Stepper):
         tape = {}
         for i, stack in enumerate(record):
             if stack.numel():
-                tape["state", i] = Binding(stack, SOURCE)
+                tape[Kind.STATE, i] = Binding(stack, SOURCE)
         return self._run_backward(cotangent, step_table.reverse(start, len(record[0])), tape)
 
     def revolve(
@@ -244,8 +231,8 @@ class CompiledStepper(Stepper):
         """Run a table in which recomputations and reverse steps alternate."""
         tape = {}
         for i, stack in enumerate(slots):
-            tape["state", i] = Binding(stack, SOURCE, self._pair("state", i))
-            tape["next", i] = Binding(stack, TARGET, self._pair("state", i))
+            tape[Kind.STATE, i] = Binding(stack, SOURCE, self._pair(Kind.STATE, i))
+            tape[Kind.NEXT, i] = Binding(stack, TARGET, self._pair(Kind.STATE, i))
         return self._run_backward(cotangent, step_table.from_runs(start, runs), tape)
 
     def gradients(self) -> Cotangents:
@@ -257,7 +244,7 @@ class CompiledStepper(Stepper):
             found[len(self._xs) + i] = gradient
         return tuple(found)
 
-    def _forward_kernels(self, rows: Rows) -> dict[int, Pass]:
+    def _forward_kernels(self, rows: Rows) -> dict[int, Kernel]:
         """Give the rows whose y is kept their own code. Returns the kernel for each code."""
         if not self._ys:
             return {FORWARD: forward_kernel(self._code, with_y=False)}
@@ -297,21 +284,21 @@ class CompiledStepper(Stepper):
                 others = rows[:, CODE] != code
                 rows = rows[others]
                 is_reverse = is_reverse[others]
-        kernels = {code: reverse.code for code, reverse in reverses.items()}
+        kernels = {code: reverse.kernel for code, reverse in reverses.items()}
         if not is_reverse.all():
             kernels[FORWARD] = forward_kernel(self._code, with_y=False)
 
         result: list[Tensor | None] = [None] * len(cotangent)
         for kind, i in {name for reverse in reverses.values() for name in reverse.gives}:
-            if kind == "state":
+            if kind is Kind.STATE:
                 pair = self._cotangent_pair(i, cotangent[i], times[0] + 1)
-                arrays["state_seed", i] = Binding(None, AFTER, pair)
-                arrays["state_bar", i] = Binding(None, BEFORE, pair)
+                arrays[Kind.NEXT_GRAD, i] = Binding(None, AFTER, pair)
+                arrays[Kind.STATE_GRAD, i] = Binding(None, BEFORE, pair)
                 result[i] = pair[times[-1] % 2]
-            elif kind == "x":
+            elif kind is Kind.X:
                 if i not in self._xs_gradients:
                     self._xs_gradients[i] = torch.zeros_like(self._xs[i])
-                arrays["x_bar", i] = Binding(self._xs_gradients[i], TIME)
+                arrays[Kind.X_GRAD, i] = Binding(self._xs_gradients[i], TIME)
         if kernels:
             self._workspace.execute(kernels, arrays, rows, is_reverse)
         return tuple(result)
@@ -324,7 +311,7 @@ class CompiledStepper(Stepper):
         The leaves that have a cotangent grow once, at the first kept y that the reverse pass meets.
         """
         given = self._active.intersection(
-            ("state", i) for i, leaf in enumerate(cotangent) if leaf is not None
+            (Kind.STATE, i) for i, leaf in enumerate(cotangent) if leaf is not None
         )
         if not self._seeded_ys:
             return {REVERSE: given}
@@ -335,7 +322,9 @@ class CompiledStepper(Stepper):
         seeds = {REVERSE: given, _REVERSE_WITH_Y: given | self._seeded_ys, _REVERSE_AFTER_Y: given}
         with_y = reverse_kernel(self._code, self._active, seeds[_REVERSE_WITH_Y])
         if with_y is not None:
-            seeds[_REVERSE_AFTER_Y] = frozenset(name for name in with_y.gives if name[0] == "state")
+            seeds[_REVERSE_AFTER_Y] = frozenset(
+                name for name in with_y.gives if name[0] is Kind.STATE
+            )
         follows_y = is_reverse & (np.arange(len(rows)) > has_y.argmax())
         np.copyto(rows[:, CODE], _REVERSE_AFTER_Y, where=follows_y)
         np.copyto(rows[:, CODE], _REVERSE_WITH_Y, where=has_y)
@@ -343,7 +332,7 @@ class CompiledStepper(Stepper):
 
     def _cotangent_pair(self, leaf: int, cotangent: Tensor | None, t: int) -> tuple[Tensor, Tensor]:
         """The buffers for a leaf's cotangent, holding that of the state before step t."""
-        pair = self._pair("state_bar", leaf)
+        pair = self._pair(Kind.STATE_GRAD, leaf)
         if cotangent is not None:
             _fill(pair[t % 2], cotangent)
         else:
@@ -351,7 +340,7 @@ class CompiledStepper(Stepper):
                 buffer.zero_()
         return pair
 
-    def _pair(self, kind: str, leaf: int) -> tuple[Tensor, Tensor]:
+    def _pair(self, kind: Kind, leaf: int) -> tuple[Tensor, Tensor]:
         """Two buffers for a leaf or its cotangent, which stay in use from one run to the next."""
         if (kind, leaf) not in self._pairs:
             shape = self._loop.state_specs[leaf].shape
@@ -370,8 +359,8 @@ def _fill(buffer: Tensor, value: Tensor) -> None:
         buffer.copy_(value)
 
 
-def _is_streamed(stack: Tensor, leaf: int, kernels: dict[int, Pass]) -> bool:
+def _is_streamed(stack: Tensor, leaf: int, kernels: dict[int, Kernel]) -> bool:
     """Whether a leaf's record is written past the caches, while the steps run through its pair."""
     if stack.nbytes < _STREAMED_BYTES or stack.data_ptr() % _CACHE_LINE_BYTES:
         return False
-    return all(leaf in kernel.keeps for kernel in kernels.values())
+    return all(leaf in kernel.streamed for kernel in kernels.values())

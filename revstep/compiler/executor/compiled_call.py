@@ -11,6 +11,7 @@ from revstep.compiler.executor.partial import PartialLoop
 from revstep.compiler.executor.parts import CompiledPart, CompiledTrace, compile_trace
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.frontend.rules.registry import rules
 from revstep.compiler.frontend.tracing import TraceResult
 from revstep.core import functorch
 from revstep.core.backends import Backend
@@ -75,7 +76,7 @@ def compile_call(traced: TraceResult, state: Leaves, xs: Leaves, backend: Backen
     """
     trace = traced.trace
     code = compile_trace(trace, backend, traced.strong_zero)
-    unfused = _describe_foreign(traced, code.foreign)
+    unfused = _describe_unfused(traced, code.unfused)
     fused_parts = [part for part in code.parts if isinstance(part, CompiledPart)]
     no_kernels = None
     if code.whole is not None:
@@ -98,20 +99,24 @@ def _why_not_whole(unfused: str | None) -> str:
     return "the state and y are not all of one dtype and device"
 
 
-def _describe_foreign(traced: TraceResult, foreign: list[int]) -> str | None:
+def _describe_unfused(traced: TraceResult, unfused: dict[int, Unsupported]) -> str | None:
     """The user's calls behind the instructions that cannot be fused, each named once."""
     descriptions = []
-    for number in foreign:
+    for number, refusal in unfused.items():
         site = traced.sites[number]
         if site is None:
             continue
-        dtype = _foreign_dtype(traced.trace, number)
-        detail = f"with {str(dtype).removeprefix('torch.')}" if dtype else ""
-        descriptions.append(site.describe(detail))
+        dtype = _other_dtype(traced.trace, number)
+        if dtype is not None:
+            descriptions.append(site.describe(f"with {str(dtype).removeprefix('torch.')}"))
+        elif traced.trace.instructions[number].func in rules():  # other forms of it do fuse
+            descriptions.append(f"{site.describe()} ({refusal})")
+        else:
+            descriptions.append(site.describe())
     return "; ".join(dict.fromkeys(descriptions)) or None
 
 
-def _foreign_dtype(trace: Trace, number: int) -> torch.dtype | None:
+def _other_dtype(trace: Trace, number: int) -> torch.dtype | None:
     """A dtype of an instruction's result or operands that the trace's kernels do not compute in."""
     for value in (number, *trace.instructions[number].operands()):
         spec = trace.instructions[value].spec

@@ -5,7 +5,10 @@ from typing import NamedTuple
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.parts import CompiledPart
-from revstep.compiler.pipeline import CompiledStep, Names
+from revstep.compiler.frontend.labels import of_part
+from revstep.compiler.ir.arrays import Names
+from revstep.compiler.ir.labels import Labels
+from revstep.compiler.pipeline import CompiledStep
 from revstep.core import functorch
 from revstep.runtime.loop import Mask
 from revstep.tape.options import Tape
@@ -29,17 +32,19 @@ def describe(compiled: CompiledCall) -> Description:
     """Generate the kernels for a loss that uses every output."""
     loop = compiled.loop(compiled.backend, tape=Tape(), progress=False)
     needs_grad = _needs_grad(compiled, loop.state_count)
+    labels = compiled.traced.labels()
     if isinstance(loop, CompiledLoop):
         active = loop.active(needs_grad)
-        whole = _describe_step(loop.code, active)
+        whole = _describe_step(loop.code, active, labels)
         return Description(f"{whole.summary} per step", whole.source, loop.taped_leaves(active))
 
     active_values = loop.active(needs_grad)
+    part_labels = of_part(labels, loop.trace)
     summaries = []
     sources = []
     for part in loop.parts:
         if isinstance(part, CompiledPart):
-            fused = _describe_step(part.code, loop.active_in(part, active_values))
+            fused = _describe_step(part.code, loop.active_in(part, active_values), part_labels)
             summaries.append(f"fused ({fused.summary})")
             sources.append(fused.source)
         else:
@@ -58,12 +63,14 @@ def _needs_grad(compiled: CompiledCall, state_count: int) -> Mask:
     )
 
 
-def _describe_step(code: CompiledStep, active: Names) -> Description:
+def _describe_step(code: CompiledStep, active: Names, labels: Labels) -> Description:
     kernels = {"forward": code.forward(True)}
     reverse = code.reverse(active, active.intersection(code.results))
     if reverse is not None:
-        kernels["reverse"] = reverse.code
+        kernels["reverse"] = reverse.kernel
     comment = "//" if code.backend == "c" else "#"
     counts = [f"{kernel.launches} {name}" for name, kernel in kernels.items()]
-    sources = [f"{comment} The {name} step\n{kernel.source}" for name, kernel in kernels.items()]
+    sources = [
+        f"{comment} The {name} step\n{kernel.source(labels)}" for name, kernel in kernels.items()
+    ]
     return Description(", ".join(counts), "\n".join(sources))

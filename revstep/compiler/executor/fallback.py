@@ -8,10 +8,10 @@ gradient. So that work is done inside `generating_code`, and a traced loop carri
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from revstep.compiler.codegen.binding import Pass
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.pipeline import CompiledStep, Names, Reverse
+from revstep.compiler.ir.arrays import Names
+from revstep.compiler.pipeline import CompiledStep, Kernel, Reverse
 from revstep.core import backends, cache, errors
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError, Unsupported
@@ -21,7 +21,7 @@ from revstep.runtime.loop import Loop, Mask
 
 
 @cache.memoized(128)
-def forward_kernel(code: CompiledStep, *, with_y: bool) -> Pass:
+def forward_kernel(code: CompiledStep, *, with_y: bool) -> Kernel:
     """The forward step, built."""
     with generating_code("building the forward kernels"):
         kernel = code.forward(with_y)
@@ -35,7 +35,7 @@ def reverse_kernel(code: CompiledStep, active: Names, seeded: Names) -> Reverse 
     with generating_code("building the reverse kernels"):
         reverse = code.reverse(active, seeded)
         if reverse is not None:
-            reverse.code.load()
+            reverse.kernel.load()
     return reverse
 
 

@@ -18,8 +18,7 @@ from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
 from revstep.compiler.frontend.instructions import Instruction, Trace
 from revstep.compiler.frontend.partition import EagerPart
-from revstep.compiler.ir.graph import Name
-from revstep.compiler.pipeline import Names
+from revstep.compiler.ir.arrays import Kind, Name, Names
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.kernels.step_table import Binding
 from revstep.runtime import context
@@ -80,18 +79,18 @@ class PartialLoop(TracedLoop):
                 elif _passes_gradients(instruction) and active.intersection(instruction.operands()):
                     active.add(number)
             next_state = self.trace.results[: self.state_count]
-            carried = {("state", i) for i, number in enumerate(next_state) if number in active}
+            carried = {(Kind.STATE, i) for i, number in enumerate(next_state) if number in active}
             if carried <= sources:
                 return frozenset(active)
             sources |= carried
 
     def active_in(self, part: CompiledPart, active: frozenset[int]) -> Names:
         """The same for one part's own inputs and results, under the names that its kernels use."""
-        sources = [("x", number) for number in part.inputs if number in active]
+        sources = [(Kind.X, number) for number in part.inputs if number in active]
         for number in active:
             instruction = self.trace.instructions[number]
             if instruction.input is not None and instruction.input.kind == "param":
-                sources.append(instruction.input)
+                sources.append((Kind.PARAM, instruction.input.number))
         with generating_code("differentiating the step"):
             return part.code.active(frozenset(sources))
 
@@ -232,10 +231,10 @@ class _FusedRunner:
 
     def forward(self, values: _Values) -> None:
         """Add the part's outputs to `values`."""
-        arrays = self._bind("x", {number: values[number] for number in self.part.inputs})
+        arrays = self._bind(Kind.X, {number: values[number] for number in self.part.inputs})
         for number, spec in self._output_specs.items():
             values[number] = self.workspace.empty(*spec.shape)
-            arrays["y", number] = Binding(values[number][None])
+            arrays[Kind.Y, number] = Binding(values[number][None])
         self.workspace.step(self._forward, arrays)
         for number, spec in self._output_specs.items():
             if spec.dtype == torch.bool:  # kernels write masks as real numbers
@@ -243,22 +242,22 @@ class _FusedRunner:
 
     def reverse(self, values: _Values, seeds: _Tensors) -> _Tensors:
         """The cotangents of the part's inputs, from those of its outputs."""
-        seeded = self._active.intersection(("y", number) for number in seeds)
+        seeded = self._active.intersection((Kind.Y, number) for number in seeds)
         reverse = reverse_kernel(self.part.code, self._active, seeded)
         if reverse is None:
             return {}
         cotangents = {
             number: self.workspace.empty(*values[number].shape)
             for kind, number in reverse.gives
-            if kind == "x"
+            if kind is Kind.X
         }
-        arrays = self._bind("x", {number: values[number] for number in self.part.inputs})
-        arrays |= self._bind("y_seed", seeds)
-        arrays |= self._bind("x_bar", cotangents)
-        self.workspace.step(reverse.code, arrays)
+        arrays = self._bind(Kind.X, {number: values[number] for number in self.part.inputs})
+        arrays |= self._bind(Kind.Y_GRAD, seeds)
+        arrays |= self._bind(Kind.X_GRAD, cotangents)
+        self.workspace.step(reverse.kernel, arrays)
         return {number: cotangent.to(values[number]) for number, cotangent in cotangents.items()}
 
-    def _bind(self, kind: str, tensors: _Tensors) -> dict[Name, Binding]:
+    def _bind(self, kind: Kind, tensors: _Tensors) -> dict[Name, Binding]:
         return {
             (kind, number): Binding(self.workspace.native(tensor)[None])
             for number, tensor in tensors.items()

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from revstep.compiler.frontend import limits
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.partition import EagerPart, FusedPart, partition
+from revstep.compiler.passes import limits
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import cache
 from revstep.core.backends import Backend
@@ -24,7 +24,7 @@ class CompiledTrace(NamedTuple):
 
     whole: CompiledStep | None
     parts: list[CompiledPart | EagerPart]
-    foreign: list[int]
+    unfused: dict[int, Unsupported]
 
 
 def compile_trace(trace: Trace, backend: Backend, strong_zero: bool) -> CompiledTrace:
@@ -43,7 +43,7 @@ def _compiled_or_refused(
     try:
         return _compile(trace, backend, strong_zero)
     except RecursionError:
-        return Unsupported(limits.TOO_DEEP)
+        return limits.too_deep()
     except Unsupported as error:
         return error.copy()
 
@@ -52,8 +52,8 @@ def _compile(trace: Trace, backend: Backend, strong_zero: bool) -> CompiledTrace
     found = partition(trace, strong_zero=strong_zero)
     if found.whole is not None:
         whole = CompiledStep(found.whole, trace.dtype, backend, strong_zero)
-        limits.check_loops(whole.loops(True))
-        return CompiledTrace(whole, [], found.foreign)
+        limits.check_limits(whole.stages(with_y=True).stages())
+        return CompiledTrace(whole, [], found.unfused)
     parts: list[CompiledPart | EagerPart] = []
     for part in found.parts:
         if isinstance(part, FusedPart):
@@ -62,5 +62,5 @@ def _compile(trace: Trace, backend: Backend, strong_zero: bool) -> CompiledTrace
         else:
             parts.append(part)
     compiled = [part.code for part in parts if isinstance(part, CompiledPart)]
-    limits.check_loops([loop for code in compiled for loop in code.loops(True)])
-    return CompiledTrace(None, parts, found.foreign)
+    limits.check_limits([s for code in compiled for s in code.stages(with_y=True).stages()])
+    return CompiledTrace(None, parts, found.unfused)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from revstep.compiler.executor.fallback import Fallback
 from revstep.compiler.executor.workspace import Constants
-from revstep.compiler.pipeline import Names
+from revstep.compiler.ir.arrays import Kind, Names
 from revstep.core import cache
 from revstep.core.specs import Leaves, Specs
 from revstep.runtime import function
@@ -46,7 +46,7 @@ class TracedLoop(Loop):
 
 @cache.memoized(128)
 def _names_in(state_count: int, xs_count: int, mask: Mask) -> Names:
-    names = [("state", i) for i in range(state_count)]
-    names += [("x", i) for i in range(xs_count)]
-    names += [("param", i) for i in range(len(mask) - len(names))]
+    names = [(Kind.STATE, i) for i in range(state_count)]
+    names += [(Kind.X, i) for i in range(xs_count)]
+    names += [(Kind.PARAM, i) for i in range(len(mask) - len(names))]
     return frozenset(itertools.compress(names, mask))

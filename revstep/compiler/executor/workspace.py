@@ -1,5 +1,6 @@
-"""Runs compiled passes for one pass of a loop: what stays bound, the scratch, and the totals."""
+"""The memory of a compiled step, for one pass of a loop: parameters, tables, scratch and sums."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,12 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from revstep.compiler.codegen.binding import SCALARS, SCRATCH, Pass
 from revstep.compiler.ir import tables
-from revstep.compiler.ir.graph import Name
-from revstep.compiler.ir.views import Piece, Shape
-from revstep.compiler.passes.lowering import ACCUMULATED, ORDERED, TABLE
-from revstep.compiler.pipeline import CompiledStep, Total
+from revstep.compiler.ir.arrays import Array, Kind, Name
+from revstep.compiler.pipeline import CompiledStep, Kernel
 from revstep.core.host_memory import with_huge_pages
 from revstep.core.specs import Leaves
 from revstep.core.tensors import aligned, dense
@@ -32,119 +30,105 @@ class Constants(NamedTuple):
 
 
 class Workspace:
+    """Runs a step's kernels. It binds the arrays that are the same at every step, when first used.
+
+    The caller binds the rest by name: the state, x and y, and their cotangents.
+    """
+
     def __init__(
         self, code: CompiledStep, params: Leaves, constants: Constants, device: torch.device
     ) -> None:
-        self.code, self._params, self._objects = code, params, constants.objects
+        self.code = code
+        self._params = params
+        self._constants = constants
         self._device = device
-        scalars = torch.tensor([*constants.scalars, 0], dtype=code.dtype, device="cpu")
-        self._scalars = upload(scalars, device) if constants.scalars else self.empty(1)
-        self._totals = {total.number: total for total in code.totals.values()}
-        self._accumulators = Accumulators()
-        self._fixed = {SCALARS: Binding(self._scalars)}
-        self._scratch: dict[Pass, Binding] = {}
+        self._sums = Accumulators()
+        self._fixed: dict[Array, Binding] = {}
+        self._scratch: dict[Kernel, Binding] = {}
 
     def empty(self, *shape: int) -> Tensor:
+        """An unwritten tensor that kernels can use."""
         return with_huge_pages(torch.empty(shape, dtype=self.code.dtype, device=self._device))
 
     def native(self, tensor: Tensor) -> Tensor:
-        """`tensor` as kernels read it."""
+        """A tensor as kernels read it: contiguous, aligned, in their dtype and on their device."""
         return aligned(dense(upload(tensor, self._device).to(self.code.dtype)))
 
-    def work(self, code: Pass) -> int:
-        """About how many additions one step of `code` is worth."""
-        names = [name for name, _ in code.work.gathers]
-        return code.work.total(names, [self._find(name) for name in names])
+    def work(self, kernel: Kernel) -> int:
+        """About how many additions one step of a kernel is worth."""
+        return kernel.work.total(lambda table: self._fixed_binding(table).tensors()[0].numel())
 
-    def step(self, code: Pass, arrays: Mapping[Name, Binding]) -> None:
+    def step(self, kernel: Kernel, arrays: Mapping[Name, Binding]) -> None:
         """Take one step, on arrays that are whole tensors and not entries of stacks."""
-        accumulates = any(kind == ACCUMULATED for kind, _ in code.arrays)
+        accumulates = any(array.kind is Kind.PARAM_GRAD for array in kernel.arguments)
         rows = step_table.forward(0, 1, recorded=False)
-        self.execute({step_table.FORWARD: code}, arrays, rows, np.array([accumulates]))
+        self.execute({step_table.FORWARD: kernel}, arrays, rows, np.array([accumulates]))
 
     def execute(
         self,
-        passes: dict[int, Pass],
+        kernels: Mapping[int, Kernel],
         arrays: Mapping[Name, Binding],
         rows: Rows,
         reverses: NDArray[np.bool_],
     ) -> None:
-        """Run a step table whose codes stand for `passes`. `reverses` marks its reverse steps."""
+        """Run a step table whose codes stand for `kernels`. `reverses` marks its reverse steps."""
         jobs = {}
-        for i, code in passes.items():
-            bindings = [arrays.get(name) or self._find(name, code) for name in code.arrays]
-            jobs[i] = Job(code.load(), bindings, code.work.total(code.arrays, bindings))
-        routine.execute(jobs, rows, self._accumulators.flushes(reverses), self._device)
+        for code, kernel in kernels.items():
+            bindings = [
+                arrays.get(a.name) or self._own_binding(a, kernel) for a in kernel.arguments
+            ]
+            jobs[code] = Job(kernel.load(), bindings, self.work(kernel))
+        routine.execute(jobs, rows, self._sums.flushes(reverses), self._device)
 
     def gradients(self) -> dict[int, Tensor]:
-        """By parameter."""
-        found: dict[int, Tensor] = {}
-        for number, total in self._totals.items():
-            if (sums := self._accumulators.total(number)) is not None:
-                param = self._params[total.param]
-                term = _transposed(sums, total).reshape(param.shape).to(param)
-                found[total.param] = found[total.param] + term if total.param in found else term
-        return found
+        """The gradient of each parameter that a reverse step has added to, by its number."""
+        gradients: dict[int, Tensor] = {}
+        for accumulator in self.code.accumulators.values():
+            total = self._sums.total(accumulator.array)
+            if total is None:
+                continue
+            number = accumulator.array.number
+            param = self._params[number]
+            term = accumulator.gradient(total).reshape(param.shape).to(param)
+            gradients[number] = gradients[number] + term if number in gradients else term
+        return gradients
 
-    def _find(self, name: Name, code: Pass | None = None) -> Binding:
-        if name[0] == "tape":
+    def _own_binding(self, array: Array, kernel: Kernel) -> Binding:
+        if array.kind is Kind.TAPE:  # the caller does not want this leaf streamed
             return Binding(None)
-        if name == SCRATCH and code is not None:
-            return self._scratch_of(code)
-        if name not in self._fixed:
-            self._fixed[name] = Binding(self._make(*name))
-        return self._fixed[name]
+        if array.kind is Kind.WORKSPACE:
+            if kernel not in self._scratch:
+                self._scratch[kernel] = Binding(self._new_scratch(kernel))
+            return self._scratch[kernel]
+        return self._fixed_binding(array)
 
-    def _make(self, kind: str, number: int) -> Tensor:
-        if kind == "param":
-            return self.native(self._params[number])
-        if kind == ACCUMULATED:
-            zeros = self._scalars.new_zeros(self._totals[number].shape)
-            return self._accumulators.add(number, zeros)
-        if kind.startswith(ORDERED):
-            pattern, weights = int(kind[len(ORDERED) : -1]), self.native(self._params[number])
-            order = tables.find(self._objects, "columns_order", pattern)[: weights.shape[-1]]
-            return weights.index_select(-1, order)
-        table = tables.find(self._objects, kind.removeprefix(TABLE), number)
-        return aligned(upload(table, self._device))
+    def _fixed_binding(self, array: Array) -> Binding:
+        if array not in self._fixed:
+            self._fixed[array] = Binding(self._new_fixed(array))
+        return self._fixed[array]
 
-    def _scratch_of(self, code: Pass) -> Binding:
-        if code not in self._scratch:
-            scratch = self.empty(code.memory.size + 1)
-            for array in code.memory.zeroed:
-                scratch[code.memory.offsets[array] :][: torch.Size(array.shape).numel()].zero_()
-            self._scratch[code] = Binding(scratch)
-        return self._scratch[code]
+    def _new_fixed(self, array: Array) -> Tensor:
+        scalars, objects = self._constants
+        match array:
+            case Array(kind=Kind.SCALARS) if not scalars:
+                return self.empty(1)
+            case Array(kind=Kind.SCALARS):
+                return upload(torch.tensor(scalars, dtype=array.dtype, device="cpu"), self._device)
+            case Array(kind=Kind.PARAM):
+                return self.native(self._params[array.number])
+            case Array(kind=Kind.PARAM_GRAD):
+                zeros = torch.zeros(array.shape, dtype=array.dtype, device=self._device)
+                return self._sums.add(array, zeros)
+            case Array(kind=Kind.SORTED_PARAM, variant=int(pattern)):
+                weights = self.native(self._params[array.number])
+                return tables.in_transposed_order(weights, objects, pattern)
+            case Array(table=tables.Table() as table):
+                return aligned(upload(tables.find(objects, table, array.number), self._device))
+        raise AssertionError(f"no tensor was bound to {array}")
 
-
-def _transposed(sums: Tensor, total: Total) -> Tensor:
-    """The transpose of a parameter's view, applied to the sum of its cotangents."""
-    view = total.view
-    for a, (axis, n) in enumerate(zip(view.axes, view.shape, strict=True)):
-        if axis.source is not None:
-            sums = _along(sums, a, axis.pieces, view.source[axis.source])
-            continue
-        if axis.covered() < n:
-            sums = torch.cat([sums.narrow(a, p.start, p.stop - p.start) for p in axis.pieces], a)
-        sums = sums.sum(a, keepdim=True)
-    order = sorted(range(len(view.axes)), key=lambda a: view.axes[a].source or 0)
-    sums, selected = sums.permute(order), view.selected()
-    if not selected:
-        return sums
-    gradient = sums.new_zeros(view.source)
-    part = gradient[tuple(i if a in selected else slice(None) for a, i in enumerate(view.fixed))]
-    part.copy_(sums.reshape(part.shape))
-    return gradient
-
-
-def _along(sums: Tensor, axis: int, pieces: tuple[Piece, ...], length: int) -> Tensor:
-    if pieces == (Piece(0, length, 0, 1),) and sums.shape[axis] == length:
-        return sums
-    shape: Shape = (*sums.shape[:axis], length, *sums.shape[axis + 1 :])
-    result = sums.new_zeros(shape)
-    for piece in pieces:
-        part = sums.narrow(axis, piece.start, piece.stop - piece.start)
-        if piece.step < 1:
-            part = part.flip(axis) if piece.step else part.sum(axis, keepdim=True)
-        result.narrow(axis, min(piece.first, piece.at(piece.stop - 1)), part.shape[axis]).add_(part)
-    return result
+    def _new_scratch(self, kernel: Kernel) -> Tensor:
+        buffers = kernel.schedule.buffers
+        block = self.empty(buffers.size + 1)  # never empty, so that it has an address
+        for array in buffers.zeroed:
+            block.narrow(0, buffers.offsets[array], math.prod(array.shape)).zero_()
+        return block

@@ -61,6 +61,19 @@ def find(
     return Labels(arrays, lines)
 
 
+def of_part(labels: Labels, trace: Trace) -> Labels:
+    """The labels for a fused part of a trace, whose x and y are numbered by instruction."""
+    arrays = {name: text for name, text in labels.arrays.items() if name[0] in ("param", "scalar")}
+    for number, instruction in enumerate(trace.instructions):
+        if instruction.input is not None:
+            text = labels.arrays.get(instruction.input)
+        else:
+            text = labels.lines[number].variable if number in labels.lines else None
+        if text is not None:
+            arrays["x", number] = arrays["y", number] = text
+    return Labels(arrays, labels.lines)
+
+
 def _lines(trace: Trace, sites: Sequence[CallSite | None]) -> dict[int, SourceLine]:
     named = _assigned(trace, sites)
     lines = {}

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from revstep.compiler.frontend import torch_calls
+from revstep.compiler.frontend.rules import registry
 from revstep.core import torch_private
 from revstep.core.errors import Unsupported
 
@@ -35,7 +35,7 @@ class _Probe:
 
     def _log(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in torch_calls.METADATA:
+        if func not in registry.METADATA:
             try:
                 leaves = torch_private.tree_leaves((args, kwargs or {}, result))
                 self.calls.append((func, list(map(_identity, leaves))))

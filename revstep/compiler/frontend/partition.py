@@ -10,8 +10,11 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from revstep.compiler.frontend import limits, primitives
-from revstep.compiler.frontend.building import Builder, Step
+from revstep.compiler.frontend.builder import GraphBuilder
 from revstep.compiler.frontend.instructions import Instruction, Trace
+from revstep.compiler.ir.arrays import Kind
+from revstep.compiler.ir.graph import Graph
+from revstep.core.errors import Unsupported
 
 # Fewer calls than this are quicker in PyTorch than in a kernel of their own.
 _FEWEST_FUSED_CALLS = 4
@@ -23,11 +26,11 @@ _FREE_CALLS = (primitives.view, primitives.full)
 class FusedPart(NamedTuple):
     """Instructions that became one graph.
 
-    Its arrays of kind "x" are `inputs` and those of kind "y" are `outputs`, numbered by
+    Its arrays of kind X are `inputs` and those of kind Y are `outputs`, numbered by
     instruction. It reads parameters and run-time scalars directly.
     """
 
-    step: Step
+    step: Graph
     inputs: list[int]
     outputs: list[int]
 
@@ -46,12 +49,12 @@ class Partition(NamedTuple):
     Attributes:
         whole: The graph from the state and x to the next state and y, if everything fuses.
         parts: In the order that they run. It is empty if there is a `whole`.
-        foreign: The instructions that cannot be fused.
+        unfused: The instructions that cannot be fused, with the reasons.
     """
 
-    whole: Step | None
+    whole: Graph | None
     parts: list[FusedPart | EagerPart]
-    foreign: list[int]
+    unfused: dict[int, Unsupported]
 
 
 class _Group(NamedTuple):
@@ -64,13 +67,13 @@ class _Group(NamedTuple):
 def partition(trace: Trace, *, strong_zero: bool) -> Partition:
     """Build the graphs of a trace. Raises Unsupported if there would be too many."""
     live = _ancestors(trace, trace.results, through=range(len(trace.instructions)))
-    builder = Builder(trace, live, {}, strong_zero)
-    if not builder.foreign and _kernels_can_write_results(trace):
-        names = [("state", i) for i in range(trace.leaves)]
-        names += [("y", i) for i in range(len(trace.results) - trace.leaves)]
-        return Partition(builder.step(dict(zip(names, trace.results, strict=True))), [], [])
-    parts = _parts(trace, live, builder.foreign, strong_zero=strong_zero)
-    return Partition(None, parts, sorted(builder.foreign))
+    builder = GraphBuilder(trace, live, {}, strong_zero=strong_zero)
+    if not builder.unfused and _kernels_can_write_results(trace):
+        names = [(Kind.NEXT, i) for i in range(trace.leaves)]
+        names += [(Kind.Y, i) for i in range(len(trace.results) - trace.leaves)]
+        return Partition(builder.graph(dict(zip(names, trace.results, strict=True))), [], {})
+    parts = _parts(trace, live, builder.unfused, strong_zero=strong_zero)
+    return Partition(None, parts, builder.unfused)
 
 
 def _kernels_can_write_results(trace: Trace) -> bool:
@@ -86,14 +89,14 @@ def _kernels_can_write_results(trace: Trace) -> bool:
 
 
 def _parts(
-    trace: Trace, live: list[int], foreign: Collection[int], *, strong_zero: bool
+    trace: Trace, live: list[int], unfused: Collection[int], *, strong_zero: bool
 ) -> list[FusedPart | EagerPart]:
-    """The parts that compute the instructions `live`, of which `foreign` cannot be fused."""
+    """The parts that compute the instructions `live`, of which `unfused` cannot be fused."""
     code = trace.instructions
-    free = {n for n in live if code[n].func in _FREE_CALLS and n not in foreign}
+    free = {n for n in live if code[n].func in _FREE_CALLS and n not in unfused}
     work = [n for n in live if n not in free and code[n].input is None]
     sources = {n: _sources(trace, code[n].operands(), free) for n in work}
-    groups = _groups(_phases(sources, foreign))
+    groups = _groups(_phases(sources, unfused))
     limits.check_parts(sum(group.fused for group in groups))
 
     last_reader: dict[int, int] = {}  # by value, the index of a group
@@ -112,12 +115,12 @@ def _parts(
     return parts
 
 
-def _phases(sources: dict[int, set[int]], foreign: Collection[int]) -> dict[int, int]:
+def _phases(sources: dict[int, set[int]], unfused: Collection[int]) -> dict[int, int]:
     """The phase of each instruction. `sources` has what each one reads, in the trace's order."""
     phases: dict[int, int] = {}
     for number, read in sources.items():
         earliest = max((phases.get(source, 0) for source in read), default=0)
-        suits = _is_fused(earliest) == (number not in foreign)
+        suits = _is_fused(earliest) == (number not in unfused)
         phases[number] = earliest if suits else earliest + 1
 
     last = max(phases.values(), default=0)
@@ -125,7 +128,7 @@ def _phases(sources: dict[int, set[int]], foreign: Collection[int]) -> dict[int,
         last += 1
     first_reader: dict[int, int] = {}  # by value, a phase
     for number in reversed(sources):
-        if number not in foreign:
+        if number not in unfused:
             latest = first_reader.get(number, last)
             phases[number] = latest if _is_fused(latest) else latest - 1
         for source in sources[number]:
@@ -164,8 +167,10 @@ def _fuse(trace: Trace, part: EagerPart, *, strong_zero: bool) -> FusedPart:
     """The same part as a graph."""
     inputs = [n for n in part.inputs if not _is_same_at_every_step(trace.instructions[n])]
     numbers = sorted(part.inputs + part.numbers)
-    builder = Builder(trace, numbers, {n: ("x", n) for n in inputs}, strong_zero)
-    return FusedPart(builder.step({("y", n): n for n in part.outputs}), inputs, part.outputs)
+    builder = GraphBuilder(
+        trace, numbers, {n: (Kind.X, n) for n in inputs}, strong_zero=strong_zero
+    )
+    return FusedPart(builder.graph({(Kind.Y, n): n for n in part.outputs}), inputs, part.outputs)
 
 
 def _is_same_at_every_step(instruction: Instruction) -> bool:

@@ -19,11 +19,11 @@ from revstep.compiler.frontend import (
     overrides,
     primitives,
     sites,
-    torch_calls,
 )
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
 from revstep.compiler.frontend.instructions import Constant, Input, InputKind, Instruction, Trace
+from revstep.compiler.frontend.rules import registry
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.core import checks, functorch, torch_private
 from revstep.core.errors import Unsupported
@@ -41,11 +41,6 @@ _INTO_AUTOGRAD = frozenset(
     | {"_make_dual", "_unpack_dual"}
 )
 _INTO_MEMORY = frozenset({"set_", "resize_", "resize_as_", "as_strided", "__deepcopy__"})
-
-# By the names of their rules, the calls whose result is always a new tensor, unless they work in
-# place. A placeholder can stand for it.
-_POINTWISE = frozenset(torch_calls.BUILDERS) - {"detach"}
-_ALLOCATING = _POINTWISE | {"roll", "pad", "cat", "stack", "conv1d", "conv2d", "conv3d", "csr"}
 
 # They have no partial derivative for `strong_zero` to guard.
 _VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "unbind"})
@@ -89,7 +84,7 @@ class Tracer(CallObserver):
         self._results_are_real = cached is None
         self._strong_zero = strong_zero
         self._aliases = self.builder.aliases
-        self._rules = torch_calls.names()
+        self._rules = registry.rules()
         self._leaves = len(state)
         floats = (leaf for leaf in state if leaf.dtype in checks.FLOATS)
         self._largest = Spec.of(max(floats, key=torch.numel))
@@ -149,7 +144,7 @@ class Tracer(CallObserver):
     ) -> Any:
         """Handle one call. It runs once, and only PyTorch's own exceptions reach the step."""
         kwargs = kwargs or {}
-        if func in torch_calls.METADATA:
+        if func in registry.METADATA:
             return func(*args, **kwargs)
         call = None
         try:
@@ -175,7 +170,8 @@ class Tracer(CallObserver):
 
     def _quick_placeholder(self, func: Callable[..., Any], args: tuple[Any, ...]) -> Tensor | None:
         """Most calls of a known step take this path, so it sets the cost of a warm `loop`."""
-        if self._stopped or self._rules.get(func) not in _ALLOCATING:
+        rule = self._rules.get(func)
+        if self._stopped or rule is None or rule.may_alias:
             return None
         if self._context != _context(self._device_type):
             return None
@@ -274,9 +270,11 @@ class Tracer(CallObserver):
         if call.in_place:
             self._prepare_write(call)
         rule = self._rules.get(call.func)
-        if self._verifying and rule in _ALLOCATING and not call.in_place:
-            return builder.placeholder(call, pointwise=rule in _POINTWISE)
-        if rule in _POINTWISE:
+        allocates = rule is not None and not rule.may_alias  # so a placeholder can stand for it
+        pointwise = allocates and rule is not None and rule.pointwise
+        if self._verifying and allocates and not call.in_place:
+            return builder.placeholder(call, pointwise=pointwise)
+        if pointwise:
             call.run()
             self._emit(call, self._results(call), pointwise=True)
         elif indexing.is_slicing(call):  # a stencil is mostly these, and they need few checks

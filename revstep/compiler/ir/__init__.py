@@ -1,1 +1,8 @@
-"""The typed graph, its table of operations, and the schedule that passes make of it."""
+"""The typed graph, its table of operations, and the schedule that passes make of it.
+
+Importing the package fills the table, `node.OPERATIONS`, from the modules that hold its rows.
+"""
+
+from revstep.compiler.ir import leaves, loads, movement, pointwise
+
+__all__ = ["leaves", "loads", "movement", "pointwise"]

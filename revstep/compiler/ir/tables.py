@@ -1,5 +1,10 @@
-"""The index tables of `take`, `collect`, `spread` and `gather`. They are run-time data."""
+"""The index tables of gathers and scatters.
 
+They are run-time data, so one kernel serves any points or CSR pattern of the same size. A trace
+numbers those objects, and a graph names a table by its object's number and its `Table`.
+"""
+
+import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -8,78 +13,129 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revstep.compiler.ir.views import Shape, squeezed
+from revstep.compiler.ir.index_map import Shape, squeezed
 from revstep.kernels.csr.pattern import Pattern
 
 # Tables hold 32-bit indices.
 MOST_CELLS = 2**31 - 64
 
-# C reads a pattern's tables in whole vectors.
+# C reads a pattern's tables in whole vectors, so they are padded by this many entries.
 _OVERHANG = 16
 
 
+class Table(enum.StrEnum):
+    """A table that is derived from a list of points, or from a CSR pattern.
+
+    A scatter sorts its points by cell, and sums each cell's run of points. It keeps in memory only
+    the field's rows that hold a point, each in a slot. Slot 0 stays zero, for all the other rows.
+    """
+
+    POINTS = enum.auto()  # by point: its cell
+
+    # By point, in sorted order. Only a cell's last point has a run to sum and a place.
+    MEMBERS = enum.auto()  # which point it is
+    STARTS = enum.auto()  # where its run starts, to add all of the cell's points
+    LAST_STARTS = enum.auto()  # the same, to assign only the last
+    ENDS = enum.auto()  # where its run ends
+    PLACES = enum.auto()  # where its sum goes in the slots, or −1
+
+    SLOTS = enum.auto()  # by row of the field: its slot
+
+    # By cell of the slots: its run, as above.
+    CELL_STARTS = enum.auto()
+    CELL_LAST_STARTS = enum.auto()
+    CELL_ENDS = enum.auto()
+
+    # A CSR pattern's arrays, and its transpose's.
+    OFFSETS = enum.auto()
+    INDICES = enum.auto()
+    TRANSPOSED_OFFSETS = enum.auto()
+    TRANSPOSED_INDICES = enum.auto()
+    TRANSPOSED_ORDER = enum.auto()  # by entry of the transpose: which entry of the pattern it is
+    ENTRY_ROWS = enum.auto()  # by entry: its row
+
+
 class Points:
-    """Cells of a field of shape `shape`, by their checked places in row-major order."""
+    """Cells of a field. `index` has their numbers in row-major order, which have been checked."""
 
     def __init__(self, index: Tensor, shape: Shape) -> None:
-        self.index, self._shape = index, squeezed(shape) or (1,)
+        self.index = index
+        self._shape = squeezed(shape) or (1,)
 
-    def table(self, role: str) -> Tensor:
-        if role == "points":
+    def table(self, table: Table) -> Tensor:
+        """One of their tables, which are computed when first needed."""
+        if table is Table.POINTS:
             return self.index.flatten().int()
-        return self._by_cell[role] if role.startswith("cell_") else self._sorted[role]
+        if table in self._by_sorted_point:
+            return self._by_sorted_point[table]
+        return self._by_cell[table]
 
     @functools.cached_property
-    def _by_cell(self) -> dict[str, Tensor]:
-        """For each cell of the rows in slots, where its points start and end among `members`."""
-        cells, width = self.index.flatten()[self._sorted["members"]], self._shape[-1]
-        places = self._sorted["slots"][cells // width].long() * width + cells % width
-        every = torch.arange(slots(len(cells), self._shape) * width + 1, device=cells.device)
-        bounds = torch.searchsorted(places, every, out_int32=True)
-        starts, ends = bounds[:-1], bounds[1:]
-        return {"cell_all": starts, "cell_last": starts.maximum(ends - 1), "cell_ends": ends}
-
-    @functools.cached_property
-    def _sorted(self) -> dict[str, Tensor]:
-        """In sorted order, the last of a cell's points sums `all` of them, or just that `last` one.
-
-        Only rows that hold a point are kept in memory, each in a slot. Slot 0 stays zero.
-        """
+    def _by_sorted_point(self) -> dict[Table, Tensor]:
         cells, members = self.index.flatten().sort(stable=True)
-        width, rank = self._shape[-1], torch.arange(len(cells), device=cells.device)
-        last = torch.searchsorted(cells, cells, right=True) == rank + 1
+        width = self._shape[-1]
+        rank = torch.arange(len(cells), device=cells.device)
+        is_last = torch.searchsorted(cells, cells, right=True) == rank + 1
         rows = cells // width
         slot = (rows.diff(prepend=rows[:1] - 1) != 0).cumsum(0)
         tables = {
-            "members": members,
-            "all": torch.searchsorted(cells, cells).where(last, rank + 1),
-            "last": rank.where(last, rank + 1),
-            "ends": rank + 1,
-            "places": (slot * width + cells % width).where(last, -1),
-            "slots": slot.new_zeros(math.prod(self._shape[:-1])).scatter_(0, rows, slot),
+            Table.MEMBERS: members,
+            Table.STARTS: torch.searchsorted(cells, cells).where(is_last, rank + 1),
+            Table.LAST_STARTS: rank.where(is_last, rank + 1),
+            Table.ENDS: rank + 1,
+            Table.PLACES: (slot * width + cells % width).where(is_last, -1),
+            Table.SLOTS: slot.new_zeros(math.prod(self._shape[:-1])).scatter_(0, rows, slot),
         }
-        return {role: table.int() for role, table in tables.items()}
+        return {name: table.int() for name, table in tables.items()}
+
+    @functools.cached_property
+    def _by_cell(self) -> dict[Table, Tensor]:
+        cells = self.index.flatten()[self.table(Table.MEMBERS)]
+        width = self._shape[-1]
+        places = self.table(Table.SLOTS)[cells // width].long() * width + cells % width
+        every = torch.arange(slot_count(len(cells), self._shape) * width + 1, device=cells.device)
+        bounds = torch.searchsorted(places, every, out_int32=True)
+        starts, ends = bounds[:-1], bounds[1:]
+        return {
+            Table.CELL_STARTS: starts,
+            Table.CELL_LAST_STARTS: starts.maximum(ends - 1),
+            Table.CELL_ENDS: ends,
+        }
 
 
-def slots(points: int, shape: Shape) -> int:
-    """The most rows that `spread` keeps for so many points."""
+def slot_count(points: int, shape: Shape) -> int:
+    """The most slots that a scatter of so many points into a field of this shape needs."""
     return 1 + min(points, math.prod(shape[:-1]))
 
 
-def find(objects: Sequence[object], role: str, number: int) -> Tensor:
-    source = objects[number]
-    if isinstance(source, Points):
-        return source.table(role)
-    assert isinstance(source, Pattern)
-    return source.once(
-        ("table", role), lambda: F.pad(_of_pattern(source, role).int(), (0, _OVERHANG))
-    )
+def find(objects: Sequence[object], table: Table, number: int) -> Tensor:
+    """A table of one of a trace's objects, as int32. It may have spare entries at its end."""
+    owner = objects[number]
+    if isinstance(owner, Points):
+        return owner.table(table)
+    assert isinstance(owner, Pattern)
+    return owner.once(table, lambda: F.pad(_of_pattern(owner, table).int(), (0, _OVERHANG)))
 
 
-def _of_pattern(pattern: Pattern, role: str) -> Tensor:
-    if role in ("row_of", "column_of"):
-        return pattern.entry_rows() if role == "row_of" else pattern.indices
-    direction, _, part = role.partition("_")
-    pattern = pattern.transpose() if direction == "columns" else pattern
-    table: Tensor = getattr(pattern, part)
-    return table
+def in_transposed_order(weights: Tensor, objects: Sequence[object], pattern: int) -> Tensor:
+    """A pattern's weights, in the order of its transpose's entries."""
+    order = find(objects, Table.TRANSPOSED_ORDER, pattern)
+    return weights.index_select(-1, order[: weights.shape[-1]])
+
+
+def _of_pattern(pattern: Pattern, table: Table) -> Tensor:
+    match table:
+        case Table.OFFSETS:
+            return pattern.offsets
+        case Table.INDICES:
+            return pattern.indices
+        case Table.ENTRY_ROWS:
+            return pattern.entry_rows()
+        case Table.TRANSPOSED_OFFSETS:
+            return pattern.transpose().offsets
+        case Table.TRANSPOSED_INDICES:
+            return pattern.transpose().indices
+    order = pattern.transpose().order
+    assert table is Table.TRANSPOSED_ORDER
+    assert order is not None
+    return order

@@ -47,7 +47,14 @@ COMPARISON(ne, !=, _CMP_NEQ_UQ)
     for (int i = 0; i < LANES; i++) r[i] = SCALAR(name)(__VA_ARGS__); \
     return r
 
-/* glibc has vector forms of them all, within 4 units in the last place. Elsewhere, lane by lane. */
+/* These macros define vec_<name> for a function of <math.h>. A generated file uses them for the
+ * functions that it needs. */
+#define LANEWISE_UNARY(name) \
+    static inline vec vec_##name(vec a) { EACH(name, a[i]); }
+#define LANEWISE_BINARY(name) \
+    static inline vec vec_##name(vec a, vec b) { EACH(name, a[i], b[i]); }
+
+/* For those of which glibc has vector forms, which are within 4 units in the last place. */
 #if defined(__AVX2__) && defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 35)
 #if VECTOR_BYTES == 64 && REAL_BYTES == 8
 #define ABI _ZGVeN8
@@ -65,16 +72,12 @@ COMPARISON(ne, !=, _CMP_NEQ_UQ)
     __attribute__((const)) vec PASTE(ABI, vv_, name, SUFFIX, )(vec, vec);   \
     INLINE vec vec_##name(vec a, vec b) { return PASTE(ABI, vv_, name, SUFFIX, )(a, b); }
 #else
-#define UNARY(name) \
-    static inline vec vec_##name(vec a) { EACH(name, a[i]); }
-#define BINARY(name) \
-    static inline vec vec_##name(vec a, vec b) { EACH(name, a[i], b[i]); }
+#define UNARY LANEWISE_UNARY
+#define BINARY LANEWISE_BINARY
 #endif
 
-UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(erf)
-UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
-UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
-BINARY(pow) BINARY(atan2) BINARY(hypot)
+UNARY(exp)
+BINARY(pow)
 
 INLINE vec vec_sqrt(vec a) {
 #if defined(__AVX512F__)
@@ -95,7 +98,7 @@ INLINE vec vec_minimum(vec a, vec b) { return choose(is_lt(a, b) | is_ne(a, a), 
 INLINE vec vec_clamp(vec a, vec low, vec high) { return vec_minimum(vec_maximum(a, low), high); }
 INLINE vec vec_sigmoid(vec a) { return 1 / (1 + vec_exp(-a)); }
 
-INLINE vec vec_lower_power(vec a, vec b, vec power) {
+INLINE vec vec_pow_decremented(vec a, vec b, vec power) {
     const vec size = vec_abs(power);
     const mask normal = is_ge(size, splat(REAL_BYTES == 8 ? DBL_MIN : FLT_MIN)) &
                         is_lt(size, splat(INFINITY)) & is_lt(vec_abs(a), splat(INFINITY)) &

@@ -4,7 +4,6 @@ Triton's own are approximate in float32, so these come from the device's library
 lacks that library, and there PyTorch stands in for it.
 """
 
-import types
 from collections.abc import Callable
 
 import torch
@@ -13,29 +12,24 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 from triton.language.extra import libdevice
 
-_FUNCTIONS = (
-    "exp exp2 expm1 log log2 log10 log1p erf sin cos tan asin acos atan "
-    "sinh cosh tanh asinh acosh atanh pow atan2 hypot"
-)
+
+class _InterpretedLibrary:
+    """Has each function that PyTorch has under the same name."""
+
+    def __getattr__(self, name: str) -> Callable[..., tensor]:
+        from triton.runtime.interpreter import TensorHandle
+
+        in_pytorch = getattr(torch, name)
+
+        def function(*args: tensor) -> tensor:
+            data = in_pytorch(*(torch.tensor(arg.handle.data) for arg in args)).numpy()
+            return tl.tensor(TensorHandle(data, args[0].handle.dtype), args[0].type)
+
+        return function
 
 
-def _interpreted(name: str) -> Callable[..., tensor]:
-    from triton.runtime.interpreter import TensorHandle
-
-    def function(*args: tensor) -> tensor:
-        data = getattr(torch, name)(*(torch.tensor(arg.handle.data) for arg in args)).numpy()
-        return tl.tensor(TensorHandle(data, args[0].handle.dtype), args[0].type)
-
-    return function
-
-
-_interpreting = triton.knobs.runtime.interpret
 # The module itself, when compiling, since Triton swaps it for each target's own.
-library = (
-    types.SimpleNamespace(**{name: _interpreted(name) for name in _FUNCTIONS.split()})
-    if _interpreting
-    else libdevice
-)
+library = _InterpretedLibrary() if triton.knobs.runtime.interpret else libdevice
 
 
 @triton.jit
@@ -54,7 +48,7 @@ def sqrt(a: tensor) -> tensor:
 
 
 @triton.jit
-def join(a: tensor, b: tensor) -> tensor:
+def disjoint_add(a: tensor, b: tensor) -> tensor:
     BITS: constexpr = tl.int64 if a.dtype == tl.float64 else tl.int32
     return (a.to(BITS, bitcast=True) | b.to(BITS, bitcast=True)).to(a.dtype, bitcast=True)
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import revstep
-from revstep.compiler.codegen.c_pass import CPass
-from revstep.compiler.frontend import torch_calls
+from revstep.compiler import pipeline
+from revstep.compiler.codegen.c_stage import CStage
 from revstep.compiler.frontend.aliases import AliasTracker
+from revstep.compiler.frontend.rules.rule import Result
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.compiler.frontend.tracer import Tracer
-from revstep.compiler.passes import stages
 from revstep.core import cache, errors
 from revstep.core.errors import BackendUnavailableError, InternalError
 from revstep.eager.python_state.snapshot import Snapshot
@@ -50,9 +50,9 @@ TRACING_FAULTS = {
 FAULTS = TRACING_FAULTS | {
     "taking a snapshot": lambda patch: patch.setattr(Snapshot, "of", fault),
     "end of the trace": lambda patch: patch.setattr(Tracer, "finish", fault),
-    "rule": lambda patch: patch.setitem(torch_calls.BUILDERS, "sin", fault),
-    "pass": lambda patch: patch.setattr(stages, "cut", fault),
-    "emitter": lambda patch: patch.setattr(CPass, "load", fault),
+    "rule": lambda patch: patch.setattr(Result, "broadcast", fault),
+    "pass": lambda patch: patch.setattr(pipeline, "fuse", fault),
+    "emitter": lambda patch: patch.setattr(CStage, "function", fault),
 }
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import revstep
 from revstep.compiler.frontend import limits
+from revstep.compiler.passes import limits as kernel_limits
 from revstep.kernels.c import build
 from tests.loop.support import assert_drop_in, leaf
 
@@ -24,7 +25,7 @@ def diffuse(u):
 
 
 def shrinking(u):
-    count = limits.MOST_NESTED_VIEWS + 1
+    count = kernel_limits.MOST_NESTED_VIEWS + 1
     return repeated(lambda u: u.sin()[1:], count)(F.pad(u, (0, count)))
 
 
@@ -36,7 +37,7 @@ def _nothing_is_built(monkeypatch):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (repeated(torch.sin, limits.MOST_OPERATIONS), "a kernel of 4,001 operations"),
+        (repeated(torch.sin, kernel_limits.MOST_OPERATIONS), "a kernel of 4,001 operations"),
         (shrinking, "nest more than 256 deep"),
         (
             repeated(lambda u: u.sin().cos().sin().cos().cumsum(0), limits.MOST_PARTS + 1),
@@ -54,10 +55,10 @@ def test_a_large_step(step, reason):
 
 
 @pytest.mark.parametrize(
-    ("limit", "reason"), [("MOST_CALLS", "makes more than"), ("MOST_KERNELS", "needs 30 kernels")]
+    ("limit", "reason"), [("MOST_CALLS", "makes more than"), ("MOST_STAGES", "needs 30 kernels")]
 )
 def test_limits_that_are_slow_to_reach(limit, reason, monkeypatch):
-    monkeypatch.setattr(limits, limit, 29)
+    monkeypatch.setattr(limits if hasattr(limits, limit) else kernel_limits, limit, 29)
     u, step = leaf(7), repeated(diffuse, 30)
     with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*{reason}"):
         assert_drop_in(lambda solve: solve(step, u, steps=2), (u,), backend="auto")

@@ -33,22 +33,22 @@ def four_calls(u):
 
 def test_a_step_that_all_fuses_is_one_graph():
     _, found = partitioned(lambda u, x: (u + x, u.sin()), leaf(5), xs=leaf(3, 5))
-    assert sorted(found.whole.results) == [("state", 0), ("y", 0)]
+    assert [array.name for array in found.whole.results()] == [("next", 0), ("y", 0)]
     assert not found.parts
-    assert not found.foreign
+    assert not found.unfused
 
 
-def test_a_foreign_call_that_nothing_reads_is_dropped():
+def test_an_unfused_call_that_nothing_reads_is_dropped():
     _, found = partitioned(lambda u: (u.cumsum(0), u.sin())[1], leaf(5))
     assert found.whole is not None
 
 
-def test_a_foreign_call_cuts_the_step():
+def test_an_unfused_call_cuts_the_step():
     step = lambda u: four_calls(four_calls(u).cumsum(0))  # noqa: E731
     expected = [("fused", ["tanh"]), ("eager", ["cumsum"]), ("fused", ["tanh"])]
     assert outline(step, leaf(5)) == expected
     trace, found = partitioned(step, leaf(5))
-    assert [trace.instructions[n].name for n in found.foreign] == ["cumsum"]
+    assert [trace.instructions[n].name for n in found.unfused] == ["cumsum"]
 
 
 def test_too_few_calls_for_a_kernel_join_their_eager_neighbours():
@@ -62,7 +62,7 @@ def test_fused_work_waits_for_its_reader():
     assert outline(step, leaf(5)) == [("eager", ["cumsum"]), ("fused", ["add"])]
 
 
-def test_independent_foreign_calls_share_a_part():
+def test_independent_unfused_calls_share_a_part():
     step = lambda u: four_calls(u.cumsum(0)) + u.cumprod(0)  # noqa: E731
     assert outline(step, leaf(5)) == [("eager", ["cumsum", "cumprod"]), ("fused", ["add"])]
 
@@ -108,4 +108,4 @@ def test_every_part_finds_its_inputs(seed):
         if isinstance(part, EagerPart):
             eager.update(part.numbers)
     assert ready.issuperset(trace.results)
-    assert eager.issuperset(found.foreign)
+    assert eager.issuperset(found.unfused)

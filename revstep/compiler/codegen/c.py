@@ -1,0 +1,129 @@
+"""Emits a schedule as C: a function for each stage, and `step`, which calls them in turn.
+
+kernels/include/grid.h has the time loop that calls `step`, on each thread.
+"""
+
+import functools
+import math
+
+from revstep.compiler.codegen.c_stage import CStage, pointer_type
+from revstep.compiler.codegen.code import Code, indented, plus
+from revstep.compiler.ir.arrays import Array, Kind
+from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.labels import Labels
+from revstep.compiler.ir.leaves import Scalar
+from revstep.compiler.ir.namer import Namer
+from revstep.compiler.ir.node import Pointwise
+from revstep.compiler.ir.schedule import Body, Schedule
+from revstep.kernels.c import routine
+
+_LINE_BYTES = 64
+
+# A parameter that is uniform along rows sums its gradient in this many reals per row, the widest
+# vector's lanes, and not in a whole field. It needs rows enough to share among the threads.
+_SUMS_PER_ROW = 16
+_FEWEST_ROWS = 32
+
+# A step of no more values than this can afford a copy of its code for each end of a row.
+_MOST_PEELED_VALUES = 400
+
+
+def accumulator_shape(read: IndexMap) -> Shape:
+    """The shape in which the cotangents of one read of a parameter are summed."""
+    *outer, width = read.shape or (1,)
+    if math.prod(outer) < _FEWEST_ROWS or width <= _SUMS_PER_ROW:
+        return read.shape
+    last = read.axes[-1]
+    is_uniform_along_rows = last.source_axis is None and last.covered() == width
+    return (*outer, _SUMS_PER_ROW) if is_uniform_along_rows else read.shape
+
+
+def padded_bytes(size: int) -> int:
+    """Arrays of scratch lie an odd count of lines apart, so as not to compete for cache sets."""
+    lines = math.ceil(size / _LINE_BYTES)
+    return (lines if lines % 2 else lines + 1) * _LINE_BYTES
+
+
+def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
+    """The C file of one step."""
+    source = _File(schedule, Namer(labels)).text()
+    bodies = schedule.bodies()
+    stencil = None if schedule.halo is None else routine.Stencil(bodies[0].shape, schedule.halo)
+    load = functools.partial(
+        routine.from_source, source, schedule.dtype, barriers=len(schedule.phases), stencil=stencil
+    )
+    return Code(source, len(bodies), load)
+
+
+class _PositionalNamer(Namer):
+    """Names arrays and scalars by their first use, so that stages that do the same read alike."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._positions: dict[Array | Scalar, str] = {}
+
+    def array(self, array: Array) -> str:
+        return self._positions.setdefault(array, f"argument{len(self._positions)}")
+
+    def scalar(self, scalar: Scalar) -> str:
+        return self._positions.setdefault(scalar, f"argument{len(self._positions)}")
+
+
+class _File:
+    """The text of one file. Stages that differ only in their arrays share a function."""
+
+    def __init__(self, schedule: Schedule, namer: Namer) -> None:
+        self._schedule = schedule
+        self._namer = namer
+        self._peeled = sum(len(body.values) for body in schedule.bodies()) <= _MOST_PEELED_VALUES
+        self._functions: list[str] = []
+        self._function_names: dict[str, str] = {}  # by their text with positional names
+
+    def text(self) -> str:
+        statements = [
+            f"{pointer_type(array)}const {self._pointer(array)} = array_at(&job->arrays[{i}], at);"
+            for i, array in enumerate(self._schedule.arguments())
+        ]
+        for number, phase in enumerate(self._schedule.phases):
+            if number > 0:  # the time loop has the barrier that ends the last phase
+                statements.append("barrier(team);")
+            statements += [self._call(body) for body in phase]
+        step = [
+            "static void step(const Job *job, const Step at, int thread, int team,",
+            "                 const Part *only) {",
+            *indented(statements),
+            "}\n",
+        ]
+        header = "\n".join(['#include "grid.h"', *self._declarations()])
+        return "\n\n".join([header, *self._functions, "\n".join(step)])
+
+    def _declarations(self) -> list[str]:
+        operations = (value.operation for body in self._schedule.bodies() for value in body.values)
+        return sorted({op.c_declaration for op in operations if isinstance(op, Pointwise)} - {""})
+
+    def _call(self, body: Body) -> str:
+        """The statement that runs a stage. Its function is added to the file, if it is new."""
+        streamed = self._schedule.streamed
+        positional = CStage(body, streamed, self._peeled, _PositionalNamer())
+        key = positional.function("stage")
+        if key not in self._function_names:
+            name = self._function_names[key] = f"stage{len(self._functions)}"
+            self._functions.append(CStage(body, streamed, self._peeled, self._namer).function(name))
+
+        rows, width, by_rows = body.division()
+        part = f"thread_part({rows}, {width}, {int(by_rows)}, thread, team)"
+        if self._schedule.halo is not None:  # a wavefront chooses the cells itself
+            part = f"only ? *only : {part}"
+        scalars = self._pointer(self._schedule.scalars)
+        arguments = [
+            part,
+            *map(self._pointer, positional.arrays),
+            *(f"{scalars}[{scalar.number}]" for scalar in positional.scalars),
+        ]
+        return f"{self._function_names[key]}({', '.join(arguments)});"
+
+    def _pointer(self, array: Array) -> str:
+        if array.kind is Kind.SCRATCH:
+            offset = self._schedule.buffers.offsets[array]
+            return plus(self._pointer(self._schedule.workspace), offset)
+        return f"{self._namer.array(array)}_ptr"

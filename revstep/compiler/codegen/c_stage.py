@@ -1,0 +1,380 @@
+"""Spells one stage as a C function, on the helpers in kernels/include/grid.h and cells.h.
+
+The function walks its part of the grid row by row. Along a row, `y` is the first cell of a vector,
+and `NY` the row's length.
+
+Most vectors lie in the longest segment of every index map, and take plain loads. These are the
+interior. The rest run a second copy of the code, with `EDGE` set, that masks each segment.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from revstep.compiler.codegen.code import axis_index, indented, plus, times
+from revstep.compiler.ir import index_map
+from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment, Shape
+from revstep.compiler.ir.leaves import Scalar
+from revstep.compiler.ir.loads import (
+    GatherLoad,
+    PartialSumLoad,
+    SegmentSumLoad,
+    SlotLoad,
+    SlotStore,
+)
+from revstep.compiler.ir.namer import Namer
+from revstep.compiler.ir.node import Constant, Node, Pointwise
+from revstep.compiler.ir.schedule import Body
+
+# The share of an axis that a segment needs for the interior to be confined to it.
+_INTERIOR_SHARE = 0.75
+
+_NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
+
+# How many lanes of the vector at `y` have a cell.
+_LANE_COUNT = "EDGE ? NY - y : LANES"
+
+
+def pointer_type(array: Array) -> str:
+    """The C type of a pointer to an array."""
+    return "const int32_t *" if array.kind is Kind.TABLE else "real *"
+
+
+class _Region(NamedTuple):
+    """How one index map lies across the rows, and across the interior.
+
+    Attributes:
+        row_test: The flag of the rows that it does not mask. None if it masks no row.
+        is_uniform: Whether it is in one segment, or else masked, throughout the interior.
+        segment: That segment.
+    """
+
+    row_test: str | None
+    is_uniform: bool
+    segment: Segment | None = None
+
+    def bounds(self, segment: Segment) -> str:
+        """The arguments for a segment's start and stop. In a masked row, they make it empty."""
+        if self.row_test is None:
+            return f"{segment.start}, {segment.stop}"
+        return f"{segment.start}, {self.row_test} ? {segment.stop} : {segment.start}"
+
+
+class _Lanes(NamedTuple):
+    """How the lanes of a vector find their cells through tables.
+
+    Attributes:
+        field: Two arguments: the first lane's entry of the batch, and the distance to the next's.
+        position: The first lane's position in the tables.
+        step: The distance to the next lane's position.
+    """
+
+    field: str
+    position: str
+    step: int
+
+
+class CStage:
+    """One stage's code. Its function takes a `Part`, then `arrays`, then `scalars`.
+
+    It also copies each of the `streamed` leaves to its array of kind TAPE, unless that is null. If
+    it is `peeled`, the vectors at the ends of a row get copies of the code, with constant masks.
+    """
+
+    def __init__(self, body: Body, streamed: Sequence[Array], peeled: bool, namer: Namer) -> None:
+        self.arrays = body.arrays() + [leaf._replace(kind=Kind.TAPE) for leaf in streamed]
+        self.scalars = [value.attrs for value in body.values if isinstance(value.attrs, Scalar)]
+        self._body = body
+        self._namer = namer
+        self._peeled = peeled
+        self._shape = body.shape or (1,)
+        self._width = self._shape[-1]
+
+        # Spelling the cells' code fills these in.
+        self._row_variables: dict[str, str] = {}  # by their value
+        self._row_prologue: list[str] = []
+        self._row_epilogue: list[str] = []
+        self._interior_rows: dict[str, None] = {}  # the tests that such a row passes
+        self._interior_start = 0
+        self._interior_stop = self._width
+
+        self._cell_code = [*self._prefetches(), *self._values_and_stores()]
+        self._cell_code += map(self._copy_to_tape, streamed)
+
+    def function(self, name: str) -> str:
+        """The function's definition."""
+        parameters = ["Part part"]
+        parameters += [pointer_type(array) + self._pointer(array) for array in self.arrays]
+        parameters += [f"real {self._namer.scalar(scalar)}_arg" for scalar in self.scalars]
+        outer = self._shape[:-1]
+        indices = [
+            f"const int64_t i{axis} = {axis_index('row', outer, axis, '/')};"
+            for axis in range(len(outer))
+        ]
+        macro = "FOR_EACH_VECTOR_PEELED" if self._peeled else "FOR_EACH_VECTOR"
+        is_interior = " & ".join(self._interior_rows) or "1"
+        row = [
+            *indices,
+            *self._row_prologue,
+            f"{macro}({is_interior}, {self._interior_start}, {self._interior_stop},",
+            *indented(self._cell_code),
+            ")",
+            *self._row_epilogue,
+        ]
+        statements = [
+            f"enum {{ NY = {self._width} }};",
+            "for (uint64_t row = part.first_row; row < part.end_row; row++) {",
+            *indented(row),
+            "}",
+        ]
+        heading = f"STAGE void {name}({', '.join(parameters)}) {{"
+        return "\n".join([heading, *indented(statements), "}"])
+
+    def _values_and_stores(self) -> list[str]:
+        lines = []
+        names: dict[Node, str] = {}
+        last_comment = None
+        for value in self._body.values:
+            comment = self._namer.comment(value, self._body.origins)
+            if comment not in (None, last_comment):
+                last_comment = comment
+                lines.append(f"// {comment}")
+            names[value] = f"{self._namer.value_prefix(value, self._body.origins)}{len(names)}"
+            c_type = "mask" if value.dtype == torch.bool else "vec"
+            lines.append(f"const {c_type} {names[value]} = {self._expression(value, names)};")
+        return lines + [self._store(target, names[value]) for target, value in self._body.stores]
+
+    def _expression(self, value: Node, names: dict[Node, str]) -> str:
+        if isinstance(value.operation, Pointwise):
+            assert value.operation.c is not None, f"{value} has no spelling in C"
+            return value.operation.c.format(*(names[arg] for arg in value.args))
+        match value.attrs:
+            case Constant(dtype=torch.bool) as truth:
+                return f"uniform_mask({int(truth.value)})"
+            case Constant(text):
+                return f"splat({_NOT_FINITE.get(text, text)})"
+            case Scalar() as scalar:
+                return f"splat({self._namer.scalar(scalar)}_arg)"
+            case IndexMap() as mapping:
+                return self._in_bounds(mapping)
+            case Access() as access:
+                return self._load(access)
+            case PartialSumLoad() as load:
+                terms = f"{load.sum.stride}, {load.sum.terms}"
+                return f"partial_sum({self._whole_vector(load.first)}, {terms})"
+            case GatherLoad() as load:
+                return self._gather(load)
+            case SlotLoad() as load:
+                return self._load_slots(load)
+            case SegmentSumLoad() as load:
+                return self._segment_sum(load)
+        raise AssertionError(f"{value} has no spelling in C")
+
+    # Index maps
+
+    def _load(self, access: Access) -> str:
+        row = self._row_pointer(access)
+        region = self._region(access.map)
+        edge = interior = "splat(0)"
+        for segment in _last_axis(access.map).segments:
+            offset, stride = _along_row(access, segment)
+            cells = f"{plus(row, offset)}, {stride}, y"
+            edge = f"load_between({edge}, {cells}, {region.bounds(segment)})"
+            if segment == region.segment:
+                if region.row_test is None and segment.length == self._width:
+                    return f"load_cells(EDGE, {cells}, NY)"
+                interior = f"load_strided({cells})"
+        return f"EDGE ? {edge} : {interior}" if region.is_uniform else edge
+
+    def _in_bounds(self, mapping: IndexMap) -> str:
+        region = self._region(mapping)
+        segments = _last_axis(mapping).segments
+        edge = " | ".join(f"lanes_between(y, {region.bounds(segment)})" for segment in segments)
+        if not region.is_uniform:
+            return edge
+        return f"EDGE ? {edge} : uniform_mask({int(region.segment is not None)})"
+
+    def _region(self, mapping: IndexMap) -> _Region:
+        """Shrinks the interior until the map is uniform in it, if that leaves most of it."""
+        row_test, share_of_rows = self._unmasked_rows(mapping)
+        if row_test is not None and share_of_rows <= 1 - _INTERIOR_SHARE:
+            self._interior_rows[f"!{row_test}"] = None
+            return _Region(row_test, is_uniform=True)
+
+        segments = _last_axis(mapping).segments
+        ends = [0, *(end for s in segments for end in (s.start, s.stop)), self._width]
+        start, stop = max(itertools.pairwise(ends), key=lambda span: span[1] - span[0])
+        if share_of_rows < _INTERIOR_SHARE or stop - start < _INTERIOR_SHARE * self._width:
+            return _Region(row_test, is_uniform=False)
+
+        self._interior_start = max(self._interior_start, start)
+        self._interior_stop = min(self._interior_stop, stop)
+        segment = next((s for s in segments if (s.start, s.stop) == (start, stop)), None)
+        if row_test is not None and segment is not None:
+            self._interior_rows[row_test] = None
+        return _Region(row_test, is_uniform=True, segment=segment)
+
+    def _unmasked_rows(self, mapping: IndexMap) -> tuple[str | None, float]:
+        """The flag of the rows that a map does not mask, if it masks any, and their share."""
+        tests = []
+        share = 1.0
+        for number, axis in enumerate(mapping.axes[:-1]):
+            if axis.covered() < mapping.shape[number]:
+                spans = " || ".join(f"({_contains(segment, number)})" for segment in axis.segments)
+                tests.append(spans if len(axis.segments) == 1 else f"({spans})")
+                share *= axis.covered() / mapping.shape[number]
+        if not tests:
+            return None, share
+        return self._per_row("const int", "in_bounds", " && ".join(tests)), share
+
+    def _row_pointer(self, access: Access) -> str:
+        """Where the row starts. A masked row gets one that exists, and is never read."""
+        array, mapping = access
+        strides = index_map.strides(array.shape)
+        terms = [self._pointer(array)]
+        for number, axis in enumerate(mapping.axes[:-1]):
+            if axis.source_axis is not None:
+                index = _source_index(axis, number, mapping.shape[number])
+                factor = index if index.isidentifier() else f"({index})"
+                terms.append(times(factor, strides[axis.source_axis]))
+        corner = sum(index * stride for index, stride in zip(mapping.fixed, strides, strict=True))
+        name = f"{self._namer.array(array)}_row"
+        return self._per_row("real *const", name, plus(" + ".join(terms), corner))
+
+    def _whole_vector(self, access: Access) -> str:
+        """The arguments of `load_cells`, for an access that runs through the whole row."""
+        (segment,) = _last_axis(access.map).segments
+        offset, stride = _along_row(access, segment)
+        return f"EDGE, {plus(self._row_pointer(access), offset)}, {stride}, y, NY"
+
+    # Tables
+
+    def _lanes(self, field: Array, batch_axes: int) -> _Lanes:
+        pointer = self._pointer(field)
+        size = math.prod(field.shape[batch_axes:])
+        if batch_axes == len(self._shape):  # a single point, so the lanes run along the batch
+            return _Lanes(f"{pointer} + (row * NY + y) * {size}, {size}", "0", 0)
+        rows = math.prod(self._shape[batch_axes:-1])
+        return _Lanes(f"{pointer} + row / {rows} * {size}, 0", f"row % {rows} * NY + y", 1)
+
+    def _gather(self, load: GatherLoad) -> str:
+        lanes = self._lanes(load.field, load.batch_axes)
+        index = f"{self._pointer(load.indices)} + {lanes.position}"
+        return f"gather({lanes.field}, {index}, {lanes.step}, {_LANE_COUNT})"
+
+    def _load_slots(self, load: SlotLoad) -> str:
+        rows = math.prod(self._shape[load.batch_axes : -1])
+        slot = f"row / {rows} * {load.field.shape[-2]} + {self._pointer(load.slots)}[row % {rows}]"
+        start = f"{self._pointer(load.field)} + ({slot}) * NY"
+        row = self._per_row("real *const", f"{self._namer.array(load.field)}_row", start)
+        return f"load_cells(EDGE, {row}, 1, y, NY)"
+
+    def _segment_sum(self, load: SegmentSumLoad) -> str:
+        lanes = self._lanes(load.field, load.batch_axes)
+        starts = f"{self._pointer(load.starts)} + {lanes.position}"
+        ends = f"{self._pointer(load.ends)} + {lanes.position}" if load.ends else f"{starts} + 1"
+        weights = order = "0"
+        weighting = 0  # as cells.h numbers them: no weights, weights, or weights in an order
+        if load.weights is not None:
+            *batch, entries = load.weights.shape
+            rows = math.prod(self._shape[len(batch) : -1])
+            weights = f"{self._pointer(load.weights)} + row / {rows} * {entries}"
+            weighting = 1
+        if load.order is not None:
+            order = self._pointer(load.order)
+            weighting = 2
+        segments = f"{starts}, {ends}, {lanes.step}, {_LANE_COUNT}"
+        terms = f"{self._pointer(load.indices)}, {weights}, {weighting}, {order}"
+        return f"segment_sum({lanes.field}, {segments}, {terms})"
+
+    # Stores
+
+    def _store(self, target: Access | SlotStore, value: str) -> str:
+        if isinstance(target, SlotStore):
+            lanes = self._lanes(target.field, target.batch_axes)
+            places = f"{self._pointer(target.places)} + {lanes.position}"
+            return f"scatter({lanes.field}, {places}, {lanes.step}, {_LANE_COUNT}, {value});"
+        if target.is_reducing():
+            return self._add_to_row_sum(target.array, value)
+        cells = self._whole_vector(target)
+        if target.array.kind is Kind.PARAM_GRAD:
+            value = f"load_cells({cells}) + {value}"
+        return f"store_cells({cells}, {value});"
+
+    def _add_to_row_sum(self, accumulator: Array, value: str) -> str:
+        """The sum stays in a register for the length of the row."""
+        sums = f"{self._pointer(accumulator)} + row * {accumulator.shape[-1]}"
+        name = f"{self._namer.array(accumulator)}_sum"
+        self._row_prologue.append(f"vec {name} = load({sums});")
+        self._row_epilogue.append(f"store({sums}, {name});")
+        return f"{name} += zero_overhang(EDGE, y, NY, {value});"
+
+    def _copy_to_tape(self, leaf: Array) -> str:
+        tape = self._pointer(leaf._replace(kind=Kind.TAPE))
+        row = self._row_pointer(Access.whole(leaf))
+        return f"if ({tape}) stream({tape} + row * NY + y, load({row} + y));"
+
+    def _prefetches(self) -> list[str]:
+        """States are slices of the tape, and so come from memory. Each field is asked for once."""
+        leaders: dict[tuple[Array, Shape], Access] = {}
+        for array, mapping in self._body.reads() + self._body.writes():
+            if array.kind not in (Kind.STATE, Kind.NEXT) or mapping is None:
+                continue
+            leader = leaders.get((array, mapping.fixed))
+            is_ahead = leader is None or _row_shifts(mapping) > _row_shifts(leader.map)
+            if is_ahead and _last_axis(mapping).source_axis is not None:
+                leaders[array, mapping.fixed] = Access(array, mapping)
+        return [f"prefetch({self._row_pointer(access)} + y);" for access in leaders.values()]
+
+    def _pointer(self, array: Array) -> str:
+        return f"{self._namer.array(array)}_ptr"
+
+    def _per_row(self, c_type: str, prefix: str, expression: str) -> str:
+        """The name of a variable that is computed once for each row."""
+        if expression not in self._row_variables:
+            name = self._row_variables[expression] = f"{prefix}{len(self._row_variables)}"
+            self._row_prologue.append(f"{c_type} {name} = {expression};")
+        return self._row_variables[expression]
+
+
+def _last_axis(mapping: IndexMap) -> AxisMap:
+    """A grid of a single cell is one row."""
+    return mapping.axes[-1] if mapping.axes else AxisMap(None, (Segment(0, 1),))
+
+
+def _along_row(access: Access, segment: Segment) -> tuple[int, int]:
+    """An offset and a stride: in this segment, cell y is at offset + stride * y in the row."""
+    source_axis = _last_axis(access.map).source_axis
+    if source_axis is None:
+        return 0, 0
+    stride = index_map.strides(access.array.shape)[source_axis]
+    return segment.at(0) * stride, segment.step * stride
+
+
+def _contains(segment: Segment, axis: int) -> str:
+    return f"i{axis} >= {segment.start} && i{axis} < {segment.stop}"
+
+
+def _source_index(axis: AxisMap, number: int, length: int) -> str:
+    """The index that one of a row's own indices reads, or 0 where it is masked."""
+    text = "0" if axis.covered() < length else None
+    for segment in axis.segments:
+        if segment.step > 0:
+            index = plus(f"i{number}", segment.at(0))
+        elif segment.step < 0:
+            index = f"{segment.at(0)} - i{number}"
+        else:
+            index = str(segment.first)
+        text = index if text is None else f"{_contains(segment, number)} ? {index} : {text}"
+    assert text is not None
+    return text
+
+
+def _row_shifts(mapping: IndexMap) -> list[int]:
+    """Along each axis but the last, how far ahead of a cell its longest segment reads."""
+    longest = (max(axis.segments, key=lambda segment: segment.length) for axis in mapping.axes[:-1])
+    return [segment.first - segment.start for segment in longest]

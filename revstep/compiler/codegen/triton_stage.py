@@ -1,0 +1,291 @@
+"""Spells one stage as Triton statements, for one tile of its cells.
+
+All loads come before all stores, so that they overlap. A mask of None stands for every lane.
+"""
+
+import contextlib
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from revstep.compiler.codegen.code import indented, plus
+from revstep.compiler.codegen.tiling import Tiling
+from revstep.compiler.codegen.triton_cells import Cells
+from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.leaves import Scalar
+from revstep.compiler.ir.loads import (
+    ComputedGather,
+    ComputedScatter,
+    GatherLoad,
+    PartialSumLoad,
+    SegmentSumLoad,
+    SlotLoad,
+    SlotStore,
+)
+from revstep.compiler.ir.namer import Namer
+from revstep.compiler.ir.node import Constant, Node, Pointwise, topological
+from revstep.compiler.ir.schedule import Body, Schedule
+from revstep.core.tensors import ALIGNMENT
+
+
+class TritonStage:
+    """One step of one tile. Its statements use the variables `tile` and `row`.
+
+    Every name that it defines ends in a number of its own, and then in `suffix`.
+    """
+
+    def __init__(
+        self, body: Body, tiling: Tiling, schedule: Schedule, namer: Namer, suffix: str = ""
+    ) -> None:
+        self._body = body
+        self._tiling = tiling
+        self._schedule = schedule
+        self._namer = namer
+        self._suffix = suffix
+        self._positions = {array: i for i, array in enumerate(schedule.arguments())}
+        self._block = f"[{tiling.cells}]"
+        self._names: ChainMap[str, str] = ChainMap()  # by the expression that they hold
+        self._numbers = itertools.count()
+        self._lines: list[str] = []
+        self._comment: str | None = None  # for the statements to come
+        self._written_comment: str | None = None
+
+    def statements(self) -> list[str]:
+        """The stage's code. Call it once."""
+        sizes = [math.prod(array.shape) for array in self._body.arrays()]
+        wide = 2 * max(self._tiling.programs * self._tiling.cells, *sizes) >= 2**31
+        cells = Cells.of_tile(self._let, self._tiling, wide)
+        names = self._compute(self._body.values, cells)
+        stores = [self._store(target, names[value], cells) for target, value in self._body.stores]
+        return self._lines + stores
+
+    # Statements
+
+    def _let(self, expression: str, prefix: str) -> str:
+        """The name of an expression's value, which is computed unless it has been."""
+        if expression not in self._names:
+            self._names[expression] = self._variable(expression, prefix)
+        return self._names[expression]
+
+    def _variable(self, expression: str, prefix: str) -> str:
+        """A new name, which may be assigned to again."""
+        name = f"{prefix}{next(self._numbers)}{self._suffix}"
+        self._assign(name, expression)
+        return name
+
+    def _assign(self, name: str, expression: str) -> None:
+        if self._comment != self._written_comment:
+            self._written_comment = self._comment
+            self._lines.append(f"# {self._comment}")
+        self._lines.append(f"{name} = {expression}")
+
+    @contextlib.contextmanager
+    def _nested(self, heading: str) -> Iterator[None]:
+        """An indented block, whose names end with it."""
+        outer = self._lines
+        self._lines = []
+        self._names = self._names.new_child()
+        yield
+        self._lines = [*outer, heading, *indented(self._lines)]
+        self._names = self._names.parents
+
+    # Values
+
+    def _compute(self, values: Iterable[Node], cells: Cells) -> dict[Node, str]:
+        origins = self._body.origins
+        names: dict[Node, str] = {}
+        for value in values:
+            self._comment = self._namer.comment(value, origins) or self._comment
+            expression = self._expression(value, names, cells)
+            names[value] = self._let(expression, self._namer.value_prefix(value, origins))
+        return names
+
+    def _expression(self, value: Node, names: dict[Node, str], cells: Cells) -> str:
+        operands = [names[arg] for arg in value.args]
+        if value.op == "div" and value.args[1].op in ("constant", "scalar"):
+            reciprocal = self._let(f"m.reciprocal({operands[1]})", "v")  # as PyTorch on a GPU
+            return f"{operands[0]} * {reciprocal}"
+        if isinstance(value.operation, Pointwise):
+            assert value.operation.triton is not None, f"{value} has no spelling in Triton"
+            return value.operation.triton.format(*operands)
+        match value.attrs:
+            case Constant() as constant:
+                return self._constant(constant)
+            case Scalar(number):
+                pointer = plus(self._argument(self._schedule.scalars, aligned=False), number)
+                return f"tl.broadcast_to(tl.load({pointer}), {self._block})"
+            case IndexMap() as mapping:
+                return self._mask(cells.in_bounds(mapping))
+            case Access() as access:
+                return self._read(access, cells)
+            case PartialSumLoad() as load:
+                first = self._pointers(load.first, cells)
+                terms = f"{load.sum.stride}, {load.sum.terms}"
+                return f"partial_sum({first}, {self._mask(cells.inside)}, {terms})"
+            case GatherLoad() as load:
+                return self._gather(load, cells)
+            case SlotLoad() as load:
+                return self._load_slots(load, cells)
+            case SegmentSumLoad() as load:
+                return self._segment_sum(load, cells)
+            case ComputedGather() as computed:
+                return self._computed_gather(computed, cells)
+            case ComputedScatter() as computed:
+                return self._computed_scatter(computed, cells)
+        raise AssertionError(f"{value} has no spelling in Triton")
+
+    def _constant(self, constant: Constant) -> str:
+        text, dtype = constant
+        if text == "-0.0":  # Triton takes any zero for a positive one
+            return f"tl.zeros({self._block}, {_element_type(dtype)}) * -1"
+        number = text if math.isfinite(constant.value) else f"float({text!r})"
+        return f"tl.full({self._block}, {number}, {_element_type(dtype)})"
+
+    def _mask(self, mask: str | None) -> str:
+        """A mask as a value."""
+        return mask or self._let(f"tl.full({self._block}, True, tl.int1)", "inside")
+
+    # Addresses
+
+    def _row(self, array: Array) -> str:
+        """The variable for the row of addresses in which to find an array."""
+        return "row"
+
+    def _argument(self, array: Array, aligned: bool, row: str | None = None) -> str:
+        """The address of one of the schedule's arguments."""
+        loader = "aligned_array" if aligned else "array"
+        place = f"{row or self._row(array)}, {self._positions[array]}"
+        expression = f"{loader}({place}, {_element_type(array.dtype)})"
+        return self._let(expression, f"{self._namer.array(array)}_ptr")
+
+    def _base(self, array: Array, row: str | None = None) -> str:
+        """The address of any array."""
+        if array.kind is Kind.SCRATCH:
+            workspace = self._argument(self._schedule.workspace, aligned=True)
+            return plus(workspace, self._schedule.buffers.offsets[array])
+        # Every entry of a stack is aligned if its size is a multiple of the alignment.
+        aligned = math.prod(array.shape) * array.dtype.itemsize % ALIGNMENT == 0
+        return self._argument(array, aligned, row)
+
+    def _pointers(self, access: Access, cells: Cells, row: str | None = None) -> str:
+        offsets, constant = cells.offsets(access.map)
+        expression = f"{self._base(access.array, row)} + ({offsets})"
+        return plus(self._let(expression, f"{self._namer.array(access.array)}_ptrs"), constant)
+
+    def _read(self, access: Access, cells: Cells) -> str:
+        return load_text(self._pointers(access, cells), cells.in_bounds(access.map))
+
+    # Tables
+
+    def _entry_start(self, field_shape: Shape, batch_axes: int, cells: Cells) -> str:
+        """Where each cell's entry of the batch starts, in a field of this shape."""
+        entry = f"{cells.number} // {math.prod(cells.shape[batch_axes:])}"
+        return f"{entry} * {math.prod(field_shape[batch_axes:])}"
+
+    def _entry_pointers(self, field: Array, batch_axes: int, cells: Cells) -> str:
+        return f"{self._base(field)} + {self._entry_start(field.shape, batch_axes, cells)}"
+
+    def _position(self, batch_axes: int, cells: Cells) -> str:
+        """Each cell's position in the tables, which all entries of the batch share."""
+        return self._let(f"{cells.number} % {math.prod(cells.shape[batch_axes:])}", "position")
+
+    def _look_up(self, table: Array, position: str, mask: str | None) -> str:
+        return self._let(load_text(f"{self._base(table)} + {position}", mask), f"{table.table}")
+
+    def _in_slots(self, slots: Array, batch_axes: int, cells: Cells) -> tuple[str, str]:
+        """Each cell's place in a scatter's slots, and whether its row has a slot."""
+        position = self._position(batch_axes, cells)
+        width = cells.shape[-1]
+        slot = self._look_up(slots, f"{position} // {width}", cells.inside)
+        return f"{slot} * {width} + {position} % {width}", f"{slot} > 0"
+
+    def _gather(self, load: GatherLoad, cells: Cells) -> str:
+        index = self._look_up(load.indices, self._position(load.batch_axes, cells), cells.inside)
+        field = self._entry_pointers(load.field, load.batch_axes, cells)
+        return load_text(f"{field} + {index}", cells.inside)
+
+    def _load_slots(self, load: SlotLoad, cells: Cells) -> str:
+        place, has_slot = self._in_slots(load.slots, load.batch_axes, cells)
+        field = self._entry_pointers(load.field, load.batch_axes, cells)
+        return load_text(f"{field} + {place}", has_slot)
+
+    def _segment_sum(self, load: SegmentSumLoad, cells: Cells) -> str:
+        position = self._position(load.batch_axes, cells)
+        starts = f"{self._base(load.starts)} + {position}"
+        ends = f"{self._base(load.ends)} + {position}" if load.ends else f"{starts} + 1"
+        weights = order = "None"
+        if load.weights is not None:
+            weights = self._entry_pointers(load.weights, len(load.weights.shape) - 1, cells)
+        if load.order is not None:
+            order = self._base(load.order)
+        field = self._entry_pointers(load.field, load.batch_axes, cells)
+        bounds = f"{load_text(starts, cells.inside)}, {load_text(ends, cells.inside)}"
+        return f"segment_sum({field}, {bounds}, {self._base(load.indices)}, {weights}, {order})"
+
+    def _operand_at(
+        self, computed: ComputedGather | ComputedScatter, index: str, mask: str | None, cells: Cells
+    ) -> str:
+        """The operand's value at one cell for each lane, in that lane's entry of the batch."""
+        start = self._entry_start(computed.operand_shape, computed.batch_axes, cells)
+        number = self._let(f"{start} + {index}", "cell")
+        points = Cells(self._let, computed.operand_shape, number, mask, cells.wide)
+        return self._compute(topological([computed.operand]), points)[computed.operand]
+
+    def _computed_gather(self, computed: ComputedGather, cells: Cells) -> str:
+        position = self._position(computed.batch_axes, cells)
+        index = self._look_up(computed.indices, position, cells.inside)
+        return self._operand_at(computed, index, cells.inside, cells)
+
+    def _computed_scatter(self, computed: ComputedScatter, cells: Cells) -> str:
+        """Each cell sums its own points. A tile that has none skips the loop."""
+        place, has_slot = self._in_slots(computed.slots, computed.batch_axes, cells)
+        end = self._look_up(computed.ends, place, has_slot)
+        point = self._variable(self._look_up(computed.starts, place, has_slot), "point")
+        total = self._variable(self._constant(Constant("0.0", computed.operand.dtype)), "total")
+        trips = self._variable(f"tl.max({end} - {point})", "trips")
+        with self._nested(f"while {trips} > 0:"):
+            live = self._let(f"{point} < {end}", "live")
+            member = self._look_up(computed.members, point, live)
+            term = self._operand_at(computed, member, live, cells)
+            self._assign(total, f"{total} + tl.where({live}, {term}, 0)")
+            self._assign(point, f"{point} + 1")
+            self._assign(trips, f"{trips} - 1")
+        return total
+
+    # Stores
+
+    def _store(self, target: Access | SlotStore, value: str, cells: Cells) -> str:
+        """The statement that stores `value`. What it must first load is emitted now."""
+        if isinstance(target, SlotStore):
+            position = self._position(target.batch_axes, cells)
+            place = self._look_up(target.places, position, cells.inside)
+            pointers = f"{self._entry_pointers(target.field, target.batch_axes, cells)} + {place}"
+            return store_text(pointers, value, f"{self._mask(cells.inside)} & ({place} >= 0)")
+        if target.is_reducing():  # it has a sum for each tile
+            terms = f"tl.where({cells.inside}, {value}, 0)" if cells.inside else value
+            return self._accumulate(f"{self._base(target.array)} + tile", f"tl.sum({terms})", None)
+        if target.array.kind is Kind.PARAM_GRAD:
+            return self._accumulate(self._pointers(target, cells), value, cells.inside)
+        return store_text(self._pointers(target, cells), value, cells.inside)
+
+    def _accumulate(self, pointers: str, term: str, mask: str | None) -> str:
+        total = self._let(load_text(pointers, mask), "sum")
+        return store_text(pointers, f"{total} + {term}", mask)
+
+
+def load_text(pointers: str, mask: str | None) -> str:
+    """The text of a load, which is zero in masked lanes."""
+    return f"tl.load({pointers}, {mask}, other=0)" if mask else f"tl.load({pointers})"
+
+
+def store_text(pointers: str, value: str, mask: str | None) -> str:
+    """The text of a store."""
+    return f"tl.store({pointers}, {value}, {mask})" if mask else f"tl.store({pointers}, {value})"
+
+
+def _element_type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else f"tl.{str(dtype).removeprefix('torch.')}"

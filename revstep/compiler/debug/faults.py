@@ -1,0 +1,144 @@
+"""Finds where a wrong value or gradient comes from: the tracer, a rule, a pass or the emitter."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revstep.compiler.debug.compare import difference, first_difference, random_like, vjp
+from revstep.compiler.debug.passes import Fault, check_passes
+from revstep.compiler.frontend import tracing
+from revstep.compiler.frontend.builder import GraphBuilder
+from revstep.compiler.frontend.labels import of_part
+from revstep.compiler.frontend.partition import FusedPart, partition
+from revstep.compiler.frontend.tracing import TraceResult
+from revstep.compiler.ir.arrays import Kind, Name
+from revstep.compiler.ir.environment import Environment
+from revstep.compiler.ir.evaluate import evaluate
+from revstep.core.backends import Backend
+from revstep.core.specs import Leaves
+
+
+def find_fault(
+    step: Callable[..., Any],
+    state: object,
+    *args: object,
+    xs: object = None,
+    backend: Backend = "c",
+    run_kernels: bool = True,
+) -> Fault | None:
+    """Hold one step's value and gradient to PyTorch's, at each stage of the compiler in turn.
+
+    Give it a state on which the step goes wrong. If it finds nothing there, the fault is in what
+    joins the steps: the stepper, the tape, or threads that race. Triton's kernels can run only
+    under TRITON_INTERPRET=1, so otherwise turn `run_kernels` off for that back end.
+    """
+    with torch.enable_grad():
+        traced = tracing.trace(step, state, *args, xs=xs)
+        call = traced.call
+        leaves = _as_sources(call.state.flatten(state))
+        x = _as_sources(tuple(leaf[0] for leaf in call.xs.flatten(xs)))
+        values = _run(traced, leaves, x)
+        fault = _check_trace(traced, leaves, x, values) or _check_rules(traced, values)
+    return fault or _check_graphs(traced, values, backend, run_kernels)
+
+
+def _as_sources(tensors: Leaves) -> Leaves:
+    """Copies at which autograd's graph starts."""
+    copies = (tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    return tuple(copy.requires_grad_(copy.is_floating_point()) for copy in copies)
+
+
+def _run(traced: TraceResult, state: Leaves, x: Leaves) -> list[Any]:
+    """The value of each instruction, from PyTorch."""
+    given: dict[str, Any] = {"state": state, "x": x, "param": traced.params}
+    given |= {"scalar": traced.scalars, "object": traced.objects}
+    values: list[Any] = []
+    for instruction in traced.trace.instructions:
+        source = instruction.input
+        if source is None:
+            values.append(instruction.run(values.__getitem__))
+        else:
+            values.append(given[source.kind][source.number])
+    return values
+
+
+def _check_trace(traced: TraceResult, state: Leaves, x: Leaves, values: list[Any]) -> Fault | None:
+    """The trace, run in PyTorch, against the step itself."""
+    call = traced.call
+    after, y = call(0, state, x, call.args, keep=True)
+    actual = [values[number] for number in traced.trace.results]
+    names = [*call.state.names, *(call.y.names if call.y else ())]
+    named = zip([*call.state.names, *call.xs.names], state + x, strict=True)
+    sources = {f"the gradient of {name}": leaf for name, leaf in named if leaf.requires_grad}
+
+    def outcome(results: list[Tensor]) -> dict[str, Tensor]:
+        gradients = vjp(results, sources, list(map(random_like, results)))
+        return dict(zip(names, results, strict=True)) | gradients
+
+    found = first_difference(outcome(actual), outcome([*after, *y]))
+    return None if found is None else Fault("the tracer", " ".join(found))
+
+
+def _check_rules(traced: TraceResult, values: list[Any]) -> Fault | None:
+    """Each call's graph on its own, against that call."""
+    for number, instruction in enumerate(traced.trace.instructions):
+        found = _check_rule(traced, number, values) if instruction.input is None else None
+        if found is not None:
+            site = traced.sites[number]
+            where = f", for {site.describe()}" if site else ""
+            return Fault(f"the rule of `{instruction.name}`{where}", found)
+    return None
+
+
+def _check_rule(traced: TraceResult, number: int, values: list[Any]) -> str | None:
+    instruction = traced.trace.instructions[number]
+    operands = sorted(set(instruction.operands()))
+    tensors = {n: values[n].detach() for n in operands if isinstance(values[n], Tensor)}
+    if any(isinstance(values[n], tuple | list) for n in operands):
+        return None  # it picks one result of a call that runs in PyTorch
+    given = {n: (Kind.X, n) for n in tensors}
+    builder = GraphBuilder(traced.trace, [*operands, number], given, strong_zero=False)
+    if builder.unfused:
+        return None
+    sources = {n: t.requires_grad_() for n, t in tensors.items() if t.is_floating_point()}
+    inputs = _environment(traced, {given[n]: tensor for n, tensor in tensors.items()})
+    (actual,) = evaluate(builder.graph({(Kind.Y, 0): number}), inputs).values()
+    expected = instruction.run(lambda n: tensors.get(n, values[n]))
+    if found := difference(actual, expected):
+        return f"its result {found}"
+    gradients = (vjp([result], sources, [random_like(result)]) for result in (actual, expected))
+    wrong = first_difference(*gradients)
+    return None if wrong is None else f"the gradient of its operand %{wrong[0]} {wrong[1]}"
+
+
+def _check_graphs(
+    traced: TraceResult, values: list[Any], backend: Backend, run_kernels: bool
+) -> Fault | None:
+    """The passes and kernels of the whole step, or of each fused part."""
+    trace = traced.trace
+    labels = traced.labels()
+    found = partition(trace, strong_zero=False)
+    params = {(Kind.PARAM, number): param for number, param in enumerate(traced.params)}
+    graphs = []
+    if found.whole is not None:
+        sources = [
+            i.input for i in trace.instructions if i.input and i.input.kind in ("state", "x")
+        ]
+        tensors = {(Kind(kind), leaf): values[n] for n, (kind, leaf) in enumerate(sources)}
+        graphs.append((found.whole, tensors, labels))
+    for part in found.parts:
+        if isinstance(part, FusedPart):
+            tensors = {(Kind.X, number): values[number] for number in part.inputs}
+            graphs.append((part.step, tensors, of_part(labels, trace)))
+    device = trace.device if run_kernels else None
+    for graph, tensors, names in graphs:
+        inputs = _environment(traced, tensors | params)
+        if fault := check_passes(graph, inputs, trace.dtype, backend, labels=names, device=device):
+            return fault
+    return None
+
+
+def _environment(traced: TraceResult, tensors: Mapping[Name, Tensor]) -> Environment:
+    return Environment(tensors, traced.scalars, traced.objects)

@@ -1,0 +1,1 @@
+"""The rules: for each PyTorch call that fuses, the graph that it stands for."""

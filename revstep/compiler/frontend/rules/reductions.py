@@ -1,0 +1,143 @@
+"""The rules of sums, norms and small products."""
+
+import functools
+import math
+
+import torch
+
+from revstep.compiler.frontend.rules.movement import concatenate
+from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer
+from revstep.compiler.ir import index_map, movement
+from revstep.compiler.ir.index_map import AxisMap, Segment, resized
+from revstep.compiler.ir.node import Node, apply
+from revstep.core.errors import Unsupported
+
+# An einsum with more terms in each sum than this is a job for PyTorch's matrix product.
+_MOST_TERMS = 9
+
+
+def _summed(input: Field, dim: object) -> Node:
+    """With no axes named, the sum is along all of them."""
+    axes = [] if dim is None else input.axes(dim)
+    return movement.reduce_sum(input.node, input.shape, axes or range(len(input.shape)))
+
+
+def _sum(
+    result: Result, input: Field, dim: object = None, keepdim: bool = False, *, dtype: object = None
+) -> Node:
+    return _summed(input, dim)
+
+
+def _mean(
+    result: Result, input: Field, dim: object = None, keepdim: bool = False, *, dtype: object = None
+) -> Node:
+    return _summed(input, dim) / (math.prod(input.shape) // math.prod(result.shape))
+
+
+def _euclidean_norm(input: Field, order: object, dim: object) -> Node:
+    if order not in (2, "fro", None):
+        raise Unsupported("it is not the 2-norm", "write it with abs, a power and sum")
+    return apply("norm_sqrt", _summed(Field(apply("square", input.node), input.shape), dim))
+
+
+def _norm(
+    result: Result,
+    input: Field,
+    p: object = 2,
+    dim: object = None,
+    keepdim: bool = False,
+    **options: object,
+) -> Node:
+    order = options.pop("ord", p)
+    if any(value is not None for value in options.values()):
+        raise Unsupported(f"it has the options {', '.join(options)}", "convert its input instead")
+    return _euclidean_norm(input, order, dim)
+
+
+def _linalg_norm(
+    result: Result, input: Field, ord: object = None, dim: object = None, keepdim: bool = False
+) -> Node:
+    if ord == 2 and not isinstance(dim, int):
+        raise Unsupported(
+            "a matrix's 2-norm is its largest singular value", "use vector_norm for a vector's"
+        )
+    return _euclidean_norm(input, ord, dim)
+
+
+def _normalize(
+    result: Result, input: Field, p: object, dim: object, eps: object, out: None = None
+) -> Node:
+    kept = Result(resized(input.shape, input.axes(dim), 1), result.dtype)
+    length = apply("maximum", _euclidean_norm(input, p, dim), kept.broadcast(eps))
+    return input.node / result.broadcast(Field(length, kept.shape))
+
+
+def _cross(result: Result, input: Field, other: Field, dim: object = -1) -> Node:
+    axis = integer(dim) % len(result.shape)
+
+    def components(vector: Field) -> list[Node]:
+        whole = Field(result.broadcast(vector), result.shape)
+        return [whole.window({axis: (i, 1)}) for i in range(3)]
+
+    a, b = components(input), components(other)
+    slab = resized(result.shape, [axis], 1)
+    parts = [Field(a[j] * b[k] - a[k] * b[j], slab) for j, k in ((1, 2), (2, 0), (0, 1))]
+    return concatenate(parts, axis)
+
+
+def _einsum(result: Result, equation: object, *operands: Field | list[Field]) -> Node:
+    """Broadcasts each operand to a grid with an axis for each letter, and sums their product."""
+    fields = [
+        f for operand in operands for f in ([operand] if isinstance(operand, Field) else operand)
+    ]
+    inputs, output = _subscripts(equation)
+    sizes: dict[str, int] = {}
+    for letters, field in zip(inputs, fields, strict=True):
+        for letter, length in zip(letters, field.shape, strict=True):
+            sizes[letter] = max(length, sizes.get(letter, 1))
+    summed = [letter for letter in sizes if letter not in output]
+    if len(fields) > 1 and math.prod(sizes[letter] for letter in summed) > _MOST_TERMS:
+        raise Unsupported(f"each of its sums has more than {_MOST_TERMS} terms")
+
+    grid = {letter: sizes[letter] for letter in (*summed, *output)}
+    factors = [
+        _on_grid(field, letters, grid) for letters, field in zip(inputs, fields, strict=True)
+    ]
+    product = functools.reduce(Node.__mul__, factors)
+    return movement.reduce_sum(product, tuple(grid.values()), range(len(summed)))
+
+
+def _subscripts(equation: object) -> tuple[list[str], str]:
+    """The letters of each operand, and of the result."""
+    if not isinstance(equation, str) or "->" not in equation or "." in equation:
+        raise Unsupported(
+            "its equation leaves some axes implicit", "give every axis a letter, and write the ->"
+        )
+    left, output = equation.replace(" ", "").split("->")
+    inputs = left.split(",")
+    if any(len(set(letters)) < len(letters) for letters in inputs):
+        raise Unsupported("it takes a diagonal", "index the diagonal's elements, and add them")
+    return inputs, output
+
+
+def _on_grid(field: Field, letters: str, grid: dict[str, int]) -> Node:
+    """An operand, transposed and broadcast to the axes that `grid` lists with their lengths."""
+    axes = []
+    for letter, length in grid.items():
+        if letter in letters and field.shape[letters.index(letter)] > 1:
+            axes.append(AxisMap(letters.index(letter), (Segment(0, length, 0, 1),)))
+        else:
+            axes.append(AxisMap(None, (Segment(0, length),)))
+    mapping = index_map.normalized(field.shape, tuple(grid.values()), axes)
+    return movement.reindex(field.node, mapping)
+
+
+RULES = [
+    Rule(_sum, ("sum",)),
+    Rule(_mean, ("mean",)),
+    Rule(_norm, ("norm",), functions=(torch.linalg.vector_norm,)),
+    Rule(_linalg_norm, functions=(torch.linalg.norm,)),
+    Rule(_normalize, ("normalize",)),
+    Rule(_cross, functions=(torch.linalg.cross,)),
+    Rule(_einsum, ("einsum",)),
+]

@@ -1,0 +1,40 @@
+"""Finds the rule of a PyTorch call."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from revstep.compiler.frontend.rules import convolution, movement, pointwise, reductions
+from revstep.compiler.frontend.rules.rule import Rule
+from revstep.core import torch_private
+
+_METHODS = ("size", "dim", "numel", "__len__", "is_floating_point", "is_complex")
+_PROPERTIES = "shape ndim dtype device is_cuda is_cpu layout is_nested is_meta"
+
+# The calls that read no values. They need no rule, as their answers are the same at every step.
+METADATA = frozenset(
+    [getattr(Tensor, name) for name in _METHODS]
+    + [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
+)
+
+# Their reflected operators, such as `__radd__`, mean the same.
+_COMMUTATIVE = ("add", "mul", "and", "or", "xor")
+
+
+@functools.cache
+def rules() -> dict[object, Rule]:
+    """Each rule, by every function that a `TorchFunctionMode` may be handed for its calls."""
+    every_rule = [*pointwise.RULES, *movement.RULES, *convolution.RULES, *reductions.RULES]
+    by_name = {f: rule for rule in every_rule for name in rule.calls for f in _functions(name)}
+    return by_name | {function: rule for rule in every_rule for function in rule.functions}
+
+
+def _functions(name: str) -> list[object]:
+    """The functions, methods and operators of this name, with their in-place forms."""
+    forms = [name, f"__{name}__", f"{name}_", f"__i{name}__"]
+    if name in _COMMUTATIVE:
+        forms.append(f"__r{name}__")
+    owners = (torch, Tensor, torch_private.TensorBase, torch.nn.functional)
+    found = (vars(owner).get(form) for owner in owners for form in forms)
+    return [function for function in found if callable(function)]

@@ -1,0 +1,104 @@
+"""The arrays in memory that a step reads and writes."""
+
+import enum
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from revstep.compiler.ir import index_map
+from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.tables import Table
+
+
+class Kind(enum.StrEnum):
+    """An array's part in a step: `next, y = step(state, x, params)`, or in that step's adjoint."""
+
+    STATE = enum.auto()
+    X = enum.auto()
+    PARAM = enum.auto()
+    NEXT = enum.auto()
+    Y = enum.auto()
+
+    NEXT_GRAD = enum.auto()  # the adjoint reads these two cotangents,
+    Y_GRAD = enum.auto()
+    STATE_GRAD = enum.auto()  # writes these two,
+    X_GRAD = enum.auto()
+    PARAM_GRAD = enum.auto()  # and adds to this accumulator
+
+    SCALARS = enum.auto()  # all of the step's run-time numbers
+    TABLE = enum.auto()  # an index table
+    SORTED_PARAM = enum.auto()  # a CSR pattern's weights, in the order of its transpose
+    SCRATCH = enum.auto()  # a value that one stage stores for another
+    WORKSPACE = enum.auto()  # the block in which all scratch lies
+    TAPE = enum.auto()  # where a forward step copies a leaf of its state
+    UNFUSED = enum.auto()  # the result of a call that runs in PyTorch
+
+
+# The kind of each input's and each output's cotangent.
+GRAD_KINDS = {
+    Kind.STATE: Kind.STATE_GRAD,
+    Kind.X: Kind.X_GRAD,
+    Kind.PARAM: Kind.PARAM_GRAD,
+    Kind.NEXT: Kind.NEXT_GRAD,
+    Kind.Y: Kind.Y_GRAD,
+}
+
+# The kinds that carry values through time: what a step reads, and what the one before wrote it as.
+CARRIED = {Kind.STATE: Kind.NEXT, Kind.NEXT_GRAD: Kind.STATE_GRAD}
+
+# An array's kind and number, by which a stepper binds a tensor to it.
+Name: TypeAlias = tuple[Kind, int]
+Names: TypeAlias = frozenset[Name]
+
+
+class Array(NamedTuple):
+    """A contiguous field in memory.
+
+    Attributes:
+        number: Of the leaf or parameter; for a table, of the trace's object that it comes from.
+        shape: With no axis of length one, except in an accumulator. A table's is unknown, and ().
+        table: Which table it is, if it is one.
+        variant: Tells apart the arrays of one kind that come from one parameter: the number of a
+            PARAM_GRAD's accumulator, or of a SORTED_PARAM's pattern.
+    """
+
+    kind: Kind
+    number: int
+    shape: Shape
+    dtype: torch.dtype
+    table: Table | None = None
+    variant: int | None = None
+
+    @classmethod
+    def of_table(cls, table: Table, number: int) -> "Array":
+        """The array that holds a table of the trace's object with this number."""
+        return cls(Kind.TABLE, number, (), torch.int32, table)
+
+    @property
+    def name(self) -> Name:
+        """Its kind and number."""
+        return self.kind, self.number
+
+    def __str__(self) -> str:
+        """An identifier that no other array of the step has."""
+        stem = f"{self.table or self.kind}{self.number}"
+        return stem if self.variant is None else f"{stem}_{self.variant}"
+
+
+class Access(NamedTuple):
+    """The cells of an array that an index map reaches, to be read or written."""
+
+    array: Array
+    map: IndexMap
+
+    @classmethod
+    def whole(cls, array: Array) -> "Access":
+        """All of an array, cell for cell."""
+        return cls(array, index_map.identity(array.shape))
+
+    def is_reducing(self) -> bool:
+        """Whether it adds to an accumulator that keeps partial sums in the place of each cell's.
+
+        Such a one is shorter than the grid along some axes. Only its sum along those is defined.
+        """
+        return self.array.shape != self.map.source

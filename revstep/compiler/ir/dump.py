@@ -1,0 +1,189 @@
+"""Graphs and schedules as text.
+
+An index map is shown as what it reads along each axis of its result:
+
+    :           all of the axis             4 0..3      these indices; a range includes both ends
+    0*3         index 0, three times        masked*2    two masked cells
+    new*5       a broadcast                 axis1=…     another axis than the next in order
+
+Then come the source's axes that are read at one index, as in `; axis0=2`.
+"""
+
+from collections.abc import Container, Iterable, Iterator
+
+import torch
+
+from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.graph import Graph
+from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment
+from revstep.compiler.ir.labels import Labels
+from revstep.compiler.ir.leaves import Scalar
+from revstep.compiler.ir.loads import ComputedGather, ComputedScatter, SlotStore
+from revstep.compiler.ir.namer import Namer
+from revstep.compiler.ir.node import Constant, Node, topological
+from revstep.compiler.ir.origins import Origins
+from revstep.compiler.ir.schedule import Schedule, StagedGraph
+
+_INDENT = "    "
+
+
+def dump(ir: Graph | StagedGraph | Schedule, labels: Labels | None = None) -> str:
+    """The input or the result of any pass, with the user's names and lines if given `labels`."""
+    namer = Namer(labels)
+    if isinstance(ir, Graph):
+        lines = _graph(ir, namer)
+    elif isinstance(ir, StagedGraph):
+        lines = _staged_graph(ir, namer)
+    else:
+        lines = _schedule(ir, namer)
+    return "\n".join(lines)
+
+
+def _graph(graph: Graph, namer: Namer) -> Iterator[str]:
+    printer = _Printer(namer, graph.origins)
+    yield from printer.definitions(graph.nodes())
+    for output in graph.outputs:
+        yield printer.store(*output)
+
+
+def _staged_graph(staged: StagedGraph, namer: Namer) -> Iterator[str]:
+    printer = _Printer(namer, staged.origins)
+    for number, group in enumerate(staged.groups):
+        for stage in group:
+            reads = f", reads {', '.join(map(printer.name, stage.reads))}" if stage.reads else ""
+            yield f"group {number}: stage over {list(stage.shape)}{reads}"
+            lines = list(printer.definitions(stage.nodes(), stage.reads))
+            for value in stage.stores:
+                buffer = (
+                    f" in {namer.array(staged.buffers.arrays[value])}" if staged.buffers else ""
+                )
+                lines.append(f"store {printer.name(value)}{buffer}")
+            lines += [printer.store(*output) for output in stage.outputs]
+            yield from (_INDENT + line for line in lines)
+
+
+def _schedule(schedule: Schedule, namer: Namer) -> Iterator[str]:
+    for array, offset in schedule.buffers.offsets.items():
+        zeroed = ", zeroed" if array in schedule.buffers.zeroed else ""
+        yield f"buffer {namer.array(array)}{list(array.shape)} at {offset}{zeroed}"
+    if schedule.halo is not None:
+        yield f"halo {schedule.halo}"
+    for array in schedule.streamed:
+        yield f"streams {namer.array(array)} to the tape"
+    for read, store in schedule.carried.items():
+        yield f"carries {_access(store, namer)} to {_access(read, namer)} in a register"
+    for phase in schedule.phases:
+        for body in phase:
+            yield f"stage over {list(body.shape)}"
+            printer = _Printer(namer, body.origins)
+            lines = list(printer.definitions(body.values))
+            lines += [printer.store(*store) for store in body.stores]
+            yield from (_INDENT + line for line in lines)
+        yield "barrier"
+
+
+class _Printer:
+    """Prints nodes. Numbers and arrays are written where they are used, and the rest numbered."""
+
+    def __init__(self, namer: Namer, origins: Origins) -> None:
+        self._namer = namer
+        self._origins = origins
+        self._names: dict[Node, str] = {}
+
+    def name(self, node: Node) -> str:
+        if isinstance(node.attrs, Constant):
+            return node.attrs.text
+        if isinstance(node.attrs, Scalar):
+            return self._namer.scalar(node.attrs)
+        if isinstance(node.attrs, Array):
+            return self._namer.array(node.attrs)
+        if node not in self._names:
+            prefix = self._namer.value_prefix(node, self._origins)
+            self._names[node] = f"{prefix}{len(self._names)}"
+        return self._names[node]
+
+    def definitions(self, nodes: Iterable[Node], known: Container[Node] = ()) -> Iterator[str]:
+        last_comment = None
+        for node in nodes:
+            if node in known or isinstance(node.attrs, Constant | Scalar | Array):
+                continue
+            comment = self._namer.comment(node, self._origins)
+            if comment not in (None, last_comment):
+                last_comment = comment
+                yield f"# {comment}"
+            if isinstance(node.attrs, ComputedGather | ComputedScatter):
+                operand = self.definitions(topological([node.attrs.operand]))
+                yield from (f"at each point: {line}" for line in operand)
+            parts = list(map(self.name, node.args))
+            if node.attrs is not None:
+                parts.append(self._attribute(node.attrs))
+            yield f"{self.name(node)}: {node.type} = {node.op}({', '.join(parts)})"
+
+    def store(self, target: Access | SlotStore, value: Node) -> str:
+        if isinstance(target, SlotStore):
+            place = f"{self._namer.array(target.field)}[{self._namer.array(target.places)}]"
+            return f"{place} = {self.name(value)}"
+        assign = "+=" if target.array.kind is Kind.PARAM_GRAD else "="
+        summed = f", summed to {list(target.array.shape)}" if target.is_reducing() else ""
+        return f"{_access(target, self._namer)} {assign} {self.name(value)}{summed}"
+
+    def _attribute(self, value: object) -> str:
+        match value:
+            case Node():
+                return self.name(value)
+            case Array():
+                return self._namer.array(value)
+            case Access():
+                return _access(value, self._namer)
+            case IndexMap():
+                return _index_map(value)
+            case torch.dtype():
+                return str(value).removeprefix("torch.")
+            case tuple() if hasattr(value, "_fields"):
+                pairs = zip(value._fields, value, strict=True)
+                return ", ".join(f"{k}={self._attribute(v)}" for k, v in pairs if v is not None)
+            case tuple():
+                return str(list(value))
+        return str(value)
+
+
+def _access(access: Access, namer: Namer) -> str:
+    name = namer.array(access.array)
+    return name if access.map.is_identity() else name + _index_map(access.map)
+
+
+def _index_map(mapping: IndexMap) -> str:
+    followed = [axis.source_axis for axis in mapping.axes if axis.source_axis is not None]
+    axes = []
+    for axis, length in zip(mapping.axes, mapping.shape, strict=True):
+        text = _axis(axis, length)
+        if axis.source_axis is not None:
+            if axis.segments == (Segment(0, mapping.source[axis.source_axis], 0, 1),):
+                text = ":" if axis.covered() == length else text
+            if followed != sorted(followed):
+                text = f"axis{axis.source_axis}={text}"
+        axes.append(text)
+    fixed = [f"axis{axis}={mapping.fixed[axis]}" for axis in mapping.fixed_axes()]
+    return f"[{'; '.join(filter(None, [', '.join(axes), ', '.join(fixed)]))}]"
+
+
+def _axis(axis: AxisMap, length: int) -> str:
+    words = []
+    position = 0
+    for segment in axis.segments:
+        if segment.start > position:
+            words.append(_repeated("masked", segment.start - position))
+        if axis.source_axis is None:
+            words.append(_repeated("new", segment.length))
+        elif segment.first == segment.last:
+            words.append(_repeated(str(segment.first), segment.length))
+        else:
+            words.append(f"{segment.first}..{segment.last}")
+        position = segment.stop
+    if position < length:
+        words.append(_repeated("masked", length - position))
+    return " ".join(words)
+
+
+def _repeated(word: str, count: int) -> str:
+    return word if count == 1 else f"{word}*{count}"

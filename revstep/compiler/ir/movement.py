@@ -1,0 +1,564 @@
+"""The operations that move cells about: how to build each one, and its row.
+
+    reindex      reads a field through an index map
+    materialize  makes a field of a uniform value, so that it can lie in memory
+    reduce_sum   sums along axes
+    gather       reads listed points
+    scatter      is zero but at listed points
+    csr_gather   sums the rows of a CSR pattern
+
+Each one's transpose is made of these again. None writes to a cell that another cell writes to, so
+kernels need no atomics and every sum has a fixed order. The pass `expand` replaces some of them by:
+
+    partial_sum     sums evenly spaced cells; a `reduce_sum` is a tree of these
+    segment_sum     sums each cell's points, for `scatter_unique` to place; the two are a `scatter`
+    inline_gather   a `gather` that computes a cheap operand at each point, and so needs no stage
+    inline_scatter  a `scatter` that does likewise
+
+Gathers and scatters do the same for each entry along their first `batch_axes` axes.
+"""
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from revstep.compiler.ir import index_map
+from revstep.compiler.ir.environment import Environment
+from revstep.compiler.ir.index_map import IndexMap, Shape, resized, squeezed
+from revstep.compiler.ir.leaves import in_bounds
+from revstep.compiler.ir.node import (
+    Movement,
+    Node,
+    Pointwise,
+    Type,
+    apply,
+    constant,
+    define,
+    is_zero,
+    make,
+    require,
+    topological,
+)
+from revstep.compiler.ir.pointwise import where
+from revstep.compiler.ir.tables import Table
+from revstep.core import cache
+
+# An axis this short is taken to number fields, not cells, if the rest is much longer. A sum along
+# an axis this short is written out.
+_MOST_FIELDS = 9
+
+
+class Materialize(NamedTuple):
+    """The attributes of `materialize`."""
+
+    shape: Shape
+
+
+class Reduction(NamedTuple):
+    """The attributes of `reduce_sum`."""
+
+    axes: tuple[int, ...]
+
+
+class PartialSum(NamedTuple):
+    """The attributes of `partial_sum`: the sum of `terms` cells that lie `stride` apart."""
+
+    first: IndexMap  # reads each sum's first term
+    stride: int
+    terms: int
+
+
+class Gather(NamedTuple):
+    """The attributes of a gather. `table` lists the cells that it reads."""
+
+    table: Table
+    number: int  # of the trace's object that has the table
+    batch_axes: int
+    shape: Shape
+
+
+class Scatter(NamedTuple):
+    """The attributes of a scatter. A cell gets the sum of its points, or else only the last."""
+
+    number: int  # of the trace's `Points`
+    accumulate: bool
+    batch_axes: int
+    shape: Shape
+
+
+class CsrGather(NamedTuple):
+    """The attributes of `csr_gather`, whose operands are a field and perhaps weights.
+
+    The weights are in the order of the pattern itself, even if it is `transposed`. They may have
+    the first few of the batch axes.
+    """
+
+    number: int  # of the trace's pattern
+    transposed: bool
+    batch_axes: int
+    shape: Shape
+
+
+# Building nodes. A function takes an operand's shape too where that operand may be uniform.
+
+
+def reindex(value: Node, mapping: IndexMap | None) -> Node:
+    """A field read through an index map. Maps in a row become one."""
+    if mapping is not None and mapping.is_identity():
+        return value
+    if mapping is None or is_zero(value):
+        return constant(0, value.dtype)
+    if value.op == "in_bounds":
+        return in_bounds(index_map.compose(mapping, value.attribute(IndexMap)))
+    if value.op == "reindex":
+        return reindex(value.args[0], index_map.compose(mapping, value.attribute(IndexMap)))
+    if value.op == "materialize":
+        return reindex(value.args[0], mapping)
+    if value.shape is None:
+        return _masked_uniform(value, mapping)
+    for axis in mapping.fixed_axes():
+        if is_field_axis(mapping.source, axis) and _splits_along(value, axis):
+            field = _select_field(value, axis, mapping.fixed[axis])
+            source = resized(mapping.source, [axis], 1)
+            rest = index_map.normalized(source, mapping.shape, mapping.axes, mapping.fixed)
+            return reindex(field, rest)
+    return make("reindex", (value,), mapping)
+
+
+def _masked_uniform(value: Node, mapping: IndexMap) -> Node:
+    if not mapping.is_masked():
+        return value
+    if value.dtype == torch.bool:
+        return in_bounds(mapping) & value
+    return where(in_bounds(mapping), value, 0)
+
+
+def is_field_axis(shape: Shape, axis: int) -> bool:
+    """Whether an axis seems to number the fields of a stack, such as a velocity's components."""
+    return shape[axis] <= _MOST_FIELDS and math.prod(shape) >= 4 * shape[axis] ** 2
+
+
+def _splits_along(value: Node, axis: int) -> bool:
+    """Whether each index along an axis is computed from the same index of the operands."""
+    if value.op == "gather":
+        return axis < value.attribute(Gather).batch_axes
+    return isinstance(value.operation, Pointwise)
+
+
+@cache.memoized(4096)
+def _select_field(stack: Node, axis: int, index: int) -> Node:
+    """One field of a stack, computed from single fields, so that the stack is never made."""
+    selection = index_map.select(stack.field_shape, axis, index)
+    if stack.op == "gather":
+        attrs = stack.attribute(Gather)
+        attrs = attrs._replace(batch_axes=attrs.batch_axes - 1, shape=selection.shape)
+        source = index_map.select(stack.args[0].field_shape, axis, index)
+        return gather(reindex(stack.args[0], source), source.shape, attrs)
+
+    def is_leaf(node: Node) -> bool:
+        return not isinstance(node.operation, Pointwise)
+
+    fields: dict[Node, Node] = {}
+    for node in topological([stack], is_leaf):
+        if is_leaf(node):
+            fields[node] = reindex(node, selection)
+            continue
+        operands = tuple(fields[arg] for arg in node.args)
+        fields[node] = apply(node.op, *operands, attrs=node.attrs)
+        if fields[node].args == operands and fields[node] is not node:
+            fields[node].split_from = weakref.ref(node)
+    return fields[stack]
+
+
+def materialize(value: Node, shape: Shape) -> Node:
+    """A value as a field that can lie in memory."""
+    if value.shape is not None:
+        return value
+    return make("materialize", (value,), Materialize(shape))
+
+
+def update_slice(base: Node, part: Node, mapping: IndexMap) -> Node:
+    """`base`, with `part` written to the cells that `mapping` reads. It reads none twice."""
+    (inverse,) = index_map.inverses(mapping)
+    return apply("update_slice", in_bounds(inverse), reindex(part, inverse), base)
+
+
+def sum_of(terms: Iterable[Node]) -> Node:
+    """The sum of one or more values, from left to right."""
+    return functools.reduce(Node.__add__, terms)
+
+
+def disjoint_sum_of(parts: Iterable[Node]) -> Node:
+    """One field, from one or more parts that are each masked wherever another is not."""
+    return functools.reduce(functools.partial(apply, "disjoint_add"), parts)
+
+
+def reduce_sum(value: Node, shape: Shape, axes: Collection[int]) -> Node:
+    """The sum along some axes of `shape`, which may have axes of length one."""
+    for axis in axes:
+        if 1 < shape[axis] <= _MOST_FIELDS:
+            selections = (index_map.select(shape, axis, index) for index in range(shape[axis]))
+            value = sum_of(reindex(value, selection) for selection in selections)
+            shape = resized(shape, [axis], 1)
+    long_axes = sorted(len(squeezed(shape[:axis])) for axis in axes if shape[axis] != 1)
+    if not long_axes:
+        return value
+    return make("reduce_sum", (materialize(value, squeezed(shape)),), Reduction(tuple(long_axes)))
+
+
+def gather(field: Node, shape: Shape, attrs: Gather) -> Node:
+    """Listed cells of a field of this shape."""
+    return make("gather", (materialize(field, shape),), attrs)
+
+
+def scatter(values: Node, shape: Shape, attrs: Scatter) -> Node:
+    """A field that is zero but at listed points, whose values have this shape."""
+    return make("scatter", (materialize(values, shape),), attrs)
+
+
+def with_operand(node: Node, position: int, operand: Node) -> Node:
+    """The same movement as `node`, with one operand replaced by another of its shape."""
+    if node.op == "reindex":
+        return reindex(operand, node.attribute(IndexMap))
+    args = list(node.args)
+    args[position] = materialize(operand, args[position].field_shape)
+    return make(node.op, tuple(args), node.attrs)
+
+
+def with_batch_axis(value: Node, shape: Shape, size: int) -> Node:
+    """A value of this shape, or a batch of them, as a batch."""
+    if value.shape == (size, *shape):
+        return value
+    return reindex(value, index_map.broadcast(shape, (size, *shape)))
+
+
+# reindex and materialize
+
+
+def _infer_reindex(mapping: IndexMap, operand: Type) -> Type:
+    require(operand.shape == mapping.source, "the operand must have the map's source shape")
+    return Type(operand.dtype, mapping.shape)
+
+
+def _transpose_reindex(node: Node, g: Node, position: int) -> Node:
+    """First sums along the broadcast axes, then reads that through each inverse."""
+    mapping = node.attribute(IndexMap)
+    broadcasts = {
+        number: [(segment.start, segment.length) for segment in axis.segments]
+        for number, axis in enumerate(mapping.axes)
+        if axis.source_axis is None
+    }
+    sums = []
+    for block in itertools.product(*broadcasts.values()):
+        ranges = dict(zip(broadcasts, block, strict=True))
+        shape = list(mapping.shape)
+        for axis, (_, length) in ranges.items():
+            shape[axis] = length
+        part = reindex(g, index_map.window(mapping.shape, ranges))
+        sums.append(reduce_sum(part, tuple(shape), ranges))
+    summed = sum_of(sums)
+    return sum_of(reindex(summed, inverse) for inverse in index_map.inverses(mapping))
+
+
+def _batch_reindex(node: Node, operands: Sequence[Node], size: int) -> Node:
+    return reindex(operands[0], index_map.batched(node.attribute(IndexMap), size))
+
+
+def _infer_materialize(attrs: Materialize, operand: Type) -> Type:
+    require(operand.shape is None, "the operand must be uniform")
+    return Type(operand.dtype, attrs.shape)
+
+
+define(
+    Movement(
+        name="reindex",
+        attributes=IndexMap,
+        infer=_infer_reindex,
+        evaluate=lambda mapping, _, operand: index_map.read(mapping, operand),
+        transpose=_transpose_reindex,
+        batch=_batch_reindex,
+        indirect=False,
+        reads_memory=False,
+    )
+)
+# It needs no transpose or batching rule, as no uniform value depends on an array.
+define(
+    Movement(
+        name="materialize",
+        attributes=Materialize,
+        infer=_infer_materialize,
+        evaluate=lambda attrs, _, operand: operand.expand(attrs.shape),
+        indirect=False,
+        reads_memory=False,
+    )
+)
+
+# Sums along axes
+
+
+def _field_shape(operand: Type) -> Shape:
+    require(operand.shape is not None, "the operand must be materialized")
+    return operand.shape or ()
+
+
+def _infer_reduce_sum(attrs: Reduction, operand: Type) -> Type:
+    shape = _field_shape(operand)
+    require(attrs.axes and set(attrs.axes) <= set(range(len(shape))), "there is no such axis")
+    return Type(operand.dtype, squeezed(resized(shape, attrs.axes, 1)))
+
+
+def _transpose_reduce_sum(node: Node, g: Node, position: int) -> Node:
+    shape = node.args[0].field_shape
+    kept = resized(shape, node.attribute(Reduction).axes, 1)
+    return reindex(g, index_map.broadcast(kept, shape))
+
+
+def _batch_reduce_sum(node: Node, operands: Sequence[Node], size: int) -> Node:
+    axes = tuple(axis + 1 for axis in node.attribute(Reduction).axes)
+    return make("reduce_sum", (_batched_field(node, operands, 0, size),), Reduction(axes))
+
+
+def _batched_field(node: Node, operands: Sequence[Node], position: int, size: int) -> Node:
+    shape = node.args[position].field_shape
+    return materialize(with_batch_axis(operands[position], shape, size), (size, *shape))
+
+
+def _infer_partial_sum(attrs: PartialSum, operand: Type) -> Type:
+    require(not attrs.first.is_masked(), "every sum must have a first term")
+    return _infer_reindex(attrs.first, operand)
+
+
+def evaluate_partial_sum(attrs: PartialSum, operand: Tensor) -> Tensor:
+    """The meaning of `partial_sum`."""
+    first = index_map.source_cells(attrs.first)
+    cells = first[..., None] + attrs.stride * torch.arange(attrs.terms, device="cpu")
+    return operand.flatten()[cells].sum(-1, dtype=operand.dtype)
+
+
+define(
+    Movement(
+        name="reduce_sum",
+        attributes=Reduction,
+        infer=_infer_reduce_sum,
+        evaluate=lambda attrs, _, operand: operand.sum(attrs.axes, dtype=operand.dtype),
+        transpose=_transpose_reduce_sum,
+        batch=_batch_reduce_sum,
+    )
+)
+define(
+    Movement(
+        name="partial_sum",
+        attributes=PartialSum,
+        infer=_infer_partial_sum,
+        evaluate=lambda attrs, _, operand: evaluate_partial_sum(attrs, operand),
+    )
+)
+
+# Gathers and scatters
+
+
+def by_entry(field: Tensor, batch_axes: int) -> Tensor:
+    """A field as a matrix, with a row for each entry of its batch."""
+    return field.reshape(math.prod(field.shape[:batch_axes]), -1)
+
+
+def take(field: Tensor, index: Tensor, batch_axes: int, shape: Shape) -> Tensor:
+    """The meaning of a gather: the same cells of each entry of a batch, as a field of `shape`."""
+    return by_entry(field, batch_axes)[:, index[: math.prod(shape[batch_axes:])]].reshape(shape)
+
+
+def sum_segments(terms: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """Column j of the result is the sum of a matrix's columns from starts[j] to before ends[j]."""
+    lengths = ends - starts
+    owners = torch.repeat_interleave(lengths)
+    ranks = torch.arange(len(owners), device="cpu") - (lengths.cumsum(0) - lengths)[owners]
+    sums = terms.new_zeros(len(terms), len(starts))
+    return sums.index_add(1, owners, terms[:, starts[owners] + ranks])
+
+
+def weighted(terms: Tensor, weights: Tensor) -> Tensor:
+    """A row of terms for each entry of a batch, times weights that have its first few axes."""
+    rows = weights.reshape(-1, 1, weights.shape[-1])
+    return (terms.reshape(len(rows), -1, terms.shape[-1]) * rows).reshape(terms.shape)
+
+
+def _infer_indexed(attrs: Gather | Scatter | CsrGather, operand: Type) -> Type:
+    batch = _field_shape(operand)[: attrs.batch_axes]
+    require(len(batch) == attrs.batch_axes, "the operand lacks a batch axis")
+    require(batch == attrs.shape[: attrs.batch_axes], "the batch axes must stay as they are")
+    return Type(operand.dtype, attrs.shape)
+
+
+def _batch_indexed(node: Node, operands: Sequence[Node], size: int) -> Node:
+    attrs = node.attrs
+    assert isinstance(attrs, Gather | Scatter | CsrGather)
+    args = [_batched_field(node, operands, position, size) for position in range(len(operands))]
+    if len(args) > 1 and operands[1] is node.args[1] and len(operands[1].field_shape) == 1:
+        args[1] = operands[1]  # the whole batch shares the weights
+    attrs = attrs._replace(batch_axes=attrs.batch_axes + 1, shape=(size, *attrs.shape))
+    return make(node.op, tuple(args), attrs)
+
+
+def _evaluate_gather(attrs: Gather, environment: Environment, field: Tensor) -> Tensor:
+    return take(field, environment.table(attrs.table, attrs.number), attrs.batch_axes, attrs.shape)
+
+
+def _transpose_gather(node: Node, g: Node, position: int) -> Node:
+    attrs = node.attribute(Gather)
+    require(attrs.table is Table.POINTS, "only a gather of listed points has a transpose")
+    source = node.args[0].field_shape
+    transposed = Scatter(attrs.number, accumulate=True, batch_axes=attrs.batch_axes, shape=source)
+    return scatter(g, attrs.shape, transposed)
+
+
+def _evaluate_scatter(attrs: Scatter, environment: Environment, values: Tensor) -> Tensor:
+    cells = environment.table(Table.POINTS, attrs.number)
+    terms = by_entry(values, attrs.batch_axes)
+    if not attrs.accumulate:
+        last_points = {cell: point for point, cell in enumerate(cells.tolist())}
+        points = list(last_points.values())
+        cells, terms = cells[points], terms[:, points]
+    field = by_entry(values.new_zeros(attrs.shape), attrs.batch_axes)
+    return field.index_add(1, cells, terms).reshape(attrs.shape)
+
+
+def _transpose_scatter(node: Node, g: Node, position: int) -> Node:
+    """As in PyTorch, a point that another has overwritten gets its cell's cotangent too."""
+    attrs = node.attribute(Scatter)
+    points = node.args[0].field_shape
+    return gather(g, attrs.shape, Gather(Table.POINTS, attrs.number, attrs.batch_axes, points))
+
+
+def _infer_segment_sum(attrs: Scatter, operand: Type) -> Type:
+    _infer_indexed(attrs, operand)
+    return operand
+
+
+def _evaluate_segment_sum(attrs: Scatter, environment: Environment, values: Tensor) -> Tensor:
+    members = environment.table(Table.MEMBERS, attrs.number)
+    starts = Table.STARTS if attrs.accumulate else Table.LAST_STARTS
+    bounds = (environment.table(table, attrs.number) for table in (starts, Table.ENDS))
+    terms = by_entry(values, attrs.batch_axes)[:, members]
+    return sum_segments(terms, *bounds).reshape(values.shape)
+
+
+def _evaluate_scatter_unique(attrs: Scatter, environment: Environment, sums: Tensor) -> Tensor:
+    members = environment.table(Table.MEMBERS, attrs.number)
+    cells = environment.table(Table.POINTS, attrs.number)[members]
+    is_last = environment.table(Table.PLACES, attrs.number) >= 0
+    field = by_entry(sums.new_zeros(attrs.shape), attrs.batch_axes)
+    terms = by_entry(sums, attrs.batch_axes)[:, is_last]
+    return field.index_copy(1, cells[is_last], terms).reshape(attrs.shape)
+
+
+def _infer_csr_gather(attrs: CsrGather, field: Type, weights: Type | None = None) -> Type:
+    require(len(attrs.shape) == attrs.batch_axes + 1, "it gathers along one axis")
+    if weights is not None:
+        batch = _field_shape(weights)[:-1]
+        require(weights.dtype == field.dtype, "the operands must have one dtype")
+        require(batch == attrs.shape[: len(batch)], "the weights' batch axes must be the field's")
+    return _infer_indexed(attrs, field)
+
+
+def _evaluate_csr_gather(
+    attrs: CsrGather, environment: Environment, field: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    source = by_entry(field, attrs.batch_axes)
+    rows = source.shape[1] if attrs.transposed else attrs.shape[-1]
+    entries = int(environment.table(Table.OFFSETS, attrs.number)[rows])
+    written = environment.table(Table.ENTRY_ROWS, attrs.number)[:entries]
+    read = environment.table(Table.INDICES, attrs.number)[:entries]
+    if attrs.transposed:
+        written, read = read, written
+    terms = source[:, read] if weights is None else weighted(source[:, read], weights)
+    sums = by_entry(field.new_zeros(attrs.shape), attrs.batch_axes)
+    return sums.index_add(1, written, terms).reshape(attrs.shape)
+
+
+def _transpose_csr_gather(node: Node, g: Node, position: int) -> Node:
+    attrs = node.attribute(CsrGather)
+    field = node.args[0]
+    if position == 0:
+        transposed = attrs._replace(transposed=not attrs.transposed, shape=field.field_shape)
+        return make("csr_gather", (materialize(g, attrs.shape), *node.args[1:]), transposed)
+    # A weight's cotangent is that of its row times the cell that it multiplies.
+    weights_shape = node.args[1].field_shape
+    entries = (*attrs.shape[: attrs.batch_axes], weights_shape[-1])
+    written = Gather(Table.ENTRY_ROWS, attrs.number, attrs.batch_axes, entries)
+    read = written._replace(table=Table.INDICES)
+    if attrs.transposed:
+        written, read = read, written
+    products = gather(g, attrs.shape, written) * gather(field, field.field_shape, read)
+    return reduce_sum(products, entries, range(len(weights_shape) - 1, attrs.batch_axes))
+
+
+define(
+    Movement(
+        name="gather",
+        attributes=Gather,
+        infer=_infer_indexed,
+        evaluate=_evaluate_gather,
+        transpose=_transpose_gather,
+        batch=_batch_indexed,
+    )
+)
+define(
+    Movement(
+        name="scatter",
+        attributes=Scatter,
+        infer=_infer_indexed,
+        evaluate=_evaluate_scatter,
+        transpose=_transpose_scatter,
+        batch=_batch_indexed,
+    )
+)
+define(
+    Movement(
+        name="csr_gather",
+        attributes=CsrGather,
+        infer=_infer_csr_gather,
+        evaluate=_evaluate_csr_gather,
+        transpose=_transpose_csr_gather,
+        batch=_batch_indexed,
+    )
+)
+define(
+    Movement(
+        name="segment_sum",
+        attributes=Scatter,
+        infer=_infer_segment_sum,
+        evaluate=_evaluate_segment_sum,
+    )
+)
+define(
+    Movement(
+        name="scatter_unique",
+        attributes=Scatter,
+        infer=_infer_indexed,
+        evaluate=_evaluate_scatter_unique,
+    )
+)
+define(
+    Movement(
+        name="inline_gather",
+        attributes=Gather,
+        infer=_infer_indexed,
+        evaluate=_evaluate_gather,
+        reads_memory=False,
+    )
+)
+define(
+    Movement(
+        name="inline_scatter",
+        attributes=Scatter,
+        infer=_infer_indexed,
+        evaluate=_evaluate_scatter,
+        reads_memory=False,
+    )
+)

@@ -1,0 +1,191 @@
+"""How a graph is to be run, as data that both emitters read.
+
+    StagedGraph   the graph, fused into stages: loops over a grid, which store values for each other
+    Schedule      those stages lowered to loads, arithmetic and stores, with barriers between phases
+
+A barrier is OpenMP's on a CPU, and the end of a launch on a GPU.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from revstep.compiler.ir import loads
+from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.graph import Output
+from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.loads import ComputedGather, ComputedScatter, Indirect, SlotStore
+from revstep.compiler.ir.node import Node, topological
+from revstep.compiler.ir.origins import Origins
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One loop over a grid. What it needs and does not read, it computes in each cell.
+
+    Attributes:
+        shape: The grid's.
+        stores: The values that it keeps in memory for later stages.
+        outputs: The graph's outputs that it writes.
+        reads: The values that it takes from earlier stages.
+    """
+
+    shape: Shape
+    stores: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+    reads: tuple[Node, ...]
+
+    def nodes(self) -> list[Node]:
+        """All that it reads and computes, operands before their users."""
+        roots = [*self.stores, *(output.value for output in self.outputs)]
+        return topological(roots, set(self.reads))
+
+
+@dataclass(frozen=True, eq=False)
+class Buffers:
+    """Where the stored values lie: in an output, or in one block of scratch memory.
+
+    Attributes:
+        arrays: By stored value. Values that are never live together may share one.
+        offsets: By array of scratch, its first cell in the block.
+        size: The block's, in cells.
+        zeroed: The arrays of scratch that must start as zeros, and keep their values between steps.
+    """
+
+    arrays: Mapping[Node, Array]
+    offsets: Mapping[Array, int]
+    size: int
+    zeroed: tuple[Array, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class StagedGraph:
+    """Stages, in groups that run in turn. A stage reads only what earlier groups have stored."""
+
+    groups: tuple[tuple[Stage, ...], ...]
+    origins: Origins
+    buffers: Buffers | None = None  # until they are allocated
+
+    def stages(self) -> list[Stage]:
+        """All its stages, in order."""
+        return [stage for group in self.groups for stage in group]
+
+
+class Store(NamedTuple):
+    """A lowered value and where it goes."""
+
+    target: Access | SlotStore
+    value: Node
+
+
+class Use(NamedTuple):
+    """A read or write of an array: through an index map, or with none if it may be of any cell."""
+
+    array: Array
+    map: IndexMap | None
+
+
+class Division(NamedTuple):
+    """All that decides how a CPU's threads divide a body's cells, given their count.
+
+    They take whole rows, or columns if the rows are too few to share evenly.
+    """
+
+    rows: int
+    width: int
+    by_rows: bool  # it keeps a sum for each row, so they take rows however few those are
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A lowered stage: straight-line code for one cell of a grid of this shape.
+
+    Its `values` are in order, and are numbers, masks, loads and pointwise operations.
+    """
+
+    shape: Shape
+    values: tuple[Node, ...]
+    stores: tuple[Store, ...]
+    origins: Origins = field(default_factory=Origins)
+
+    def reads(self) -> list[Use]:
+        """Its reads of memory."""
+        return [use for value in self.values for use in _reads_of(value)]
+
+    def writes(self) -> list[Use]:
+        """Its writes to memory."""
+        return [
+            Use(*target) if isinstance(target, Access) else Use(target.field, None)
+            for target, _ in self.stores
+        ]
+
+    def arrays(self) -> list[Array]:
+        """Each array that it reads or writes, once."""
+        places = [target.places for target, _ in self.stores if isinstance(target, SlotStore)]
+        used = [use.array for use in self.reads() + self.writes()]
+        return list(dict.fromkeys(used + places))
+
+    def division(self) -> Division:
+        """How threads divide its cells."""
+        *outer, width = self.shape or (1,)
+        targets = [store.target for store in self.stores]
+        reduces = any(isinstance(target, Access) and target.is_reducing() for target in targets)
+        return Division(math.prod(outer), width, by_rows=reduces)
+
+
+def _reads_of(value: Node) -> list[Use]:
+    attrs = value.attrs
+    if isinstance(attrs, Access):
+        return [Use(*attrs)]
+    if not isinstance(attrs, Indirect):
+        return []
+    arrays = loads.arrays_of(attrs)
+    if isinstance(attrs, ComputedGather | ComputedScatter):
+        arrays += [use.array for node in topological([attrs.operand]) for use in _reads_of(node)]
+    return [Use(array, None) for array in arrays]
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """All that an emitter needs to know of one forward or reverse step.
+
+    Attributes:
+        dtype: That of all its arithmetic, and of every array but the tables.
+        phases: Its bodies. A barrier ends each phase.
+        halo: If the step is one body that can take several steps in a wavefront: how far along
+            its first axis a cell reads the step before.
+        streamed: The leaves of the state that such a body can copy to the tape as it goes.
+        carried: If each cell reads only its own part of the step before, and so can keep that in a
+            register: by each such read, the store that it sees.
+    """
+
+    dtype: torch.dtype
+    phases: tuple[tuple[Body, ...], ...]
+    buffers: Buffers
+    halo: int | None = None
+    streamed: tuple[Array, ...] = ()
+    carried: Mapping[Access, Access] = field(default_factory=dict)
+
+    def bodies(self) -> list[Body]:
+        """All its bodies, in order."""
+        return [body for phase in self.phases for body in phase]
+
+    @property
+    def scalars(self) -> Array:
+        """The array of the step's run-time numbers."""
+        return Array(Kind.SCALARS, 0, (), self.dtype)
+
+    @property
+    def workspace(self) -> Array:
+        """The block that holds all the arrays of scratch."""
+        return Array(Kind.WORKSPACE, 0, (), self.dtype)
+
+    def arguments(self) -> list[Array]:
+        """The arrays that a tensor must be bound to, in the order in which kernels take them."""
+        used = (array for body in self.bodies() for array in body.arrays())
+        external = dict.fromkeys(array for array in used if array.kind is not Kind.SCRATCH)
+        tapes = (array._replace(kind=Kind.TAPE) for array in self.streamed)
+        return [self.scalars, self.workspace, *external, *tapes]

@@ -1,0 +1,87 @@
+"""Chooses where the parameters' gradients are summed over the steps.
+
+A step reads a parameter through one or more index maps, such as a broadcast. The transpose of each
+map is linear and the same at every step, so it can wait: the reverse steps add the cotangents of
+the mapped cells to an accumulator, and the transpose is applied once, to their sum.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from revstep.compiler.ir import index_map
+from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.graph import Graph
+from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.node import Node
+
+
+class Accumulator(NamedTuple):
+    """The sum of the cotangents of one read of a parameter.
+
+    Attributes:
+        array: Holds the sum.
+        map: From the parameter to the grid over which the sum is kept.
+        padding: From the read's own cells to that grid.
+    """
+
+    array: Array
+    map: IndexMap
+    padding: IndexMap | None
+
+    @property
+    def target(self) -> Access:
+        """Where a reverse step adds its term."""
+        return Access(self.array, index_map.identity(self.map.shape))
+
+    def gradient(self, total: Tensor) -> Tensor:
+        """This read's share of the parameter's gradient, from the array's last values."""
+        return index_map.transpose(self.map, total)
+
+
+def plan_accumulators(
+    step: Graph, shape_for: Callable[[IndexMap], Shape]
+) -> dict[Node, Accumulator]:
+    """An accumulator for each node that reads a parameter, in the shape that the target chooses."""
+    grids = [array.shape for array in step.results()]
+    accumulators: dict[Node, Accumulator] = {}
+    for node in step.nodes():
+        source = node.args[0] if node.op == "reindex" else node
+        if source.op != "array" or source.attribute(Array).kind is not Kind.PARAM:
+            continue
+        param = source.attribute(Array)
+        read = node.attribute(IndexMap) if node.op == "reindex" else index_map.identity(param.shape)
+        mapping, padding = _padded(read, grids)
+        shape = shape_for(mapping)
+        array = param._replace(kind=Kind.PARAM_GRAD, shape=shape, variant=len(accumulators))
+        accumulators[node] = Accumulator(array, mapping, padding)
+    return accumulators
+
+
+def _padded(read: IndexMap, grids: Sequence[Shape]) -> tuple[IndexMap, IndexMap | None]:
+    """An accumulator's `map` and `padding`.
+
+    A read in the interior of a result's grid is padded to that grid, to share the result's loop.
+    """
+    around = [grid for grid in grids if _is_interior(read.shape, grid)]
+    if read.shape in grids or not around:
+        return read, index_map.identity(read.shape)
+    grid = around[0]
+    ranges = {axis: ((read.shape[axis] - n) // 2, n) for axis, n in enumerate(grid)}
+    padding = index_map.window(read.shape, ranges)
+    assert padding is not None
+    if read.source == () and not read.is_masked():
+        mapping = index_map.broadcast((), grid)  # stays uniform, which targets sum cheaply
+    else:
+        mapping = index_map.compose(padding, read)
+    assert mapping is not None
+    return mapping, padding
+
+
+def _is_interior(shape: Shape, grid: Shape) -> bool:
+    """Whether `grid` is `shape` with equal margins that take at most a quarter of each axis."""
+    if len(shape) != len(grid):
+        return False
+    margins = [(whole - part, whole) for part, whole in zip(shape, grid, strict=True)]
+    return all(0 <= 4 * margin <= whole and margin % 2 == 0 for margin, whole in margins)

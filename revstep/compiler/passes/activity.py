@@ -1,0 +1,40 @@
+"""Activity analysis: which values have a derivative by the arrays that need a gradient."""
+
+from collections.abc import Container, Iterable
+
+from revstep.compiler.ir.arrays import Array, Kind, Name, Names
+from revstep.compiler.ir.graph import Graph
+from revstep.compiler.ir.node import Node, Pointwise
+
+
+def is_differentiable(node: Node) -> bool:
+    """Whether a derivative passes through it. None does through `detach`, a mask or an integer."""
+    if isinstance(node.operation, Pointwise) and node.operation.derivative is None:
+        return False
+    return node.dtype.is_floating_point
+
+
+def active_nodes(nodes: Iterable[Node], needs_grad: Container[Name]) -> set[Node]:
+    """Those of `nodes`, which are in order, that depend on an array that needs a gradient."""
+    active: set[Node] = set()
+    for node in nodes:
+        is_source = node.op == "array" and node.attribute(Array).name in needs_grad
+        if (is_source or not active.isdisjoint(node.args)) and is_differentiable(node):
+            active.add(node)
+    return active
+
+
+def result_name(result: Array) -> Name:
+    """The name by which a loop knows one of a step's results: the next state's is the state's."""
+    return (Kind.STATE, result.number) if result.kind is Kind.NEXT else result.name
+
+
+def active_arrays(step: Graph, needs_grad: Names) -> Names:
+    """`needs_grad`, with each leaf of the state and of y that depends on them after any steps."""
+    nodes = step.nodes()
+    while True:
+        active = active_nodes(nodes, needs_grad)
+        reached = {result_name(o.target.array) for o in step.outputs if o.value in active}
+        if reached <= needs_grad:
+            return needs_grad
+        needs_grad |= reached

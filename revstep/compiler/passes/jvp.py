@@ -1,0 +1,60 @@
+"""Forward-mode differentiation: from a step's graph to that of the step and its tangent."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from revstep.compiler.ir import leaves, movement
+from revstep.compiler.ir.arrays import Access, Array, Kind, Name
+from revstep.compiler.ir.graph import Graph, Output
+from revstep.compiler.ir.node import Node, Pointwise, apply, constant
+from revstep.compiler.ir.origins import Role
+from revstep.compiler.ir.pointwise import equal, where
+from revstep.compiler.passes.activity import is_differentiable
+from revstep.compiler.passes.differentiate import accumulate, times_derivative
+
+
+def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = False) -> Graph:
+    """A step with twice the results: those of each kind are followed by their tangents.
+
+    `tangent_names` gives the new input that holds the tangent of each input that has one.
+    """
+    origins = step.origins.copy()
+    tangents: dict[Node, Node] = {}
+    for node in step.nodes():
+        if node.op == "array" and node.attribute(Array).name in tangent_names:
+            primal = node.attribute(Array)
+            kind, number = tangent_names[primal.name]
+            tangents[node] = leaves.array(primal._replace(kind=kind, number=number))
+            continue
+        for position, arg in enumerate(node.args):
+            if arg not in tangents or not is_differentiable(node):
+                continue
+            term = _push_forward(node, position, tangents[arg], strong_zero)
+            if term is not None:
+                tangents[node] = accumulate(tangents.get(node), term)
+        if node in tangents:
+            origins.assign_derivative(tangents[node], node, Role.TANGENT)
+            origins.name_derivative(tangents[node], node, Role.TANGENT)
+
+    counts = Counter(array.kind for array in step.results())
+    outputs = list(step.outputs)
+    for (array, mapping), value in step.outputs:
+        target = Access(array._replace(number=counts[array.kind] + array.number), mapping)
+        outputs.append(Output(target, tangents.get(value, constant(0, value.dtype))))
+    outputs.sort(key=lambda output: output.target.array.kind is not Kind.NEXT)
+    return Graph(tuple(outputs), origins)
+
+
+def _push_forward(node: Node, position: int, tangent: Node, strong_zero: bool) -> Node | None:
+    """What one operand's tangent adds to a node's."""
+    operation = node.operation
+    if not isinstance(operation, Pointwise):  # then it is linear
+        return movement.with_operand(node, position, tangent)
+    # A pointwise derivative is its own transpose.
+    term = times_derivative(node, tangent, position, strong_zero=False)
+    if term is None or not (strong_zero or operation.singular):
+        return term
+    # Every leaf has a tangent here, where PyTorch has none for one that is constant so far. Only
+    # NaN is replaced, since a tangent that is zero may still have a derivative.
+    zero_times_infinity = equal(tangent, 0) & apply("ne", term, term)
+    return where(zero_times_infinity, 0, term)

@@ -1,0 +1,35 @@
+"""Orders the stages: for a CPU's caches, or for a GPU's launches."""
+
+from dataclasses import replace
+
+from revstep.compiler.ir.schedule import Stage, StagedGraph
+
+
+def order_for_locality(staged: StagedGraph) -> StagedGraph:
+    """One stage at a time, depth first, so that a stored value is read while it is still cached."""
+    writers = {value: stage for stage in staged.stages() for value in stage.stores}
+    depths = {stage: depth for depth, group in enumerate(staged.groups) for stage in group}
+    ordered: dict[Stage, None] = {}
+    stack = [stage for stage in reversed(staged.stages()) if stage.outputs]
+    while stack:
+        missing = [writers[value] for value in stack[-1].reads if writers[value] not in ordered]
+        if missing:
+            stack.append(max(missing, key=depths.__getitem__))
+        else:
+            ordered[stack.pop()] = None
+    return replace(staged, groups=tuple((stage,) for stage in ordered))
+
+
+def order_for_launches(staged: StagedGraph) -> StagedGraph:
+    """The fewest groups. A stage runs as late as its readers allow, to hold its buffers briefly."""
+    stages = staged.stages()
+    writers = {value: stage for stage in stages for value in stage.stores}
+    heights = dict.fromkeys(stages, 0)  # how many groups must follow each
+    for stage in reversed(stages):
+        for value in stage.reads:
+            heights[writers[value]] = max(heights[writers[value]], heights[stage] + 1)
+    groups = (
+        tuple(stage for stage in stages if heights[stage] == height)
+        for height in sorted(set(heights.values()), reverse=True)
+    )
+    return replace(staged, groups=tuple(groups))

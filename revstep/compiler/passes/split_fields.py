@@ -1,0 +1,51 @@
+"""Writes a result that is a stack of fields, such as `torch.stack([u, v])`, one field at a time.
+
+Whole, each cell would compute every field and keep one. Split, the fields share one loop over
+their common grid, and the stack itself is never computed.
+"""
+
+from revstep.compiler.ir import index_map, movement
+from revstep.compiler.ir.arrays import Access, Kind
+from revstep.compiler.ir.graph import Graph, Output
+from revstep.compiler.ir.index_map import IndexMap
+from revstep.compiler.ir.node import Node, Pointwise
+
+
+def split_fields(graph: Graph) -> Graph:
+    """The graph with an output for each field of each stacked result."""
+    stacked = _stacked_axes(graph.nodes())
+    origins = graph.origins.copy()
+    outputs = []
+    for output in graph.outputs:
+        array = output.target.array
+        axes = [a for a in sorted(stacked[output.value]) if _may_split(output.target, a)]
+        if not axes:
+            outputs.append(output)
+            continue
+        for index in range(array.shape[axes[0]]):
+            selection = index_map.select(array.shape, axes[0], index)
+            field = movement.reindex(output.value, selection)
+            origins.assign(field, origins.calls.get(output.value))
+            outputs.append(Output(Access(array, selection), field))
+    return Graph(tuple(outputs), origins)
+
+
+def _may_split(target: Access, axis: int) -> bool:
+    whole = target.map.is_identity() and target.array.kind is not Kind.PARAM_GRAD
+    return whole and movement.is_field_axis(target.array.shape, axis)
+
+
+def _stacked_axes(nodes: list[Node]) -> dict[Node, set[int]]:
+    """For each node, the axes along which some term of it is masked at all indices but one."""
+    stacked: dict[Node, set[int]] = {}
+    for node in nodes:
+        stacked[node] = set()
+        if isinstance(node.operation, Pointwise):
+            stacked[node].update(*(stacked[arg] for arg in node.args))
+        elif node.op in ("reindex", "in_bounds"):
+            inherited = stacked[node.args[0]] if node.args else set()
+            for number, axis in enumerate(node.attribute(IndexMap).axes):
+                single = axis.source_axis is None and axis.covered() == 1
+                if single or axis.source_axis in inherited:
+                    stacked[node].add(number)
+    return stacked

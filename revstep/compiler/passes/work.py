@@ -1,0 +1,46 @@
+"""Estimates one step's arithmetic, which sizes runs of steps and teams of threads."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from revstep.compiler.ir.arrays import Array
+from revstep.compiler.ir.loads import INDEXED_LOAD_COST, PartialSumLoad, SegmentSumLoad
+from revstep.compiler.ir.node import Node
+from revstep.compiler.ir.schedule import Schedule
+
+
+class Work(NamedTuple):
+    """A step's work, in additions. That of its sums over tables depends on run-time data.
+
+    Attributes:
+        fixed: All the rest.
+        table_reads: Each such sum's table of indices, and how many times it reads all of that.
+    """
+
+    fixed: int
+    table_reads: tuple[tuple[Array, int], ...]
+
+    def total(self, entries: Callable[[Array], int]) -> int:
+        """All of it, given each table's count of entries."""
+        indexed = sum(times * entries(table) for table, times in self.table_reads)
+        return self.fixed + INDEXED_LOAD_COST * indexed
+
+
+def estimate_work(schedule: Schedule) -> Work:
+    """The work of all a schedule's bodies, over their whole grids."""
+    fixed = 0
+    table_reads = []
+    for body in schedule.bodies():
+        fixed += math.prod(body.shape) * sum(map(_cost, body.values))
+        for value in body.values:
+            if isinstance(value.attrs, SegmentSumLoad):
+                batch = math.prod(body.shape[: value.attrs.batch_axes])
+                table_reads.append((value.attrs.indices, batch))
+    return Work(fixed, tuple(table_reads))
+
+
+def _cost(value: Node) -> int:
+    if isinstance(value.attrs, PartialSumLoad):
+        return value.attrs.sum.terms
+    return max(1, value.operation.cost)

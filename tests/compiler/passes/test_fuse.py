@@ -1,0 +1,101 @@
+"""Each reason to store a value, and each reason not to."""
+
+import pytest
+
+from revstep.compiler.ir import movement
+from revstep.compiler.ir.arrays import Kind
+from revstep.compiler.ir.movement import Gather
+from revstep.compiler.ir.node import apply
+from revstep.compiler.ir.pointwise import where
+from revstep.compiler.ir.tables import Table
+from revstep.compiler.passes import fuse as fusion
+from revstep.compiler.passes.differentiate import differentiate
+from revstep.compiler.passes.expand import expand_reductions, inline_points
+from revstep.compiler.passes.fuse import fuse, fuse_adjoint
+from tests.compiler import graphs
+from tests.compiler.graphs import assert_equivalent, roll, state, step, window
+
+U, V = state(37), state(37, number=1)
+CHEAP, COSTLY = U * U + 1, apply("exp", U)
+POINTS = [graphs.points([7, 0, 36], (37,))]
+
+
+def stored(graph):
+    """The values that fusion stores, once its result is known to be right."""
+    staged = fuse(graph)
+    assert_equivalent(graph, staged, graphs.random_inputs(graph, objects=POINTS))
+    return [value for stage in staged.stages() for value in stage.stores]
+
+
+def at_points(value):
+    return movement.gather(value, (37,), Gather(Table.POINTS, 0, 0, (3,)))
+
+
+def test_pointwise_work_is_one_stage():
+    assert stored(step(COSTLY * V, COSTLY + 1)) == []
+    assert len(fuse(step(COSTLY * V, COSTLY + 1)).stages()) == 1
+
+
+def test_a_cheap_value_is_computed_again_at_its_neighbours():
+    assert stored(step(CHEAP - roll(CHEAP, 1))) == []
+
+
+def test_a_costly_value_is_stored_for_its_neighbours():
+    assert stored(step(COSTLY - roll(COSTLY, 1))) == [COSTLY]
+
+
+def test_cheap_work_becomes_costly_as_stencils_nest():
+    values = [CHEAP]
+    for _ in range(5):
+        values.append(roll(values[-1], 1) - roll(values[-1], -1))
+    assert stored(step(values[-1])) == [values[4]]
+
+
+def test_a_costly_value_that_is_only_padded_is_not_stored():
+    interior = apply("exp", window(U, 1, 35))
+    assert stored(step(window(interior, -1, 37))) == []
+    assert stored(step(window(interior, -1, 37) + window(interior, 0, 37))) == [interior]
+
+
+def test_the_operand_of_a_sum_or_a_gather_is_stored_unless_it_is_an_input():
+    assert stored(step(ys=[at_points(CHEAP)])) == [CHEAP]
+    assert stored(step(ys=[at_points(U)])) == []
+    assert stored(expand_reductions(step(ys=[movement.reduce_sum(CHEAP, (37,), [0])]))) == [CHEAP]
+
+
+def test_an_inline_gather_stores_only_a_costly_operand():
+    assert stored(inline_points(step(ys=[at_points(CHEAP)]))) == []
+    assert stored(inline_points(step(ys=[at_points(COSTLY)]))) == [COSTLY]
+
+
+def test_an_indirect_value_is_stored_to_be_read_through_a_map():
+    assert stored(step(ys=[window(at_points(U) * 2, 1, 2)])) == [at_points(U) * 2]
+
+
+def test_costly_work_that_two_depths_share_is_stored_unless_it_is_a_mask():
+    first = COSTLY * V
+    assert stored(step(roll(first, 1) + COSTLY)) == [COSTLY, first]
+    first = where(COSTLY > 1, V, U)
+    assert stored(step(where(COSTLY > 1, roll(first, 1), V))) == [COSTLY, first]
+
+
+@pytest.mark.parametrize(("small", "stages"), [(True, 1), (False, 2)])
+def test_in_a_large_graph_only_values_that_share_costly_work_share_a_stage(
+    small, stages, monkeypatch
+):
+    monkeypatch.setattr(fusion, "_SMALL_GRAPH", 120 if small else 0)
+    graph = step(COSTLY * 2, apply("exp", V), ys=[COSTLY * 3])
+    assert len(fuse(graph).stages()) == stages
+    assert_equivalent(graph, fuse(graph))
+
+
+def test_the_reverse_step_repeats_only_the_forward_stages_that_it_reads():
+    linear = apply("exp", apply("detach", V))
+    graph = step(apply("sin", roll(COSTLY, 1)) + roll(linear, 1))
+    forward = fuse(graph)
+    assert set(stored(graph)) == {COSTLY, linear}
+    names = frozenset([(Kind.STATE, 0)])
+    adjoint = differentiate(graph, names, names, {})
+    reverse = fuse_adjoint(adjoint, forward)
+    assert [(stage.stores, stage.outputs) for stage in reverse.groups[0]] == [((COSTLY,), ())]
+    assert_equivalent(adjoint, reverse)
