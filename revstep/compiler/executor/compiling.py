@@ -51,27 +51,23 @@ def try_compile(
         if strong_zero:
             raise _strong_zero_error("backend='torch' fuses nothing")
         return Compilation(None, "backend='torch' was asked for")
-
     try:
         target = backends.resolve(backend, call.device)
     except BackendUnavailableError as error:
-        outcome = Compilation(None, str(error))
-    else:
-        recorder = Recorder(call, inputs, strong_zero=strong_zero, all_sites=explaining)
-        try:
-            outcome = _compile(recorder, target)
-        except Exception as error:
-            if recorder.step_raised or isinstance(error, NOT_BUGS):
-                raise
-            required = target if strong_zero else backend
-            reason = errors.report_internal_error(error, "compiling the step", required)
-            return _not_fused(recorder, reason)
+        _announce(str(error), backend, strong_zero=strong_zero, explaining=explaining)
+        return Compilation(None, str(error))
 
+    recorder = Recorder(call, inputs, strong_zero=strong_zero, all_sites=explaining)
+    try:
+        outcome = _compile(recorder, target)
+    except Exception as error:
+        if recorder.step_raised or isinstance(error, NOT_BUGS):
+            raise
+        required = target if strong_zero else backend
+        reason = errors.report_internal_error(error, "compiling the step", required)
+        return _not_fused(recorder, reason)
     if outcome.reason is not None:
-        if strong_zero:
-            raise _strong_zero_error(f"backend={backend!r} cannot run: {outcome.reason}")
-        if not explaining or backend != "auto":
-            backends.fall_back(backend, outcome.reason)
+        _announce(outcome.reason, backend, strong_zero=strong_zero, explaining=explaining)
     return outcome
 
 
@@ -94,6 +90,14 @@ def _not_fused(recorder: Recorder, reason: str) -> Compilation:
     """Hand the loop over to the eager stepper, as the traced calls have left it."""
     recorder.restore_rng_states()
     return Compilation(None, reason, recorder.taken, recorder.side_effect)
+
+
+def _announce(reason: str, backend: Backend, *, strong_zero: bool, explaining: bool) -> None:
+    """Say why there are no kernels: in an error if they are required, and else in a warning."""
+    if strong_zero:
+        raise _strong_zero_error(f"backend={backend!r} cannot run: {reason}") from None
+    if backend != "auto" or not explaining:
+        backends.fall_back(backend, reason)
 
 
 def _strong_zero_error(cause: str) -> BackendUnavailableError:

@@ -42,8 +42,6 @@ def _compiled_or_refused(
     """A refusal is remembered too, as it is slow to repeat."""
     try:
         return _compile(trace, backend, strong_zero)
-    except RecursionError:
-        return limits.too_deep()
     except Unsupported as error:
         return error.copy()
 

@@ -29,10 +29,6 @@ class TorchCall:
         returned: Whether it has run, and has a `result`.
     """
 
-    __slots__ = (
-        "args", "func", "in_place", "kwargs", "name", "raised", "result", "returned", "tensors",
-    )  # fmt: skip
-
     def __init__(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:

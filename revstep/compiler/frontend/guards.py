@@ -25,7 +25,7 @@ class GuardKey(NamedTuple):
 
     python_state: list[object]
     classes: list[type]  # of the leaves of the state and xs
-    autocast: object
+    autocast: context.Autocast
     default_dtype: torch.dtype
     grad_enabled: bool
     strong_zero: bool
@@ -58,7 +58,7 @@ _entries: cache.Table[CacheEntry] = cache.Table(16)
 def guard_key(recorder: Recorder, snapshot: Snapshot) -> GuardKey:
     """The key of a step that is about to be called."""
     return GuardKey(
-        snapshot.outline.copy(),
+        snapshot.guard_values.copy(),
         list(map(type, recorder.state + recorder.xs)),
         context.current_autocast({device.type for device in recorder.devices}),
         torch.get_default_dtype(),

@@ -136,6 +136,7 @@ class Recorder:
             if is_next and traced.results is not None:
                 self.taken.append(traced.results)  # until it is known to have changed nothing
         changed = snapshot.change()
+        # A later call follows one that counts, so it counts too.
         if is_next and t == 0 and not changed and self._can_be_repeated(traced):
             self.taken.clear()
         # A first call may fill a cache by any means. The second then has a snapshot of its own.

@@ -151,8 +151,8 @@ def _repeatable(recorder: Recorder, first: Recording) -> Recording:
 def _check_only_filled_caches(recorder: Recorder, only: Recording) -> None:
     """A loop's only step may import a module or fill a `functools` cache, and nothing more."""
     reached = recorder.snapshot().reached
-    captured_last = all(id(tensor) in reached for tensor in only.captured())
-    if not only.contiguous or not captured_last or only.snapshot.change(caches=False) is not None:
+    captures_persist = all(id(tensor) in reached for tensor in only.captured())
+    if not only.contiguous or not captures_persist or only.snapshot.change(caches=False):
         raise Unsupported(f"it changes `{only.changed}`{locate(recorder.call)}", _CARRY_HINT)
 
 

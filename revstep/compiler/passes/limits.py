@@ -32,10 +32,10 @@ def check_limits(stages: Sequence[Stage]) -> None:
                 f"{_SHORTEN}, and index by tensors in the place of loops over cells",
             )
         if _nesting(nodes, set(stage.reads)) > MOST_NESTED_VIEWS:
-            raise too_deep()
+            raise _too_deep()
 
 
-def too_deep() -> Unsupported:
+def _too_deep() -> Unsupported:
     """The refusal of a step whose index maps nest too deeply."""
     return Unsupported(f"its views nest more than {MOST_NESTED_VIEWS} deep in one kernel", _SHORTEN)
 

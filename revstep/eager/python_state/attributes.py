@@ -108,5 +108,5 @@ class Attributes:
                 self.mark_opaque(description)
 
     def _follow(self, namespace: Namespace, names: Mapping[str, Iterable[Path]]) -> None:
-        for name in sorted(names.keys() & namespace.keys, key=str):  # the outline needs an order
+        for name in sorted(names.keys() & namespace.keys, key=str):  # guards need a fixed order
             self._findings.follow(name, namespace.get(name), names[name])

@@ -26,7 +26,7 @@ class Findings:
     Attributes:
         pending: Labels and values that have been reached and not yet visited.
         reached: The objects that have been visited, by id.
-        outline: The values and types that were met, but not which objects they are.
+        guard_values: The values and types that were met, but not which objects they are.
         opaque: The first thing in use whose state cannot be read, as a noun phrase.
         consumes: Whether that is an iterator or a stream, which calling the step uses up.
         complete: False if a static snapshot has left out something large.
@@ -35,7 +35,7 @@ class Findings:
     def __init__(self) -> None:
         self.pending: list[tuple[str, list[Any]]] = []
         self.reached: dict[int, object] = {}
-        self.outline: list[object] = []
+        self.guard_values: list[object] = []
         self.opaque: str | None = None
         self.consumes = False
         self.complete = True
@@ -82,7 +82,7 @@ class Findings:
             elif type(value) not in _CONTAINERS or type(key) in (Variable, Attribute):
                 break
             elif key is End.SIZE:
-                self.outline += self.read(label, functools.partial(_size, value))
+                self.guard_values += self.read(label, functools.partial(_size, value))
                 return
             elif type(value) is np.ndarray:
                 if type(key) is int and value.ndim and -len(value) <= key < len(value):

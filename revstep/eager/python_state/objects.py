@@ -25,8 +25,8 @@ from revstep.eager.python_state.variables import Variables
 # So many bytes of an array cost as much to read as one item of a list.
 _BYTES_PER_ITEM = 256
 
-# An outline outlives the call, so it holds only the hash of a longer run of values.
-_OUTLINED_ITEMS = 16
+# Guards outlive the call, so they hold only the hash of a longer run of values.
+_GUARDED_ITEMS = 16
 
 _BUILTIN_CALLABLES = (
     types.BuiltinFunctionType,
@@ -85,8 +85,8 @@ class Walk:
         findings = self.findings
         classes = dict.fromkeys(map(type, values))
         if ATOMS.issuperset(classes):
-            short = len(values) < _OUTLINED_ITEMS
-            findings.outline.append(values if short else hash(tuple(values)))
+            short = len(values) < _GUARDED_ITEMS
+            findings.guard_values.append(values if short else hash(tuple(values)))
             return
         for cls in classes:
             group = values
@@ -100,7 +100,8 @@ class Walk:
             for seen in new.keys() & findings.reached.keys():
                 del new[seen]
             findings.reached |= new
-            findings.outline += (cls, len(new))  # the count tells which names are of one object
+            # The count tells which names are of one object.
+            findings.guard_values += (cls, len(new))
             if new:
                 self._visit_new(label, cls, list(new.values()))
 
@@ -139,7 +140,7 @@ class Walk:
                 self._queue(label, self.findings.read(label, functools.partial(reader, group)))
         if issubclass(cls, torch.Tensor):
             self.findings.read(label, lambda: list(map(version, group)))
-            self.findings.outline += [(t.dtype, t.is_nested or t.shape) for t in group]
+            self.findings.guard_values += [(t.dtype, t.is_nested or t.shape) for t in group]
         elif issubclass(cls, np.ndarray):
             bases = [array.base for array in group]
             self._attributes.add_namespace(Namespace({"base"}, lambda name: bases))
@@ -297,7 +298,7 @@ class Walk:
             for cell in function.__closure__ or ():  # it may wrap a function of the user's
                 self._queue(label, [readers.cell_contents(cell)])
             return
-        self.findings.outline.append(function.__code__)
+        self.findings.guard_values.append(function.__code__)
         self.findings.read(label, functools.partial(_function_parts, function))
         if function.__defaults__ or function.__kwdefaults__:
             defaults = [function.__defaults__, function.__kwdefaults__]

@@ -42,8 +42,8 @@ class Snapshot:
 
     Attributes:
         reached: The objects that it has read, by id.
-        outline: The values and types that it has met, but not which objects they are. Two steps
-            with equal outlines can read just the same.
+        guard_values: The values and types that it has met, but not which objects they are. If
+            two snapshots agree in these, their steps can read just the same.
     """
 
     def __init__(self, roots: Sequence[object], *, lazy: bool = False) -> None:
@@ -53,7 +53,7 @@ class Snapshot:
         self._walk.run(give_up=not lazy)
         self._findings = self._walk.findings
         self.reached = self._findings.reached
-        self.outline = self._findings.outline
+        self.guard_values = self._findings.guard_values
 
     @classmethod
     def of(cls, roots: Sequence[object]) -> "Snapshot":

@@ -152,6 +152,12 @@ def test_a_fault_under_a_transform(stage, monkeypatch):
         torch.testing.assert_close(gradient(revstep.loop), gradient(plain_loop))
 
 
+def test_endless_recursion_is_a_bug_and_no_limit(monkeypatch):
+    monkeypatch.setattr(pipeline, "fuse", lambda *args, **kwargs: pipeline.fuse())
+    with pytest.warns(RuntimeWarning, match="RecursionError.*please report it"):
+        revstep.loop(wave, leaf(5), leaf(5), steps=4)
+
+
 def test_explain_gives_the_fault_as_its_reason(monkeypatch):
     FAULTS["pass"](monkeypatch)
     with pytest.warns(RuntimeWarning, match=REPORT):

@@ -150,6 +150,20 @@ def test_a_step_that_is_verified_on_placeholders_has_its_own_lines():
     assert lines == [("second.py", 2, "v"), ("second.py", 3, "w"), ("second.py", 4, None)]
 
 
+def test_explain_has_every_line_of_a_known_step(monkeypatch):
+    revstep.loop(diffuse, leaf(5), leaf(5), steps=2, backend="c")
+    results, trace_step = [], tracing.trace_step
+
+    def kept(recorder):
+        results.append(trace_step(recorder))
+        return results[-1]
+
+    monkeypatch.setattr(tracing, "trace_step", kept)
+    revstep.explain(diffuse, leaf(5), leaf(5), steps=2)
+    assert results[0].cache_entry is None
+    assert len(calls(results[0])) == 6
+
+
 def test_a_loop_makes_no_labels(monkeypatch):
     monkeypatch.setattr(labels, "find", lambda *_: pytest.fail("labels were made"))
     for _ in range(2):

@@ -15,7 +15,7 @@ def partitioned(step, *args, **options):
     return trace, partition(trace, strong_zero=False)
 
 
-def outline(step, *args, **options):
+def parts_of(step, *args, **options):
     """The calls of each eager part, and the names of what each fused part hands on."""
     trace, found = partitioned(step, *args, **options)
     assert found.whole is None
@@ -46,7 +46,7 @@ def test_an_unfused_call_that_nothing_reads_is_dropped():
 def test_an_unfused_call_cuts_the_step():
     step = lambda u: four_calls(four_calls(u).cumsum(0))  # noqa: E731
     expected = [("fused", ["tanh"]), ("eager", ["cumsum"]), ("fused", ["tanh"])]
-    assert outline(step, leaf(5)) == expected
+    assert parts_of(step, leaf(5)) == expected
     trace, found = partitioned(step, leaf(5))
     assert [trace.instructions[n].name for n in found.unfused] == ["cumsum"]
 
@@ -54,17 +54,17 @@ def test_an_unfused_call_cuts_the_step():
 def test_too_few_calls_for_a_kernel_join_their_eager_neighbours():
     step = lambda u: four_calls(u.cumsum(0).sin().cos().cumsum(0))  # noqa: E731
     expected = [("eager", ["cumsum", "sin", "cos", "cumsum"]), ("fused", ["tanh"])]
-    assert outline(step, leaf(5)) == expected
+    assert parts_of(step, leaf(5)) == expected
 
 
 def test_fused_work_waits_for_its_reader():
     step = lambda u: four_calls(u) + u.cumsum(0)  # noqa: E731
-    assert outline(step, leaf(5)) == [("eager", ["cumsum"]), ("fused", ["add"])]
+    assert parts_of(step, leaf(5)) == [("eager", ["cumsum"]), ("fused", ["add"])]
 
 
 def test_independent_unfused_calls_share_a_part():
     step = lambda u: four_calls(u.cumsum(0)) + u.cumprod(0)  # noqa: E731
-    assert outline(step, leaf(5)) == [("eager", ["cumsum", "cumprod"]), ("fused", ["add"])]
+    assert parts_of(step, leaf(5)) == [("eager", ["cumsum", "cumprod"]), ("fused", ["add"])]
 
 
 def test_a_view_is_repeated_and_never_handed_on():
@@ -73,17 +73,17 @@ def test_a_view_is_repeated_and_never_handed_on():
         return u + row.cumsum(0) * row.sin().cos()
 
     expected = [("fused", ["tanh"]), ("eager", ["view", "cumsum"]), ("fused", ["add"])]
-    assert outline(step, leaf(3, 5)) == expected
+    assert parts_of(step, leaf(3, 5)) == expected
 
 
 def test_a_result_that_is_a_view_is_taken_last():
     step = lambda u: four_calls(u.cumsum(0)).T  # noqa: E731
-    assert outline(step, leaf(3, 3))[-1] == ("eager", ["view"])
+    assert parts_of(step, leaf(3, 3))[-1] == ("eager", ["view"])
 
 
 def test_a_state_of_two_dtypes_is_never_one_graph():
     step = lambda s: (four_calls(s[0]), s[1])  # noqa: E731
-    assert outline(step, (leaf(5), torch.tensor(3))) == [("fused", ["tanh"])]
+    assert parts_of(step, (leaf(5), torch.tensor(3))) == [("fused", ["tanh"])]
 
 
 @pytest.mark.parametrize("seed", range(20))

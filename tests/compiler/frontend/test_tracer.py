@@ -1,6 +1,8 @@
 """What a trace holds, and what the user is told about a step that has none."""
 
+import gc
 import math
+import warnings
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 import revstep
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.instructions import Constant
+from revstep.compiler.frontend.tracer import Tracer
 from revstep.core import cache
 from revstep.core.errors import Unsupported
 from tests.loop.support import leaf, plain_loop
@@ -160,6 +163,19 @@ def test_a_cleared_cache_verifies_nothing():
     assert tracing.trace(torch.sin, u).cache_entry is None
     cache.clear()
     assert tracing.trace(torch.sin, u).cache_entry is not None
+
+
+@pytest.mark.parametrize("step", [torch.sin, lambda u: u * u.sum().item()], ids=["fused", "eager"])
+def test_a_tracer_and_its_tensors_need_no_garbage_collection(step):
+    gc.collect()
+    gc.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for _ in range(2):
+                revstep.loop(step, leaf(5), steps=2)
+        assert not any(type(found) is Tracer for found in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_tracing_under_a_transform_leaves_a_named_generator_as_it_was():
