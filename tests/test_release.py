@@ -39,8 +39,9 @@ def test_a_signature_is_as_released(name):
     assert re.sub(r"<object .*?>", "...", text) == SIGNATURES[name]
 
 
-def test_pickles_of_format_1_load_whole():
-    saved = torch.load(ROOT / "tests/data/format-1.pt", weights_only=False)
+@pytest.mark.parametrize("number", [1, 2])
+def test_pickles_of_each_format_load_whole(number):
+    saved = torch.load(ROOT / f"tests/data/format-{number}.pt", weights_only=False)
     x = torch.tensor([1.0, 2, 4, 8], dtype=torch.float64)
     assert saved["signed"](x).tolist() == [-3, 0, 18]
     assert saved["matrix"](x).tolist() == [-14.5, 0, 22]

@@ -43,7 +43,8 @@ def csr_gather(
         if not torch.compiler.is_dynamo_compiling():
             tracing.refuse_transformed_jit_trace("x", x)
         arrays = (_as_tensor(offsets), _as_tensor(indices), x.shape[-1])
-        y: Tensor = operators.gather(x, weights, *arrays, signed, False, backend)
+        transposed = False
+        y: Tensor = operators.gather(x, weights, *arrays, signed, transposed, backend)
         return y
     return untraced(_gather_once)(x, offsets, indices, weights, signed, backend)
 
@@ -105,7 +106,7 @@ class CSR(torch_private.DeviceAwareModule):
         """
         pattern = self._pattern
         if not _is_traced(x, weights):
-            return untraced(_gather)(x, pattern, weights, self._signed, backend)
+            return untraced(_gather)(x, pattern, weights, backend, signed=self._signed)
         if self._signed and weights is not None and pattern.values is not None:
             weights = weights * tracing.lift_constant(pattern.values)  # they are the signs
         return function.Matrix(pattern, backend).traced_gather(x, weights)
@@ -163,11 +164,11 @@ def _gather_once(
     size = checked_x(x).shape[-1]
     with tracing.outside_selective_checkpoints():
         pattern = checked_pattern(offsets, indices, size, signed=signed, reused=False)
-        return _gather(x, pattern.to(x.device), weights, signed, backend)
+        return _gather(x, pattern.to(x.device), weights, backend, signed=signed)
 
 
 def _gather(
-    x: Tensor, pattern: Pattern, weights: Tensor | None, signed: bool, backend: Backend
+    x: Tensor, pattern: Pattern, weights: Tensor | None, backend: Backend, *, signed: bool
 ) -> Tensor:
     weights = checked_weights(x, weights, pattern)
     if signed and weights is not None and pattern.values is not None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import revstep
+from revstep.core import cache
 from tests.compiler.support import assert_fused_matches
 from tests.conftest import Target
 from tests.loop.support import leaf, scan
@@ -14,8 +15,7 @@ from tests.support import ROOT, STUB_DRIVER, run_python
 
 pytest.importorskip("triton")
 
-from revstep.kernels.triton import cuda_graphs, launch
-from revstep.kernels.triton import routine as step_launcher
+from revstep.kernels.triton import cuda_graphs, launch, routine
 from tests.harness.compiled import TARGETS, compile_launches
 from tests.harness.interpreted import watch
 
@@ -54,8 +54,8 @@ def graphs(fused, monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(cuda_graphs, "_side_stream", contextlib.nullcontext)
     monkeypatch.setattr(cuda_graphs, "usable", cuda_graphs.replays_faithfully)
-    monkeypatch.setattr(cuda_graphs, "_blocks", type(cuda_graphs._blocks)())
-    monkeypatch.setattr(step_launcher, "_BLOCK_LAUNCHES", 8)
+    monkeypatch.setattr(cuda_graphs, "_blocks", cache.Table(cuda_graphs._MOST_BLOCKS))
+    monkeypatch.setattr(routine, "_BLOCK_LAUNCHES", 8)
     monkeypatch.setattr(Graph, "replays", 0)
     cuda_graphs.replays_faithfully.cache_clear()
     return fused
@@ -89,13 +89,23 @@ class TestOverTheEmulator:
     @pytest.mark.parametrize(("every", "slots"), [(1, None), (3, None), (2, 3)])
     @pytest.mark.parametrize("most_blocks", [2, 256])
     def test_replays_follow_new_tensors(self, graphs, every, slots, most_blocks, monkeypatch):
-        monkeypatch.setattr(cuda_graphs, "_MOST_BLOCKS", most_blocks)
+        monkeypatch.setattr(cuda_graphs, "_blocks", cache.Table(most_blocks))
         assert cuda_graphs.replays_faithfully(CPU)
         trial = Graph.replays
         for _ in range(4):
             check(graphs, every, slots)
         assert Graph.replays > trial or most_blocks == 2
-        assert len(cuda_graphs._blocks) <= most_blocks
+        assert len(cuda_graphs._blocks.values()) <= most_blocks
+
+    def test_release_memory_drops_the_graphs_and_unloads_no_kernel(self, graphs):
+        for _ in range(3):
+            check(graphs)
+        loaded = dict(launch._loaded)
+        assert cuda_graphs._blocks.values()
+        revstep.release_memory()
+        assert not cuda_graphs._blocks.values()
+        check(graphs)
+        assert launch._loaded == loaded
 
     def test_blocks_of_recurrences_differ_by_where_time_jumps(self, graphs):
         step = lambda u, x, k: ((u + x).sin(), u * k)  # noqa: E731
@@ -107,7 +117,7 @@ class TestOverTheEmulator:
     @pytest.mark.parametrize(
         ("fault", "warning"), [("no capture", "not permitted"), ("launches escape", "wrong result")]
     )
-    def test_faulty_graphs_give_way_to_launches(self, graphs, fault, warning, monkeypatch):
+    def test_faulty_graphs_fall_back_to_launches(self, graphs, fault, warning, monkeypatch):
         monkeypatch.setattr(Graph, "fault", fault)
         with pytest.warns(RuntimeWarning, match=warning):
             check(graphs)

@@ -10,7 +10,7 @@ import revstep
 from revstep.check import workload
 from revstep.compiler.executor import compiled, workspace
 from revstep.kernels import accumulators, step_table
-from revstep.kernels.c import threads as native
+from revstep.kernels.c import threads as c_threads
 from revstep.runtime import driver
 from revstep.runtime.stepper import Stepper
 from tests.compiler.support import assert_fused_matches
@@ -51,8 +51,8 @@ def test_outputs_further_apart_than_any_loop_is_long():
 
 @pytest.fixture
 def native_calls(monkeypatch):
-    calls, call = [], native.call
-    monkeypatch.setattr(native, "call", lambda *a, **k: calls.append(1) or call(*a, **k))
+    calls, call = [], c_threads.call
+    monkeypatch.setattr(c_threads, "call", lambda *a, **k: calls.append(1) or call(*a, **k))
     return calls
 
 

@@ -19,8 +19,8 @@ typedef struct {
 } Plan;
 
 /* A job's arrays, as fused_stepper.py lists them. U_BAR is [batch, nx, ny], and leaves out its
- * factor dt unless FIELDS. With FIELDS the other sums are like it, and otherwise double [batch, nx].
- */
+ * factor dt unless FIELDS. With FIELDS the other sums are like it, and otherwise double
+ * [batch, nx]. */
 enum { U, KAPPA, DT, COUPLING, C };
 enum { C_NEXT = C + 1, TAPE_COPY };
 enum { C_BAR = C + 1, G, U_BAR, KAPPA_BAR, DT_BAR };

@@ -32,7 +32,8 @@ class Library(NamedTuple):
 def load(source: Path | str, defines: Mapping[str, int], *options: str) -> Library:
     """Return `source`, a file or its text, built with `defines` and `options`.
 
-    Raises BackendUnavailableError if it cannot be.
+    It may include the headers in kernels/include. Raises BackendUnavailableError if it cannot be
+    built.
     """
     try:
         outcome = _load(source, tuple(defines.items()), options, os.environ.get("CC", ""))
@@ -69,8 +70,11 @@ def _load(
 
 @cache.memoized(8)
 def _working_toolchain(cc: str) -> Toolchain:
-    """The best flags that the compiler takes. They are chosen once, on a trivial source, so that a
-    kernel's own failure never passes for a lack of OpenMP or of vector instructions."""
+    """The best flags that the compiler takes.
+
+    They are chosen once, on a trivial source, so that a kernel's own failure never passes for a
+    lack of OpenMP or of vector instructions.
+    """
     for tools in toolchain.candidates(toolchain.find_compiler(cc)):
         try:
             _build(tools, _PROBE, (), ())
@@ -86,28 +90,30 @@ def _working_toolchain(cc: str) -> Toolchain:
 def _build(
     tools: Toolchain, text: str, macros: tuple[str, ...], options: tuple[str, ...]
 ) -> ctypes.CDLL:
+    """Load the library from the disk cache, compiling it if it is not there."""
     headers = [file.read_bytes() for file in sorted(_HEADERS.glob("*.h"))]
-    key = disk_cache.digest(repr((text, headers, tools, macros, options, _machine(tools))).encode())
+    key = disk_cache.key_of(text, headers, tools, macros, options, _machine(tools))
     try:
         return disk_cache.load(key, functools.partial(_compile, tools, text, macros, options))
     except OSError as error:
         if error.errno is not None:
             raise toolchain.no_space(error.strerror or str(error)) from None
         # The dynamic loader's errors have no number, and start with the file's name.
-        said = str(error).rpartition(".so: ")[2]
-        if "failed to map" in said or "annot allocate" in said:
+        detail = str(error).rpartition(".so: ")[2]
+        if "failed to map" in detail or "annot allocate" in detail:
             raise ResourceError(
-                f"a C kernel could not be loaded ({said}); raise ulimit -v, or set "
+                f"a C kernel could not be loaded ({detail}); raise ulimit -v, or set "
                 "REVSTEP_CACHE_DIR to a directory that is not mounted noexec"
             ) from None
         raise BuildError(
-            f"what {tools.compiler[0]} built cannot be loaded ({said}); {toolchain.INSTALL}"
+            f"what {tools.compiler[0]} built cannot be loaded ({detail}); {toolchain.INSTALL}"
         ) from None
 
 
 def _compile(
     tools: Toolchain, text: str, macros: tuple[str, ...], options: tuple[str, ...]
 ) -> bytes:
+    """The bytes of the shared library."""
     compiler = [*tools.compiler, *tools.flags, *options]
     header = None if text is _PROBE else precompiled.header(compiler, _machine(tools))
     source = f"{toolchain.SCRATCH}/kernels.c"

@@ -7,7 +7,6 @@ crashes on a truncated file. Entries are disposable.
 
 import contextlib
 import ctypes
-import functools
 import hashlib
 import os
 import stat
@@ -15,14 +14,16 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from revstep.core import cache
 from revstep.core.errors import warn_once
 
 _LIBRARY = ".so"
 _DIGITS = 32
 
 
-def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:_DIGITS]
+def key_of(*inputs: object) -> str:
+    """The key of an entry that is made from these values, whose `repr` must tell them apart."""
+    return _digest(repr(inputs).encode())
 
 
 def load(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
@@ -32,7 +33,7 @@ def load(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
     """
     library: bytes | None = None
     for folder in folders():
-        # A read-only, full or noexec directory gives way to the next.
+        # If a directory is read-only, full or noexec, the next is tried.
         with contextlib.suppress(OSError):
             entry = _find(folder, key, _LIBRARY)
             if entry is None:
@@ -71,6 +72,10 @@ def folders() -> Iterator[Path]:
             )
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_DIGITS]
+
+
 def _candidates() -> Iterator[Path]:
     if not hasattr(os, "geteuid"):  # then there is no telling who owns a directory
         return
@@ -88,7 +93,7 @@ def _candidates() -> Iterator[Path]:
 
 
 def _is_private(folder: Path) -> bool:
-    """Whoever can write here can run code in this process."""
+    """Whether only this user can write to `folder`. Whoever can may run code in this process."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     owners = {status.st_uid, folder.lstat().st_uid}
@@ -105,9 +110,12 @@ def _find(folder: Path, key: str, suffix: str) -> Path | None:
     return None
 
 
-@functools.lru_cache(maxsize=16)
+@cache.memoized(16)
 def _is_intact(entry: Path, *version: int) -> bool:
-    """Remembered for each `version` of the file: hashing a header would add a sixth to a build."""
+    """Whether an entry's bytes match its name.
+
+    It is cached for each `version` of the file: hashing a header would add a sixth to a build.
+    """
     with entry.open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
     return entry.stem.endswith(f"-{found}")
@@ -118,4 +126,4 @@ def _store(folder: Path, key: str, suffix: str, data: bytes) -> Path:
         draft = Path(temporary, "draft")
         draft.touch(mode=0o700)
         draft.write_bytes(data)
-        return draft.replace(folder / f"{key}-{digest(data)}{suffix}")
+        return draft.replace(folder / f"{key}-{_digest(data)}{suffix}")

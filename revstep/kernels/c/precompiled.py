@@ -22,7 +22,7 @@ _misses: Counter[str] = Counter()
 def header(command: Sequence[str], machine: object) -> Path | None:
     """The prelude as `command` compiles it on `machine`, if it has been or is worth making."""
     text = _PRELUDE.read_bytes()
-    key = disk_cache.digest(repr((text, command, machine, platform.libc_ver())).encode())
+    key = disk_cache.key_of(text, command, machine, platform.libc_ver())
     if found := disk_cache.find(key, ".gch"):
         return found
     _misses[key] += 1

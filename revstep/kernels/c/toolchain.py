@@ -16,8 +16,10 @@ from typing import NamedTuple
 
 from revstep.kernels.c import disk_cache
 
+# The cure that most messages end with.
 INSTALL = "install gcc or clang, or set CC to one"
 
+# Stands in a command for the directory that it will run in.
 SCRATCH = "<scratch>"
 
 # No -ffast-math: it reorders sums, drops NaNs, and changes the whole process's floating-point mode.
@@ -49,6 +51,8 @@ class ResourceError(BuildError):
 
 
 class Toolchain(NamedTuple):
+    """One way to call the compiler."""
+
     compiler: tuple[str, ...]
     flags: tuple[str, ...]
     link_flags: tuple[str, ...]
@@ -66,7 +70,8 @@ def find_compiler(cc: str) -> tuple[str, ...]:
     for name, *arguments in candidates:
         if path := shutil.which(name):
             return (path, *arguments)
-    raise BuildError(f"no C compiler was found{f' (CC is {cc!r})' if cc else ''}; {INSTALL}")
+    setting = f" (CC is {cc!r})" if cc else ""
+    raise BuildError(f"no C compiler was found{setting}; {INSTALL}")
 
 
 def candidates(compiler: tuple[str, ...]) -> Iterator[Toolchain]:
@@ -82,7 +87,8 @@ def candidates(compiler: tuple[str, ...]) -> Iterator[Toolchain]:
         link_flags += ("-Wl,-undefined,dynamic_lookup",)
     for threading in (openmp, ()):
         for tuning in ((native,), ()):
-            yield Toolchain(compiler, (*_FLAGS, *threading, *tuning), link_flags, bool(threading))
+            flags = (*_FLAGS, *threading, *tuning)
+            yield Toolchain(compiler, flags, link_flags, openmp=bool(threading))
 
 
 def run(command: Sequence[str], files: Mapping[str, str | Path]) -> bytes:
@@ -136,6 +142,7 @@ def _run_under(
 
 
 def no_space(reason: str) -> ResourceError:
+    """The error for a kernel that could not be written, for the system's `reason`."""
     return ResourceError(
         f"a C kernel could not be written to the cache or the temporary directory ({reason}); free "
         "some space, or set REVSTEP_CACHE_DIR to a directory that has some"
@@ -158,15 +165,17 @@ def _diagnose(compiler: str, status: int, stderr: str) -> BuildError:
             f"{compiler} was killed while building a kernel, as happens when memory runs out; free "
             "some, or pass backend='torch'"
         )
-    if (found := _CRASHED.search(stderr)) or status < 0:
-        said = _line_with(found) if found else signal.strsignal(-status)
+    found = _CRASHED.search(stderr)
+    if found or status < 0:
+        detail = _line_with(found) if found else signal.strsignal(-status)
         return CrashError(
-            f"{compiler} crashed while building a kernel ({said}); set CC to another gcc or clang, "
-            "or pass backend='torch'"
+            f"{compiler} crashed while building a kernel ({detail}); set CC to another gcc or "
+            "clang, or pass backend='torch'"
         )
     found = re.search("error", stderr)
-    said = _line_with(found) if found else stderr.strip()[-200:] or f"exit status {status}"
-    return BuildError(f"{compiler} could not build the C kernels ({said}); {INSTALL}")
+    detail = _line_with(found) if found else stderr.strip()[-200:]
+    detail = detail or f"exit status {status}"
+    return BuildError(f"{compiler} could not build the C kernels ({detail}); {INSTALL}")
 
 
 def _line_with(found: re.Match[str]) -> str:

@@ -124,7 +124,7 @@ INLINE void sum_piece(const Gather *s, Loop loop, Piece piece, Batch to) {
         sum_vectors(s, loop, piece, to.data, b, false, (int)least(LANES, s->inner - b));
 }
 
-/* A whole group, for one batch entry: independent sums, which hide the latency of loads and adds. */
+/* A whole group, for one batch entry. Its independent sums hide the latency of loads and adds. */
 INLINE void sum_group(const Gather *s, Loop loop, int64_t j, real sums[GROUP]) {
     UNROLLED for (int l = 0; l < GROUP; l++) sums[l] = 0;
     for (int64_t k = 0; k < loop.length; k++, j += GROUP) {

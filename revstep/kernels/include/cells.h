@@ -6,20 +6,28 @@
 #pragma once
 #include "vector_math.h"
 
+#if defined(__AVX512F__)
+INLINE uint32_t first_lanes(int64_t count) {
+    const int64_t at_most_all = count > LANES ? LANES : count;
+    return _bzhi_u32(~0u, count < 0 ? 0 : at_most_all);
+}
+#endif
+
 /* The lanes of the vector at y that lie from `start` to `stop`. */
 INLINE mask lanes_between(int64_t y, int64_t start, int64_t stop) {
 #if defined(__AVX512F__)
     const int64_t low = start - y, high = stop - y;
-    return _bzhi_u32(~0u, high < 0 ? 0 : high > LANES ? LANES : high) &
-           ~_bzhi_u32(~0u, low < 0 ? 0 : low > LANES ? LANES : low);
+    return first_lanes(high) & ~first_lanes(low);
 #else
     const bits cell = (bits){EACH_LANE(0)} + (lane_bits)y;
     return (cell >= (lane_bits)start) & (cell < (lane_bits)stop);
 #endif
 }
 
+/* All lanes, or none. */
 INLINE mask uniform_mask(int truth) { return lanes_between(0, 0, truth * LANES); }
 
+/* load_between for any stride and any target. */
 static __attribute__((noinline)) vec lane_by_lane(vec x, const real *p, int64_t stride, int64_t y,
                                                   int64_t start, int64_t stop) {
     for (int64_t i = start > y ? start - y : 0; i < LANES && y + i < stop; i++)
@@ -28,7 +36,8 @@ static __attribute__((noinline)) vec lane_by_lane(vec x, const real *p, int64_t 
 }
 
 /* x, with the cells from `start` to `stop` read into their lanes. */
-INLINE vec load_between(vec x, const real *p, int64_t stride, int64_t y, int64_t start, int64_t stop) {
+INLINE vec load_between(vec x, const real *p, int64_t stride, int64_t y, int64_t start,
+                        int64_t stop) {
     if (stride == 0) return choose(lanes_between(y, start, stop), splat(*p), x);
     if (__builtin_constant_p(stop - start) && stop - start == 1)
         return choose(lanes_between(y, start, stop), splat(p[stride * start]), x);
@@ -41,13 +50,17 @@ INLINE vec load_between(vec x, const real *p, int64_t stride, int64_t y, int64_t
     return lane_by_lane(x, p, stride, y, start, stop);
 }
 
+/* A whole vector. */
 INLINE vec load_strided(const real *p, int64_t stride, int64_t y) {
-    if (stride == 0 || stride == 1) return stride ? load(p + y) : splat(*p);
+    if (stride == 0) return splat(*p);
+    if (stride == 1) return load(p + y);
     return lane_by_lane(splat(0), p, stride, y, y, y + LANES);
 }
 
+/* The cells that exist. Only if `edge` is set can the vector overhang the row. */
 INLINE vec load_cells(int edge, const real *p, int64_t stride, int64_t y, int64_t ny) {
-    return edge && stride && ny % LANES ? load_between(splat(0), p, stride, y, 0, ny) : load_strided(p, stride, y);
+    if (edge && stride && ny % LANES) return load_between(splat(0), p, stride, y, 0, ny);
+    return load_strided(p, stride, y);
 }
 
 INLINE void store_cells(int edge, real *p, int64_t stride, int64_t y, int64_t ny, vec x) {
@@ -65,10 +78,11 @@ INLINE vec zero_overhang(int edge, int64_t y, int64_t ny, vec x) {
     return edge && ny % LANES ? choose(lanes_between(y, 0, ny), x, splat(0)) : x;
 }
 
-/* The sum of `count` rows that lie `apart`. */
-INLINE vec partial_sum(int edge, const real *p, int64_t stride, int64_t y, int64_t ny, int64_t apart,
-                int64_t count) {
-    vec even = count % 2 ? load_cells(edge, p + (count - 1) * apart, stride, y, ny) : splat(0), odd = {0};
+/* The sum of `count` rows that are `apart` reals apart. */
+INLINE vec partial_sum(int edge, const real *p, int64_t stride, int64_t y, int64_t ny,
+                       int64_t apart, int64_t count) {
+    vec even = splat(0), odd = splat(0);
+    if (count % 2) even = load_cells(edge, p + (count - 1) * apart, stride, y, ny);
     for (int64_t k = 0; k + 1 < count; k += 2) {
         even += load_cells(edge, p + k * apart, stride, y, ny);
         odd += load_cells(edge, p + (k + 1) * apart, stride, y, ny);
@@ -76,7 +90,7 @@ INLINE vec partial_sum(int edge, const real *p, int64_t stride, int64_t y, int64
     return even + odd;
 }
 
-/* LANES listed cells. Zen's own gather instruction is slower than this. */
+/* p[index[i]] in each lane i. Zen's own gather instruction is slower than this. */
 INLINE vec load_indexed(const real *p, const int32_t *index) {
     vec x;
 #pragma GCC unroll 16
@@ -84,8 +98,8 @@ INLINE vec load_indexed(const real *p, const int32_t *index) {
     return x;
 }
 
-/* In these, lane i has the field p + i * apart and entry i * next of the tables. The first `count`
- * lanes exist. */
+/* In gather, scatter and segment_sum, lane i has the field p + i * apart and entry i * next
+ * of the tables. The first `count` lanes exist. */
 
 INLINE vec gather(const real *p, int64_t apart, const int32_t *index, int next, int64_t count) {
     if (next && count >= LANES) return load_indexed(p, index);
@@ -94,9 +108,11 @@ INLINE vec gather(const real *p, int64_t apart, const int32_t *index, int next, 
     return x;
 }
 
-INLINE void scatter(real *p, int64_t apart, const int32_t *places, int next, int64_t count, vec x) {
+/* A negative target is skipped. */
+INLINE void scatter(real *p, int64_t apart, const int32_t *targets, int next, int64_t count,
+                    vec x) {
     for (int i = 0; i < LANES && i < count; i++)
-        if (places[i * next] >= 0) p[i * apart + places[i * next]] = x[i];
+        if (targets[i * next] >= 0) p[i * apart + targets[i * next]] = x[i];
 }
 
 /* Lane i is the sum of the lanes of rows[i]. */
@@ -110,22 +126,26 @@ INLINE vec lane_sums(vec rows[LANES]) {
     return rows[0];
 }
 
-/* Entry j has the weight 1, weights[j] or weights[order[j]], as `weighted` is 0, 1 or 2.
+/* The values of segment_sum's `weighted`: entry j weighs 1, weights[j] or weights[order[j]]. */
+enum { UNWEIGHTED, WEIGHTS_IN_ORDER, WEIGHTS_BY_TABLE };
+
+/* Each lane's weighted sum of p[indices[j]], for j from its start to its end.
  *
- * A mesh's rows are short and unequal, and a loop over each would
- * mispredict its end. So all their terms are listed at once, and each row is one masked load. */
+ * A mesh's rows are short and unequal, and a loop over each would mispredict its end. So where the
+ * lanes' segments are consecutive, all their terms are loaded at once, and each is one masked load.
+ */
 INLINE vec segment_sum(const real *p, int64_t apart, const int32_t *starts, const int32_t *ends,
-                    int next, int64_t count, const int32_t *indices, const real *weights,
-                    int weighted, const int32_t *order) {
+                       int next, int64_t count, const int32_t *indices, const real *weights,
+                       int weighted, const int32_t *order) {
     enum { MOST = 32 * LANES };
     if (next && count >= LANES && ends == starts + 1 && ends[LANES - 1] - starts[0] <= MOST) {
         const int64_t first = starts[0], last = ends[LANES - 1];
         real terms[MOST + LANES];
         vec rows[LANES];
-        for (int64_t j = first; j < last; j += LANES) { /* tables.py pads the tables */
+        for (int64_t j = first; j < last; j += LANES) { /* the tables are padded for this */
             vec x = load_indexed(p, indices + j);
-            if (weighted == 1) x *= load_between(splat(0), weights, 1, j, 0, last);
-            if (weighted == 2) x *= load_indexed(weights, order + j);
+            if (weighted == WEIGHTS_IN_ORDER) x *= load_between(splat(0), weights, 1, j, 0, last);
+            if (weighted == WEIGHTS_BY_TABLE) x *= load_indexed(weights, order + j);
             store(terms + j - first, x);
         }
 #pragma GCC unroll 16
@@ -138,8 +158,11 @@ INLINE vec segment_sum(const real *p, int64_t apart, const int32_t *starts, cons
     }
     real sums[LANES] = {0};
     for (int i = 0; i < LANES && i < count; i++)
-        for (int64_t j = starts[i * next]; j < ends[i * next]; j++)
-            sums[i] += p[i * apart + indices[j]] *
-                       (weighted ? weights[weighted > 1 ? order[j] : j] : 1);
+        for (int64_t j = starts[i * next]; j < ends[i * next]; j++) {
+            real term = p[i * apart + indices[j]];
+            if (weighted == WEIGHTS_IN_ORDER) term *= weights[j];
+            if (weighted == WEIGHTS_BY_TABLE) term *= weights[order[j]];
+            sums[i] += term;
+        }
     return load(sums);
 }

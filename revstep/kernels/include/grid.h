@@ -68,7 +68,7 @@ INLINE void prefetch(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES);
 /* The step in the row `at`: this thread's part of each stage, or else `only` those cells. */
 static void step(const Job *job, const Step at, int thread, int team, const Part *only);
 
-/* A generated job's plan, mirrored in c/routine.py. A slab is one index of the grid's first axis. */
+/* A generated job's plan, mirrored in c/routine.py. A slab is one index of the first axis. */
 typedef struct {
     int64_t depth; /* steps in a wavefront; at 1 there is none, and the rest is unused */
     int64_t slabs, rows_per_slab;

@@ -1,4 +1,5 @@
-/* The widest vector of REAL that the target has, and the few operations on it that C lacks.
+/* The widest vector of reals, of REAL_BYTES each, that the target has, and the few operations
+ * on it that C lacks.
  *
  * Built on the vector extension of GCC and Clang. Sources are compiled with -ffp-contract=off, so
  * a multiply and an add fuse only through mul_add: every inlined copy of a formula rounds alike.
@@ -40,6 +41,7 @@ typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES)));
 typedef lane_bits bits __attribute__((vector_size(VECTOR_BYTES)));
 
+/* COUNTING(n, by) lists n, n + by, ..., with one number for each lane. */
 #define TWO_LANES(n, by) n, n + by
 #define FOUR_LANES(n, by) TWO_LANES(n, by), TWO_LANES(n + 2 * by, by)
 #define EIGHT_LANES(n, by) FOUR_LANES(n, by), FOUR_LANES(n + 4 * by, by)
@@ -108,6 +110,7 @@ INLINE vec if_positive(vec v, vec a, vec b) { return blend((bits)(v > splat(0)),
 
 #endif
 
+/* a * b + c, rounded once if the target can. */
 INLINE vec mul_add(vec a, vec b, vec c) {
 #if defined(__AVX512F__)
     return X86(_mm512_fmadd)(a, b, c);
@@ -143,6 +146,7 @@ INLINE void stream_fence(void) {
 #endif
 }
 
+/* The sum of the lanes, in a fixed order. */
 INLINE real lane_sum(vec x) {
 #if LANES > 8
     x += WINDOW(x, x, 8);

@@ -7,14 +7,14 @@ block at once. All that differs between two uses of a block must be in one tenso
 import contextlib
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from revstep.core import cache
 from revstep.core.errors import warn_once
 from revstep.kernels.triton import launch
 
@@ -27,12 +27,17 @@ _DIRECT_USES = 2
 _MOST_BLOCKS = 256
 
 
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    arguments: Tensor  # where its kernels read theirs
+
+
 class _Block:
     """The same launches on one stream: direct at first, and then from a graph."""
 
     def __init__(self) -> None:
         self._uses = 0
-        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+        self._captured: _Captured | None = None
 
     def run(self, enqueue: Enqueue, arguments: Tensor) -> None:
         self._uses += 1
@@ -41,19 +46,20 @@ class _Block:
         if self._captured is None:
             enqueue(arguments)
             return
-        graph, its_arguments = self._captured
-        its_arguments.copy_(arguments)
-        graph.replay()
+        self._captured.arguments.copy_(arguments)
+        self._captured.graph.replay()
 
 
-_blocks: OrderedDict[Hashable, _Block] = OrderedDict()
+# A block can be dropped while its replay is queued: CUDA defers freeing the graph, and its
+# arguments go back to the allocator on the one stream that uses them.
+_blocks = cache.Table[_Block](_MOST_BLOCKS)
 
 # Two threads on one stream must not come between a block's arguments and its replay.
 _lock = threading.RLock()
 
 
 def usable(device: torch.device) -> bool:
-    """On NVIDIA cards that pass a trial, unless the caller is capturing a graph of their own."""
+    """Whether to use graphs: on NVIDIA cards that pass a trial, outside the caller's capture."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.is_current_stream_capturing():
         return False
     return replays_faithfully(device)
@@ -63,12 +69,8 @@ def run(key: Hashable, enqueue: Enqueue, arguments: Tensor) -> None:
     """Do what `enqueue(arguments)` does, which launches the same kernels for equal keys."""
     key = (key, arguments.device, launch.current_stream())
     with _lock:
-        if key not in _blocks:
-            _blocks[key] = _Block()
-        _blocks.move_to_end(key)
-        if len(_blocks) > _MOST_BLOCKS:
-            _blocks.popitem(last=False)
-        _blocks[key].run(enqueue, arguments)
+        block = _blocks.get(key) or _blocks.put(key, _Block())
+        block.run(enqueue, arguments)
 
 
 @functools.cache
@@ -79,7 +81,9 @@ def replays_faithfully(device: torch.device) -> bool:
     """
     with _lock:
         rows = torch.arange(1, 2 * (_DIRECT_USES + 2) + 1, device=device).view(-1, 2)
-        direct, replayed, block = rows.new_zeros(1), rows.new_zeros(1), _Block()
+        direct = rows.new_zeros(1)
+        replayed = rows.new_zeros(1)
+        block = _Block()
         for arguments in rows:
             _append_digits(direct, arguments)
             block.run(functools.partial(_append_digits, replayed), arguments)
@@ -99,8 +103,8 @@ def _append_digit(number: tl.tensor, digits: tl.tensor, position: tl.tensor) -> 
     tl.store(number, 10 * tl.load(number) + tl.load(digits + position))
 
 
-def _capture(enqueue: Enqueue, like: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
-    """A graph, and the tensor that its kernels read their arguments from. No kernel runs."""
+def _capture(enqueue: Enqueue, like: Tensor) -> _Captured | None:
+    """Capture `enqueue` on new arguments `like` these, or warn that it failed. No kernel runs."""
     with torch.inference_mode(False):
         arguments = torch.empty_like(like)
         try:
@@ -115,7 +119,7 @@ def _capture(enqueue: Enqueue, like: Tensor) -> tuple[torch.cuda.CUDAGraph, Tens
         except RuntimeError as error:
             warn_once(f"launching kernels one by one, as no CUDA graph was made: {error!s:.200}")
             return None
-    return graph, arguments
+    return _Captured(graph, arguments)
 
 
 @contextlib.contextmanager
@@ -125,7 +129,8 @@ def _side_stream() -> Iterator[None]:
     Beginning a capture resets the offset from which all graphs draw random numbers. Out of order,
     that could land inside a replay of the caller's own graph, which would repeat its numbers.
     """
-    current, side = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
+    current = torch.cuda.current_stream()
+    side = torch.cuda.Stream(priority=-1)
     side.wait_stream(current)
     with torch.cuda.stream(side):
         yield

@@ -34,45 +34,54 @@ library = _InterpretedLibrary() if triton.knobs.runtime.interpret else libdevice
 
 @triton.jit
 def divide(a: tensor, b: tensor) -> tensor:
+    """a / b, correctly rounded."""
     return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
 
 
 @triton.jit
 def reciprocal(a: tensor) -> tensor:
+    """1 / a, correctly rounded."""
     return divide(tl.zeros_like(a) + 1, a)
 
 
 @triton.jit
 def sqrt(a: tensor) -> tensor:
+    """The square root, correctly rounded."""
     return tl.sqrt(a) if a.dtype == tl.float64 else tl.sqrt_rn(a)
 
 
 @triton.jit
 def disjoint_add(a: tensor, b: tensor) -> tensor:
+    """The sum of values of which one is +0. As a bitwise or, it keeps the other's −0."""
     BITS: constexpr = tl.int64 if a.dtype == tl.float64 else tl.int32
     return (a.to(BITS, bitcast=True) | b.to(BITS, bitcast=True)).to(a.dtype, bitcast=True)
 
 
 @triton.jit
 def relu(a: tensor) -> tensor:
+    """max(a, 0), or NaN for NaN."""
     return tl.where(a < 0, 0, a)
 
 
 @triton.jit
 def maximum(a: tensor, b: tensor) -> tensor:
+    """The larger, or NaN if either is."""
     return tl.where((a > b) | (a != a), a, b)
 
 
 @triton.jit
 def minimum(a: tensor, b: tensor) -> tensor:
+    """The smaller, or NaN if either is."""
     return tl.where((a < b) | (a != a), a, b)
 
 
 @triton.jit
 def clamp(a: tensor, low: tensor, high: tensor) -> tensor:
+    """As torch.clamp, so `high` where the bounds cross."""
     return minimum(maximum(a, low), high)
 
 
 @triton.jit
 def sigmoid(a: tensor) -> tensor:
+    """The logistic function."""
     return reciprocal(1 + library.exp(-a))

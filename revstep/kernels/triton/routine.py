@@ -1,4 +1,4 @@
-"""Runs a step table with Triton kernels.
+"""Routines in Triton, and the launcher that runs a step table with them.
 
 The host works out every array's address at every step, and sends the result to the device in one
 copy that it does not wait for. A kernel's only run-time argument is its step's row of addresses.
@@ -6,6 +6,7 @@ So a launch costs little, and a block of launches captured in a CUDA graph serve
 with the same codes, whatever its tensors: replaying it takes only a copy of that block's rows.
 """
 
+import functools
 import hashlib
 import itertools
 import linecache
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
-import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,22 +23,27 @@ from revstep.core.tensors import ALIGNMENT
 from revstep.kernels import step_table
 from revstep.kernels.accumulators import Flushes
 from revstep.kernels.routine import Job, Routine
-from revstep.kernels.step_table import CODE, TIME, Binding, Rows
+from revstep.kernels.step_table import CODE, TIME, Rows
 from revstep.kernels.transfer import upload
 from revstep.kernels.triton import cuda_graphs, launch
 from revstep.runtime.compile_error import generating_code
 
-# All that decides the launches. For each row: its code, and 1 if it joins the row before's launch.
-Steps: TypeAlias = NDArray[np.int32]
+# All that decides a table's launches, in two columns: each row's code, and 1 if the launch of the
+# row before takes this step too.
+_Launches: TypeAlias = NDArray[np.int32]
+_CODE = 0
+_CONTINUES = 1
 
 # About how many launches a CUDA graph holds. They share the cost of one replay and one copy.
 _BLOCK_LAUNCHES = 256
+
+_ADDRESS_BYTES = 8
 
 
 class Kernel(NamedTuple):
     """A `jit_for_any_size` function of a row of addresses and then of `constants`."""
 
-    function: Any
+    function: launch.JitFunction
     programs: int
     warps: int
     constants: tuple[object, ...] = ()
@@ -53,7 +58,9 @@ class TritonRoutine(Routine):
     """
 
     def __init__(self, kernels: Sequence[Kernel], direction: int = 0) -> None:
-        self.kernels, self.direction, self.recurrent = kernels, direction, direction != 0
+        self.kernels = kernels
+        self.direction = direction
+        self.recurrent = direction != 0
         self._binaries: dict[int, list[launch.Binary]] = {}  # by device
 
     @staticmethod
@@ -61,18 +68,19 @@ class TritonRoutine(Routine):
         jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device
     ) -> None:
         """Enqueue the table's launches, and the flushes between them."""
-        routines = {code: cast(TritonRoutine, job.routine) for code, job in jobs.items()}
-        bindings = {code: job.bindings for code, job in jobs.items()}
-        flushes.around(Launcher(routines, bindings, device), rows)
+        flushes.around(Launcher(jobs, device), rows)
 
     def binaries(self, device: torch.device) -> list[launch.Binary]:
-        """They are compiled when first needed on `device`, which must be the current one."""
-        index = triton.runtime.driver.active.get_current_device()
+        """The kernels, compiled when first needed on `device`, which must be the current one."""
+        index = launch.current_device()
         if index not in self._binaries:
             examples = (torch.int64, 0, 0) if self.recurrent else (torch.int64,)
-            specs = [(k.function, examples + k.constants, k.warps) for k in self.kernels]
+            variants = [
+                launch.Variant(kernel.function, examples + kernel.constants, kernel.warps)
+                for kernel in self.kernels
+            ]
             with generating_code("compiling Triton kernels"):
-                self._binaries[index] = launch.compile_all(specs, device)
+                self._binaries[index] = launch.compile_all(variants, device)
         return self._binaries[index]
 
 
@@ -95,79 +103,89 @@ def from_source(
 
 
 class Launcher:
-    """Routines and their arrays, each by its code in the step table. Call it with rows."""
+    """Jobs, by their codes in a step table, checked once for all the parts of that table."""
 
-    def __init__(
-        self,
-        routines: dict[int, TritonRoutine],
-        bindings: Mapping[int, Sequence[Binding]],
-        device: torch.device,
-    ) -> None:
-        for bound in bindings.values():
-            if any(binding.misaligned() for binding in bound):
+    def __init__(self, jobs: Mapping[int, Job], device: torch.device) -> None:
+        for job in jobs.values():
+            if any(binding.misaligned() for binding in job.bindings):
                 raise RuntimeError(
                     f"kernels were given memory that is not aligned to {ALIGNMENT} bytes. This is "
                     "a fault in revstep: please report it, and pass backend='torch' meanwhile."
                 )
-        self._routines, self._bindings, self._device = routines, bindings, device
-        self._width = max(map(len, bindings.values()))
+        self._jobs = jobs
+        self._routines = {code: cast(TritonRoutine, job.routine) for code, job in jobs.items()}
+        self._device = device
+        self._width = max(len(job.bindings) for job in jobs.values())  # of a row of addresses
 
     def __call__(self, rows: Rows) -> None:
-        steps, table = self._steps(rows), upload(self._addresses(rows), self._device)
-        if launch.interpreted(next(iter(self._routines.values())).kernels[0].function):
-            self._interpret(steps, table)
+        """Enqueue the steps in `rows`."""
+        launches = self._launches(rows)
+        addresses = upload(self._addresses(rows), self._device)
+        first = next(iter(self._routines.values()))
+        if launch.is_interpreted(first.kernels[0].function):
+            self._interpret(launches, addresses)
             return
         with launch.on_device(self._device):
-            one_launch = [routine.recurrent for routine in self._routines.values()] == [True]
-            if one_launch or not cuda_graphs.usable(self._device):
-                self._launch(steps, table)
-                return
-            most = max(len(routine.kernels) for routine in self._routines.values())
-            block, routines = max(1, _BLOCK_LAUNCHES // most), tuple(self._routines.items())
-            for first in range(0, len(rows), block):
-                some = steps[first : first + block]
-                cuda_graphs.run(
-                    (routines, some.tobytes()),
-                    lambda addresses, some=some: self._launch(some, addresses),  # type: ignore[misc]
-                    table[first : first + block],
-                )
+            is_one_launch = len(self._routines) == 1 and first.recurrent
+            if is_one_launch or not cuda_graphs.usable(self._device):
+                self._enqueue(launches, addresses)
+            else:
+                self._enqueue_in_blocks(launches, addresses)
 
     def _addresses(self, rows: Rows) -> Tensor:
         table = np.zeros((len(rows), self._width), np.int64)
-        for code, bound in self._bindings.items():
-            chosen = rows[:, CODE] == code if len(self._bindings) > 1 else slice(None)
-            table[chosen, : len(bound)] = step_table.addresses(rows[chosen], bound)
+        for code, job in self._jobs.items():
+            chosen = rows[:, CODE] == code if len(self._jobs) > 1 else slice(None)
+            table[chosen, : len(job.bindings)] = step_table.addresses(rows[chosen], job.bindings)
         return torch.from_numpy(table)
 
-    def _steps(self, rows: Rows) -> Steps:
-        steps = np.zeros((len(rows), 2), np.int32)
-        steps[:, 0] = codes = rows[:, CODE]
+    def _launches(self, rows: Rows) -> _Launches:
+        codes = rows[:, CODE]
+        launches = np.zeros((len(rows), 2), np.int32)
+        launches[:, _CODE] = codes
         for code, routine in self._routines.items():
             if routine.recurrent:
                 # Where reverse steps have been left out, recomputation jumps back in time.
                 follows = np.diff(rows[:, TIME]) == routine.direction
-                steps[1:, 1] |= follows & (codes[1:] == code) & (codes[:-1] == code)
-        return steps
+                launches[1:, _CONTINUES] |= follows & (codes[1:] == code) & (codes[:-1] == code)
+        return launches
 
-    def _calls(self, steps: Steps) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+    def _calls(self, launches: _Launches) -> Iterator[tuple[int, int, tuple[int, ...]]]:
         """Each call of a routine: its code, its first row, and its further run-time arguments."""
-        codes, starts = steps[:, 0].tolist(), np.flatnonzero(steps[1:, 1] == 0) + 1
-        for row, end in itertools.pairwise([0, *starts.tolist(), len(steps)]):
+        codes = launches[:, _CODE].tolist()
+        later_starts = np.flatnonzero(launches[1:, _CONTINUES] == 0) + 1
+        for row, end in itertools.pairwise([0, *later_starts.tolist(), len(launches)]):
             recurrent = self._routines[codes[row]].recurrent
             yield codes[row], row, (end - row, self._width) if recurrent else ()
 
-    def _launch(self, steps: Steps, table: Tensor) -> None:
-        launches = {}
+    def _enqueue_in_blocks(self, launches: _Launches, addresses: Tensor) -> None:
+        """Each block is a CUDA graph, once it has come up often enough."""
+        most_kernels = max(len(routine.kernels) for routine in self._routines.values())
+        block_rows = max(1, _BLOCK_LAUNCHES // most_kernels)
+        routines = tuple(self._routines.items())
+        for first in range(0, len(launches), block_rows):
+            block = launches[first : first + block_rows]
+            key = (routines, self._width, block.tobytes())
+            enqueue = functools.partial(self._enqueue, block)
+            cuda_graphs.run(key, enqueue, addresses[first : first + block_rows])
+
+    def _enqueue(self, launches: _Launches, addresses: Tensor) -> None:
+        by_code = {}
         for code, routine in self._routines.items():
             pairs = zip(routine.binaries(self._device), routine.kernels, strict=True)
-            launches[code] = [(b.launch, kernel.programs, kernel.constants) for b, kernel in pairs]
-        stream, first, row_bytes = launch.current_stream(), table.data_ptr(), 8 * self._width
-        for code, row, arguments in self._calls(steps):
-            for start, programs, constants in launches[code]:
-                start(programs, stream, first + row * row_bytes, *arguments, *constants)
+            by_code[code] = [
+                (binary.launch, kernel.programs, kernel.constants) for binary, kernel in pairs
+            ]
+        stream = launch.current_stream()
+        first_row = addresses.data_ptr()
+        row_bytes = _ADDRESS_BYTES * self._width
+        for code, row, arguments in self._calls(launches):
+            for start, programs, constants in by_code[code]:
+                start(programs, stream, first_row + row * row_bytes, *arguments, *constants)
 
-    def _interpret(self, steps: Steps, table: Tensor) -> None:
-        for code, row, arguments in self._calls(steps):
-            rows = table[row : row + (arguments[0] if arguments else 1)]
+    def _interpret(self, launches: _Launches, addresses: Tensor) -> None:
+        for code, row, arguments in self._calls(launches):
+            steps = arguments[0] if arguments else 1
+            rows = addresses[row : row + steps]
             for kernel in self._routines[code].kernels:
                 kernel.function[kernel.programs,](rows, *arguments, *kernel.constants)

@@ -1,4 +1,4 @@
-"""Triton pieces for stencils: a step's arrays, a program's tile, its neighbours and its sums."""
+"""The pieces of Triton stencils: a step's arrays, a program's tile, its neighbours and its sums."""
 
 import triton
 import triton.language as tl
@@ -7,8 +7,10 @@ from triton.language import constexpr, tensor
 
 @triton.jit
 def locate(NX: constexpr, NY: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tuple[tensor, ...]:
-    """This program's batch entry, which of its cells exist, and the offsets within the entry of
-    those cells and of their neighbours [x+], [y+], [x-] and [y-].
+    """This program's tile of a batch of periodic NX × NY grids.
+
+    Returns its batch entry, which of its cells exist, and the offsets within the entry of those
+    cells and of their neighbours [x+], [y+], [x-] and [y-].
 
     Index arithmetic is most of a light stencil's instructions. With the grid's size a constant,
     the divisions become multiplications, offsets take 32 bits where they can, and whole tiles need
@@ -48,17 +50,19 @@ def array(row: tensor, NUMBER: constexpr, ELEMENT: constexpr) -> tensor:
 
 @triton.jit
 def aligned_array(row: tensor, NUMBER: constexpr, ELEMENT: constexpr) -> tensor:
-    """The same, for one that is a multiple of 16 bytes and so allows wide accesses."""
+    """`array`, for a pointer that is a multiple of 16 bytes and so allows wide accesses."""
     return tl.multiple_of(tl.load(row + NUMBER).to(tl.pointer_type(ELEMENT)), 16)
 
 
 @triton.jit
 def get(ptr: tensor, offsets: tensor, inside: tensor) -> tensor:
+    """A masked load, with zero in the other lanes."""
     return tl.load(ptr + offsets, mask=inside, other=0)
 
 
 @triton.jit
 def accumulate(ptr: tensor, offsets: tensor, inside: tensor, term: tensor) -> None:
+    """Add `term` to cells that no other program touches."""
     tl.store(ptr + offsets, get(ptr, offsets, inside) + term, mask=inside)
 
 
@@ -70,8 +74,8 @@ def accumulate_partial(partials_ptr: tensor, term: tensor) -> None:
 
 
 @triton.jit
-def partial_sum(first: tensor, inside: tensor, APART: constexpr, COUNT: constexpr) -> tensor:
-    """For each pointer, the sum of COUNT values that lie APART.
+def partial_sum(first: tensor, inside: tensor, STRIDE: constexpr, COUNT: constexpr) -> tensor:
+    """For each pointer, the sum of COUNT values that are STRIDE apart.
 
     A small tile takes several terms of each sum at once, and leaves the rest to Triton's reduction.
     """
@@ -79,14 +83,14 @@ def partial_sum(first: tensor, inside: tensor, APART: constexpr, COUNT: constexp
     if TERMS == 1:
         total = tl.load(first, inside, other=0)
         for _ in range(1, COUNT):
-            first += APART
+            first += STRIDE
             total += tl.load(first, inside, other=0)
     else:
         term = tl.arange(0, TERMS)[:, None]
-        pointers = first[None, :] + term.to(tl.int64) * APART
+        pointers = first[None, :] + term.to(tl.int64) * STRIDE
         totals = tl.load(pointers, inside[None, :] & (term < COUNT), other=0)
         for done in tl.static_range(TERMS, COUNT, TERMS):
-            pointers += TERMS * APART
+            pointers += TERMS * STRIDE
             totals += tl.load(pointers, inside[None, :] & (term < COUNT - done), other=0)
         total = tl.sum(totals, 0)
     return total
@@ -96,15 +100,18 @@ def partial_sum(first: tensor, inside: tensor, APART: constexpr, COUNT: constexp
 def segment_sum(
     x: tensor, entry: tensor, end: tensor, indices: tensor, weights: tensor, order: tensor
 ) -> tensor:
-    """Each lane's CSR row. The trip count is that of the tile's longest, read from the data."""
+    """For each lane, the sum of x[indices[j]]·weights[order[j]] for j from `entry` to `end`.
+
+    `weights` and `order` may be None. The trip count is that of the tile's longest segment.
+    """
     total = tl.zeros(entry.shape, x.dtype.element_ty)
-    left = tl.max(end - entry)
-    while left > 0:
+    trips = tl.max(end - entry)
+    while trips > 0:
         live = entry < end
         term = get(x, get(indices, entry, live), live)
         if weights is not None:
             term *= get(weights, entry if order is None else get(order, entry, live), live)
         total += term
         entry += live.to(entry.dtype)
-        left -= 1
+        trips -= 1
     return total
