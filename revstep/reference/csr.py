@@ -1,22 +1,36 @@
-"""The CSR gather and its adjoint, one entry at a time."""
+"""The CSR gather and its adjoint, as sums over the matrix's entries in their order.
 
-from collections.abc import Iterator, Sequence
+    y[..., row[j]] += sign[j] · weights[j] · x[..., column[j]]
+
+A negative index i stands for the column −1 − i, with the sign −1.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from revstep.reference.advection import Array
 
 
-def _entries(offsets: Sequence[int], indices: Sequence[int]) -> Iterator[tuple[int, int, int, int]]:
-    for row in range(len(offsets) - 1):
-        for j in range(offsets[row], offsets[row + 1]):
-            yield (row, j, indices[j], 1) if indices[j] >= 0 else (row, j, -1 - indices[j], -1)
+class _Entries(NamedTuple):
+    rows: NDArray[np.int64]
+    columns: NDArray[np.int64]
+    signs: NDArray[np.int64]
+
+
+def _entries(offsets: Sequence[int], indices: Sequence[int]) -> _Entries:
+    signed = np.asarray(indices, np.int64)
+    rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    return _Entries(rows, np.where(signed < 0, -1 - signed, signed), np.where(signed < 0, -1, 1))
 
 
 def forward(x: Array, offsets: Sequence[int], indices: Sequence[int], weights: Array) -> Array:
+    """The gather y of x, along the last axis."""
+    rows, columns, signs = _entries(offsets, indices)
     y = np.zeros((*x.shape[:-1], len(offsets) - 1))
-    for row, j, column, sign in _entries(offsets, indices):
-        y[..., row] += sign * weights[j] * x[..., column]
+    np.add.at(y.T, rows, (signs * weights * x[..., columns]).T)
     return y
 
 
@@ -24,8 +38,8 @@ def adjoint(
     cotangent: Array, x: Array, offsets: Sequence[int], indices: Sequence[int], weights: Array
 ) -> tuple[Array, Array]:
     """The gradients of sum(cotangent * y) with respect to x and the weights."""
-    x_bar, weights_bar = np.zeros(x.shape), np.zeros(len(indices))
-    for row, j, column, sign in _entries(offsets, indices):
-        x_bar[..., column] += sign * weights[j] * cotangent[..., row]
-        weights_bar[j] = sign * np.sum(cotangent[..., row] * x[..., column])
-    return x_bar, weights_bar
+    rows, columns, signs = _entries(offsets, indices)
+    x_grad = np.zeros(x.shape)
+    np.add.at(x_grad.T, columns, (signs * weights * cotangent[..., rows]).T)
+    products = signs * cotangent[..., rows] * x[..., columns]
+    return x_grad, products.sum(axis=tuple(range(x.ndim - 1)))

@@ -28,9 +28,11 @@ PICKS = {"all": lambda r: r, "y": lambda r: r[1], "one leaf": lambda r: r[0][1]}
 
 @pytest.mark.parametrize("pick", PICKS)
 @pytest.mark.parametrize(("every", "slots"), [(2, None), (5, 1), (3, 3), (1, 2), (7, 5)])
+@pytest.mark.omit(
+    when=lambda fused, every, slots: fused.interpreted and (every, slots) != (3, 3),
+    because="too many steps to interpret",
+)
 def test_any_spacing_of_outputs_on_any_tape(fused, every, slots, pick, monkeypatch):
-    if fused.interpreted and (every, slots) != (3, 3):
-        pytest.skip("too many steps to interpret")
     steps = 11 if fused.interpreted else 47
     u, v, xs, k = (leaf(*s, device=fused.device) for s in ((3, 5), (3, 5), (steps, 5), ()))
     run = lambda solve: solve(step, (u, v), xs, k, every=every)  # noqa: E731

@@ -65,9 +65,11 @@ def random_case(seed, device, most):
 
 
 @pytest.mark.parametrize("seed", slow_are_long(range(16), {3, 6, 11}))
+@pytest.mark.omit(
+    when=lambda fused, seed: fused.backend == "triton" and seed >= (10 if fused.interpreted else 5),
+    because="each takes seconds on Triton",
+)
 def test_random_programs(fused, seed):
-    if fused.backend == "triton" and seed >= (10 if fused.interpreted else 5):
-        pytest.skip("each takes seconds on Triton")
     torch.set_num_threads(1 + seed % 3)
     run, inputs = random_case(seed, fused.device, 5 if fused.interpreted else 37)
     pick = [lambda r: r, lambda r: r[0][0], lambda r: r[1]][seed // 2 % 3]
@@ -123,9 +125,8 @@ def test_the_same_bits_on_any_tape_and_thread_count(fused, shape, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(67, 37), (3, 23, 32)], ids=str)
+@pytest.mark.omit(when=lambda fused: fused.interpreted, because="only C sums by rows")
 def test_gradients_that_are_summed_by_rows(fused, shape):
-    if fused.interpreted:
-        pytest.skip("only C sums by rows")
     u, a, b = (leaf(*s, device=fused.device) for s in (shape, (), (shape[-2], 1)))
     step = lambda u: (a * u.roll(1, -1) + b / (u * u)).tanh() + 2  # noqa: E731
     assert_fused_matches(lambda solve: solve(step, u, steps=3), (u, a, b), fused)

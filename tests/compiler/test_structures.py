@@ -56,9 +56,11 @@ def random_case(seed, device, widths):
 
 
 @pytest.mark.parametrize("seed", slow_are_long(range(12), {5, 6, 7, 9, 11}))
+@pytest.mark.omit(
+    when=lambda fused, seed: fused.backend == "triton" and seed >= 5,
+    because="each takes seconds on Triton",
+)
 def test_random_programs(fused, seed):
-    if fused.backend == "triton" and seed >= 5:
-        pytest.skip("each takes seconds on Triton")
     torch.set_num_threads(1 + seed % 3)
     run, inputs, whole = random_case(
         seed, fused.device, [7] if fused.interpreted else [7, 16, 53, 701]
@@ -84,9 +86,11 @@ def test_every_kind_of_access_compiles_for_every_target():
 
 
 @pytest.mark.parametrize("shape", [(1031,), (67, 131), (3, 600, 19)], ids=str)
+@pytest.mark.omit(
+    when=lambda fused, shape: fused.interpreted and len(shape) > 1,
+    because="too many programs to interpret",
+)
 def test_long_sums(fused, shape):
-    if fused.interpreted and len(shape) > 1:
-        pytest.skip("too many programs to interpret")
     u, xs = leaf(*shape, device=fused.device), leaf(3, device=fused.device)
     step = lambda u, x: ((u * x - u.mean(-1, True)).sin(), (u.sum(), u.sum(0)))  # noqa: E731
     assert_fused_matches(lambda solve: solve(step, u, xs), (u, xs), fused, scan)

@@ -33,7 +33,10 @@ class _Context(multiprocessing.context.ForkServerContext):
 
 
 CONTEXT = _Context()
-CONTEXT.set_forkserver_preload(["numpy", "torch"])
+# Autograd imports the shapes' module at the first cotangent, and revstep imports the tracer's.
+CONTEXT.set_forkserver_preload(
+    ["torch", "torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.proxy_tensor"]
+)
 
 
 def run_forked(code, timeout):
