@@ -100,12 +100,8 @@ INLINE vec vec_minimum(vec a, vec b) { return choose(is_lt(a, b) | is_ne(a, a), 
 INLINE vec vec_clamp(vec a, vec low, vec high) { return vec_minimum(vec_maximum(a, low), high); }
 INLINE vec vec_sigmoid(vec a) { return 1 / (1 + vec_exp(-a)); }
 
-<<<<<<< HEAD
-INLINE vec vec_pow_decremented(vec a, vec b, vec power) {
-=======
 /* pow(a, b - 1), given `power` = pow(a, b). It is one division, unless that is out of range. */
-INLINE vec vec_lower_power(vec a, vec b, vec power) {
->>>>>>> 319d0c4 (Rewrite the launchers, and put their graphs and libraries in the cache)
+INLINE vec vec_pow_decremented(vec a, vec b, vec power) {
     const vec size = vec_abs(power);
     const mask normal = is_ge(size, splat(REAL_BYTES == 8 ? DBL_MIN : FLT_MIN)) &
                         is_lt(size, splat(INFINITY)) & is_lt(vec_abs(a), splat(INFINITY)) &
