@@ -102,7 +102,7 @@ class Kernel:
 
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self.schedule = schedule
-        self.arguments = schedule.arguments()
+        self.arguments = schedule.arguments
         self.work = estimate_work(schedule)
         self.streamed = frozenset(leaf.number for leaf in schedule.streamed)
         self._target = target
@@ -159,6 +159,7 @@ class CompiledStep:
         self.graph = self._simplified(self._step)
         self.results = [result_name(array) for array in self.graph.results()]
         self.accumulators = plan_accumulators(self.graph, self._target.accumulator_shape)
+        self._has_y = any(kind is Kind.Y for kind, _ in self.results)
 
         self._active: dict[Names, Names] = {}
         self._stages: dict[bool, StagedGraph] = {}
@@ -170,6 +171,7 @@ class CompiledStep:
 
     def forward(self, with_y: bool) -> Kernel:
         """The forward step, which leaves out y unless it is wanted."""
+        with_y = with_y and self._has_y
         if with_y not in self._forwards:
             self._forwards[with_y] = self._kernel(self.stages(with_y))
         return self._forwards[with_y]
@@ -198,6 +200,7 @@ class CompiledStep:
 
     def stages(self, with_y: bool) -> StagedGraph:
         """The forward step, fused."""
+        with_y = with_y and self._has_y
         if with_y not in self._stages:
             graph = self.graph.only(lambda result: with_y or result.kind is Kind.NEXT)
             self._stages[with_y] = self._run(fuse, self._expanded(graph))

@@ -82,7 +82,7 @@ class _File:
     def text(self) -> str:
         statements = [
             f"{pointer_type(array)}const {self._pointer(array)} = array_at(&job->arrays[{i}], at);"
-            for i, array in enumerate(self._schedule.arguments())
+            for i, array in enumerate(self._schedule.arguments)
         ]
         for number, phase in enumerate(self._schedule.phases):
             if number > 0:  # the time loop has the barrier that ends the last phase

@@ -46,7 +46,7 @@ class TritonStage:
         self._schedule = schedule
         self._namer = namer
         self._suffix = suffix
-        self._positions = {array: i for i, array in enumerate(schedule.arguments())}
+        self._positions = {array: i for i, array in enumerate(schedule.arguments)}
         self._block = f"[{tiling.cells}]"
         self._names: ChainMap[str, str] = ChainMap()  # by the expression that they hold
         self._numbers = itertools.count()
@@ -173,7 +173,8 @@ class TritonStage:
 
     def _pointers(self, access: Access, cells: Cells, row: str | None = None) -> str:
         offsets, constant = cells.offsets(access.map)
-        expression = f"{self._base(access.array, row)} + ({offsets})"
+        term = offsets if offsets.isidentifier() else f"({offsets})"
+        expression = f"{self._base(access.array, row)} + {term}"
         return plus(self._let(expression, f"{self._namer.array(access.array)}_ptrs"), constant)
 
     def _read(self, access: Access, cells: Cells) -> str:

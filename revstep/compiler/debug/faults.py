@@ -102,7 +102,7 @@ def _check_rule(traced: TraceResult, number: int, values: list[Any]) -> str | No
     builder = GraphBuilder(traced.trace, [*operands, number], given, strong_zero=False)
     if builder.unfused:
         return None
-    sources = {n: t.requires_grad_() for n, t in tensors.items() if t.is_floating_point()}
+    sources = {n: t.requires_grad_() for n, t in tensors.items() if values[n].requires_grad}
     inputs = _environment(traced, {given[n]: tensor for n, tensor in tensors.items()})
     (actual,) = evaluate(builder.graph({(Kind.Y, 0): number}), inputs).values()
     expected = instruction.run(lambda n: tensors.get(n, values[n]))

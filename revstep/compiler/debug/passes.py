@@ -104,6 +104,12 @@ def _grad_name(name: Name) -> Name:
     return GRAD_KINDS[name[0]], name[1]
 
 
+def _is_unchanged(before: IR, after: IR) -> bool:
+    if isinstance(before, Graph) and isinstance(after, Graph):
+        return before.outputs == after.outputs
+    return before is after
+
+
 class _MalformedError(Exception):
     """The result of the last pass does not verify."""
 
@@ -122,6 +128,8 @@ class _Checker:
 
     def observe(self, name: str, ir: IR) -> None:
         self.last_pass = name
+        if self._results and _is_unchanged(self._results[-1][1], ir):
+            return
         self._results.append((name, ir))
         try:
             verify(ir)

@@ -60,7 +60,7 @@ class Namer:
 
     def value_prefix(self, node: Node, origins: Origins) -> str:
         """The start of a value's name, which a number then ends: "flux_v", or just "v"."""
-        result = origins.results.get(node)
+        result = origins.results.get(node) if self._labels.lines else None
         if result is not None and result.instruction in self._labels.lines:
             variable = _identifier(self._labels.lines[result.instruction].variable)
             if variable:

@@ -14,7 +14,7 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
 
 import threading
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -311,16 +311,22 @@ def topological(
     is_leaf = leaves if callable(leaves) else leaves.__contains__
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    # Each entry is a node, with its operands that are still to be visited.
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:
-        node, operands_done = stack.pop()
-        if operands_done:
-            order.append(node)
-        elif node not in seen:
+        user, operands = stack[-1]
+        for node in operands:
+            if node in seen:
+                continue
             seen.add(node)
-            stack.append((node, True))
-            if not is_leaf(node):
-                stack += [(arg, False) for arg in reversed(node.args)]
+            if node.args and not is_leaf(node):
+                stack.append((node, iter(node.args)))
+                break
+            order.append(node)
+        else:
+            stack.pop()
+            if user is not None:
+                order.append(user)
     return order
 
 

@@ -8,7 +8,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from revstep.compiler.ir.node import Node, topological
+from revstep.compiler.ir.node import Node
 
 
 class Role(enum.Enum):
@@ -44,11 +44,14 @@ class Origins:
 
     def assign(self, root: Node, origin: Origin | None) -> None:
         """Give an origin to `root` and to the nodes behind it, as far as they have none."""
-        if origin is None or root in self.calls:
+        if origin is None:
             return
-        for node in topological([root], self.calls):
+        pending = [root]
+        while pending:
+            node = pending.pop()
             if node not in self.calls:
                 self.calls[node] = self._of_stack(node) or origin
+                pending += node.args
 
     def replace(self, old: Node, new: Node, source: "Origins | None" = None) -> None:
         """Note that `new` computes what `old` did, in these origins or in those of `source`."""

@@ -6,6 +6,7 @@
 A barrier is OpenMP's on a CPU, and the end of a launch on a GPU.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -183,6 +184,7 @@ class Schedule:
         """The block that holds all the arrays of scratch."""
         return Array(Kind.WORKSPACE, 0, (), self.dtype)
 
+    @functools.cached_property
     def arguments(self) -> list[Array]:
         """The arrays that a tensor must be bound to, in the order in which kernels take them."""
         used = (array for body in self.bodies() for array in body.arrays())

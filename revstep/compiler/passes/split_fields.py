@@ -18,7 +18,7 @@ def split_fields(graph: Graph) -> Graph:
     outputs = []
     for output in graph.outputs:
         array = output.target.array
-        axes = [a for a in sorted(stacked[output.value]) if _may_split(output.target, a)]
+        axes = [a for a in sorted(stacked.get(output.value, ())) if _may_split(output.target, a)]
         if not axes:
             outputs.append(output)
             continue
@@ -36,16 +36,18 @@ def _may_split(target: Access, axis: int) -> bool:
 
 
 def _stacked_axes(nodes: list[Node]) -> dict[Node, set[int]]:
-    """For each node, the axes along which some term of it is masked at all indices but one."""
+    """The nodes that have a term which is masked at all indices of an axis but one: those axes."""
     stacked: dict[Node, set[int]] = {}
     for node in nodes:
-        stacked[node] = set()
+        inherited = {axis for arg in node.args for axis in stacked.get(arg, ())}
+        axes = set()
         if isinstance(node.operation, Pointwise):
-            stacked[node].update(*(stacked[arg] for arg in node.args))
+            axes = inherited
         elif node.op in ("reindex", "in_bounds"):
-            inherited = stacked[node.args[0]] if node.args else set()
             for number, axis in enumerate(node.attribute(IndexMap).axes):
-                single = axis.source_axis is None and axis.covered() == 1
-                if single or axis.source_axis in inherited:
-                    stacked[node].add(number)
+                is_single = axis.source_axis is None and axis.covered() == 1
+                if is_single or axis.source_axis in inherited:
+                    axes.add(number)
+        if axes:
+            stacked[node] = axes
     return stacked

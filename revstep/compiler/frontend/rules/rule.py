@@ -73,6 +73,8 @@ class Result(NamedTuple):
 
     def broadcast(self, value: object) -> Node:
         """A tensor or a number, as a node of this shape."""
+        if isinstance(value, Field) and (value.shape == self.shape or value.node.shape is None):
+            return value.node
         if isinstance(value, Field):
             surplus = max(0, len(value.shape) - len(self.shape))  # an assignment drops such axes
             mapping = index_map.broadcast(value.shape[surplus:], self.shape)

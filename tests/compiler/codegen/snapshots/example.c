@@ -1,0 +1,133 @@
+#include "grid.h"
+UNARY(tanh)
+
+STAGE void stage0(Part part, real *kappa_ptr, real *u_ptr, real *scratch0_ptr) {
+    enum { NY = 64 };
+    for (uint64_t row = part.first_row; row < part.end_row; row++) {
+        real *const u_row0 = u_ptr;
+        real *const kappa_row1 = kappa_ptr;
+        real *const scratch0_row2 = scratch0_ptr;
+        FOR_EACH_VECTOR_PEELED(1, 0, 63,
+            prefetch(u_row0 + y);
+            // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+            const vec kappa_v0 = load_cells(EDGE, kappa_row1, 0, y, NY);
+            const vec u_v1 = EDGE ? load_between(load_between(splat(0), u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
+            const vec u_v2 = load_cells(EDGE, u_row0, 1, y, NY);
+            const vec v3 = u_v1 - u_v2;
+            const vec v4 = vec_tanh(v3);
+            const vec flux_v5 = kappa_v0 * v4;
+            store_cells(EDGE, scratch0_row2, 1, y, NY, flux_v5);
+        )
+    }
+}
+
+STAGE void stage1(Part part, real *u_ptr, real *scratch0_ptr, real *u_next_ptr) {
+    enum { NY = 64 };
+    for (uint64_t row = part.first_row; row < part.end_row; row++) {
+        real *const u_row0 = u_ptr;
+        real *const u_next_row1 = u_next_ptr;
+        real *const scratch0_row2 = scratch0_ptr;
+        FOR_EACH_VECTOR_PEELED(1, 1, 64,
+            prefetch(u_row0 + y);
+            prefetch(u_next_row1 + y);
+            // example.py:8: return u + flux - flux.roll(1)
+            const vec u_v0 = load_cells(EDGE, u_row0, 1, y, NY);
+            const vec flux_v1 = load_cells(EDGE, scratch0_row2, 1, y, NY);
+            const vec v2 = u_v0 + flux_v1;
+            const vec flux_v3 = EDGE ? load_between(load_between(splat(0), scratch0_row2 + 63, 1, y, 0, 1), scratch0_row2 - 1, 1, y, 1, 64) : load_strided(scratch0_row2 - 1, 1, y);
+            const vec v4 = v2 - flux_v3;
+            store_cells(EDGE, u_next_row1, 1, y, NY, v4);
+        )
+    }
+}
+
+static void step(const Job *job, const Step at, int thread, int team,
+                 const Part *only) {
+    real *const scalars0_ptr = array_at(&job->arrays[0], at);
+    real *const workspace0_ptr = array_at(&job->arrays[1], at);
+    real *const kappa_ptr = array_at(&job->arrays[2], at);
+    real *const u_ptr = array_at(&job->arrays[3], at);
+    real *const u_next_ptr = array_at(&job->arrays[4], at);
+    stage0(thread_part(1, 64, 0, thread, team), kappa_ptr, u_ptr, workspace0_ptr);
+    barrier(team);
+    stage1(thread_part(1, 64, 0, thread, team), u_ptr, workspace0_ptr, u_next_ptr);
+}
+
+#include "grid.h"
+UNARY(tanh)
+
+STAGE void stage0(Part part, real *u_ptr, real *u_next_grad_ptr, real *kappa_ptr, real *scratch0_ptr, real *scratch1_ptr) {
+    enum { NY = 64 };
+    for (uint64_t row = part.first_row; row < part.end_row; row++) {
+        real *const u_row0 = u_ptr;
+        real *const u_next_grad_row1 = u_next_grad_ptr;
+        real *const kappa_row2 = kappa_ptr;
+        real *const scratch0_row3 = scratch0_ptr;
+        real *const scratch1_row4 = scratch1_ptr;
+        FOR_EACH_VECTOR_PEELED(1, 0, 63,
+            prefetch(u_row0 + y);
+            // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+            const vec u_v0 = EDGE ? load_between(load_between(splat(0), u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
+            const vec u_v1 = load_cells(EDGE, u_row0, 1, y, NY);
+            const vec v2 = u_v0 - u_v1;
+            const vec v3 = vec_tanh(v2);
+            // adjoint of example.py:8: return u + flux - flux.roll(1)
+            const vec u_next_grad_v4 = EDGE ? load_between(load_between(splat(0), u_next_grad_row1 + 1, 1, y, 0, 63), u_next_grad_row1 - 63, 1, y, 63, 64) : load_strided(u_next_grad_row1 + 1, 1, y);
+            const vec v5 = -u_next_grad_v4;
+            const vec u_next_grad_v6 = load_cells(EDGE, u_next_grad_row1, 1, y, NY);
+            const vec flux_grad_v7 = v5 + u_next_grad_v6;
+            // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+            const vec kappa_v8 = load_cells(EDGE, kappa_row2, 0, y, NY);
+            // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+            const vec v9 = flux_grad_v7 * kappa_v8;
+            const vec v10 = splat(1.0);
+            const vec v11 = v3 * v3;
+            const vec v12 = v10 - v11;
+            const vec v13 = v9 * v12;
+            store_cells(EDGE, scratch0_row3, 1, y, NY, v3);
+            store_cells(EDGE, scratch1_row4, 1, y, NY, v13);
+        )
+    }
+}
+
+STAGE void stage1(Part part, real *u_next_grad_ptr, real *scratch1_ptr, real *scratch0_ptr, real *u_grad_ptr, real *kappa_grad_ptr) {
+    enum { NY = 64 };
+    for (uint64_t row = part.first_row; row < part.end_row; row++) {
+        real *const u_next_grad_row0 = u_next_grad_ptr;
+        real *const scratch1_row1 = scratch1_ptr;
+        real *const scratch0_row2 = scratch0_ptr;
+        real *const u_grad_row3 = u_grad_ptr;
+        real *const kappa_grad_row4 = kappa_grad_ptr;
+        FOR_EACH_VECTOR_PEELED(1, 1, 63,
+            // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+            const vec u_next_grad_v0 = load_cells(EDGE, u_next_grad_row0, 1, y, NY);
+            const vec v1 = load_cells(EDGE, scratch1_row1, 1, y, NY);
+            const vec v2 = u_next_grad_v0 - v1;
+            const vec v3 = EDGE ? load_between(load_between(splat(0), scratch1_row1 + 63, 1, y, 0, 1), scratch1_row1 - 1, 1, y, 1, 64) : load_strided(scratch1_row1 - 1, 1, y);
+            const vec v4 = v2 + v3;
+            // adjoint of example.py:8: return u + flux - flux.roll(1)
+            const vec u_next_grad_v5 = EDGE ? load_between(load_between(splat(0), u_next_grad_row0 + 1, 1, y, 0, 63), u_next_grad_row0 - 63, 1, y, 63, 64) : load_strided(u_next_grad_row0 + 1, 1, y);
+            const vec v6 = -u_next_grad_v5;
+            const vec flux_grad_v7 = v6 + u_next_grad_v0;
+            // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+            const vec v8 = load_cells(EDGE, scratch0_row2, 1, y, NY);
+            const vec v9 = flux_grad_v7 * v8;
+            store_cells(EDGE, u_grad_row3, 1, y, NY, v4);
+            store_cells(EDGE, kappa_grad_row4, 1, y, NY, load_cells(EDGE, kappa_grad_row4, 1, y, NY) + v9);
+        )
+    }
+}
+
+static void step(const Job *job, const Step at, int thread, int team,
+                 const Part *only) {
+    real *const scalars0_ptr = array_at(&job->arrays[0], at);
+    real *const workspace0_ptr = array_at(&job->arrays[1], at);
+    real *const u_ptr = array_at(&job->arrays[2], at);
+    real *const u_next_grad_ptr = array_at(&job->arrays[3], at);
+    real *const kappa_ptr = array_at(&job->arrays[4], at);
+    real *const u_grad_ptr = array_at(&job->arrays[5], at);
+    real *const kappa_grad_ptr = array_at(&job->arrays[6], at);
+    stage0(thread_part(1, 64, 0, thread, team), u_ptr, u_next_grad_ptr, kappa_ptr, workspace0_ptr, workspace0_ptr + 72);
+    barrier(team);
+    stage1(thread_part(1, 64, 0, thread, team), u_next_grad_ptr, workspace0_ptr + 72, workspace0_ptr, u_grad_ptr, kappa_grad_ptr);
+}

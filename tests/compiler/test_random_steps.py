@@ -1,0 +1,51 @@
+"""Random steps, as users write them, through every pass and through the kernels."""
+
+import torch
+
+from revstep.compiler.debug import find_fault
+from revstep.compiler.frontend import tracing
+from revstep.compiler.frontend.partition import partition
+from revstep.compiler.pipeline import TARGETS, CompiledStep
+from tests.compiler import races
+from tests.compiler.strategies import for_examples, programs, quick_and_long
+from tests.compiler.support import assert_fused_matches
+from tests.loop.support import scan
+
+
+@quick_and_long(12, 3000, parts=12)
+def test_every_pass_keeps_the_value_and_the_gradient(seed, examples):
+    """It needs no compiler: `find_fault` evaluates what each pass makes."""
+
+    def check(program):
+        step, state, xs, args, _ = program.build(steps=2)
+        for backend in TARGETS:
+            assert find_fault(step, state, *args, xs=xs, backend=backend, run_kernels=False) is None
+
+    for_examples(programs(), seed, examples, check)
+
+
+@quick_and_long(12, 2000, parts=8)
+def test_no_schedule_races(seed, examples):
+    def check(program):
+        step, state, xs, args, _ = program.build(steps=2)
+        graph = partition(tracing.trace(step, state, *args, xs=xs).trace, strong_zero=False).whole
+        for backend in TARGETS:
+            code = CompiledStep(graph, torch.float64, backend, strong_zero=False)
+            needs_grad = code.active(frozenset(array.name for array in graph.inputs()))
+            reverse = code.reverse(needs_grad, needs_grad.intersection(code.results))
+            for kernel in (code.forward(with_y=True), reverse.kernel):
+                races.assert_no_races(kernel.schedule, backend)
+
+    for_examples(programs(lengths=(1, 2, 3, 5, 13, 19), most_lines=30), seed, examples, check)
+
+
+@quick_and_long(3, 400, parts=8)
+def test_kernels_give_the_plain_loops_gradients(fused, seed, examples):
+    def check(program):
+        step, state, xs, args, wanted = program.build(steps=3, device=fused.device)
+        assert_fused_matches(lambda solve: solve(step, state, xs, *args), wanted, fused, scan)
+
+    if fused.backend == "triton":  # each takes seconds
+        for_examples(programs(lengths=(1, 2, 3, 5), most_lines=6), seed, 1 + examples // 3, check)
+    else:
+        for_examples(programs(), seed, examples, check)
