@@ -25,8 +25,26 @@ enum { U, KAPPA, DT, COUPLING, C };
 enum { C_NEXT = C + 1, TAPE_COPY };
 enum { C_BAR = C + 1, G, U_BAR, KAPPA_BAR, DT_BAR };
 
-/* An array that is the same at every step. */
-INLINE void *fixed(const Job *job, int array) { return job->arrays[array].stack; }
+/* What the rows read of a job. It is a local copy, which no store to a grid can alias, so the
+ * compiler need not load it afresh for each row. */
+typedef struct {
+    Plan plan;
+    const real *u, *kappa, *dt;
+    real coupling;
+    Binding c, tape_copy;
+    void *u_bar, *kappa_bar, *dt_bar;
+} Model;
+
+INLINE Model model_of(const Job *job) {
+    return (Model){
+        .plan = *(const Plan *)job->plan,
+        .u = (real *)job->arrays[U].stack,
+        .kappa = (real *)job->arrays[KAPPA].stack,
+        .dt = (real *)job->arrays[DT].stack,
+        .coupling = *(real *)job->arrays[COUPLING].stack,
+        .c = job->arrays[C],
+    };
+}
 
 /* What the cells of one row share. It lives in registers. */
 typedef struct {
@@ -41,17 +59,15 @@ typedef struct {
 #endif
 } Shared;
 
-INLINE Shared shared_by_row(const Job *job, const Row *r) {
-    const Plan *plan = job->plan;
-    const Sweep *s = &plan->sweep;
-    const real *u = (real *)fixed(job, U) + r->entry * plan->u_stride;
-    const real *kappa = (real *)fixed(job, KAPPA) + r->entry * plan->kappa_stride;
-    const real *dt = (real *)fixed(job, DT) + r->entry * plan->dt_stride;
-    const real *coupling = fixed(job, COUPLING);
+INLINE Shared shared_by_row(const Model *m, const Row *r) {
+    const Sweep *s = &m->plan.sweep;
+    const real *u = m->u + r->entry * m->plan.u_stride;
+    const real *kappa = m->kappa + r->entry * m->plan.kappa_stride;
+    const real *dt = m->dt + r->entry * m->plan.dt_stride;
     return (Shared){
         .in = r->in, .in_next = r->in_next, .first = r->in[0], .out = r->out,
         .u = u + r->x * s->ny,
-        .carry = r->carry, .pitch = s->pitch, .coupling = splat(*coupling),
+        .carry = r->carry, .pitch = s->pitch, .coupling = splat(m->coupling),
 #if FIELDS
         .kappa = kappa + r->x * s->ny, .kappa_next = kappa + r->x_next * s->ny,
         .dt = dt + r->x * s->ny, .dt_next = dt + r->x_next * s->ny,
@@ -90,18 +106,18 @@ INLINE void forward_cells(Cells at, Shared *r, real *record, Recording recording
 
 /* Where a forward step must copy its input, if anywhere: to the tape that it was given for that,
  * or to the slot that the step before would have written, had the state not stayed in flight. */
-INLINE real *record_of(const Job *job, const Row *row) {
-    const Binding *copy = &job->arrays[TAPE_COPY], *c = &job->arrays[C];
-    if (copy->stack) return array_at(copy, row->step);
-    if (row->in_flight && row->step[c->column] >= 0) return array_at(c, row->step);
+INLINE real *record_of(const Model *m, const Row *row) {
+    if (m->tape_copy.stack) return slot_at(&m->tape_copy, row->step);
+    if (row->in_flight && row->step[m->c.column] >= 0) return slot_at(&m->c, row->step);
     return NULL;
 }
 
-INLINE void forward_row(const Job *job, const Row *row) {
-    const Plan *plan = job->plan;
+INLINE void forward_row(const void *model, const Row *row) {
+    const Model *m = model;
+    const Plan *plan = &m->plan;
     const int64_t nx = plan->sweep.nx, ny = plan->sweep.ny;
-    Shared r = shared_by_row(job, row);
-    real *record = row->owned ? record_of(job, row) : NULL;
+    Shared r = shared_by_row(m, row);
+    real *record = row->owned ? record_of(m, row) : NULL;
     if (!record) {
         FOR_ROW(ny, forward_cells, &r, NULL, DISCARD);
         return;
@@ -172,19 +188,20 @@ INLINE void reverse_cells(Cells at, Shared *r, Adjoint *a, bool owned) {
     if (GRAD_U && owned) accumulate(at, a->u_bar, v_bar, w);
 }
 
-INLINE void reverse_row(const Job *job, const Row *row) {
-    const Sweep *s = job->plan;
+INLINE void reverse_row(const void *model, const Row *row) {
+    const Model *m = model;
+    const Sweep *s = &m->plan.sweep;
     const int64_t ny = s->ny, line = row->entry * s->nx + row->x;
-    const real *c = (real *)array_at(&job->arrays[C], row->step) + row->entry * s->nx * ny;
-    Shared r = shared_by_row(job, row);
+    const real *c = (real *)slot_at(&m->c, row->step) + row->entry * s->nx * ny;
+    Shared r = shared_by_row(m, row);
     Adjoint a = {
         .c = c + row->x * ny,
         .c_next = c + row->x_next * ny,
         .c_ahead = c + wrap(row->x_next + PREFETCH_ROWS, s->nx) * ny,
-        .u_bar = GRAD_U ? (real *)fixed(job, U_BAR) + line * ny : NULL,
+        .u_bar = GRAD_U ? (real *)m->u_bar + line * ny : NULL,
 #if FIELDS
-        .kappa_bar = GRAD_KAPPA ? (real *)fixed(job, KAPPA_BAR) + line * ny : NULL,
-        .dt_bar = GRAD_DT ? (real *)fixed(job, DT_BAR) + line * ny : NULL,
+        .kappa_bar = GRAD_KAPPA ? (real *)m->kappa_bar + line * ny : NULL,
+        .dt_bar = GRAD_DT ? (real *)m->dt_bar + line * ny : NULL,
 #endif
     };
     if (!row->owned) {
@@ -194,16 +211,24 @@ INLINE void reverse_row(const Job *job, const Row *row) {
     FOR_ROW(ny, reverse_cells, &r, &a, true);
 #if !FIELDS
     /* One sum per row, so that no order of addition depends on the number of threads. */
-    double *kappa_bar = fixed(job, KAPPA_BAR), *dt_bar = fixed(job, DT_BAR);
+    double *kappa_bar = m->kappa_bar, *dt_bar = m->dt_bar;
     if (GRAD_KAPPA) kappa_bar[line] -= lane_sum(r.dt * a.diffused);
     if (GRAD_DT) dt_bar[line] += lane_sum(a.advected - r.kappa * a.diffused);
 #endif
 }
 
 void forward_steps(const Job *job, const Step *rows, int64_t count, int thread, int team) {
-    sweep(job, forward_row, &job->arrays[C], &job->arrays[C_NEXT], rows, count, thread, team);
+    Model m = model_of(job);
+    m.tape_copy = job->arrays[TAPE_COPY];
+    const Binding *input = &job->arrays[C], *output = &job->arrays[C_NEXT];
+    sweep(&m.plan.sweep, forward_row, &m, input, output, rows, count, thread, team);
 }
 
 void reverse_steps(const Job *job, const Step *rows, int64_t count, int thread, int team) {
-    sweep(job, reverse_row, &job->arrays[G], &job->arrays[C_BAR], rows, count, thread, team);
+    Model m = model_of(job);
+    m.u_bar = job->arrays[U_BAR].stack;
+    m.kappa_bar = job->arrays[KAPPA_BAR].stack;
+    m.dt_bar = job->arrays[DT_BAR].stack;
+    const Binding *input = &job->arrays[G], *output = &job->arrays[C_BAR];
+    sweep(&m.plan.sweep, reverse_row, &m, input, output, rows, count, thread, team);
 }

@@ -17,7 +17,7 @@
 #include <stddef.h>
 #include "time_loop.h"
 
-/* How a job's plan begins. Mirrored in advection/c_routines.py. */
+/* How a team shares the grids. Mirrored in advection/c_routines.py. */
 typedef struct {
     int64_t batch, nx, ny;
     int64_t strips;  /* per batch entry */
@@ -39,7 +39,8 @@ typedef struct {
     real *carry; /* this level's rows for from_above, `pitch` apart */
 } Row;
 
-typedef void RowFunction(const Job *, const Row *);
+/* Updates one row. `model` is whatever the kernel gave to `sweep`. */
+typedef void RowFunction(const void *model, const Row *);
 
 /* A row is visited as its SEAM (the last cell in every lane, storing nothing, so that from_left
  * has the periodic neighbour of cell 0), then WHOLE vectors, then a LAST one of 1 to LANES cells.
@@ -97,12 +98,17 @@ INLINE int64_t wrap(int64_t x, int64_t n) {
     return x;
 }
 
-/* `depth` steps of one strip of one batch entry, from the grid `from` to another, `to`. */
-INLINE void sweep_strip(const Job *job, RowFunction update, const Step *rows, int64_t depth,
-                        int64_t entry, int64_t strip, const real *from, real *to, real *scratch) {
-    const Sweep *s = job->plan;
+/* `depth` steps of one task, which is a strip of one batch entry, from one array to another. */
+INLINE void sweep_strip(const Sweep *s, RowFunction update, const void *model, const Step *rows,
+                        int64_t depth, int64_t task, const real *from, real *to, real *scratch) {
+    int64_t entry = task, begin = 0, end = s->nx;
+    if (s->strips > 1) { /* the divisions would show on a tiny grid */
+        const int64_t strip = task % s->strips;
+        entry = task / s->strips;
+        begin = s->nx * strip / s->strips;
+        end = s->nx * (strip + 1) / s->strips;
+    }
     const int64_t nx = s->nx, ny = s->ny;
-    const int64_t begin = nx * strip / s->strips, end = nx * (strip + 1) / s->strips;
     real *const carries = scratch + s->depth * s->pitch;
     from += entry * nx * ny;
     to += entry * nx * ny;
@@ -128,7 +134,7 @@ INLINE void sweep_strip(const Job *job, RowFunction update, const Step *rows, in
                 .out = owned && level == depth - 1 ? to + x * ny : in_flight,
                 .carry = carries + level * s->carries * s->pitch,
             };
-            update(job, &row);
+            update(model, &row);
             in_next = in_flight;
             x_next = x;
             slot = (slot ? slot : depth) - 1;
@@ -148,10 +154,9 @@ INLINE int64_t block_depth(const Binding *input, const Binding *output, const St
     return depth;
 }
 
-/* A job's `take_steps`, for a stencil that `update` takes from `input` to `output`. */
-INLINE void sweep(const Job *job, RowFunction update, const Binding *input, const Binding *output,
-                  const Step *rows, int64_t count, int thread, int team) {
-    const Sweep *s = job->plan;
+/* The body of a job's `take_steps`, for a stencil that `update` takes from `input` to `output`. */
+INLINE void sweep(const Sweep *s, RowFunction update, const void *model, const Binding *input,
+                  const Binding *output, const Step *rows, int64_t count, int thread, int team) {
     const int64_t tasks = s->batch * s->strips;
     const int64_t first_task = tasks * thread / team, end_task = tasks * (thread + 1) / team;
     real *const scratch = s->scratch + thread * s->depth * (1 + s->carries) * s->pitch;
@@ -160,8 +165,7 @@ INLINE void sweep(const Job *job, RowFunction update, const Binding *input, cons
         const real *from = array_at(input, rows[0]);
         real *to = array_at(output, rows[depth - 1]);
         for (int64_t task = first_task; task < end_task; task++)
-            sweep_strip(job, update, rows, depth, task / s->strips, task % s->strips, from, to,
-                        scratch);
+            sweep_strip(s, update, model, rows, depth, task, from, to, scratch);
         if (s->strips > 1) barrier(team);
         rows += depth;
         count -= depth;

@@ -46,10 +46,15 @@ typedef struct {
     int64_t accumulator_count;
 } StepTable;
 
+/* For a row whose location is known to be a slot. */
+INLINE void *slot_at(const Binding *binding, const Step at) {
+    return binding->stack + at[binding->column] * binding->stride;
+}
+
 INLINE void *array_at(const Binding *binding, const Step at) {
     const int64_t location = at[binding->column];
     if (location < 0) return binding->pair[-1 - location];
-    return binding->stack + location * binding->stride;
+    return slot_at(binding, at);
 }
 
 static void flush(const StepTable *table, int thread, int team) {
