@@ -47,11 +47,11 @@ def leaves(arrays, device="cpu", dtype=torch.float64):
     return [torch.tensor(a, dtype=dtype, device=device, requires_grad=True) for a in arrays]
 
 
-def check_advection(arrays, steps, target, dtype=torch.float64, wanted=(True,) * 4, **options):
-    """Hold the result and the wanted gradients to the NumPy reference. Returns them all."""
+def check_advection(arrays, steps, target, dtype=torch.float64, needs_grad=(True,) * 4, **options):
+    """Hold the result and the gradients asked for to the NumPy reference. Returns them all."""
     inputs = leaves(arrays, target.device, dtype)
-    for tensor, want in zip(inputs, wanted, strict=True):
-        tensor.requires_grad_(want)
+    for tensor, flag in zip(inputs, needs_grad, strict=True):
+        tensor.requires_grad_(flag)
     coupling = options.get("coupling", 0.1)
     result = revstep.advection_diffusion(*inputs, steps, backend=target.backend, **options)
     assert result.dtype == dtype
@@ -62,8 +62,8 @@ def check_advection(arrays, steps, target, dtype=torch.float64, wanted=(True,) *
     spread = [np.broadcast_to(array, result.shape) for array in arrays]
     expected = reference.adjoint(cotangent, *arrays, steps, coupling)
     terms = reference.adjoint(cotangent, *spread, steps, coupling)
-    for tensor, want, gradient, term in zip(inputs, wanted, expected, terms, strict=True):
-        if want:
+    for tensor, flag, gradient, term in zip(inputs, needs_grad, expected, terms, strict=True):
+        if flag:
             allowed = TOLERANCE[dtype] * max(np.abs(gradient).max(), np.abs(term).max(), 1e-2)
             np.testing.assert_allclose(tensor.grad.cpu(), gradient, rtol=0, atol=allowed)
         else:

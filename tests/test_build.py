@@ -28,7 +28,7 @@ def forget_builds():
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """An empty cache, as a new process meets it."""
+    """An empty cache, as a new process finds it."""
     monkeypatch.setenv("REVSTEP_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     forget_builds()

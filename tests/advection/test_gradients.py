@@ -59,9 +59,9 @@ def test_batches_and_broadcasting(target, shapes):
 @pytest.mark.parametrize("coefficient", [(), (3, 5)], ids=["uniform", "fields"])
 def test_each_subset_of_gradients(target, coefficient):
     arrays = advection_arrays((3, 5), (3, 5), coefficient, coefficient)
-    for wanted in itertools.product([False, True], repeat=4):
-        if any(wanted):
-            check_advection(arrays, 2, target, wanted=wanted)
+    for needs_grad in itertools.product([False, True], repeat=4):
+        if any(needs_grad):
+            check_advection(arrays, 2, target, needs_grad=needs_grad)
 
 
 @pytest.mark.parametrize("seed", range(40))

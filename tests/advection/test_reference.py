@@ -19,8 +19,8 @@ def test_adjoint_agrees_with_a_complex_step_in_every_entry(shapes):
         for index in np.ndindex(gradient.shape):
             nudged = [array.astype(complex) for array in arrays]
             nudged[which][index] += 1e-30j
-            slope = (cotangent * reference.forward(*nudged, 4, 0.7)[-1]).sum().imag / 1e-30
-            assert gradient[index] == pytest.approx(slope, rel=1e-11, abs=1e-13)
+            derivative = (cotangent * reference.forward(*nudged, 4, 0.7)[-1]).sum().imag / 1e-30
+            assert gradient[index] == pytest.approx(derivative, rel=1e-11, abs=1e-13)
 
 
 def test_forward_gives_the_published_value():

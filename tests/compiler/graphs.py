@@ -68,7 +68,9 @@ def points(cells, shape):
 def pattern(rows, size):
     """A CSR pattern, from each row's columns."""
     offsets = [sum(map(len, rows[:i])) for i in range(len(rows) + 1)]
-    return checked_pattern(offsets, [c for row in rows for c in row], size, False, reused=True)
+    return checked_pattern(
+        offsets, [c for row in rows for c in row], size, signed=False, reused=True
+    )
 
 
 def random_inputs(*graphs, scalars=(0.3, -1.7), objects=()):

@@ -1,4 +1,4 @@
-"""Every kind of tape, under the hand-written and the general stepper."""
+"""Every kind of tape, under the hand-written and the eager stepper."""
 
 import os
 import resource
@@ -24,7 +24,7 @@ C = Target("c", "cpu")
 
 def advect(target, tape, steps=23, shape=(2, 7, 11), backward_passes=1):
     inputs = leaves(advection_arrays(shape), target.device)
-    if target.backend == "general":
+    if target.backend == "eager":
         last = loop(workload.plain_step, *inputs, steps=steps, tape=tape)
     else:
         last = revstep.advection_diffusion(*inputs, steps, tape=tape, backend=target.backend)
@@ -64,7 +64,7 @@ def test_exact_tapes_give_the_same_bits(target, options, tmp_path):
 @EXACT
 @DEVICES
 def test_exact_tapes_under_the_general_stepper(device, options, tmp_path):
-    assert_same_as_full(Target("general", device), tmp_path, options)
+    assert_same_as_full(Target("eager", device), tmp_path, options)
 
 
 @pytest.mark.parametrize("slots", [None, 170, 300])
@@ -124,7 +124,7 @@ def test_the_default_checkpoints_when_memory_is_short(monkeypatch):
     ("dtype", "error"), [(torch.float32, 1e-7), (torch.float16, 1e-3), (torch.bfloat16, 1e-2)]
 )
 @pytest.mark.parametrize("options", [{}, {"slots": 5}, {"offload": "."}], ids=str)
-@pytest.mark.parametrize("backend", ["c", "general"])
+@pytest.mark.parametrize("backend", ["c", "eager"])
 def test_a_narrow_tape_rounds_gradients_only(backend, options, dtype, error):
     exact, ours = (advect(Target(backend, "cpu"), t) for t in (None, Tape(dtype=dtype, **options)))
     assert torch.equal(ours[0], exact[0])

@@ -10,7 +10,8 @@
  * ghost rows it needs of its neighbours' (depth - l above, one fewer below), so there is one
  * barrier per block. Each cell sees the same arithmetic whatever the strips and the depth.
  *
- * The wavefront of grid.h cannot keep such carries, and writes every level to a whole grid.
+ * The wavefront of grid.h keeps no carries, and writes every level to a whole grid. Under it, the
+ * advection kernels are as fast up to 256 x 256, but take 1.5 to 1.7 times as long at 1024 x 1024.
  */
 #pragma once
 #include <stdbool.h>
