@@ -60,6 +60,16 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def _scalar_inductor():
+    """Inductor's own kernels are not the point. Scalar ones spare g++ two fifths of its time."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.simdlen": 1, "cpp.vec_isa_ok": True}):
+        yield
+
+
+@pytest.mark.usefixtures("_scalar_inductor")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_whole_graph_gives_eagers_gradients(backend):
     model = Model()
