@@ -1,6 +1,8 @@
 """Problems, comparisons and probes that several test files use."""
 
+import functools
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -47,6 +49,23 @@ def leaves(arrays, device="cpu", dtype=torch.float64):
     return [torch.tensor(a, dtype=dtype, device=device, requires_grad=True) for a in arrays]
 
 
+@functools.lru_cache(64)
+def _advection_reference(pickled_arrays, steps, coupling):
+    """The last state, a cotangent, the gradients and their scales. Every back end shares them."""
+    arrays = pickle.loads(pickled_arrays)
+    last = reference.forward(*arrays, steps, coupling)[-1].copy()
+    cotangent = np.random.default_rng(1).normal(size=last.shape)
+    gradients = reference.adjoint(cotangent, *arrays, steps, coupling)
+    # A uniform parameter's gradient is a sum that cancels, so rounding counts against its terms.
+    spread = [np.broadcast_to(array, last.shape) for array in arrays]
+    terms = reference.adjoint(cotangent, *spread, steps, coupling)
+    scales = [
+        max(np.abs(gradient).max(), np.abs(term).max(), 1e-2)
+        for gradient, term in zip(gradients, terms, strict=True)
+    ]
+    return last, cotangent, gradients, scales
+
+
 def check_advection(arrays, steps, target, dtype=torch.float64, needs_grad=(True,) * 4, **options):
     """Hold the result and the gradients asked for to the NumPy reference. Returns them all."""
     inputs = leaves(arrays, target.device, dtype)
@@ -55,16 +74,12 @@ def check_advection(arrays, steps, target, dtype=torch.float64, needs_grad=(True
     coupling = options.get("coupling", 0.1)
     result = revstep.advection_diffusion(*inputs, steps, backend=target.backend, **options)
     assert result.dtype == dtype
-    assert_matches(result, reference.forward(*arrays, steps, coupling)[-1].copy())
-    cotangent = np.random.default_rng(1).normal(size=result.shape)
+    last, cotangent, expected, scales = _advection_reference(pickle.dumps(arrays), steps, coupling)
+    assert_matches(result, last)
     result.backward(torch.tensor(cotangent).to(result))
-    # A uniform parameter's gradient is a sum that cancels, so rounding counts against its terms.
-    spread = [np.broadcast_to(array, result.shape) for array in arrays]
-    expected = reference.adjoint(cotangent, *arrays, steps, coupling)
-    terms = reference.adjoint(cotangent, *spread, steps, coupling)
-    for tensor, flag, gradient, term in zip(inputs, needs_grad, expected, terms, strict=True):
+    for tensor, flag, gradient, scale in zip(inputs, needs_grad, expected, scales, strict=True):
         if flag:
-            allowed = TOLERANCE[dtype] * max(np.abs(gradient).max(), np.abs(term).max(), 1e-2)
+            allowed = TOLERANCE[dtype] * scale
             np.testing.assert_allclose(tensor.grad.cpu(), gradient, rtol=0, atol=allowed)
         else:
             assert tensor.grad is None
