@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import revstep
+from revstep.core import errors
 from revstep.kernels.c import build, toolchain
 from tests.loop.support import leaf, plain_loop
 from tests.support import run_python
@@ -61,10 +62,15 @@ def test_a_failed_build_names_its_cause(tmp_path, monkeypatch, failure, message)
 
 def test_a_killed_compiler_in_either_pass(tmp_path, monkeypatch):
     switch, u = fail_when(monkeypatch, tmp_path, "kill -KILL $$"), leaf(5)
-    loss = revstep.loop(torch.sin, u, steps=3).sum()
+    named, auto = (revstep.loop(torch.sin, u, steps=3, backend=b).sum() for b in ("c", "auto"))
     switch.touch()
     with pytest.raises(RuntimeError, match=r"was killed.*backend='torch'"):
-        loss.backward()
+        named.backward()
+    with pytest.warns(RuntimeWarning, match="plain PyTorch.*was killed"):
+        gradient = torch.autograd.grad(auto, u)
+    expected = torch.autograd.grad(plain_loop(torch.sin, u, steps=3).sum(), u)
+    torch.testing.assert_close(gradient, expected)
+    errors.warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="plain PyTorch.*was killed"):
         last = revstep.loop(torch.cos, u, steps=3)
     assert torch.equal(last, plain_loop(torch.cos, u, steps=3))
@@ -170,6 +176,7 @@ def test_on_windows_loops_run_in_pytorch_and_say_why(tmp_path):
             delattr(os, name)
         sys.platform, sys.modules["resource"] = "win32", None
         import revstep
+from revstep.core import errors
         u = torch.ones(3, requires_grad=True)
         tape = revstep.Tape(slots=2, offload={str(tmp_path)!r})
         revstep.loop(lambda u: 2 * u, u, steps=5, tape=tape).sum().backward()
