@@ -274,7 +274,7 @@ def test_modules_survive_copying_and_saving():
         torch.testing.assert_close(gradients(twin, u), expected)
 
 
-def test_two_processes_give_the_gradient_of_one(tmp_path, monkeypatch):
+def test_two_processes_give_the_gradient_of_one(tmp_path):
     script = tmp_path / "shots.py"
     script.write_text(
         """
@@ -291,17 +291,11 @@ waves.main(["--iterations", "2", "--device", "cpu", "--picture", sys.argv[1]])
 """
     )
     flags = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    flags += ["--local-addr=127.0.0.1", "--run-path", "--start-method=fork"]
-    arguments = [*flags, str(script), str(tmp_path / "waves.png")]
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    arguments = [*flags, "--local-addr=127.0.0.1", str(script), str(tmp_path / "waves.png")]
     done = run_python(
-        f"""
-        import torch._dynamo, waves  # once, for both processes
-        from torch.distributed.run import main
-        from tests.harness import quick_builds
-        with quick_builds.enabled():
-            main({arguments})
-        """
+        f"from torch.distributed.run import main; main({arguments})",
+        PYTHONPATH=f"{ROOT}:{ROOT / 'examples'}",
+        GLOO_SOCKET_IFNAME="lo",
     )
     assert done.stdout.count("error") == 1
     assert (tmp_path / "waves.png").exists()
