@@ -22,13 +22,12 @@ HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 # The tests in these places use generated C, but are about something else, and get quick builds.
-# All other tests build with the real flags, as do long ones.
+# All others build with the real flags, as do long ones. The examples run too many steps to gain.
 QUICKLY_BUILT = (
     "api",
     "compiler/frontend",
     "core",
     "eager",
-    "examples",
     "loop",
     "runtime",
     "tape",

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import revstep
 from revstep.runtime import operators
 from tests.loop.support import leaf
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
