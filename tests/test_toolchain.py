@@ -176,7 +176,6 @@ def test_on_windows_loops_run_in_pytorch_and_say_why(tmp_path):
             delattr(os, name)
         sys.platform, sys.modules["resource"] = "win32", None
         import revstep
-from revstep.core import errors
         u = torch.ones(3, requires_grad=True)
         tape = revstep.Tape(slots=2, offload={str(tmp_path)!r})
         revstep.loop(lambda u: 2 * u, u, steps=5, tape=tape).sum().backward()
