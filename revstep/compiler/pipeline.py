@@ -138,6 +138,7 @@ class CompiledStep:
     Attributes:
         graph: The step, after the passes that come before differentiation.
         results: The names of the next state's leaves, then of y's.
+        input_dtypes: By name, the dtype in which kernels read each input that they use.
         accumulators: Where its parameters' gradients are summed.
     """
 
@@ -158,7 +159,8 @@ class CompiledStep:
         self._step = self._run(legalize_types, step, dtype)
         self.graph = self._simplified(self._step)
         self.results = [result_name(array) for array in self.graph.results()]
-        self.accumulators = plan_accumulators(self.graph, self._target.accumulator_shape)
+        self.accumulators = plan_accumulators(self.graph, self._target.accumulator_shape, dtype)
+        self.input_dtypes = {array.name: array.dtype for array in self.graph.inputs()}
         self._has_y = any(kind is Kind.Y for kind, _ in self.results)
 
         self._active: dict[Names, Names] = {}

@@ -6,7 +6,8 @@ kernels/include/grid.h has the time loop that calls `step`, on each thread.
 import functools
 import math
 
-from revstep.compiler.codegen.c_stage import CStage, pointer_type
+from revstep.compiler.codegen.c_stage import CStage
+from revstep.compiler.codegen.c_types import c_type, pointer_type
 from revstep.compiler.codegen.code import Code, indented, plus
 from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.index_map import IndexMap, Shape
@@ -81,7 +82,8 @@ class _File:
 
     def text(self) -> str:
         statements = [
-            f"{pointer_type(array)}const {self._pointer(array)} = array_at(&job->arrays[{i}], at);"
+            f"{pointer_type(array, self._schedule.dtype)}const {self._pointer(array)} = "
+            f"array_at(&job->arrays[{i}], at);"
             for i, array in enumerate(self._schedule.arguments)
         ]
         for number, phase in enumerate(self._schedule.phases):
@@ -98,32 +100,41 @@ class _File:
         return "\n\n".join([header, *self._functions, "\n".join(step)])
 
     def _declarations(self) -> list[str]:
-        operations = (value.operation for body in self._schedule.bodies() for value in body.values)
-        return sorted({op.c_declaration for op in operations if isinstance(op, Pointwise)} - {""})
+        values = [value for body in self._schedule.bodies() for value in body.values]
+        dtypes = {c_type(value.dtype, self._schedule.dtype).definition for value in values} - {""}
+        rows = (value.operation for value in values)
+        functions = {row.c_declaration for row in rows if isinstance(row, Pointwise)} - {""}
+        includes = ['#include "dtypes.h"'] if dtypes else []
+        return [*includes, *sorted(dtypes), *sorted(functions)]
 
     def _call(self, body: Body) -> str:
         """The statement that runs a stage. Its function is added to the file, if it is new."""
-        streamed = self._schedule.streamed
-        positional = CStage(body, streamed, self._peeled, _PositionalNamer())
+        positional = CStage(body, self._schedule, self._peeled, _PositionalNamer())
         key = positional.function("stage")
         if key not in self._function_names:
             name = self._function_names[key] = f"stage{len(self._functions)}"
-            self._functions.append(CStage(body, streamed, self._peeled, self._namer).function(name))
+            self._functions.append(
+                CStage(body, self._schedule, self._peeled, self._namer).function(name)
+            )
 
         rows, width, by_rows = body.division()
         part = f"thread_part({rows}, {width}, {int(by_rows)}, thread, team)"
         if self._schedule.halo is not None:  # a wavefront chooses the cells itself
             part = f"only ? *only : {part}"
-        scalars = self._pointer(self._schedule.scalars)
         arguments = [
             part,
             *map(self._pointer, positional.arrays),
-            *(f"{scalars}[{scalar.number}]" for scalar in positional.scalars),
+            *(
+                f"{self._pointer(Array.of_scalars(s.dtype))}[{s.number}]"
+                for s in positional.scalars
+            ),
         ]
         return f"{self._function_names[key]}({', '.join(arguments)});"
 
     def _pointer(self, array: Array) -> str:
-        if array.kind is Kind.SCRATCH:
-            offset = self._schedule.buffers.offsets[array]
-            return plus(self._pointer(self._schedule.workspace), offset)
-        return f"{self._namer.array(array)}_ptr"
+        if array.kind is not Kind.SCRATCH:
+            return f"{self._namer.array(array)}_ptr"
+        real = self._schedule.dtype
+        offset = self._schedule.buffers.offsets[array] // real.itemsize
+        pointer = plus(self._pointer(self._schedule.workspace), offset)
+        return pointer if array.dtype == real else f"({pointer_type(array, real)})({pointer})"

@@ -9,11 +9,11 @@ interior. The rest run a second copy of the code, with `EDGE` set, that masks ea
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from revstep.compiler.codegen.c_types import c_type, pointer_type
 from revstep.compiler.codegen.code import axis_index, indented, plus, times
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
@@ -28,7 +28,7 @@ from revstep.compiler.ir.loads import (
 )
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Constant, Node, Pointwise
-from revstep.compiler.ir.schedule import Body
+from revstep.compiler.ir.schedule import Body, Schedule
 
 # The share of an axis that a segment needs for the interior to be confined to it.
 _INTERIOR_SHARE = 0.75
@@ -37,11 +37,6 @@ _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 # How many lanes of the vector at `y` have a cell.
 _LANE_COUNT = "EDGE ? NY - y : LANES"
-
-
-def pointer_type(array: Array) -> str:
-    """The C type of a pointer to an array."""
-    return "const int32_t *" if array.kind is Kind.TABLE else "real *"
 
 
 class _Region(NamedTuple):
@@ -81,14 +76,16 @@ class _Lanes(NamedTuple):
 class CStage:
     """One stage's code. Its function takes a `Part`, then `arrays`, then `scalars`.
 
-    It also copies each of the `streamed` leaves to its array of kind TAPE, unless that is null. If
+    It also copies each streamed leaf to its array of kind TAPE, unless that is null. If
     it is `peeled`, the vectors at the ends of a row get copies of the code, with constant masks.
     """
 
-    def __init__(self, body: Body, streamed: Sequence[Array], peeled: bool, namer: Namer) -> None:
+    def __init__(self, body: Body, schedule: Schedule, peeled: bool, namer: Namer) -> None:
+        streamed = schedule.streamed
         self.arrays = body.arrays() + [leaf._replace(kind=Kind.TAPE) for leaf in streamed]
         self.scalars = [value.attrs for value in body.values if isinstance(value.attrs, Scalar)]
         self._body = body
+        self._real = schedule.dtype
         self._namer = namer
         self._peeled = peeled
         self._shape = body.shape or (1,)
@@ -108,8 +105,10 @@ class CStage:
     def function(self, name: str) -> str:
         """The function's definition."""
         parameters = ["Part part"]
-        parameters += [pointer_type(array) + self._pointer(array) for array in self.arrays]
-        parameters += [f"real {self._namer.scalar(scalar)}_arg" for scalar in self.scalars]
+        parameters += [pointer_type(a, self._real) + self._pointer(a) for a in self.arrays]
+        for scalar in self.scalars:
+            element = c_type(scalar.dtype, self._real).element
+            parameters.append(f"{element} {self._namer.scalar(scalar)}_arg")
         outer = self._shape[:-1]
         indices = [
             f"const int64_t i{axis} = {axis_index('row', outer, axis, '/')};"
@@ -144,28 +143,31 @@ class CStage:
                 last_comment = comment
                 lines.append(f"// {comment}")
             names[value] = f"{self._namer.value_prefix(value, self._body.origins)}{len(names)}"
-            c_type = "mask" if value.dtype == torch.bool else "vec"
-            lines.append(f"const {c_type} {names[value]} = {self._expression(value, names)};")
+            vector = "mask" if value.dtype == torch.bool else f"vec{self._suffix(value.dtype)}"
+            lines.append(f"const {vector} {names[value]} = {self._expression(value, names)};")
         return lines + [self._store(target, names[value]) for target, value in self._body.stores]
 
     def _expression(self, value: Node, names: dict[Node, str]) -> str:
+        t = self._suffix(value.dtype)
         if isinstance(value.operation, Pointwise):
-            assert value.operation.c is not None, f"{value} has no spelling in C"
-            return value.operation.c.format(*(names[arg] for arg in value.args))
+            operands = (names[arg] for arg in value.args)
+            return value.operation.c.format(
+                *operands, t=self._suffix(value.args[-1].dtype), result=t
+            )
         match value.attrs:
             case Constant(dtype=torch.bool) as truth:
                 return f"uniform_mask({int(truth.value)})"
             case Constant(text):
-                return f"splat({_NOT_FINITE.get(text, text)})"
+                return f"splat{t}({_NOT_FINITE.get(text, text)})"
             case Scalar() as scalar:
-                return f"splat({self._namer.scalar(scalar)}_arg)"
+                return f"splat{t}({self._namer.scalar(scalar)}_arg)"
             case IndexMap() as mapping:
                 return self._in_bounds(mapping)
             case Access() as access:
                 return self._load(access)
             case PartialSumLoad() as load:
                 terms = f"{load.sum.stride}, {load.sum.terms}"
-                return f"partial_sum({self._whole_vector(load.first)}, {terms})"
+                return f"partial_sum{t}({self._whole_vector(load.first)}, {terms})"
             case GatherLoad() as load:
                 return self._gather(load)
             case SlotLoad() as load:
@@ -179,15 +181,16 @@ class CStage:
     def _load(self, access: Access) -> str:
         row = self._row_pointer(access)
         region = self._region(access.map)
-        edge = interior = "splat(0)"
+        t = self._suffix(access.array.dtype)
+        edge = interior = f"splat{t}(0)"
         for segment in _last_axis(access.map).segments:
             offset, stride = _along_row(access, segment)
             cells = f"{plus(row, offset)}, {stride}, y"
-            edge = f"load_between({edge}, {cells}, {region.bounds(segment)})"
+            edge = f"load_between{t}({edge}, {cells}, {region.bounds(segment)})"
             if segment == region.segment:
                 if region.row_test is None and segment.length == self._width:
-                    return f"load_cells(EDGE, {cells}, NY)"
-                interior = f"load_strided({cells})"
+                    return f"load_cells{t}(EDGE, {cells}, NY)"
+                interior = f"load_strided{t}({cells})"
         return f"EDGE ? {edge} : {interior}" if region.is_uniform else edge
 
     def _in_bounds(self, mapping: IndexMap) -> str:
@@ -243,7 +246,8 @@ class CStage:
                 terms.append(times(factor, strides[axis.source_axis]))
         corner = sum(index * stride for index, stride in zip(mapping.fixed, strides, strict=True))
         name = f"{self._namer.array(array)}_row"
-        return self._per_row("real *const", name, plus(" + ".join(terms), corner))
+        pointer = f"{pointer_type(array, self._real)}const"
+        return self._per_row(pointer, name, plus(" + ".join(terms), corner))
 
     def _whole_vector(self, access: Access) -> str:
         """The arguments of `load_cells`, for an access that runs through the whole row."""
@@ -301,9 +305,10 @@ class CStage:
         if target.is_reducing():
             return self._add_to_row_sum(target.array, value)
         cells = self._whole_vector(target)
+        t = self._suffix(target.array.dtype)
         if target.array.kind is Kind.PARAM_GRAD:
-            value = f"load_cells({cells}) + {value}"
-        return f"store_cells({cells}, {value});"
+            value = f"load_cells{t}({cells}) + {value}"
+        return f"store_cells{t}({cells}, {value});"
 
     def _add_to_row_sum(self, accumulator: Array, value: str) -> str:
         """The sum stays in a register for the length of the row."""
@@ -322,7 +327,8 @@ class CStage:
         """States are slices of the tape, and so come from memory. Each field is asked for once."""
         leaders: dict[tuple[Array, Shape], Access] = {}
         for array, mapping in self._body.reads() + self._body.writes():
-            if array.kind not in (Kind.STATE, Kind.NEXT) or mapping is None:
+            is_state = array.kind in (Kind.STATE, Kind.NEXT) and array.dtype == self._real
+            if not is_state or mapping is None:
                 continue
             leader = leaders.get((array, mapping.fixed))
             is_ahead = leader is None or _row_shifts(mapping) > _row_shifts(leader.map)
@@ -330,14 +336,17 @@ class CStage:
                 leaders[array, mapping.fixed] = Access(array, mapping)
         return [f"prefetch({self._row_pointer(access)} + y);" for access in leaders.values()]
 
+    def _suffix(self, dtype: torch.dtype) -> str:
+        return c_type(dtype, self._real).suffix
+
     def _pointer(self, array: Array) -> str:
         return f"{self._namer.array(array)}_ptr"
 
-    def _per_row(self, c_type: str, prefix: str, expression: str) -> str:
+    def _per_row(self, declared_as: str, prefix: str, expression: str) -> str:
         """The name of a variable that is computed once for each row."""
         if expression not in self._row_variables:
             name = self._row_variables[expression] = f"{prefix}{len(self._row_variables)}"
-            self._row_prologue.append(f"{c_type} {name} = {expression};")
+            self._row_prologue.append(f"{declared_as} {name} = {expression};")
         return self._row_variables[expression]
 
 

@@ -110,13 +110,12 @@ class TritonStage:
             reciprocal = self._let(f"m.reciprocal({operands[1]})", "v")  # as PyTorch on a GPU
             return f"{operands[0]} * {reciprocal}"
         if isinstance(value.operation, Pointwise):
-            assert value.operation.triton is not None, f"{value} has no spelling in Triton"
-            return value.operation.triton.format(*operands)
+            return value.operation.triton.format(*operands, result=_element_type(value.dtype))
         match value.attrs:
             case Constant() as constant:
                 return self._constant(constant)
-            case Scalar(number):
-                pointer = plus(self._argument(self._schedule.scalars, aligned=False), number)
+            case Scalar(number, dtype):
+                pointer = plus(self._argument(Array.of_scalars(dtype), aligned=False), number)
                 return f"tl.broadcast_to(tl.load({pointer}), {self._block})"
             case IndexMap() as mapping:
                 return self._mask(cells.in_bounds(mapping))
@@ -155,20 +154,24 @@ class TritonStage:
         """The variable for the row of addresses in which to find an array."""
         return "row"
 
-    def _argument(self, array: Array, aligned: bool, row: str | None = None) -> str:
+    def _argument(
+        self, array: Array, aligned: bool, row: str | None = None, dtype: torch.dtype | None = None
+    ) -> str:
         """The address of one of the schedule's arguments."""
         loader = "aligned_array" if aligned else "array"
         place = f"{row or self._row(array)}, {self._positions[array]}"
-        expression = f"{loader}({place}, {_element_type(array.dtype)})"
+        expression = f"{loader}({place}, {_element_type(dtype or array.dtype)})"
         return self._let(expression, f"{self._namer.array(array)}_ptr")
 
     def _base(self, array: Array, row: str | None = None) -> str:
         """The address of any array."""
         if array.kind is Kind.SCRATCH:
-            workspace = self._argument(self._schedule.workspace, aligned=True)
-            return plus(workspace, self._schedule.buffers.offsets[array])
+            # The block is read in the array's own dtype.
+            block = self._schedule.workspace
+            workspace = self._argument(block, aligned=True, dtype=array.dtype)
+            return plus(workspace, self._schedule.buffers.offsets[array] // array.dtype.itemsize)
         # Every entry of a stack is aligned if its size is a multiple of the alignment.
-        aligned = math.prod(array.shape) * array.dtype.itemsize % ALIGNMENT == 0
+        aligned = array.nbytes % ALIGNMENT == 0
         return self._argument(array, aligned, row)
 
     def _pointers(self, access: Access, cells: Cells, row: str | None = None) -> str:

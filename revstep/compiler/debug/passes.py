@@ -91,10 +91,12 @@ def run_kernel(
     bindings = {}
     for array in kernel.arguments:
         if array.kind in _WRITTEN_KINDS:
-            written[array.name] = workspace.empty(*array.shape)
+            written[array.name] = workspace.empty(array.shape, array.dtype)
             bindings[array.name] = Binding(written[array.name])
         elif array.name in inputs.tensors:
-            bindings[array.name] = Binding(workspace.native(inputs.array(array).detach()))
+            bindings[array.name] = Binding(
+                workspace.native(inputs.array(array).detach(), array.dtype)
+            )
     workspace.step(kernel, bindings)
     written |= {(Kind.PARAM_GRAD, n): gradient for n, gradient in workspace.gradients().items()}
     return {name: tensor.cpu() for name, tensor in written.items()}

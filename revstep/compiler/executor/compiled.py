@@ -168,7 +168,10 @@ class CompiledStepper(Stepper):
         self._ys = ys
         device = loop.state_specs[0].device
         self._workspace = Workspace(loop.code, params[loop.xs_count :], loop.constants, device)
-        self._xs = tuple(map(self._workspace.native, params[: loop.xs_count]))
+        self._xs = tuple(
+            self._workspace.native_input((Kind.X, i), x)
+            for i, x in enumerate(params[: loop.xs_count])
+        )
         self._xs_gradients: dict[int, Tensor] = {}
         self._pairs: dict[Name, tuple[Tensor, Tensor]] = {}
 
@@ -179,7 +182,8 @@ class CompiledStepper(Stepper):
         for i, cotangent in enumerate(y_cotangents):
             if cotangent is not None and (Kind.Y, i) in active:
                 self._seeded_ys.add((Kind.Y, i))
-                self._arrays[Kind.Y_GRAD, i] = Binding(self._workspace.native(cotangent), OUTPUT)
+                native = self._workspace.native(cotangent, loop.y_specs[i].dtype)
+                self._arrays[Kind.Y_GRAD, i] = Binding(native, OUTPUT)
 
         usual = forward_kernel(loop.code, with_y=bool(loop.y_specs) and loop.every == 1)
         limit = _GPU_RUN if device.type == "cuda" else _CPU_RUN
@@ -343,8 +347,9 @@ class CompiledStepper(Stepper):
     def _pair(self, kind: Kind, leaf: int) -> tuple[Tensor, Tensor]:
         """Two buffers for a leaf or its cotangent, which stay in use from one run to the next."""
         if (kind, leaf) not in self._pairs:
-            shape = self._loop.state_specs[leaf].shape
-            self._pairs[kind, leaf] = (self._workspace.empty(*shape), self._workspace.empty(*shape))
+            shape, dtype, _ = self._loop.state_specs[leaf]
+            empty = self._workspace.empty
+            self._pairs[kind, leaf] = (empty(shape, dtype), empty(shape, dtype))
         return self._pairs[kind, leaf]
 
 

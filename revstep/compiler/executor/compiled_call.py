@@ -3,15 +3,12 @@
 import functools
 from typing import Any, NamedTuple
 
-import torch
-
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.fallback import Fallback, run_trace
 from revstep.compiler.executor.partial import PartialLoop
 from revstep.compiler.executor.parts import CompiledPart, CompiledTrace, compile_trace
 from revstep.compiler.executor.workspace import Constants
-from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.rules.registry import rules
+from revstep.compiler.frontend.rules.registry import integer_rules, rules
 from revstep.compiler.frontend.tracing import TraceResult
 from revstep.core import functorch
 from revstep.core.backends import Backend
@@ -96,7 +93,7 @@ def compile_call(traced: TraceResult, state: Leaves, xs: Leaves, backend: Backen
 def _why_not_whole(unfused: str | None) -> str:
     if unfused:
         return f"{unfused}, cannot be fused"
-    return "the state and y are not all of one dtype and device"
+    return "a leaf of the state or y is empty, or has a device or dtype that kernels lack"
 
 
 def _describe_unfused(traced: TraceResult, unfused: dict[int, Unsupported]) -> str | None:
@@ -106,20 +103,10 @@ def _describe_unfused(traced: TraceResult, unfused: dict[int, Unsupported]) -> s
         site = traced.sites[number]
         if site is None:
             continue
-        dtype = _other_dtype(traced.trace, number)
-        if dtype is not None:
-            descriptions.append(site.describe(f"with {str(dtype).removeprefix('torch.')}"))
-        elif traced.trace.instructions[number].func in rules():  # other forms of it do fuse
+        if (
+            traced.trace.instructions[number].func in rules() | integer_rules()
+        ):  # other forms of it do fuse
             descriptions.append(f"{site.describe()} ({refusal})")
         else:
             descriptions.append(site.describe())
     return "; ".join(dict.fromkeys(descriptions)) or None
-
-
-def _other_dtype(trace: Trace, number: int) -> torch.dtype | None:
-    """A dtype of an instruction's result or operands that the trace's kernels do not compute in."""
-    for value in (number, *trace.instructions[number].operands()):
-        spec = trace.instructions[value].spec
-        if spec is not None and spec.dtype not in (trace.dtype, torch.bool):
-            return spec.dtype
-    return None

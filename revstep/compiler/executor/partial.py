@@ -231,14 +231,11 @@ class _FusedRunner:
 
     def forward(self, values: _Values) -> None:
         """Add the part's outputs to `values`."""
-        arrays = self._bind(Kind.X, {number: values[number] for number in self.part.inputs})
+        arrays = self._bind_inputs(values)
         for number, spec in self._output_specs.items():
-            values[number] = self.workspace.empty(*spec.shape)
+            values[number] = self.workspace.empty(spec.shape, spec.dtype)
             arrays[Kind.Y, number] = Binding(values[number][None])
         self.workspace.step(self._forward, arrays)
-        for number, spec in self._output_specs.items():
-            if spec.dtype == torch.bool:  # kernels write masks as real numbers
-                values[number] = values[number].bool()
 
     def reverse(self, values: _Values, seeds: _Tensors) -> _Tensors:
         """The cotangents of the part's inputs, from those of its outputs."""
@@ -246,22 +243,25 @@ class _FusedRunner:
         reverse = reverse_kernel(self.part.code, self._active, seeded)
         if reverse is None:
             return {}
-        cotangents = {
-            number: self.workspace.empty(*values[number].shape)
-            for kind, number in reverse.gives
-            if kind is Kind.X
-        }
-        arrays = self._bind(Kind.X, {number: values[number] for number in self.part.inputs})
-        arrays |= self._bind(Kind.Y_GRAD, seeds)
-        arrays |= self._bind(Kind.X_GRAD, cotangents)
+        arrays = self._bind_inputs(values)
+        for number, seed in seeds.items():
+            native = self.workspace.native(seed, self._output_specs[number].dtype)
+            arrays[Kind.Y_GRAD, number] = Binding(native[None])
+        cotangents = {}
+        for kind, number in reverse.gives:
+            if kind is Kind.X:
+                dtype = self.part.code.input_dtypes[kind, number]
+                cotangents[number] = self.workspace.empty(values[number].shape, dtype)
+                arrays[Kind.X_GRAD, number] = Binding(cotangents[number][None])
         self.workspace.step(reverse.kernel, arrays)
         return {number: cotangent.to(values[number]) for number, cotangent in cotangents.items()}
 
-    def _bind(self, kind: Kind, tensors: _Tensors) -> dict[Name, Binding]:
-        return {
-            (kind, number): Binding(self.workspace.native(tensor)[None])
-            for number, tensor in tensors.items()
-        }
+    def _bind_inputs(self, values: _Values) -> dict[Name, Binding]:
+        arrays = {}
+        for number in self.part.inputs:
+            name = (Kind.X, number)
+            arrays[name] = Binding(self.workspace.native_input(name, values[number])[None])
+        return arrays
 
 
 class _PartGraph(NamedTuple):

@@ -1,6 +1,5 @@
 """The memory of a compiled step, for one pass of a loop: parameters, tables, scratch and sums."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -46,13 +45,17 @@ class Workspace:
         self._fixed: dict[Array, Binding] = {}
         self._scratch: dict[Kernel, Binding] = {}
 
-    def empty(self, *shape: int) -> Tensor:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An unwritten tensor that kernels can use."""
-        return with_huge_pages(torch.empty(shape, dtype=self.code.dtype, device=self._device))
+        return with_huge_pages(torch.empty(shape, dtype=dtype, device=self._device))
 
-    def native(self, tensor: Tensor) -> Tensor:
-        """A tensor as kernels read it: contiguous, aligned, in their dtype and on their device."""
-        return aligned(dense(upload(tensor, self._device).to(self.code.dtype)))
+    def native(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A tensor as kernels read it: contiguous, aligned, on their device and in this dtype."""
+        return aligned(dense(upload(tensor, self._device).to(dtype)))
+
+    def native_input(self, name: Name, tensor: Tensor) -> Tensor:
+        """`native`, in the dtype in which the step reads the input of this name."""
+        return self.native(tensor, self.code.input_dtypes.get(name, tensor.dtype))
 
     def work(self, kernel: Kernel) -> int:
         """About how many additions one step of a kernel is worth."""
@@ -110,17 +113,17 @@ class Workspace:
     def _new_fixed(self, array: Array) -> Tensor:
         scalars, objects = self._constants
         match array:
-            case Array(kind=Kind.SCALARS) if not scalars:
-                return self.empty(1)
             case Array(kind=Kind.SCALARS):
+                if not array.dtype.is_floating_point:  # kernels read only the integers from it
+                    scalars = [s if isinstance(s, int) and abs(s) < 2**63 else 0 for s in scalars]
                 return upload(torch.tensor(scalars, dtype=array.dtype, device="cpu"), self._device)
             case Array(kind=Kind.PARAM):
-                return self.native(self._params[array.number])
+                return self.native(self._params[array.number], array.dtype)
             case Array(kind=Kind.PARAM_GRAD):
                 zeros = torch.zeros(array.shape, dtype=array.dtype, device=self._device)
                 return self._sums.add(array, zeros)
             case Array(kind=Kind.SORTED_PARAM, variant=int(pattern)):
-                weights = self.native(self._params[array.number])
+                weights = self.native(self._params[array.number], array.dtype)
                 return tables.in_transposed_order(weights, objects, pattern)
             case Array(table=tables.Table() as table):
                 return aligned(upload(tables.find(objects, table, array.number), self._device))
@@ -128,7 +131,7 @@ class Workspace:
 
     def _new_scratch(self, kernel: Kernel) -> Tensor:
         buffers = kernel.schedule.buffers
-        block = self.empty(buffers.size + 1)  # never empty, so that it has an address
+        block = self.empty([buffers.size + 1], torch.uint8)  # never empty, so it has an address
         for array in buffers.zeroed:
-            block.narrow(0, buffers.offsets[array], math.prod(array.shape)).zero_()
+            block.narrow(0, buffers.offsets[array], array.nbytes).zero_()
         return block

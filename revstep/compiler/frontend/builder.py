@@ -1,21 +1,23 @@
 """Builds a graph from a trace's instructions, by applying each call's rule."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from revstep.compiler.frontend.instructions import Instruction, Trace
-from revstep.compiler.frontend.rules.registry import rules
+from revstep.compiler.frontend.instructions import Constant, Instruction, Trace
+from revstep.compiler.frontend.promotion import Operands, compute_dtype
+from revstep.compiler.frontend.rules.registry import integer_rules, rules
 from revstep.compiler.frontend.rules.rule import Field, Result, Rule
 from revstep.compiler.ir import leaves
 from revstep.compiler.ir.arrays import Access, Array, Kind, Name
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.index_map import squeezed
-from revstep.compiler.ir.node import Node
+from revstep.compiler.ir.node import Node, topological
 from revstep.compiler.ir.origins import Origin, Origins
-from revstep.compiler.ir.pointwise import NUMBERS, cast
+from revstep.compiler.ir.pointwise import cast
+from revstep.compiler.passes.legalize_types import require_legal
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Spec
 from revstep.kernels.csr import function as csr_function
@@ -55,9 +57,7 @@ class GraphBuilder:
             self._add_array(number, name)
         elif source is None:
             self._add_call(number, instruction)
-        elif source.kind == "scalar":
-            self._fields[number] = Field(leaves.scalar(source.number, self._trace.dtype), ())
-        elif source.kind != "object":
+        elif source.kind not in ("scalar", "object"):
             self._add_array(number, (Kind(source.kind), source.number))
 
     def _add_array(self, number: int, name: Name) -> None:
@@ -77,60 +77,62 @@ class GraphBuilder:
         self._origins.results.setdefault(field.node, Origin(number))
 
     def _build(self, instruction: Instruction) -> Field:
-        rule = rules().get(instruction.func)
-        if rule is None:
+        spec = instruction.spec
+        if instruction.func not in rules() and instruction.func not in integer_rules():
             raise Unsupported("there is no rule for it")
-        if instruction.spec is None:
+        if spec is None:
             raise Unsupported("it has several results")
-        operands = (self._trace.instructions[number].spec for number in instruction.operands())
-        tensors = [spec for spec in operands if spec is not None]
-        self._check_types(instruction, instruction.spec, tensors)
+        operands = self._operands(instruction)
+        self._check_circumstances(instruction, spec, operands.tensors)
+        dtype = compute_dtype(spec, operands, self._trace.dtype, in_place=instruction.in_place)
+        rule = (rules() if dtype.is_floating_point else integer_rules()).get(instruction.func)
+        if rule is None:
+            raise Unsupported(f"there is no rule for it in {dtype}")
 
-        result = Result(tuple(instruction.spec.shape), self._trace.dtype)
-        args, kwargs = instruction.arguments(self._operand)
+        result = Result(tuple(spec.shape), dtype)
+        args, kwargs = instruction.arguments(lambda number: self._operand(number, dtype))
         if rule.pointwise:
-            node = _apply_pointwise(rule, result, args, kwargs, len(tensors))
+            node = _apply_pointwise(rule, result, args, kwargs, len(operands.tensors))
         else:
             rule.check_arguments([result, *args], kwargs)
             node = rule.build(result, *args, **kwargs)
-        return Field(cast(node, instruction.spec.dtype), result.shape, instruction.spec.dtype)
+        if dtype != self._trace.dtype:
+            for made in topological([node], self._origins.calls):
+                require_legal(made, self._trace.dtype)
+        return Field(cast(node, spec.dtype), result.shape, spec.dtype)
 
-    def _operand(self, number: int) -> Field | int:
-        """An instruction's value in the dtype that kernels compute in, or an object's number."""
-        source = self._trace.instructions[number].input
-        if source is not None and source.kind == "object":
-            return source.number
-        field = self._fields[number]
-        if field.node.dtype == self._trace.dtype:
-            return field
-        return replace(field, node=cast(field.node, self._trace.dtype))
+    def _operands(self, instruction: Instruction) -> Operands:
+        sources = [self._trace.instructions[number] for number in instruction.operands()]
+        given = (*instruction.args, *(argument for _, argument in instruction.kwargs))
+        floats = [a.value for a in given if isinstance(a, Constant) and a.type is float]
+        floats += [None for source in sources if source.scalar_type is float]
+        return Operands([source.spec for source in sources if source.spec is not None], floats)
 
-    def _check_types(self, instruction: Instruction, result: Spec, operands: list[Spec]) -> None:
-        """Refuse a call unless computing it in the state's dtype gives what PyTorch does."""
-        dtype = self._trace.dtype
-        convert = f"convert its operands to {dtype}"
-        if result.dtype not in (dtype, torch.bool):
-            raise Unsupported(f"its result is {result.dtype}, and the state {dtype}", convert)
+    def _operand(self, number: int, dtype: torch.dtype) -> Field | int:
+        """An instruction's value, in its reader's dtype, or else an object's number."""
+        instruction = self._trace.instructions[number]
+        if number in self._fields:
+            field = self._fields[number]
+            return replace(field, node=cast(field.node, dtype))
+        assert instruction.input is not None
+        if instruction.input.kind == "object":
+            return instruction.input.number
+        if not dtype.is_floating_point and (instruction.scalar_type, dtype) != (int, torch.int64):
+            raise Unsupported(
+                f"a number that is read at run time may not fit {dtype}", "pass it as a tensor"
+            )
+        return Field(leaves.scalar(instruction.input.number, dtype), ())
+
+    def _check_circumstances(
+        self, instruction: Instruction, result: Spec, operands: Sequence[Spec]
+    ) -> None:
+        """Refuse a call that kernels cannot make, whatever its rule."""
         if result.device != self._trace.device:
             raise Unsupported(f"its result is on {result.device}", "keep it on the state's device")
         if any(0 in spec.shape for spec in (result, *operands)):
             raise Unsupported("one of its tensors is empty")
-        others = [spec for spec in operands if spec.dtype not in (dtype, torch.bool)]
-        for spec in others:
-            if spec.dtype not in NUMBERS:
-                raise Unsupported(f"an operand is {spec.dtype}", convert)
-            if instruction.in_place and spec.shape and spec.dtype == torch.float64:
-                raise Unsupported("it computes in float64, and then rounds", convert)
-        if others and result.dtype == torch.bool and not _compares_in(dtype, operands, others):
-            raise Unsupported(f"it compares in {others[0].dtype}", convert)
         if instruction.func is csr_function.csr and self._strong_zero and len(operands) > 1:
             raise Unsupported("strong_zero cannot guard a product with weights")
-
-
-def _compares_in(dtype: torch.dtype, operands: list[Spec], others: list[Spec]) -> bool:
-    """Whether PyTorch converts the `others` to `dtype`, as it does 0-d tensors beside a field."""
-    has_field = any(spec.dtype == dtype and spec.shape for spec in operands)
-    return has_field and not any(spec.shape for spec in others)
 
 
 def _apply_pointwise(

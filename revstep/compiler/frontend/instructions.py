@@ -46,6 +46,9 @@ class Constant(NamedTuple):
         return float(self.content) if self.type is float else self.content
 
 
+INTEGER = (Constant(type, int),)
+
+
 class Container(NamedTuple):
     """An argument that is a tuple, a list or a slice of other arguments."""
 
@@ -66,7 +69,7 @@ class Instruction(NamedTuple):
 
     Attributes:
         func: The input; or PyTorch's function, as a mode is handed it; or one of `primitives`.
-        args: The call's positional arguments.
+        args: The call's positional arguments. A scalar that is an integer has `INTEGER` here.
         kwargs: Its keyword arguments.
         spec: Of its result. None unless that is one tensor.
         in_place: Whether the call changes its first argument. The instruction's value is then the
@@ -83,6 +86,13 @@ class Instruction(NamedTuple):
     def input(self) -> Input | None:
         """The input that this is, or None for a call."""
         return self.func if isinstance(self.func, Input) else None
+
+    @property
+    def scalar_type(self) -> type | None:
+        """For an input of kind "scalar", whether it is an `int` or a `float`."""
+        if self.input is None or self.input.kind != "scalar":
+            return None
+        return int if self.args else float
 
     @property
     def name(self) -> str:

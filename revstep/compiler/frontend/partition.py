@@ -9,10 +9,12 @@ values cross from one part to the next.
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+import torch
+
 from revstep.compiler.frontend import limits, primitives
 from revstep.compiler.frontend.builder import GraphBuilder
 from revstep.compiler.frontend.instructions import Instruction, Trace
-from revstep.compiler.ir.arrays import Kind
+from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
 from revstep.compiler.ir.graph import Graph
 from revstep.core.errors import Unsupported
 
@@ -77,11 +79,11 @@ def partition(trace: Trace, *, strong_zero: bool) -> Partition:
 
 
 def _kernels_can_write_results(trace: Trace) -> bool:
-    """Whether the next state and y all have the kernels' dtype and device, and none is empty."""
+    """Whether the next state and y all have the kernels' device and dtypes, and none is empty."""
     specs = (trace.instructions[number].spec for number in trace.results)
     return all(
         spec is not None
-        and spec.dtype == trace.dtype
+        and spec.dtype in (*COMPUTE_DTYPES, torch.bool)
         and spec.device == trace.device
         and spec.nbytes > 0
         for spec in specs

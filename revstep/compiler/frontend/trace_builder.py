@@ -6,6 +6,7 @@ call computes with. Integers elsewhere are sizes, axes and offsets, which decide
 """
 
 import numbers
+import re
 import types
 import weakref
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from revstep.compiler.frontend.instruction_list import (
     TraceMismatch,
 )
 from revstep.compiler.frontend.instructions import (
+    INTEGER,
     Argument,
     Constant,
     Container,
@@ -49,6 +51,9 @@ _ALWAYS_CONSTANT = (
     torch.layout,
     torch.memory_format,
 )
+
+# A power decides which kernel is needed, and a divisor whether one can be used.
+_DECIDED_BY_INTEGERS = re.compile("pow|floor_?div|mod_|remainder")
 
 # Their order decides which kernel is needed. It is their second argument.
 _NORMS = frozenset({"norm", "normalize", "linalg_vector_norm"})
@@ -137,7 +142,7 @@ class TraceBuilder:
         """The args and kwargs of an instruction for `call`."""
         if call.name in _NORMS:
             return self._norm_arguments(call)
-        arithmetic = pointwise and "pow" not in call.name  # a power decides which kernel is needed
+        arithmetic = pointwise and not _DECIDED_BY_INTEGERS.search(call.name)
         args = [self.argument(value, arithmetic=arithmetic) for value in call.args]
         if not call.kwargs:
             return tuple(args), ()
@@ -272,7 +277,9 @@ class TraceBuilder:
 
     def _add_scalar(self, value: object) -> int:
         self.scalars.append(value)
-        return self.code.append(Instruction(Input("scalar", len(self.scalars) - 1)))
+        source = Input("scalar", len(self.scalars) - 1)
+        args = INTEGER if isinstance(value, numbers.Integral) else ()
+        return self.code.append(Instruction(source, args))
 
     def _add_parameter(self, tensor: Tensor) -> int:
         self._check_parameter(tensor)

@@ -1,6 +1,7 @@
 """The arrays in memory that a step reads and writes."""
 
 import enum
+import math
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -25,7 +26,7 @@ class Kind(enum.StrEnum):
     X_GRAD = enum.auto()
     PARAM_GRAD = enum.auto()  # and adds to this accumulator
 
-    SCALARS = enum.auto()  # all of the step's run-time numbers
+    SCALARS = enum.auto()  # all of the step's run-time numbers, in one dtype
     TABLE = enum.auto()  # an index table
     SORTED_PARAM = enum.auto()  # a CSR pattern's weights, in the order of its transpose
     SCRATCH = enum.auto()  # a value that one stage stores for another
@@ -33,6 +34,9 @@ class Kind(enum.StrEnum):
     TAPE = enum.auto()  # where a forward step copies a leaf of its state
     UNFUSED = enum.auto()  # the result of a call that runs in PyTorch
 
+
+# The dtypes that kernels compute in, besides booleans.
+COMPUTE_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 # The kind of each input's and each output's cotangent.
 GRAD_KINDS = {
@@ -73,6 +77,16 @@ class Array(NamedTuple):
     def of_table(cls, table: Table, number: int) -> "Array":
         """The array that holds a table of the trace's object with this number."""
         return cls(Kind.TABLE, number, (), torch.int32, table)
+
+    @classmethod
+    def of_scalars(cls, dtype: torch.dtype) -> "Array":
+        """The array of the step's run-time numbers, in this dtype."""
+        return cls(Kind.SCALARS, COMPUTE_DTYPES.index(dtype), (), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """Its size."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def name(self) -> Name:

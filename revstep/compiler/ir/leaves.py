@@ -58,6 +58,7 @@ define(
         attributes=Scalar,
         infer=lambda attrs: Type(attrs.dtype, None),
         evaluate=_evaluate_scalar,
+        any_dtype=True,
     )
 )
 define(

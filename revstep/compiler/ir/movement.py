@@ -283,6 +283,7 @@ define(
         evaluate=lambda mapping, _, operand: index_map.read(mapping, operand),
         transpose=_transpose_reindex,
         batch=_batch_reindex,
+        any_dtype=True,
         indirect=False,
         reads_memory=False,
     )
@@ -294,6 +295,7 @@ define(
         attributes=Materialize,
         infer=_infer_materialize,
         evaluate=lambda attrs, _, operand: operand.expand(attrs.shape),
+        any_dtype=True,
         indirect=False,
         reads_memory=False,
     )
@@ -349,6 +351,7 @@ define(
         evaluate=lambda attrs, _, operand: operand.sum(attrs.axes, dtype=operand.dtype),
         transpose=_transpose_reduce_sum,
         batch=_batch_reduce_sum,
+        any_dtype=True,
     )
 )
 define(

@@ -64,6 +64,7 @@ class Operation:
         evaluate: From the attributes, an Environment and the operands' tensors to the result, in
             plain PyTorch. This defines the operation's meaning.
         cost: The work for one cell, in additions.
+        any_dtype: Kernels have it in each dtype that it takes, and not only in the state's.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Operation:
     infer: Callable[..., Type]
     evaluate: Callable[..., Tensor]
     cost: int = 1
+    any_dtype: bool = False
 
 
 OPERATIONS: dict[str, Operation] = {}
@@ -166,9 +168,12 @@ class Pointwise(Operation):
     Attributes:
         conditions: How many of its operands are booleans. They come first.
         arity: How many operands it has in all.
+        dtypes: Those that the other operands can have.
         derivative: From the result's cotangent, the result and the operands to a cotangent for each
             operand, or None for one that gets none. The field is None if no operand gets any.
-        c, triton: Its spellings, as format strings of the operands. None if kernels lack it.
+        c, triton: Its spellings, as format strings of the operands. In C, `{t}` is the suffix of
+            the last operand's dtype and `{result}` that of the result's. In Triton, `{result}` is
+            the result's type.
         c_declaration: What its C spelling needs at the top of the file.
         calls: The names of the PyTorch functions and methods that are just this operation.
         simplify: From the operands to a simpler node of the same value, or None.
@@ -179,9 +184,10 @@ class Pointwise(Operation):
 
     conditions: int
     arity: int
+    dtypes: frozenset[torch.dtype]
     derivative: Callable[..., Sequence[Node | None]] | None
-    c: str | None
-    triton: str | None
+    c: str
+    triton: str
     c_declaration: str = ""
     calls: tuple[str, ...] = ()
     simplify: Callable[..., Node | None] | None = None
@@ -230,6 +236,7 @@ define(
         attributes=Constant,
         infer=lambda attrs: Type(attrs.dtype, None),
         evaluate=lambda attrs, _: torch.tensor(attrs.value, dtype=attrs.dtype, device="cpu"),
+        any_dtype=True,
     )
 )
 

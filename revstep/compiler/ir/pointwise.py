@@ -121,6 +121,7 @@ def _row(
         evaluate=evaluate,
         conditions=signature.conditions,
         arity=signature.conditions + signature.values,
+        dtypes=signature.dtypes,
         derivative=derivative,
         **fields,
     )
@@ -129,13 +130,17 @@ def _row(
 
 def _infix(symbol: str) -> dict[str, Any]:
     """The spellings of an operator that C's vectors and Triton both have."""
-    return {"c": f"{{}} {symbol} {{}}", "triton": f"{{}} {symbol} {{}}"}
+    return {"c": f"{{}} {symbol} {{}}", "triton": f"{{}} {symbol} {{}}", "any_dtype": True}
 
 
-def _helper(name: str, arity: int) -> dict[str, Any]:
-    """The spellings of a function that vector_math.h and triton/math.py both define."""
+def _helper(name: str, arity: int, any_dtype: bool = False) -> dict[str, Any]:
+    """The spellings of a function that vector_math.h and triton/math.py both define.
+
+    For `any_dtype`, dtypes.h defines it too.
+    """
     operands = ", ".join(["{}"] * arity)
-    return {"c": f"vec_{name}({operands})", "triton": f"m.{name}({operands})"}
+    c = f"vec_{name}{{t}}({operands})"
+    return {"c": c, "triton": f"m.{name}({operands})", "any_dtype": any_dtype}
 
 
 def _library(name: str, arity: int = 1, lanewise: bool = False) -> dict[str, Any]:
@@ -196,10 +201,11 @@ _row("strict_add", _BINARY_ON_NUMBERS, torch.add, lambda g, r, a, b: (g, g), **_
 # The sum of fields of which one is masked in every cell. It ors their bits, which keeps a −0.
 _row(
     "disjoint_add",
-    _BINARY,
+    _BINARY_ON_NUMBERS,
     _disjoint_add,
     lambda g, r, a, b: (g, g),
-    c="(vec)((bits){} | (bits){})",
+    c="(vec{t})((bits{t}){} | (bits{t}){})",
+    any_dtype=True,
     triton="m.disjoint_add({}, {})",
     **_SUM,
     simplify=_without_zero_term,
@@ -219,6 +225,7 @@ _row(
     torch.neg,
     lambda g, r, a: [-g],
     c="-{}",
+    any_dtype=True,
     triton="{} * -1",  # Triton's own negation subtracts from 0, and loses the sign of a zero
     calls=("neg", "negative"),
     routes_cotangent=True,
@@ -238,6 +245,7 @@ _row(
     torch.div,
     lambda g, r, a, b: (_divided(g, b), -(_divided(g, b) * r)),
     c="{} / {}",
+    any_dtype=True,
     triton="m.divide({}, {})",
     cost=8,
     calls=("div", "divide", "true_divide", "truediv"),
@@ -248,7 +256,8 @@ _row(
     _TERNARY,
     lambda a, b, c: a * b + c,
     lambda g, r, a, b, c: (g * b, g * a, g),
-    c="mul_add({}, {}, {})",
+    c="mul_add{t}({}, {}, {})",
+    any_dtype=True,
     triton="tl.fma({}, {}, {})",
 )
 _row(
@@ -256,7 +265,8 @@ _row(
     _UNARY_ON_NUMBERS,
     torch.abs,
     lambda g, r, a: [g * sign(a)],
-    c="vec_abs({})",
+    c="vec_abs{t}({})",
+    any_dtype=True,
     triton="tl.abs({})",
     calls=("abs", "absolute"),
 )
@@ -275,7 +285,8 @@ for _name, _symbol, _aliases in [
         _name,
         Signature(0, 2, NUMBERS, boolean=True),
         getattr(torch, _name),
-        c=f"is_{_name}({{}}, {{}})",
+        c=f"is_{_name}{{t}}({{}}, {{}})",
+        any_dtype=True,
         triton=f"{{}} {_symbol} {{}}",
         calls=(_name, *_aliases),
     )
@@ -296,6 +307,19 @@ _row(
     calls=("logical_not", "bitwise_not", "invert"),
 )
 
+# Integers
+
+for _name, _symbol in [("bitwise_and", "&"), ("bitwise_or", "|"), ("bitwise_xor", "^")]:
+    _row(_name, Signature(0, 2, INTEGERS), getattr(torch, _name), **_infix(_symbol))
+# A divisor below 1 counts as 1, so that no lane can trap.
+_row(
+    "integer_floor_div",
+    Signature(0, 2, INTEGERS),
+    lambda a, b: a // b.clamp_min(1),
+    **_helper("integer_floor_div", 2, any_dtype=True),
+    cost=8,
+)
+
 # Choices, casts, and values that cut the gradient
 
 
@@ -306,7 +330,8 @@ def _known_choice(condition: Node, a: Node, b: Node) -> Node | None:
 
 
 _CHOOSE: dict[str, Any] = {
-    "c": "choose({}, {}, {})",
+    "c": "choose{t}({}, {}, {})",
+    "any_dtype": True,
     "triton": "tl.where({}, {}, {})",
     "routes_cotangent": True,
 }
@@ -330,19 +355,28 @@ _row(
         _known_choice(inside, part, base) or (part if is_zero(base) else None)
     ),
 )
-# From one numeric dtype to another, which is its attribute. Kernels compute in one dtype, so the
-# pass `legalize_types` removes every cast.
+# From one numeric dtype to another, which is its attribute. A float is cut towards zero.
 _row(
     "cast",
     _UNARY_ON_NUMBERS,
     lambda a: a,
     lambda g, r, a: [cast(g, a.dtype)],
     attributes=torch.dtype,
-    c=None,
-    triton=None,
+    c="CONVERT({}, {t}, {result})",
+    triton="{}.to({result})",
+    any_dtype=True,
     routes_cotangent=True,
 )
-_row("detach", _UNARY_ON_NUMBERS, torch.detach, c="{}", triton="{}", cost=0, calls=("detach",))
+_row(
+    "detach",
+    _UNARY_ON_NUMBERS,
+    torch.detach,
+    c="{}",
+    triton="{}",
+    cost=0,
+    calls=("detach",),
+    any_dtype=True,
+)
 # Its value is its second operand's. Its derivative by the first is zero, which is not absent.
 _row(
     "zero_grad",
@@ -350,6 +384,7 @@ _row(
     lambda a, value: torch.broadcast_tensors(value.detach(), a)[0],
     lambda g, r, a, value: (constant(0, a.dtype), None),
     c="{1}",
+    any_dtype=True,
     triton="{1}",
     cost=0,
     routes_cotangent=True,
@@ -394,8 +429,8 @@ def _clamp_max(a: Tensor, high: Tensor) -> Tensor:
     return torch.where((a <= high) | a.isnan(), a, high)
 
 
-_MAXIMUM = _helper("maximum", 2) | {"cost": 3}
-_MINIMUM = _helper("minimum", 2) | {"cost": 3}
+_MAXIMUM = _helper("maximum", 2, any_dtype=True) | {"cost": 3}
+_MINIMUM = _helper("minimum", 2, any_dtype=True) | {"cost": 3}
 _CLAMP = _helper("clamp", 3) | {"cost": 6}
 
 _row(
@@ -403,7 +438,7 @@ _row(
     _UNARY_ON_NUMBERS,
     torch.relu,
     lambda g, r, a: [where(r <= 0, 0, g)],
-    **_helper("relu", 1),
+    **_helper("relu", 1, any_dtype=True),
     cost=2,
     routes_cotangent=True,
 )
@@ -493,6 +528,7 @@ _row(
     torch.square,
     lambda g, r, a: [g * (a + a)],
     c="{0} * {0}",
+    any_dtype=True,
     triton="{0} * {0}",
     calls=("square",),
     keeps_zero=True,

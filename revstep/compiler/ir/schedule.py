@@ -51,8 +51,8 @@ class Buffers:
 
     Attributes:
         arrays: By stored value. Values that are never live together may share one.
-        offsets: By array of scratch, its first cell in the block.
-        size: The block's, in cells.
+        offsets: By array of scratch, where it starts in the block, in bytes.
+        size: The block's, in bytes.
         zeroed: The arrays of scratch that must start as zeros, and keep their values between steps.
     """
 
@@ -154,7 +154,7 @@ class Schedule:
     """All that an emitter needs to know of one forward or reverse step.
 
     Attributes:
-        dtype: That of all its arithmetic, and of every array but the tables.
+        dtype: The working dtype, which sets the count of a vector's lanes.
         phases: Its bodies. A barrier ends each phase.
         halo: If the step is one body that can take several steps in a wavefront: how far along
             its first axis a cell reads the step before.
@@ -175,11 +175,6 @@ class Schedule:
         return [body for phase in self.phases for body in phase]
 
     @property
-    def scalars(self) -> Array:
-        """The array of the step's run-time numbers."""
-        return Array(Kind.SCALARS, 0, (), self.dtype)
-
-    @property
     def workspace(self) -> Array:
         """The block that holds all the arrays of scratch."""
         return Array(Kind.WORKSPACE, 0, (), self.dtype)
@@ -190,4 +185,6 @@ class Schedule:
         used = (array for body in self.bodies() for array in body.arrays())
         external = dict.fromkeys(array for array in used if array.kind is not Kind.SCRATCH)
         tapes = (array._replace(kind=Kind.TAPE) for array in self.streamed)
-        return [self.scalars, self.workspace, *external, *tapes]
+        values = (value for body in self.bodies() for value in body.values)
+        scalars = dict.fromkeys(Array.of_scalars(v.dtype) for v in values if v.op == "scalar")
+        return [*scalars, self.workspace, *external, *tapes]

@@ -106,7 +106,7 @@ def _verify_buffers(groups: Iterable[tuple[Stage, ...]], buffers: Buffers) -> No
         for value in stores + [value for stage in group for value in stage.reads]:
             buffer = buffers.arrays[value]
             require(contents[buffer] is value, f"{buffer} is overwritten while {value} is live")
-    extents = sorted((start, start + math.prod(a.shape)) for a, start in buffers.offsets.items())
+    extents = sorted((start, start + a.nbytes) for a, start in buffers.offsets.items())
     for (_, end), (start, _) in itertools.pairwise([*extents, (buffers.size, 0)]):
         require(end <= start, "the arrays of scratch must lie apart, and within their block")
 
@@ -120,7 +120,9 @@ def _verify_schedule(schedule: Schedule) -> None:
             require(lowered and value.op != "array", f"{value} must have been lowered")
             require(defined.issuperset(value.args), f"{value} comes before an operand")
             require(value.shape in (body.shape, None), f"{value} is not of its body's grid")
-            require(value.dtype in (schedule.dtype, torch.bool), f"{value} has an illegal dtype")
+            if isinstance(value.operation, Pointwise) and not value.operation.any_dtype:
+                legal = value.dtype in (schedule.dtype, torch.bool)
+                require(legal, f"{value} has an illegal dtype")
             defined.add(value)
         for target, value in body.stores:
             require(value in defined, f"{value} is stored, but not computed")

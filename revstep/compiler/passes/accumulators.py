@@ -8,6 +8,7 @@ the mapped cells to an accumulator, and the transpose is applied once, to their 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from revstep.compiler.ir import index_map
@@ -41,9 +42,12 @@ class Accumulator(NamedTuple):
 
 
 def plan_accumulators(
-    step: Graph, shape_for: Callable[[IndexMap], Shape]
+    step: Graph, shape_for: Callable[[IndexMap], Shape], dtype: torch.dtype
 ) -> dict[Node, Accumulator]:
-    """An accumulator for each node that reads a parameter, in the shape that the target chooses."""
+    """An accumulator for each node that reads a parameter, which has the parameter's dtype.
+
+    If that is the working `dtype`, the target chooses its shape, and may keep partial sums.
+    """
     grids = [array.shape for array in step.results()]
     accumulators: dict[Node, Accumulator] = {}
     for node in step.nodes():
@@ -53,7 +57,7 @@ def plan_accumulators(
         param = source.attribute(Array)
         read = node.attribute(IndexMap) if node.op == "reindex" else index_map.identity(param.shape)
         mapping, padding = _padded(read, grids)
-        shape = shape_for(mapping)
+        shape = shape_for(mapping) if param.dtype == dtype else mapping.shape
         array = param._replace(kind=Kind.PARAM_GRAD, shape=shape, variant=len(accumulators))
         accumulators[node] = Accumulator(array, mapping, padding)
     return accumulators

@@ -9,14 +9,14 @@ from revstep.compiler.ir import tables
 from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.movement import Scatter
-from revstep.compiler.ir.node import Node
+from revstep.compiler.ir.node import Node, Type
 from revstep.compiler.ir.schedule import Buffers, Stage, StagedGraph
 
 
 def allocate_buffers(staged: StagedGraph, padded_bytes: Callable[[int], int]) -> StagedGraph:
     """A value that is also an output lies there. The rest lie in scratch.
 
-    An array of scratch is used again, for a value of its shape, once the group of its last reader
+    An array of scratch is used again, for a value of its type, once the group of its last reader
     is over. `padded_bytes` gives the room that the target leaves for an array of a given size.
     """
     last_reads: dict[Node, int] = {}
@@ -45,27 +45,26 @@ def allocate_buffers(staged: StagedGraph, padded_bytes: Callable[[int], int]) ->
 
 
 class _Scratch:
-    """One block of memory, and its free arrays. All of them have the schedule's one dtype."""
+    """One block of memory, and its free arrays."""
 
     def __init__(self, padded_bytes: Callable[[int], int]) -> None:
         self.offsets: dict[Array, int] = {}
         self.size = 0
         self._padded_bytes = padded_bytes
-        self._free: dict[Shape, list[Array]] = defaultdict(list)
+        self._free: dict[Type, list[Array]] = defaultdict(list)
 
     def new(self, value: Node, shape: Shape) -> Array:
         array = Array(Kind.SCRATCH, len(self.offsets), shape, value.dtype)
         self.offsets[array] = self.size
-        itemsize = value.dtype.itemsize
-        self.size += self._padded_bytes(math.prod(shape) * itemsize) // itemsize
+        self.size += self._padded_bytes(array.nbytes)
         return array
 
     def reuse_or_new(self, value: Node) -> Array:
-        free = self._free[value.field_shape]
+        free = self._free[value.type]
         return free.pop() if free else self.new(value, value.field_shape)
 
     def release(self, array: Array) -> None:
-        self._free[array.shape].append(array)
+        self._free[Type(array.dtype, array.shape)].append(array)
 
 
 def _whole_outputs(stage: Stage) -> dict[Node, Array]:

@@ -70,7 +70,8 @@ def find_streamed(schedule: Schedule) -> Schedule:
     is_forward = any(use.array.kind is Kind.NEXT for use in body.writes())
     if not is_forward or body.division().width * schedule.dtype.itemsize % _LINE_BYTES:
         return schedule
-    leaves = [a for a in body.arrays() if a.kind is Kind.STATE and a.shape == body.shape]
+    whole = (Kind.STATE, body.shape, schedule.dtype)
+    leaves = [a for a in body.arrays() if (a.kind, a.shape, a.dtype) == whole]
     return replace(schedule, streamed=tuple(leaves))
 
 

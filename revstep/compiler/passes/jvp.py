@@ -21,7 +21,11 @@ def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = Fal
     origins = step.origins.copy()
     tangents: dict[Node, Node] = {}
     for node in step.nodes():
-        if node.op == "array" and node.attribute(Array).name in tangent_names:
+        if (
+            node.op == "array"
+            and node.attribute(Array).name in tangent_names
+            and is_differentiable(node)
+        ):
             primal = node.attribute(Array)
             kind, number = tangent_names[primal.name]
             tangents[node] = leaves.array(primal._replace(kind=kind, number=number))

@@ -53,8 +53,16 @@ def sqrt(a: tensor) -> tensor:
 @triton.jit
 def disjoint_add(a: tensor, b: tensor) -> tensor:
     """The sum of values of which one is +0. As a bitwise or, it keeps the other's −0."""
-    BITS: constexpr = tl.int64 if a.dtype == tl.float64 else tl.int32
+    BITS: constexpr = tl.int64 if a.dtype.primitive_bitwidth == 64 else tl.int32
     return (a.to(BITS, bitcast=True) | b.to(BITS, bitcast=True)).to(a.dtype, bitcast=True)
+
+
+@triton.jit
+def integer_floor_div(a: tensor, b: tensor) -> tensor:
+    """a // b, rounded down as in Python. A divisor below 1 counts as 1."""
+    divisor = tl.where(b < 1, 1, b)
+    quotient = a // divisor
+    return tl.where(quotient * divisor > a, quotient - 1, quotient)
 
 
 @triton.jit

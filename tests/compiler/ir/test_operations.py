@@ -9,7 +9,7 @@ import torch
 from revstep.compiler.debug.passes import check_passes, run_kernel
 from revstep.compiler.frontend.rules.registry import rules
 from revstep.compiler.ir import index_map, leaves, movement
-from revstep.compiler.ir.arrays import Kind
+from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.movement import CsrGather, Gather, Scatter
@@ -22,12 +22,17 @@ from tests.compiler.graphs import F64, by_name, param, random_inputs, state, ste
 POINTWISE = {name: row for name, row in OPERATIONS.items() if isinstance(row, Pointwise)}
 ORDINARY = [-2.3, -0.6, 0.3, 0.8, 1.7]
 SPECIAL = [-0.0, 0.0, 1.0, math.inf, math.nan]
+INTEGERS = [-(2**31), -7, -1, 0, 1, 3, 2**31 - 1]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in")
 
 
 def operands(row, values, dtype=F64):
     """Every combination of `values`, as far as the row's own assumptions allow."""
+    if dtype not in row.dtypes:
+        dtype = torch.int64
+    if not dtype.is_floating_point:
+        values = INTEGERS
     choices = [[False, True]] * row.conditions + [values] * (row.arity - row.conditions)
     columns = torch.tensor(list(itertools.product(*choices)), dtype=dtype).T.contiguous()
     tensors = [c.bool() if i < row.conditions else c for i, c in enumerate(columns)]
@@ -106,26 +111,28 @@ def test_a_rows_calls_are_its_meaning(name):
         torch.testing.assert_close(function(*tensors), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [F64, torch.float32], ids=str)
-def test_kernels_compute_each_meaning(fused, dtype):
+@pytest.mark.parametrize("dtype", COMPUTE_DTYPES, ids=str)
+@pytest.mark.parametrize("working", [F64, torch.float32], ids=str)
+def test_kernels_compute_each_meaning(fused, working, dtype):
     """The rows share a step, since building it takes most of the time."""
     nodes, tensors = {}, {}
     for name, row in POINTWISE.items():
-        if (row.c if fused.backend == "c" else row.triton) is not None:
+        if dtype in row.dtypes and (row.any_dtype or dtype == working):
             given = operands(
                 row, ORDINARY + SPECIAL if row.arity < 3 else ORDINARY[1:] + SPECIAL[3:], dtype
             )
             padded = [t[torch.arange(229) % len(t)] for t in given]
             nodes[name], named = applied(row, padded, first=len(tensors))
             tensors |= named
-    assert set(POINTWISE) - set(nodes) == {"cast"}
-    code = CompiledStep(step(ys=nodes.values()), dtype, fused.backend, strong_zero=False)
+    assert len(nodes) > 20
+    code = CompiledStep(step(ys=nodes.values()), working, fused.backend, strong_zero=False)
     inputs = Environment(tensors)
     actual = run_kernel(code, code.forward(True), inputs, torch.device(fused.device))
     expected = by_name(evaluate(code.graph, inputs))
     for number, name in enumerate(nodes):
         pair = actual[Kind.Y, number], expected[Kind.Y, number]
-        tolerance = 50 * torch.finfo(dtype).eps
+        is_float = pair[1].is_floating_point()
+        tolerance = 50 * torch.finfo(pair[1].dtype).eps if is_float else 0
         torch.testing.assert_close(*pair, rtol=tolerance, atol=tolerance, equal_nan=True, msg=name)
 
 

@@ -21,7 +21,7 @@ P0, X0, Y0 = (Kind.PARAM, 0), (Kind.X, 0), (Kind.Y, 0)
 
 
 def adjoint_of(graph, needs_grad, seeded, strong_zero=False):
-    accumulators = plan_accumulators(graph, lambda read: read.shape)
+    accumulators = plan_accumulators(graph, lambda read: read.shape, graphs.F64)
     adjoint = differentiate(graph, set(needs_grad), frozenset(seeded), accumulators, strong_zero)
     verify(adjoint)
     return adjoint, accumulators

@@ -42,7 +42,7 @@ def test_a_gpu_runs_each_stage_as_late_as_it_can():
     assert_equivalent(TWO_CHAINS, ordered)
 
 
-@pytest.mark.parametrize(("target", "size"), [(c, 2 * 24), (triton, 2 * 16)])
+@pytest.mark.parametrize(("target", "size"), [(c, 2 * 24 * 8), (triton, 2 * 16 * 8)])
 def test_a_chain_of_any_length_takes_turns_in_two_buffers(target, size):
     graph = step(chain(state(16), 7))
     staged = allocate_buffers(fuse(graph), target.padded_bytes)

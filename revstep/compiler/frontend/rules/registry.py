@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend.rules import convolution, movement, pointwise, reductions
+from revstep.compiler.frontend.rules import convolution, integers, movement, pointwise, reductions
 from revstep.compiler.frontend.rules.rule import Rule
 from revstep.core import torch_private
 
@@ -28,6 +28,15 @@ def rules() -> dict[object, Rule]:
     every_rule = [*pointwise.RULES, *movement.RULES, *convolution.RULES, *reductions.RULES]
     by_name = {f: rule for rule in every_rule for name in rule.calls for f in _functions(name)}
     return by_name | {function: rule for rule in every_rule for function in rule.functions}
+
+
+@functools.cache
+def integer_rules() -> dict[object, Rule]:
+    """The same, for calls that compute in an integer dtype."""
+    named = (function for name in integers.SHARED_CALLS for function in _functions(name))
+    shared = {function: rules()[function] for function in (*named, *integers.SHARED_FUNCTIONS)}
+    own = {f: rule for rule in integers.RULES for name in rule.calls for f in _functions(name)}
+    return shared | own
 
 
 def _functions(name: str) -> list[object]:

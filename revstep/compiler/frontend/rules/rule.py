@@ -22,7 +22,7 @@ class Rule:
     Attributes:
         build: Takes the call's arguments, under PyTorch's own names. For a pointwise rule they are
             nodes of the result's shape. Any other rule takes a `Result` first, and then a `Field`
-            for each tensor. Either way, every node is in the dtype that kernels compute in.
+            for each tensor. Either way, every node is in the dtype that the call computes in.
         calls: Names of functions and methods. Each covers its operator and in-place forms too.
         functions: Further functions, which cannot be found by name.
         pointwise: Whether it is a pointwise rule.
@@ -83,7 +83,11 @@ class Result(NamedTuple):
             raise Unsupported(
                 f"it has a {type(value).__name__} in the place of a tensor or a real number"
             )
-        return constant(float(value), self.dtype)
+        if self.dtype.is_floating_point:
+            return constant(float(value), self.dtype)
+        if not abs(float(value)) < torch.iinfo(self.dtype).max:
+            raise Unsupported(f"the number {value} does not fit {self.dtype}")
+        return constant(int(value), self.dtype)  # type: ignore[call-overload]
 
 
 def integer(value: object) -> int:

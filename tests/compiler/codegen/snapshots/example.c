@@ -43,11 +43,10 @@ STAGE void stage1(Part part, real *u_ptr, real *scratch0_ptr, real *u_next_ptr) 
 
 static void step(const Job *job, const Step at, int thread, int team,
                  const Part *only) {
-    real *const scalars0_ptr = array_at(&job->arrays[0], at);
-    real *const workspace0_ptr = array_at(&job->arrays[1], at);
-    real *const kappa_ptr = array_at(&job->arrays[2], at);
-    real *const u_ptr = array_at(&job->arrays[3], at);
-    real *const u_next_ptr = array_at(&job->arrays[4], at);
+    real *const workspace0_ptr = array_at(&job->arrays[0], at);
+    real *const kappa_ptr = array_at(&job->arrays[1], at);
+    real *const u_ptr = array_at(&job->arrays[2], at);
+    real *const u_next_ptr = array_at(&job->arrays[3], at);
     stage0(thread_part(1, 64, 0, thread, team), kappa_ptr, u_ptr, workspace0_ptr);
     barrier(team);
     stage1(thread_part(1, 64, 0, thread, team), u_ptr, workspace0_ptr, u_next_ptr);
@@ -120,13 +119,12 @@ STAGE void stage1(Part part, real *u_next_grad_ptr, real *scratch1_ptr, real *sc
 
 static void step(const Job *job, const Step at, int thread, int team,
                  const Part *only) {
-    real *const scalars0_ptr = array_at(&job->arrays[0], at);
-    real *const workspace0_ptr = array_at(&job->arrays[1], at);
-    real *const u_ptr = array_at(&job->arrays[2], at);
-    real *const u_next_grad_ptr = array_at(&job->arrays[3], at);
-    real *const kappa_ptr = array_at(&job->arrays[4], at);
-    real *const u_grad_ptr = array_at(&job->arrays[5], at);
-    real *const kappa_grad_ptr = array_at(&job->arrays[6], at);
+    real *const workspace0_ptr = array_at(&job->arrays[0], at);
+    real *const u_ptr = array_at(&job->arrays[1], at);
+    real *const u_next_grad_ptr = array_at(&job->arrays[2], at);
+    real *const kappa_ptr = array_at(&job->arrays[3], at);
+    real *const u_grad_ptr = array_at(&job->arrays[4], at);
+    real *const kappa_grad_ptr = array_at(&job->arrays[5], at);
     stage0(thread_part(1, 64, 0, thread, team), u_ptr, u_next_grad_ptr, kappa_ptr, workspace0_ptr, workspace0_ptr + 72);
     barrier(team);
     stage1(thread_part(1, 64, 0, thread, team), u_next_grad_ptr, workspace0_ptr + 72, workspace0_ptr, u_grad_ptr, kappa_grad_ptr);
