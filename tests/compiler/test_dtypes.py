@@ -1,6 +1,7 @@
 """Steps with integers, booleans and a second float dtype, in their state and on the way."""
 
 import functools
+import random
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import revstep
 from tests.compiler.support import assert_fused_matches
-from tests.loop.support import plain_loop, scan
+from tests.loop.support import plain_loop, plain_scan, scan, value_and_gradients
 
 F32, F64, I32, I64 = torch.float32, torch.float64, torch.int32, torch.int64
 
@@ -182,3 +183,56 @@ def test_what_kernels_lack_is_named(form, reason):
     state = torch.randn(5), torch.arange(5)
     step = lambda state: (2 * state[0], form(state[1], state[0]))  # noqa: E731
     assert reason in revstep.explain(step, state, steps=1).unfused
+
+
+CALLS = [
+    torch.add,
+    torch.mul,
+    torch.maximum,
+    lambda a, b: a * 1 - b * 1,
+    lambda a, b: a / (b * b + 1),
+    lambda a, b: a > b,
+    lambda a, b: a == b,
+    lambda a, b: torch.where(b > 0, a, b),
+    lambda a, b: a + 2,
+    lambda a, b: a * 0.75,
+    lambda a, b: a.to(b.dtype),
+    lambda a, b: a.tanh(),
+    lambda a, b: a.sum(),
+    lambda a, b: a.roll(1, -1) if a.ndim else a,
+    lambda a, b: a.clone().copy_(b) if a.ndim >= b.ndim else b,
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 150))]
+)
+def test_random_mixtures_of_dtypes(fused, seed):
+    """Inputs are small multiples of a quarter, so that comparisons have ties."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    dtypes = [F32, F64, I32, I64, torch.bool]
+    shapes = [(), (19,), (3, 19)]
+    kinds = [(rng.choice([F32, F64]), (3, 19))]
+    kinds += [(rng.choice(dtypes), rng.choice(shapes)) for _ in range(7)]
+    tensors = [(torch.randint(-9, 9, shape) / 4).to(fused.device, dtype) for dtype, shape in kinds]
+    inputs = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
+    program = [(rng.choice(CALLS), rng.random(), rng.random()) for _ in range(16)]
+
+    def step(state, _):
+        values = [*state, *tensors[5:]]
+        for call, *places in program:
+            values.append(call(*(values[int(place * len(values))] for place in places)))
+        return (state[0] * 0.5 + 1, *state[1:]), values[len(tensors) :]
+
+    def run(solve):
+        return solve(step, tuple(tensors[:5]), None, steps=2)
+
+    plan = revstep.explain(step, tuple(tensors[:5]), xs=None, steps=2)
+    if plan.backend == "torch":
+        pytest.skip("too little of it fuses")
+    ours = functools.partial(scan, backend=fused.backend)
+    actual, expected = (
+        value_and_gradients(run, solve, inputs, tuple)[:2] for solve in (ours, plain_scan)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

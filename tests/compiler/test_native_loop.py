@@ -152,7 +152,7 @@ def test_views_at_odd_addresses(fused):
 
 
 def test_a_tensor_on_another_device_never_reaches_a_kernel(monkeypatch):
-    monkeypatch.setattr(workspace.Workspace, "native", lambda self, tensor: tensor.to("meta"))
+    monkeypatch.setattr(workspace.Workspace, "native", lambda self, tensor, _: tensor.to("meta"))
     monkeypatch.setattr(step_table, "address", lambda tensor: pytest.fail("took an address"))
     with pytest.raises(RuntimeError, match="given a tensor on meta"):
         revstep.loop(torch.mul, torch.ones(3), torch.ones(3), steps=2, backend="c")

@@ -65,7 +65,7 @@ def detached(u):
         ("no_grad", "`sin` under no_grad"),
         ("Function", "cannot be fused"),
         ("TorchScript", "outside PyTorch's own calls"),
-        ("dtype", "`float` with float32"),
+        ("dtype", "`half`"),
     ],
 )
 def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):
@@ -79,7 +79,7 @@ def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):
         "no_grad": lambda u: detached(u) * a,
         "Function": lambda u: Scale.apply(u, a),
         "TorchScript": lambda u: script(u) * a,
-        "dtype": lambda u: u.float().sin() * a,
+        "dtype": lambda u: u.half().sin() * a,
     }[kind]
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         assert_drop_in(lambda solve: solve(step, u, steps=5), (u, a), backend="auto")

@@ -81,9 +81,9 @@ def test_a_result_that_is_a_view_is_taken_last():
     assert parts_of(step, leaf(3, 3))[-1] == ("eager", ["view"])
 
 
-def test_a_state_of_two_dtypes_is_never_one_graph():
+def test_a_state_with_a_dtype_that_kernels_lack_is_never_one_graph():
     step = lambda s: (four_calls(s[0]), s[1])  # noqa: E731
-    assert parts_of(step, (leaf(5), torch.tensor(3))) == [("fused", ["tanh"])]
+    assert parts_of(step, (leaf(5), torch.tensor(3).short())) == [("fused", ["tanh"])]
 
 
 @pytest.mark.parametrize("seed", range(20))
