@@ -123,6 +123,12 @@ def vectors(u, p):
     return lengths + moments / torch.linalg.vector_norm(u) * torch.norm(u, 2, 0)
 
 
+def resampled(u, p):
+    new = u.flatten(1).roll(2, 1).view_as(u) - u.amax(-1, True)
+    new[:, ::2, 1::2] += (u * p)[:, ::2, :-1:2]
+    return new + u[..., ::2].repeat_interleave(2, -1)[..., : u.shape[-1]]
+
+
 MOVES = {
     "constant pad": padded("constant", 1, 2, 2, 0),
     "pad with a value": padded("constant", 1, 1, 1, 1, value=0.7),
@@ -136,7 +142,7 @@ MOVES = {
         move.__name__: move
         for move in (interior, into_new, stale_view, staggered, stacked, masked, convolved)
     },
-    **{move.__name__: move for move in (sources, hard_sources, edges, mesh, vectors)},
+    **{move.__name__: move for move in (sources, hard_sources, edges, mesh, vectors, resampled)},
 }
 
 # Each leaves PyTorch something to do.
@@ -144,7 +150,7 @@ FOREIGN = {
     "fft": lambda u, p: torch.fft.irfft(torch.fft.rfft(u * p) * 0.5j, u.shape[-1]),
     "matmul": lambda u, p: (u @ p.T).tanh() @ p,
     "sort": lambda u, p: u.sort(1).values * p + u.amax(-1, True),
-    "strided": lambda u, p: u * F.pad(u[:, ::2], (0, 0, 1, 1)) + u.flatten(1).roll(2, 1).view_as(u),
-    "in place": lambda u, p: (u * p).cumsum_(1) * u,
+    "overlapping": lambda u, p: u * F.pad(u.unfold(1, 3, 1)[..., ::2].sum(-1), (0, 0, 1, 1)),
+    "in place": lambda u, p: (u * p).cumprod_(1) * u,
     "moving index": lambda u, p: u + u[:, u[0, :, 0].argmax()][:, None] * (u > 0).cumsum(2),
 }

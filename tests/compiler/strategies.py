@@ -53,7 +53,8 @@ def moves(draw, shape):
     """A Move of a tensor of this shape, which has at least one axis."""
     axis = draw(st.integers(0, len(shape) - 1))
     n = shape[axis]
-    kind = draw(st.sampled_from(["roll", "window", "flip", "edge", "permute", "broadcast"]))
+    kinds = ["roll", "window", "flip", "edge", "permute", "broadcast", "step", "repeat", "spread"]
+    kind = draw(st.sampled_from(kinds))
     if kind == "permute":
         order = draw(st.permutations(range(len(shape))))
         new = tuple(shape[a] for a in order)
@@ -67,12 +68,27 @@ def moves(draw, shape):
         new = index_map.resized(shape, [axis], length)
 
         def apply(t):
-            return F.pad(t.movedim(axis, -1), (9, 19))[..., 9 + first :][..., :length].movedim(
+            return F.pad(t.movedim(axis, -1), (9, n + 3))[..., 9 + first :][..., :length].movedim(
                 -1, axis
             )
 
         return Move(index_map.window(shape, {axis: (first, length)}), apply, new)
-    if kind == "roll":
+    if kind == "spread":  # the transpose of a slice with a step
+        start, period = draw(st.integers(0, 3)), draw(st.integers(2, 4))
+        new = index_map.resized(shape, [axis], start + n * period)
+        places = torch.arange(start, new[axis], period)
+        changes = {axis: (new[axis], [Segment(start, new[axis], 0, 1, period)])}
+        mapping = index_map.along_axes(shape, changes)
+        return Move(mapping, lambda t: t.new_zeros(new).index_add(axis, places, t), new)
+    if kind == "step":
+        first, step = draw(st.integers(0, n - 1)), draw(st.integers(2, 5))
+        indices = list(range(first, n, step))
+        segments = [Segment(0, len(indices), first, step)]
+    elif kind == "repeat":
+        copies = draw(st.integers(2, 3))
+        segments = [Segment(copy, n * copies, 0, 1, copies) for copy in range(copies)]
+        indices = [i // copies for i in range(n * copies)]
+    elif kind == "roll":
         split = draw(st.integers(0, n - 1))
         segments = [Segment(0, split, n - split, 1), Segment(split, n, 0, 1)]
         indices = [(i - split) % n for i in range(n)]
@@ -130,6 +146,13 @@ _MOVEMENTS = [
     "(torch.stack([{a}, {b}], {axis}) * 2).tanh().select({axis}, {i} % 2) + {c}",
     "assigned({a}, {axis}, {i}, {b} * {c})",
     "{a}.transpose(0, {axis}).roll(1, -1).transpose(0, {axis}) + {b}",
+    "{a} - {b}.amax({axis}, keepdim=True) * {c}.min()",
+    "{a} + {b}.max({axis}, keepdim=True).values * ({c} > 0).any({axis}, keepdim=True)",
+    "{a} * {b}.tanh().prod({axis}, keepdim=True) + {c}",
+    "{a}.flatten().roll({shift}).reshape({b}.shape) * {b}",
+    "{a}.repeat_interleave(3, {axis}).narrow({axis}, {i}, {n}) + {b}",
+    "every({a}.repeat_interleave(2, {axis}).roll({shift}, {axis}), {axis}, 1, 2) * {b}",
+    "added({a}, {axis}, {i}, 2 + {i} % 2, {b} * {c})",
 ]
 # They need an axis of more than one cell.
 _INDEXED = [
@@ -151,6 +174,16 @@ def _assigned(u, axis, first, values):
     new = u.clone()
     length = u.shape[axis] - first
     new.narrow(axis, first, length).copy_(values.narrow(axis, 0, length))
+    return new
+
+
+def _every(u, axis, first, step):
+    return u[(slice(None),) * axis + (slice(first, None, step),)]
+
+
+def _added(u, axis, first, step, values):
+    new = u.clone()
+    _every(new, axis, first, step).add_(_every(values, axis, first, step))
     return new
 
 
@@ -182,6 +215,8 @@ class Program(NamedTuple):
             "torch": torch,
             "pad": _pad,
             "assigned": _assigned,
+            "every": _every,
+            "added": _added,
             "scrambled": lambda n: torch.arange(n, device=device) ** 2 % n,
             "csr": gathers.__getitem__,
             "weights": weights,

@@ -21,7 +21,7 @@ from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment, Shape
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.loads import (
     GatherLoad,
-    PartialSumLoad,
+    PartialReductionLoad,
     SegmentSumLoad,
     SlotLoad,
     SlotStore,
@@ -57,6 +57,12 @@ class _Region(NamedTuple):
         if self.row_test is None:
             return f"{segment.start}, {segment.stop}"
         return f"{segment.start}, {self.row_test} ? {segment.stop} : {segment.start}"
+
+    def lanes(self, segment: Segment) -> str:
+        """The mask of the lanes that are in a segment."""
+        if segment.period == 1:
+            return f"lanes_between(y, {self.bounds(segment)})"
+        return f"lanes_spaced(y, {self.bounds(segment)}, {segment.period})"
 
 
 class _Lanes(NamedTuple):
@@ -165,9 +171,9 @@ class CStage:
                 return self._in_bounds(mapping)
             case Access() as access:
                 return self._load(access)
-            case PartialSumLoad() as load:
-                terms = f"{load.sum.stride}, {load.sum.terms}"
-                return f"partial_sum{t}({self._whole_vector(load.first)}, {terms})"
+            case PartialReductionLoad() as load:
+                kind, _, stride, terms = load.reduction
+                return f"partial_{kind}{t}({self._whole_vector(load.first)}, {stride}, {terms})"
             case GatherLoad() as load:
                 return self._gather(load)
             case SlotLoad() as load:
@@ -186,7 +192,11 @@ class CStage:
         for segment in _last_axis(access.map).segments:
             offset, stride = _along_row(access, segment)
             cells = f"{plus(row, offset)}, {stride}, y"
-            edge = f"load_between{t}({edge}, {cells}, {region.bounds(segment)})"
+            arguments = f"{edge}, {cells}, {region.bounds(segment)}"
+            if segment.is_consecutive():
+                edge = f"load_between{t}({arguments})"
+            else:
+                edge = f"load_spaced{t}({arguments}, {segment.period})"
             if segment == region.segment:
                 if region.row_test is None and segment.length == self._width:
                     return f"load_cells{t}(EDGE, {cells}, NY)"
@@ -196,7 +206,7 @@ class CStage:
     def _in_bounds(self, mapping: IndexMap) -> str:
         region = self._region(mapping)
         segments = _last_axis(mapping).segments
-        edge = " | ".join(f"lanes_between(y, {region.bounds(segment)})" for segment in segments)
+        edge = " | ".join(map(region.lanes, segments))
         if not region.is_uniform:
             return edge
         return f"EDGE ? {edge} : uniform_mask({int(region.segment is not None)})"
@@ -209,6 +219,8 @@ class CStage:
             return _Region(row_test, is_uniform=True)
 
         segments = _last_axis(mapping).segments
+        if not all(segment.is_consecutive() for segment in segments):
+            return _Region(row_test, is_uniform=False)
         ends = [0, *(end for s in segments for end in (s.start, s.stop)), self._width]
         start, stop = max(itertools.pairwise(ends), key=lambda span: span[1] - span[0])
         if share_of_rows < _INTERIOR_SHARE or stop - start < _INTERIOR_SHARE * self._width:
@@ -237,7 +249,7 @@ class CStage:
     def _row_pointer(self, access: Access) -> str:
         """Where the row starts. A masked row gets one that exists, and is never read."""
         array, mapping = access
-        strides = index_map.strides(array.shape)
+        strides = index_map.strides(mapping.source)
         terms = [self._pointer(array)]
         for number, axis in enumerate(mapping.axes[:-1]):
             if axis.source_axis is not None:
@@ -356,26 +368,30 @@ def _last_axis(mapping: IndexMap) -> AxisMap:
 
 
 def _along_row(access: Access, segment: Segment) -> tuple[int, int]:
-    """An offset and a stride: in this segment, cell y is at offset + stride * y in the row."""
+    """An offset and a stride: in this segment, cell y is at offset + y / period * stride."""
     source_axis = _last_axis(access.map).source_axis
     if source_axis is None:
         return 0, 0
-    stride = index_map.strides(access.array.shape)[source_axis]
-    return segment.at(0) * stride, segment.step * stride
+    stride = index_map.strides(access.map.source)[source_axis]
+    return segment.origin * stride, segment.step * stride
 
 
 def _contains(segment: Segment, axis: int) -> str:
-    return f"i{axis} >= {segment.start} && i{axis} < {segment.stop}"
+    test = f"i{axis} >= {segment.start} && i{axis} < {segment.stop}"
+    if segment.period == 1:
+        return test
+    return f"{test} && i{axis} % {segment.period} == {segment.start % segment.period}"
 
 
 def _source_index(axis: AxisMap, number: int, length: int) -> str:
     """The index that one of a row's own indices reads, or 0 where it is masked."""
     text = "0" if axis.covered() < length else None
     for segment in axis.segments:
+        count = f"i{number}" if segment.period == 1 else f"i{number} / {segment.period}"
         if segment.step > 0:
-            index = plus(f"i{number}", segment.at(0))
+            index = plus(times(count, segment.step), segment.origin)
         elif segment.step < 0:
-            index = f"{segment.at(0)} - i{number}"
+            index = f"{segment.origin} - {times(count, -segment.step)}"
         else:
             index = str(segment.first)
         text = index if text is None else f"{_contains(segment, number)} ? {index} : {text}"

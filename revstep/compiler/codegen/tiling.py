@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from revstep.compiler.ir.index_map import Shape
-from revstep.compiler.ir.loads import GatherLoad, PartialSumLoad, SegmentSumLoad
+from revstep.compiler.ir.loads import GatherLoad, PartialReductionLoad, SegmentSumLoad
 from revstep.compiler.ir.schedule import Body
 
 WARPS = 4
@@ -83,13 +83,13 @@ def choose(body: Body, itemsize: int) -> Tiling:
 
 
 def _has_long_sum(body: Body) -> bool:
-    sums = (value.attrs for value in body.values if isinstance(value.attrs, PartialSumLoad))
-    return any(load.sum.terms >= _LONG_SUM_TERMS for load in sums)
+    sums = (value.attrs for value in body.values if isinstance(value.attrs, PartialReductionLoad))
+    return any(load.reduction.terms >= _LONG_SUM_TERMS for load in sums)
 
 
 def _is_light(body: Body) -> bool:
     """Whether a thread has the registers for several cells, and gains by loading them at once."""
-    indirect = (GatherLoad, PartialSumLoad, SegmentSumLoad)
+    indirect = (GatherLoad, PartialReductionLoad, SegmentSumLoad)
     is_direct = not any(isinstance(value.attrs, indirect) for value in body.values)
     return is_direct and len(body.values) <= _LIGHT_VALUES
 

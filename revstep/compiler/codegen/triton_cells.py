@@ -83,10 +83,10 @@ class Cells:
             if source_axis is None:
                 continue
             stride = strides[source_axis]
-            if len(segments) > 1 or segments[0].step != 1:
+            if len(segments) > 1 or not _is_shift(segments[0]):
                 terms.append(times(self._piecewise(number, segments, only_shifts), stride))
                 continue
-            constant += segments[0].at(0) * stride
+            constant += segments[0].origin * stride
             if not only_shifts:
                 terms.append(times(self.index(number), stride))
         return " + ".join(terms) or f"{self.number} * 0", constant
@@ -94,11 +94,17 @@ class Cells:
     def _piecewise(self, axis: int, segments: tuple[Segment, ...], relative: bool) -> str:
         """The index that the segments read, or its distance from the cell's own if `relative`."""
         index = self.index(axis)
+        interleaved = any(segment.period > 1 for segment in segments)
         text = ""
         for segment in segments:
-            at_zero = segment.at(0)
-            here = str(at_zero) if relative else plus(times(index, segment.step), at_zero)
-            text = f"tl.where({index} >= {segment.start}, {here}, {text})" if text else here
+            count = index if segment.period == 1 else f"{index} // {segment.period}"
+            here = plus(times(count, segment.step), segment.origin)
+            if relative:
+                here = str(segment.origin)
+            test = f"{index} >= {segment.start}"  # enough if the segments follow one another
+            if interleaved:
+                test = _contains(segment, index, self.shape[axis])
+            text = f"tl.where({test}, {here}, {text})" if text else here
         if relative and self.wide:
             text += ".to(tl.int64)"
         return self.let(text, "shift" if relative else "index")
@@ -107,9 +113,13 @@ class Cells:
 def _only_shifts(mapping: IndexMap) -> bool:
     """Whether it is a roll, or a shift that masks what it does not reach."""
     return mapping.source == mapping.shape and all(
-        axis.source_axis == number and all(segment.step == 1 for segment in axis.segments)
+        axis.source_axis == number and all(map(_is_shift, axis.segments))
         for number, axis in enumerate(mapping.axes)
     )
+
+
+def _is_shift(segment: Segment) -> bool:
+    return segment.step == 1 and segment.period == 1
 
 
 def _contains(segment: Segment, index: str, length: int) -> str:
@@ -119,4 +129,6 @@ def _contains(segment: Segment, index: str, length: int) -> str:
         tests.append(f"({index} >= {segment.start})")
     if segment.stop < length:
         tests.append(f"({index} < {segment.stop})")
+    if segment.period > 1:
+        tests.append(f"({index} % {segment.period} == {segment.start % segment.period})")
     return " & ".join(tests)

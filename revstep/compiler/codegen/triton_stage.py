@@ -21,7 +21,7 @@ from revstep.compiler.ir.loads import (
     ComputedGather,
     ComputedScatter,
     GatherLoad,
-    PartialSumLoad,
+    PartialReductionLoad,
     SegmentSumLoad,
     SlotLoad,
     SlotStore,
@@ -121,10 +121,12 @@ class TritonStage:
                 return self._mask(cells.in_bounds(mapping))
             case Access() as access:
                 return self._read(access, cells)
-            case PartialSumLoad() as load:
+            case PartialReductionLoad() as load:
                 first = self._pointers(load.first, cells)
-                terms = f"{load.sum.stride}, {load.sum.terms}"
-                return f"partial_sum({first}, {self._mask(cells.inside)}, {terms})"
+                terms = f"{load.reduction.stride}, {load.reduction.terms}"
+                return (
+                    f"partial_{load.reduction.kind}({first}, {self._mask(cells.inside)}, {terms})"
+                )
             case GatherLoad() as load:
                 return self._gather(load, cells)
             case SlotLoad() as load:

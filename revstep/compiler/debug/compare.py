@@ -15,6 +15,8 @@ _TOLERANCE = 1e-3
 
 def difference(actual: Tensor, expected: Tensor) -> str | None:
     """The first cell in which two tensors of one size differ, with both its values."""
+    if expected.numel() == 0:
+        return None
     tolerance = _FLOAT64_TOLERANCE if expected.dtype == torch.float64 else _TOLERANCE
     expected = expected.detach().cpu().double()
     actual = actual.detach().cpu().double().reshape(expected.shape)

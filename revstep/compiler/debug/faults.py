@@ -98,6 +98,8 @@ def _check_rule(traced: TraceResult, number: int, values: list[Any]) -> str | No
     tensors = {n: values[n].detach() for n in operands if isinstance(values[n], Tensor)}
     if any(isinstance(values[n], tuple | list) for n in operands):
         return None  # it picks one result of a call that runs in PyTorch
+    if instruction.spec is not None and 0 in instruction.spec.shape:
+        return None  # no rule builds an empty result
     given = {n: (Kind.X, n) for n in tensors}
     builder = GraphBuilder(traced.trace, [*operands, number], given, strong_zero=False)
     if builder.unfused:

@@ -14,7 +14,7 @@ from revstep.compiler.ir import leaves
 from revstep.compiler.ir.arrays import Access, Array, Kind, Name
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.index_map import squeezed
-from revstep.compiler.ir.node import Node, topological
+from revstep.compiler.ir.node import Node, constant, topological
 from revstep.compiler.ir.origins import Origin, Origins
 from revstep.compiler.ir.pointwise import cast
 from revstep.compiler.passes.legalize_types import require_legal
@@ -90,6 +90,10 @@ class GraphBuilder:
             raise Unsupported(f"there is no rule for it in {dtype}")
 
         result = Result(tuple(spec.shape), dtype)
+        if 0 in result.shape:  # nothing reads its value
+            return Field(constant(0, spec.dtype), result.shape, spec.dtype)
+        if not rule.takes_empty and any(0 in tensor.shape for tensor in operands.tensors):
+            raise Unsupported("one of its operands is empty")
         args, kwargs = instruction.arguments(lambda number: self._operand(number, dtype))
         if rule.pointwise:
             node = _apply_pointwise(rule, result, args, kwargs, len(operands.tensors))
@@ -129,8 +133,6 @@ class GraphBuilder:
         """Refuse a call that kernels cannot make, whatever its rule."""
         if result.device != self._trace.device:
             raise Unsupported(f"its result is on {result.device}", "keep it on the state's device")
-        if any(0 in spec.shape for spec in (result, *operands)):
-            raise Unsupported("one of its tensors is empty")
         if instruction.func is csr_function.csr and self._strong_zero and len(operands) > 1:
             raise Unsupported("strong_zero cannot guard a product with weights")
 

@@ -60,6 +60,20 @@ class TorchCall:
         self.returned = True
         return self.result
 
+    def gives_values_and_indices(self) -> bool:
+        """Whether it is `max` or `min` along an axis. Their other forms take only tensors."""
+        if self.name not in ("max", "min"):
+            return False
+        arguments = (*self.args, *self.kwargs.values())
+        return any(value is not None and not isinstance(value, Tensor) for value in arguments)
+
+    def repeats_by_tensor(self) -> bool:
+        """Whether it is a `repeat_interleave` whose counts are a tensor, and not one integer."""
+        if self.name != "repeat_interleave":
+            return False
+        counts = self.args[1] if len(self.args) > 1 else self.kwargs.get("repeats")
+        return not isinstance(counts, int)
+
     def aliases_by_layout(self) -> bool:
         """Whether its operand's layout decides if the result is a view or a copy. It has run."""
         if self.name in _RESHAPES:

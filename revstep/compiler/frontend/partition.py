@@ -21,7 +21,8 @@ from revstep.core.errors import Unsupported
 # Fewer calls than this are quicker in PyTorch than in a kernel of their own.
 _FEWEST_FUSED_CALLS = 4
 
-# These cost nothing, so every part that needs one repeats it, and none passes it on.
+# These cost nothing, as does a call whose result is empty. So every part that needs one repeats it,
+# and none passes it on.
 _FREE_CALLS = (primitives.view, primitives.full)
 
 
@@ -95,7 +96,7 @@ def _parts(
 ) -> list[FusedPart | EagerPart]:
     """The parts that compute the instructions `live`, of which `unfused` cannot be fused."""
     code = trace.instructions
-    free = {n for n in live if code[n].func in _FREE_CALLS and n not in unfused}
+    free = {n for n in live if _is_free(code[n]) and n not in unfused}
     work = [n for n in live if n not in free and code[n].input is None]
     sources = {n: _sources(trace, code[n].operands(), free) for n in work}
     groups = _groups(_phases(sources, unfused))
@@ -115,6 +116,12 @@ def _parts(
     if free_results := sorted(free.intersection(trace.results)):
         parts.append(_eager_part(trace, free, free_results))
     return parts
+
+
+def _is_free(instruction: Instruction) -> bool:
+    if instruction.input is not None or instruction.spec is None:
+        return False
+    return instruction.func in _FREE_CALLS or 0 in instruction.spec.shape
 
 
 def _phases(sources: dict[int, set[int]], unfused: Collection[int]) -> dict[int, int]:

@@ -5,7 +5,7 @@ it runs when its instruction falls in an eager part.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,6 +76,18 @@ def put(field: Tensor, values: Tensor, points: Points, accumulate: bool) -> Tens
 def item(results: tuple[Tensor, ...], index: int) -> Tensor:
     """One result of a call that has several."""
     return results[index]
+
+
+def max_values(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The values of `max(dim)`, without the indices."""
+    values: Tensor = input.max(*args, **kwargs).values
+    return values
+
+
+def min_values(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The values of `min(dim)`, without the indices."""
+    values: Tensor = input.min(*args, **kwargs).values
+    return values
 
 
 def writable_copy(tensor: Tensor, values: Iterable[object]) -> Tensor:

@@ -56,7 +56,7 @@ _ALWAYS_CONSTANT = (
 _DECIDED_BY_INTEGERS = re.compile("pow|floor_?div|mod_|remainder")
 
 # Their order decides which kernel is needed. It is their second argument.
-_NORMS = frozenset({"norm", "normalize", "linalg_vector_norm"})
+_NORMS = frozenset({"norm", "normalize", "linalg_norm", "linalg_vector_norm"})
 _ORDER_KEYWORDS = ("p", "ord")
 
 
@@ -142,6 +142,8 @@ class TraceBuilder:
         """The args and kwargs of an instruction for `call`."""
         if call.name in _NORMS:
             return self._norm_arguments(call)
+        if call.name == "interpolate":
+            return self._interpolation_arguments(call)
         arithmetic = pointwise and not _DECIDED_BY_INTEGERS.search(call.name)
         args = [self.argument(value, arithmetic=arithmetic) for value in call.args]
         if not call.kwargs:
@@ -239,6 +241,17 @@ class TraceBuilder:
         args = [argument(value, is_order=i == 1) for i, value in enumerate(call.args)]
         kwargs = [(k, argument(v, is_order=k in _ORDER_KEYWORDS)) for k, v in call.kwargs.items()]
         return tuple(args), tuple(kwargs)
+
+    def _interpolation_arguments(self, call: TorchCall) -> tuple[tuple[Argument, ...], Keywords]:
+        """Its floats are scale factors, which decide the cells that it reads."""
+
+        def argument(value: object) -> Argument:
+            if isinstance(value, (tuple, list)):
+                return Container(tuple, tuple(map(argument, value)))
+            return Constant.of(value) if type(value) is float else self.argument(value)
+
+        kwargs = [(key, argument(value)) for key, value in call.kwargs.items()]
+        return tuple(map(argument, call.args)), tuple(kwargs)
 
     def _number(self, value: Any, *, arithmetic: bool) -> Argument:
         if type(value) is float:

@@ -34,7 +34,6 @@ from revstep.eager.observer import CallObserver, TensorVersion
 # The shapes of their results depend on values.
 _DYNAMIC_SHAPES = frozenset(
     {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount", "one_hot"}
-    | {"repeat_interleave"}
 )
 _INTO_AUTOGRAD = frozenset(
     {"grad", "backward", "requires_grad_", "detach_", "custom_function_call"}
@@ -269,7 +268,7 @@ class Tracer(CallObserver):
         self._check_circumstances(call)
         if call.in_place:
             self._prepare_write(call)
-        rule = self._rules.get(call.func)
+        rule = None if call.gives_values_and_indices() else self._rules.get(call.func)
         allocates = rule is not None and not rule.may_alias  # so a placeholder can stand for it
         pointwise = allocates and rule is not None and rule.pointwise
         if self._verifying and allocates and not call.in_place:
@@ -290,7 +289,7 @@ class Tracer(CallObserver):
         name = call.name
         refusal = self.builder.unsupported
         lone_where = name == "where" and len(call.args) + len(call.kwargs) == 1
-        if name in _DYNAMIC_SHAPES or lone_where:
+        if name in _DYNAMIC_SHAPES or lone_where or call.repeats_by_tensor():
             raise refusal(
                 why="the shape of its result depends on values",
                 hint="keep shapes fixed, and select with torch.where(mask, a, b)",
@@ -373,7 +372,11 @@ class Tracer(CallObserver):
             builder.strides[number] = results[0].stride()
             return
         for i, tensor in enumerate(results):
-            item = builder.emit(primitives.item, Spec.of(tensor), number, Constant(int, i))
+            if i == 0 and call.gives_values_and_indices():  # the values fuse on their own
+                values = primitives.max_values if call.name == "max" else primitives.min_values
+                item = builder.code.append(Instruction(values, args, kwargs, Spec.of(tensor)))
+            else:
+                item = builder.emit(primitives.item, Spec.of(tensor), number, Constant(int, i))
             self._aliases.bind(tensor, item, writable=writable)
 
     def _shares_memory(self, call: TorchCall, results: list[Tensor]) -> bool:

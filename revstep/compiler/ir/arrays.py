@@ -100,7 +100,10 @@ class Array(NamedTuple):
 
 
 class Access(NamedTuple):
-    """The cells of an array that an index map reaches, to be read or written."""
+    """The cells of an array that an index map reaches, to be read or written.
+
+    The map of a read may take the array under another shape, which has as many cells.
+    """
 
     array: Array
     map: IndexMap
@@ -115,4 +118,4 @@ class Access(NamedTuple):
 
         Such a one is shorter than the grid along some axes. Only its sum along those is defined.
         """
-        return self.array.shape != self.map.source
+        return self.array.kind is Kind.PARAM_GRAD and self.array.shape != self.map.source

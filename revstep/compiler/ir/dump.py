@@ -5,8 +5,10 @@ An index map is shown as what it reads along each axis of its result:
     :           all of the axis             4 0..3      these indices; a range includes both ends
     0*3         index 0, three times        masked*2    two masked cells
     new*5       a broadcast                 axis1=…     another axis than the next in order
+    1..7:2      every other index           0..3@1:2    read by every other cell, from cell 1 on
 
-Then come the source's axes that are read at one index, as in `; axis0=2`.
+Then come the source's axes that are read at one index, as in `; axis0=2`. An array that is read
+under another shape has that first, as in `u.view(3, 5)`.
 """
 
 from collections.abc import Container, Iterable, Iterator
@@ -149,6 +151,8 @@ class _Printer:
 
 def _access(access: Access, namer: Namer) -> str:
     name = namer.array(access.array)
+    if access.array.shape != access.map.source and not access.is_reducing():
+        name += f".view({', '.join(map(str, access.map.source))})"
     return name if access.map.is_identity() else name + _index_map(access.map)
 
 
@@ -168,21 +172,27 @@ def _index_map(mapping: IndexMap) -> str:
 
 
 def _axis(axis: AxisMap, length: int) -> str:
+    if any(segment.period > 1 for segment in axis.segments):
+        return " ".join(f"{_segment(axis, s)}@{s.start}:{s.period}" for s in axis.segments)
     words = []
     position = 0
     for segment in axis.segments:
         if segment.start > position:
             words.append(_repeated("masked", segment.start - position))
-        if axis.source_axis is None:
-            words.append(_repeated("new", segment.length))
-        elif segment.first == segment.last:
-            words.append(_repeated(str(segment.first), segment.length))
-        else:
-            words.append(f"{segment.first}..{segment.last}")
+        words.append(_segment(axis, segment))
         position = segment.stop
     if position < length:
         words.append(_repeated("masked", length - position))
     return " ".join(words)
+
+
+def _segment(axis: AxisMap, segment: Segment) -> str:
+    if axis.source_axis is None:
+        return _repeated("new", segment.length)
+    if segment.first == segment.last:
+        return _repeated(str(segment.first), segment.length)
+    step = f":{segment.step}" if abs(segment.step) > 1 else ""
+    return f"{segment.first}..{segment.last}{step}"
 
 
 def _repeated(word: str, count: int) -> str:

@@ -50,7 +50,8 @@ def _run_stages(staged: StagedGraph, memory: Environment) -> None:
 def _run_schedule(schedule: Schedule, memory: Environment) -> None:
     """Each body does all its loads, over its whole grid, and then all its stores."""
     for array in schedule.buffers.offsets:
-        fill = 0 if array in schedule.buffers.zeroed else math.nan
+        is_nan = array.dtype.is_floating_point and array not in schedule.buffers.zeroed
+        fill = math.nan if is_nan else 0
         memory.written[array] = _full(array, fill)
     for body in schedule.bodies():
         values = evaluate_nodes(body.values, memory)

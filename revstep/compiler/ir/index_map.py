@@ -1,4 +1,4 @@
-"""Index maps that treat each axis apart: rolls, slices, pads, flips, transposes and broadcasts.
+"""Index maps that treat each axis apart: rolls, slices, pads, repeats, transposes and broadcasts.
 
 A map says which cell of a source field each cell of its result reads. A cell that reads nothing is
 masked, and is zero. Where a function may find every cell masked, it returns None for the map.
@@ -19,26 +19,45 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class Segment(NamedTuple):
-    """The indices in range(start, stop), which read the source from `first` on."""
+    """The indices in range(start, stop, period), which read the source `step` apart from `first`.
+
+    A slice with a step has a `step`, and its transpose has that as its `period`. Segments with a
+    period may interleave, as those of `repeat_interleave` do, but never share an index.
+    """
 
     start: int
     stop: int
     first: int = 0
-    step: int = 0  # −1, 0 or 1
+    step: int = 0
+    period: int = 1
+
+    @property
+    def indices(self) -> range:
+        """Its own indices."""
+        return range(self.start, self.stop, self.period)
 
     @property
     def length(self) -> int:
         """How many indices it has."""
-        return self.stop - self.start
+        return len(self.indices)
 
     @property
     def last(self) -> int:
         """The source's index that its last index reads."""
         return self.at(self.stop - 1)
 
+    @property
+    def origin(self) -> int:
+        """Its index i reads the source at origin + i // period * step."""
+        return self.first - self.start // self.period * self.step
+
     def at(self, index: int) -> int:
         """The source's index that `index` reads."""
-        return self.first + self.step * (index - self.start)
+        return self.first + self.step * ((index - self.start) // self.period)
+
+    def is_consecutive(self) -> bool:
+        """Whether it skips no index, of its own or of the source's."""
+        return self.period == 1 and abs(self.step) <= 1
 
 
 class AxisMap(NamedTuple):
@@ -67,6 +86,14 @@ class IndexMap(NamedTuple):
     def is_masked(self) -> bool:
         """Whether any cell is masked."""
         return any(axis.covered() < n for axis, n in zip(self.axes, self.shape, strict=True))
+
+    def is_consecutive(self) -> bool:
+        """Whether no segment skips indices, of its own or of the source's."""
+        return all(segment.is_consecutive() for axis in self.axes for segment in axis.segments)
+
+    def is_periodic(self) -> bool:
+        """Whether any segment has a period, and so spreads its source's cells apart."""
+        return any(segment.period > 1 for axis in self.axes for segment in axis.segments)
 
     def fixed_axes(self) -> list[int]:
         """The source's axes that are read at one index only."""
@@ -104,13 +131,14 @@ def normalized(
 ) -> IndexMap | None:
     """A map in normal form, from shapes that may have axes of length one.
 
-    In that form segments are sorted and merged, and an axis that reads one index is a broadcast.
+    In that form segments are sorted and merged, and each stops just after its last index. An axis
+    that reads one index is a broadcast.
     """
     indices = list(fixed or [0] * len(source))
     long_axes = [axis for axis, n in enumerate(source) if n != 1]
     kept = []
     for axis, n in zip(axes, shape, strict=True):
-        segments = sorted(segment for segment in axis.segments if segment.length > 0)
+        segments = sorted(_trimmed(segment) for segment in axis.segments if segment.length > 0)
         if not segments:
             return None
         ends = {index for segment in segments for index in (segment.first, segment.last)}
@@ -122,9 +150,23 @@ def normalized(
         if axis.source_axis is not None:
             indices[axis.source_axis] = segments[0].first
         if n != 1:
-            kept.append(AxisMap(None, _merged(Segment(s.start, s.stop) for s in segments)))
+            kept.append(_broadcast_axis(segments, n))
     fixed = tuple(indices[axis] for axis in long_axes)
     return IndexMap(squeezed(source), squeezed(shape), tuple(kept), fixed)
+
+
+def _trimmed(segment: Segment) -> Segment:
+    if segment.period == 1:
+        return segment
+    period = segment.period if segment.length > 1 else 1
+    return segment._replace(stop=segment.indices[-1] + 1, period=period)
+
+
+def _broadcast_axis(segments: Sequence[Segment], length: int) -> AxisMap:
+    """An axis that masks what these segments do, and reads the same cell everywhere else."""
+    if sum(segment.length for segment in segments) == length:
+        return AxisMap(None, (Segment(0, length),))
+    return AxisMap(None, _merged(Segment(s.start, s.stop, period=s.period) for s in segments))
 
 
 def _merged(segments: Iterable[Segment]) -> tuple[Segment, ...]:
@@ -141,7 +183,8 @@ def _continues(before: Segment, after: Segment) -> bool:
     """Whether two segments are the parts of one."""
     step = after.first - before.last
     steady = all(part.length == 1 or part.step == step for part in (before, after))
-    return before.stop == after.start and abs(step) <= 1 and steady
+    adjacent = before.stop == after.start and before.period == after.period == 1
+    return adjacent and abs(step) <= 1 and steady
 
 
 def along_axes(
@@ -156,12 +199,17 @@ def along_axes(
     return normalized(source, tuple(shape), axes)
 
 
-def window(source: Shape, ranges: Mapping[int, tuple[int, int]]) -> IndexMap | None:
-    """A slice: along some axes, a first index and a length. Cells beyond the source are masked."""
+def window(
+    source: Shape, ranges: Mapping[int, tuple[int, int]], steps: Mapping[int, int] | None = None
+) -> IndexMap | None:
+    """A slice: along some axes, a first index and a length. Cells beyond the source are masked.
+
+    `steps` has the positive step along any of those axes where it is not 1.
+    """
     changes = {}
     for axis, (first, length) in ranges.items():
-        inside = Segment(max(0, -first), min(length, source[axis] - first), max(0, first), 1)
-        changes[axis] = (length, [inside])
+        wanted = Segment(0, length, first, steps.get(axis, 1) if steps else 1)
+        changes[axis] = (length, _chained([wanted], [Segment(0, source[axis], 0, 1)]))
     return along_axes(source, changes)
 
 
@@ -192,7 +240,7 @@ def batched(index_map: IndexMap, size: int) -> IndexMap:
 def from_strides(
     source: Shape, source_strides: Shape, shape: Shape, view_strides: Shape, offset: int
 ) -> IndexMap | None:
-    """The map of an `as_strided` view. None for one that merges axes or skips cells, say."""
+    """The map of an `as_strided` view. None for one that merges or splits axes, say."""
     unused = {source_strides[axis]: axis for axis, n in enumerate(source) if n != 1}
     if 0 in unused or len(unused) != len(squeezed(source)):
         return None  # the source's cells overlap in memory
@@ -206,10 +254,14 @@ def from_strides(
         if n == 1 or stride == 0:
             axes.append(AxisMap(None, (Segment(0, n),)))
             continue
-        axis = unused.pop(stride, None)
-        if axis is None or corner[axis] + n > source[axis]:
+        divisor = max((other for other in unused if stride % other == 0), default=None)
+        if divisor is None:
             return None
-        axes.append(AxisMap(axis, (Segment(0, n, corner[axis], 1),)))
+        axis = unused.pop(divisor)
+        segment = Segment(0, n, corner[axis], stride // divisor)
+        if segment.last >= source[axis]:
+            return None
+        axes.append(AxisMap(axis, (segment,)))
     return normalized(source, shape, axes, corner)
 
 
@@ -234,20 +286,27 @@ def compose(outer: IndexMap, inner: IndexMap) -> IndexMap | None:
 
 def _chained(outers: Sequence[Segment], inners: Sequence[Segment]) -> tuple[Segment, ...]:
     """`compose`, along one axis."""
-    segments = []
-    for outer, inner in itertools.product(outers, inners):
-        start, stop = outer.start, outer.stop
-        if outer.step:
-            ends = (inner.start, inner.stop - 1)
-            low, high = sorted(outer.start + outer.step * (end - outer.first) for end in ends)
-            start, stop = max(start, low), min(stop, high + 1)
-        elif not inner.start <= outer.first < inner.stop:
-            continue
-        if start < stop:
-            segments.append(
-                Segment(start, stop, inner.at(outer.at(start)), outer.step * inner.step)
-            )
-    return tuple(segments)
+    found = itertools.starmap(_chained_pair, itertools.product(outers, inners))
+    return tuple(segment for segment in found if segment is not None)
+
+
+def _chained_pair(outer: Segment, inner: Segment) -> Segment | None:
+    """The part of `outer` that reads indices of `inner`, made to read what those do."""
+    if outer.step == 0:
+        return outer._replace(first=inner.at(outer.first)) if outer.first in inner.indices else None
+    # Number the indices of `outer` from 0. Those from `low` to `high` read within `inner`'s ends.
+    ends = (inner.start - outer.first, inner.stop - 1 - outer.first)
+    near, far = ends if outer.step > 0 else reversed(ends)
+    low, high = max(0, -(-near // outer.step)), min(outer.length - 1, far // outer.step)
+    # Of those, one in every `cycle` meets an index of `inner`, or else none does.
+    cycle = inner.period // math.gcd(outer.step, inner.period)
+    for number in range(low, min(low + cycle, high + 1)):
+        middle = outer.first + number * outer.step
+        if middle in inner.indices:
+            start, stop = outer.indices[number], outer.indices[high] + 1
+            step = inner.step * (cycle * outer.step // inner.period)
+            return Segment(start, stop, inner.at(middle), step, cycle * outer.period)
+    return None
 
 
 def inverses(index_map: IndexMap) -> list[IndexMap]:
@@ -270,13 +329,13 @@ def _inverted(segments: Sequence[Segment]) -> list[Segment]:
     """Segments that lead from the source's indices back, those of the longest first."""
     inverted = []
     for segment in sorted(segments, key=lambda segment: -segment.length):
-        if segment.step > 0:
-            inverted.append(Segment(segment.first, segment.last + 1, segment.start, 1))
-        elif segment.step < 0:
-            inverted.append(Segment(segment.last, segment.first + 1, segment.stop - 1, -1))
+        start, stop, first, step, period = segment
+        if step > 0:
+            inverted.append(Segment(first, segment.last + 1, start, period, step))
+        elif step < 0:
+            inverted.append(Segment(segment.last, first + 1, stop - 1, -period, -step))
         else:
-            copies = range(segment.start, segment.stop)
-            inverted += [Segment(segment.first, segment.first + 1, index, 1) for index in copies]
+            inverted += [Segment(first, first + 1, index, 1) for index in segment.indices]
     return inverted
 
 
@@ -285,7 +344,7 @@ def _disjoint_layers(segments: Sequence[Segment]) -> list[list[Segment]]:
     layers: list[list[Segment]] = []
     for segment in segments:
         for layer in layers:
-            if all(other.stop <= segment.start or segment.stop <= other.start for other in layer):
+            if not _chained([segment._replace(first=segment.start, step=segment.period)], layer):
                 layer.append(segment)
                 break
         else:
@@ -302,7 +361,7 @@ def source_cells(index_map: IndexMap) -> Tensor:
         stride = 0 if axis.source_axis is None else source_strides[axis.source_axis]
         offsets = [-1] * n
         for segment in axis.segments:
-            for index in range(segment.start, segment.stop):
+            for index in segment.indices:
                 offsets[index] = segment.at(index) * stride
         row = cells.new_tensor(offsets)
         cells = cells[..., None]
@@ -327,7 +386,7 @@ def transpose(index_map: IndexMap, cotangent: Tensor) -> Tensor:
             cotangent = _transpose_along(cotangent, number, axis.segments, length)
             continue
         if axis.covered() < n:
-            parts = [cotangent.narrow(number, s.start, s.length) for s in axis.segments]
+            parts = [_at_indices(cotangent, number, segment.indices) for segment in axis.segments]
             cotangent = torch.cat(parts, number)
         cotangent = cotangent.sum(number, keepdim=True)
     axes = index_map.axes
@@ -349,10 +408,15 @@ def _transpose_along(
         return cotangent
     total = cotangent.new_zeros(resized(tuple(cotangent.shape), [axis], length))
     for segment in segments:
-        part = cotangent.narrow(axis, segment.start, segment.length)
+        part = _at_indices(cotangent, axis, segment.indices)
         if segment.step < 0:
             part = part.flip(axis)
         elif segment.step == 0:
             part = part.sum(axis, keepdim=True)
-        total.narrow(axis, min(segment.first, segment.last), part.shape[axis]).add_(part)
+        low, high = sorted((segment.first, segment.last))
+        _at_indices(total, axis, range(low, high + 1, abs(segment.step) or 1)).add_(part)
     return total
+
+
+def _at_indices(tensor: Tensor, axis: int, indices: range) -> Tensor:
+    return tensor[(slice(None),) * axis + (slice(indices.start, indices.stop, indices.step),)]

@@ -13,23 +13,23 @@ from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.arrays import Access, Array
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.index_map import Shape
-from revstep.compiler.ir.movement import PartialSum, by_entry
+from revstep.compiler.ir.movement import PartialReduction, by_entry
 from revstep.compiler.ir.node import Node, Operation, Type, define, evaluate_nodes, require
 
 # An indexed load is not vectorised, and often misses the cache. In additions:
 INDEXED_LOAD_COST = 16
 
 
-class PartialSumLoad(NamedTuple):
-    """A lowered `partial_sum`."""
+class PartialReductionLoad(NamedTuple):
+    """A lowered `partial_reduce`."""
 
     field: Array
-    sum: PartialSum
+    reduction: PartialReduction
 
     @property
     def first(self) -> Access:
-        """Where each sum's first term is."""
-        return Access(self.field, self.sum.first)
+        """Where each cell's first term is."""
+        return Access(self.field, self.reduction.first)
 
 
 class GatherLoad(NamedTuple):
@@ -100,7 +100,7 @@ class SlotStore(NamedTuple):
 
 # The attributes of the loads that no index map describes.
 Indirect: TypeAlias = (
-    PartialSumLoad | GatherLoad | SlotLoad | SegmentSumLoad | ComputedGather | ComputedScatter
+    PartialReductionLoad | GatherLoad | SlotLoad | SegmentSumLoad | ComputedGather | ComputedScatter
 )
 
 
@@ -110,7 +110,8 @@ def arrays_of(attrs: Indirect | SlotStore) -> list[Array]:
 
 
 def _infer_load(access: Access) -> Type:
-    require(access.array.shape == access.map.source, "the map's source must be the array")
+    cells = math.prod(access.array.shape)
+    require(cells == math.prod(access.map.source), "the map's source must be the array")
     return Type(access.array.dtype, access.map.shape)
 
 
@@ -178,11 +179,11 @@ define(
 )
 define(
     Operation(
-        name="load_partial_sum",
-        attributes=PartialSumLoad,
+        name="load_partial_reduce",
+        attributes=PartialReductionLoad,
         infer=lambda attrs: _infer_load(attrs.first),
-        evaluate=lambda attrs, environment: movement.evaluate_partial_sum(
-            attrs.sum, environment.array(attrs.field)
+        evaluate=lambda attrs, environment: movement.evaluate_partial_reduce(
+            attrs.reduction, environment.array(attrs.field)
         ),
     )
 )

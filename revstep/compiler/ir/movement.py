@@ -1,6 +1,7 @@
 """The operations that move cells about: how to build each one, and its row.
 
     reindex      reads a field through an index map
+    reshape      reads a field's memory under another shape
     materialize  makes a field of a uniform value, so that it can lie in memory
     reduce_sum   sums along axes
     gather       reads listed points
@@ -10,7 +11,7 @@
 Each one's transpose is made of these again. None writes to a cell that another cell writes to, so
 kernels need no atomics and every sum has a fixed order. The pass `expand` replaces some of them by:
 
-    partial_sum     sums evenly spaced cells; a `reduce_sum` is a tree of these
+    partial_reduce  reduces evenly spaced cells; a `reduce_sum` or `reduce_max` is a tree of these
     segment_sum     sums each cell's points, for `scatter_unique` to place; the two are a `scatter`
     inline_gather   a `gather` that computes a cheap operand at each point, and so needs no stage
     inline_scatter  a `scatter` that does likewise
@@ -23,7 +24,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,11 +52,17 @@ from revstep.core import cache
 
 # An axis this short is taken to number fields, not cells, if the rest is much longer. A sum along
 # an axis this short is written out.
-_MOST_FIELDS = 9
+MOST_FIELDS = 9
 
 
 class Materialize(NamedTuple):
     """The attributes of `materialize`."""
+
+    shape: Shape
+
+
+class Reshape(NamedTuple):
+    """The attributes of `reshape`."""
 
     shape: Shape
 
@@ -66,10 +73,11 @@ class Reduction(NamedTuple):
     axes: tuple[int, ...]
 
 
-class PartialSum(NamedTuple):
-    """The attributes of `partial_sum`: the sum of `terms` cells that lie `stride` apart."""
+class PartialReduction(NamedTuple):
+    """The attributes of `partial_reduce`: it combines `terms` cells that lie `stride` apart."""
 
-    first: IndexMap  # reads each sum's first term
+    kind: Literal["sum", "max"]
+    first: IndexMap  # reads each cell's first term
     stride: int
     terms: int
 
@@ -141,7 +149,7 @@ def _masked_uniform(value: Node, mapping: IndexMap) -> Node:
 
 def is_field_axis(shape: Shape, axis: int) -> bool:
     """Whether an axis seems to number the fields of a stack, such as a velocity's components."""
-    return shape[axis] <= _MOST_FIELDS and math.prod(shape) >= 4 * shape[axis] ** 2
+    return shape[axis] <= MOST_FIELDS and math.prod(shape) >= 4 * shape[axis] ** 2
 
 
 def _splits_along(value: Node, axis: int) -> bool:
@@ -176,6 +184,15 @@ def _select_field(stack: Node, axis: int, index: int) -> Node:
     return fields[stack]
 
 
+def reshape(value: Node, shape: Shape) -> Node:
+    """The same cells in row-major order, under a shape that has no axis of length one."""
+    if value.op in ("reshape", "materialize"):
+        return reshape(value.args[0], shape)
+    if value.shape in (shape, None):
+        return value
+    return make("reshape", (value,), Reshape(shape))
+
+
 def materialize(value: Node, shape: Shape) -> Node:
     """A value as a field that can lie in memory."""
     if value.shape is not None:
@@ -199,12 +216,16 @@ def disjoint_sum_of(parts: Iterable[Node]) -> Node:
     return functools.reduce(functools.partial(apply, "disjoint_add"), parts)
 
 
+def slices(value: Node, shape: Shape, axis: int) -> list[Node]:
+    """A field of this shape at each index along an axis."""
+    return [reindex(value, index_map.select(shape, axis, index)) for index in range(shape[axis])]
+
+
 def reduce_sum(value: Node, shape: Shape, axes: Collection[int]) -> Node:
     """The sum along some axes of `shape`, which may have axes of length one."""
     for axis in axes:
-        if 1 < shape[axis] <= _MOST_FIELDS:
-            selections = (index_map.select(shape, axis, index) for index in range(shape[axis]))
-            value = sum_of(reindex(value, selection) for selection in selections)
+        if 1 < shape[axis] <= MOST_FIELDS:
+            value = sum_of(slices(value, shape, axis))
             shape = resized(shape, [axis], 1)
     long_axes = sorted(len(squeezed(shape[:axis])) for axis in axes if shape[axis] != 1)
     if not long_axes:
@@ -226,6 +247,8 @@ def with_operand(node: Node, position: int, operand: Node) -> Node:
     """The same movement as `node`, with one operand replaced by another of its shape."""
     if node.op == "reindex":
         return reindex(operand, node.attribute(IndexMap))
+    if node.op == "reshape":
+        return reshape(operand, node.field_shape)
     args = list(node.args)
     args[position] = materialize(operand, args[position].field_shape)
     return make(node.op, tuple(args), node.attrs)
@@ -238,7 +261,7 @@ def with_batch_axis(value: Node, shape: Shape, size: int) -> Node:
     return reindex(value, index_map.broadcast(shape, (size, *shape)))
 
 
-# reindex and materialize
+# reindex, reshape and materialize
 
 
 def _infer_reindex(mapping: IndexMap, operand: Type) -> Type:
@@ -250,17 +273,19 @@ def _transpose_reindex(node: Node, g: Node, position: int) -> Node:
     """First sums along the broadcast axes, then reads that through each inverse."""
     mapping = node.attribute(IndexMap)
     broadcasts = {
-        number: [(segment.start, segment.length) for segment in axis.segments]
+        number: axis.segments
         for number, axis in enumerate(mapping.axes)
         if axis.source_axis is None
     }
     sums = []
     for block in itertools.product(*broadcasts.values()):
-        ranges = dict(zip(broadcasts, block, strict=True))
+        segments = dict(zip(broadcasts, block, strict=True))
+        ranges = {axis: (segment.start, segment.length) for axis, segment in segments.items()}
+        steps = {axis: segment.period for axis, segment in segments.items()}
         shape = list(mapping.shape)
-        for axis, (_, length) in ranges.items():
-            shape[axis] = length
-        part = reindex(g, index_map.window(mapping.shape, ranges))
+        for axis, segment in segments.items():
+            shape[axis] = segment.length
+        part = reindex(g, index_map.window(mapping.shape, ranges, steps))
         sums.append(reduce_sum(part, tuple(shape), ranges))
     summed = sum_of(sums)
     return sum_of(reindex(summed, inverse) for inverse in index_map.inverses(mapping))
@@ -268,6 +293,12 @@ def _transpose_reindex(node: Node, g: Node, position: int) -> Node:
 
 def _batch_reindex(node: Node, operands: Sequence[Node], size: int) -> Node:
     return reindex(operands[0], index_map.batched(node.attribute(IndexMap), size))
+
+
+def _infer_reshape(attrs: Reshape, operand: Type) -> Type:
+    cells = math.prod(_field_shape(operand))
+    require(cells == math.prod(attrs.shape), "the operand must have as many cells")
+    return Type(operand.dtype, attrs.shape)
 
 
 def _infer_materialize(attrs: Materialize, operand: Type) -> Type:
@@ -286,6 +317,18 @@ define(
         any_dtype=True,
         indirect=False,
         reads_memory=False,
+    )
+)
+define(
+    Movement(
+        name="reshape",
+        attributes=Reshape,
+        infer=_infer_reshape,
+        evaluate=lambda attrs, _, operand: operand.reshape(attrs.shape),
+        transpose=lambda node, g, position: reshape(g, node.args[0].field_shape),
+        batch=lambda node, operands, size: reshape(operands[0], (size, *node.field_shape)),
+        indirect=False,
+        any_dtype=True,
     )
 )
 # It needs no transpose or batching rule, as no uniform value depends on an array.
@@ -331,16 +374,17 @@ def _batched_field(node: Node, operands: Sequence[Node], position: int, size: in
     return materialize(with_batch_axis(operands[position], shape, size), (size, *shape))
 
 
-def _infer_partial_sum(attrs: PartialSum, operand: Type) -> Type:
-    require(not attrs.first.is_masked(), "every sum must have a first term")
+def _infer_partial_reduce(attrs: PartialReduction, operand: Type) -> Type:
+    require(not attrs.first.is_masked(), "every cell must have a first term")
     return _infer_reindex(attrs.first, operand)
 
 
-def evaluate_partial_sum(attrs: PartialSum, operand: Tensor) -> Tensor:
-    """The meaning of `partial_sum`."""
+def evaluate_partial_reduce(attrs: PartialReduction, operand: Tensor) -> Tensor:
+    """The meaning of `partial_reduce`."""
     first = index_map.source_cells(attrs.first)
     cells = first[..., None] + attrs.stride * torch.arange(attrs.terms, device="cpu")
-    return operand.flatten()[cells].sum(-1, dtype=operand.dtype)
+    terms = operand.flatten()[cells]
+    return terms.amax(-1) if attrs.kind == "max" else terms.sum(-1, dtype=operand.dtype)
 
 
 define(
@@ -356,10 +400,10 @@ define(
 )
 define(
     Movement(
-        name="partial_sum",
-        attributes=PartialSum,
-        infer=_infer_partial_sum,
-        evaluate=lambda attrs, _, operand: evaluate_partial_sum(attrs, operand),
+        name="partial_reduce",
+        attributes=PartialReduction,
+        infer=_infer_partial_reduce,
+        evaluate=lambda attrs, _, operand: evaluate_partial_reduce(attrs, operand),
     )
 )
 

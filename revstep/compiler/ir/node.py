@@ -9,6 +9,7 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
     leaves.py      arrays, run-time numbers and masks
     pointwise.py   arithmetic, comparisons and casts
     movement.py    index maps, sums, gathers and scatters
+    maxima.py      maxima along axes
     loads.py       the reads of memory that lowering turns those into
 """
 
@@ -198,7 +199,7 @@ class Pointwise(Operation):
 
 @dataclass(frozen=True, kw_only=True)
 class Movement(Operation):
-    """An operation that moves or sums cells, and is linear in each operand.
+    """An operation that moves or combines cells. It is linear in each operand, unless `Nonlinear`.
 
     Attributes:
         transpose: From a node, its cotangent and an operand's position to that operand's cotangent.
@@ -214,6 +215,19 @@ class Movement(Operation):
     batch: Callable[[Node, Sequence[Node], int], Node] | None = None
     indirect: bool = True
     reads_memory: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nonlinear(Movement):
+    """A movement of one operand that is not linear, and so has these in the place of a transpose.
+
+    Attributes:
+        pull_back: From a node, its cotangent and `strong_zero` to the operand's cotangent.
+        push_forward: From a node, its operand's tangent and `strong_zero` to the node's tangent.
+    """
+
+    pull_back: Callable[[Node, Node, bool], Node]
+    push_forward: Callable[[Node, Node, bool], Node]
 
 
 class Constant(NamedTuple):

@@ -448,7 +448,7 @@ _row(
     torch.maximum,
     _maximum_derivative,
     **_MAXIMUM,
-    calls=("maximum", "max"),
+    calls=("maximum",),
     routes_cotangent=True,
 )
 _row(
@@ -457,7 +457,7 @@ _row(
     torch.minimum,
     lambda g, r, a, b: _maximum_derivative(g, r, b, a),
     **_MINIMUM,
-    calls=("minimum", "min"),
+    calls=("minimum",),
     routes_cotangent=True,
 )
 

@@ -50,8 +50,8 @@ def _verify_store(target: Access, value: Node) -> None:
     require(value.dtype == array.dtype, f"{value} cannot be stored in {array}, of {array.dtype}")
     require(value.shape in (mapping.shape, None), f"{value} does not fit its place in {array}")
     require(_is_injective(mapping), f"a store to {array} must give each cell a place of its own")
-    if target.is_reducing():
-        require(array.kind is Kind.PARAM_GRAD, f"the map's source must be {array}")
+    if not target.is_reducing():
+        require(array.shape == mapping.source, f"the map's source must be {array}")
 
 
 def _is_injective(mapping: IndexMap) -> bool:

@@ -10,7 +10,15 @@ from collections.abc import Mapping
 from revstep.compiler.ir import leaves, movement
 from revstep.compiler.ir.arrays import GRAD_KINDS, Access, Array, Kind, Names
 from revstep.compiler.ir.graph import Graph, Output
-from revstep.compiler.ir.node import Movement, Node, Pointwise, apply, constant, topological
+from revstep.compiler.ir.node import (
+    Movement,
+    Node,
+    Nonlinear,
+    Pointwise,
+    apply,
+    constant,
+    topological,
+)
 from revstep.compiler.ir.origins import Origins, Role
 from revstep.compiler.ir.pointwise import equal, where
 from revstep.compiler.passes.accumulators import Accumulator
@@ -106,6 +114,8 @@ def _backpropagate(
 def pull_back(node: Node, cotangent: Node, position: int, strong_zero: bool) -> Node | None:
     """What a node's cotangent adds to that of one of its operands."""
     operation = node.operation
+    if isinstance(operation, Nonlinear):
+        return operation.pull_back(node, cotangent, strong_zero)
     if isinstance(operation, Movement):
         assert operation.transpose is not None, f"{node} has no transpose"
         return operation.transpose(node, cotangent, position)

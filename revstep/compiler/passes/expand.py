@@ -1,12 +1,16 @@
-"""Expands sums, gathers and scatters into the operations that a stage can carry out."""
+"""Expands reductions, gathers and scatters into the operations that a stage can carry out."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Literal
 
 from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.graph import Graph, rebuilt
 from revstep.compiler.ir.index_map import Shape
-from revstep.compiler.ir.movement import PartialSum, Reduction
-from revstep.compiler.ir.node import Node, make
+from revstep.compiler.ir.maxima import Maximum
+from revstep.compiler.ir.movement import PartialReduction, Reduction
+from revstep.compiler.ir.node import Node, apply, make
 
 # The most terms in one partial sum, which bounds both its rounding error and its serial work.
 _MOST_TERMS = 512
@@ -19,21 +23,29 @@ _MOST_INLINE_CELLS = 2**21
 
 
 def expand_reductions(graph: Graph) -> Graph:
-    """Each `reduce_sum` becomes a tree of `partial_sum`s, whose order no thread count changes."""
+    """Each reduction becomes a tree of `partial_reduce`, whose order no thread count changes."""
 
     def expand(node: Node, args: tuple[Node, ...]) -> Node:
-        if node.op != "reduce_sum":
-            return rebuilt(node, args)
-        value = args[0]
-        shape = value.field_shape
-        for axis in node.attribute(Reduction).axes:
-            while shape[axis] > 1:
-                length = _next_length(shape, axis)
-                value = _summed_to(value, shape, axis, length)
-                shape = index_map.resized(shape, [axis], length)
-        return value
+        if node.op == "reduce_sum":
+            return _tree(args[0], node.attribute(Reduction).axes, _summed_to)
+        if node.op == "reduce_max":
+            return _tree(args[0], node.attribute(Maximum).axes, _maximized_to)
+        return rebuilt(node, args)
 
     return graph.rewrite(expand)
+
+
+def _tree(
+    value: Node, axes: tuple[int, ...], level: Callable[[Node, Shape, int, int], Node]
+) -> Node:
+    """Shorten each axis to one cell, by as many levels as it takes."""
+    shape = value.field_shape
+    for axis in axes:
+        while shape[axis] > 1:
+            length = _next_length(shape, axis)
+            value = level(value, shape, axis, length)
+            shape = index_map.resized(shape, [axis], length)
+    return value
 
 
 def _next_length(shape: Shape, axis: int) -> int:
@@ -46,13 +58,33 @@ def _next_length(shape: Shape, axis: int) -> int:
 
 def _summed_to(value: Node, shape: Shape, axis: int, length: int) -> Node:
     """Along an axis, cell i is the sum of the cells whose index is i modulo `length`."""
+    whole_blocks = _whole_blocks("sum", value, shape, axis, length)
+    remainder = index_map.window(shape, {axis: (shape[axis] // length * length, length)})
+    return whole_blocks + movement.reindex(value, remainder)
+
+
+def _maximized_to(value: Node, shape: Shape, axis: int, length: int) -> Node:
+    """As `_summed_to`, but the last block overlaps the one before, which changes no maximum."""
+    if shape[axis] <= movement.MOST_FIELDS:
+        fields = movement.slices(value, shape, axis)
+        largest = functools.reduce(functools.partial(apply, "maximum"), fields)
+        return movement.materialize(largest, index_map.select(shape, axis, 0).shape)
+    whole_blocks = _whole_blocks("max", value, shape, axis, length)
+    if shape[axis] % length == 0:
+        return whole_blocks
+    last_block = index_map.window(shape, {axis: (shape[axis] - length, length)})
+    return apply("maximum", whole_blocks, movement.reindex(value, last_block))
+
+
+def _whole_blocks(
+    kind: Literal["sum", "max"], value: Node, shape: Shape, axis: int, length: int
+) -> Node:
+    """Combine, cell by cell, as many blocks of this length as fit along an axis."""
     first = index_map.window(shape, {axis: (0, length)})
     assert first is not None
-    terms = shape[axis] // length
     stride = length * index_map.strides(shape)[axis]
-    whole_blocks = make("partial_sum", (value,), PartialSum(first, stride, terms))
-    remainder = index_map.window(shape, {axis: (terms * length, length)})
-    return whole_blocks + movement.reindex(value, remainder)
+    attrs = PartialReduction(kind, first, stride, terms=shape[axis] // length)
+    return make("partial_reduce", (value,), attrs)
 
 
 def expand_scatters(graph: Graph) -> Graph:

@@ -10,7 +10,7 @@ from revstep.compiler.ir.schedule import Body, Schedule
 _LINE_BYTES = 64
 
 # A recurrence hoists what is the same at every step, and cannot do so out of these inner loops.
-_INNER_LOOPS = ("load_partial_sum", "computed_gather", "computed_scatter")
+_INNER_LOOPS = ("load_partial_reduce", "computed_gather", "computed_scatter")
 
 
 def find_halo(schedule: Schedule) -> Schedule:
@@ -45,6 +45,8 @@ def _reach(read: IndexMap, write: IndexMap) -> int | None:
 
     None if a cell's position along another axis decides which slab wrote that.
     """
+    if read.source != write.source:  # it is read under another shape
+        return None
     axis = write.axes[0].source_axis  # of the array
     assert axis is not None
     length = read.shape[0]
@@ -55,7 +57,7 @@ def _reach(read: IndexMap, write: IndexMap) -> int | None:
     for segment in read.axes[0].segments:
         for index in (segment.start, segment.stop - 1):
             distance = abs(index - (segment.at(index) if follows else read.fixed[axis]))
-            if follows and segment.step == 1:  # a wavefront wraps round, as a roll does
+            if follows and segment.step == segment.period:  # a wavefront wraps, as a roll does
                 distance = min(distance, length - distance)
             reach = max(reach, distance)
     return reach

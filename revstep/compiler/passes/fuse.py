@@ -4,6 +4,7 @@ Pointwise work always fuses. The choice arises where a value is read at other ce
 the reader can compute it again, or an earlier stage can store it. A value is stored if
 
     an operation that reads only memory, such as a sum, needs it;
+    an index map spreads its cells apart, so that it would be computed in the gaps too;
     it is costly, and is read through an index map or at listed points; or
     it is costly, and stages of several depths need it.
 
@@ -32,6 +33,9 @@ _SMALL_GRAPH = 120
 # it may then be a single stage, which can take several steps in one sweep.
 _BUDGET = 6
 _SINGLE_STAGE_BUDGET = 28
+
+# A read that skips cells fills a vector lane by lane, and skips more under each map above it.
+_SPACED_READ_COST = 16
 
 
 class _Root(NamedTuple):
@@ -110,7 +114,7 @@ def _has_one_main_grid(graph: Graph) -> bool:
 
 
 class _Analysis:
-    """One walk from the leaves up, which stores values for the first two of the module's reasons.
+    """One walk from the leaves up, which stores values for the module's first three reasons.
 
     Attributes:
         depths: By node, the earliest depth at which it can be computed.
@@ -164,7 +168,9 @@ class _Analysis:
         """The same node counts once for each chain of index maps through which it is read."""
         work = {piece: cost for arg in inlined for piece, cost in self._work.get(arg, {}).items()}
         if node.op == "reindex":
-            return {(piece, node.attrs): cost for piece, cost in work.items()}
+            work = {(piece, node.attrs): cost for piece, cost in work.items()}
+            if not node.attribute(IndexMap).is_consecutive():
+                work[node] = _SPACED_READ_COST
         if isinstance(node.operation, Pointwise):
             work[node] = node.operation.cost
         return work
@@ -174,11 +180,15 @@ class _Analysis:
         assert isinstance(mover.operation, Movement)
         if mover.operation.reads_memory or operand in self._indirect:
             return True
+        if mover.op == "reindex" and mover.attribute(IndexMap).is_periodic():
+            return True
         return operand in self.costly and not self._repeats_no_work(mover, operand)
 
     def _repeats_no_work(self, mover: Node, operand: Node) -> bool:
         """Whether it is the operand's only reader, and slices or pads it, as for an interior."""
         if mover.op != "reindex" or self._uses[operand] > 1:
+            return False
+        if not mover.attribute(IndexMap).is_consecutive():
             return False
         source, shape = mover.attribute(IndexMap).source, mover.field_shape
         return shape != source and math.prod(shape) <= 2 * math.prod(source)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from revstep.compiler.ir import leaves, movement
 from revstep.compiler.ir.arrays import Access, Array, Kind, Name
 from revstep.compiler.ir.graph import Graph, Output
-from revstep.compiler.ir.node import Node, Pointwise, apply, constant
+from revstep.compiler.ir.node import Node, Nonlinear, Pointwise, apply, constant
 from revstep.compiler.ir.origins import Role
 from revstep.compiler.ir.pointwise import equal, where
 from revstep.compiler.passes.activity import is_differentiable
@@ -52,6 +52,8 @@ def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = Fal
 def _push_forward(node: Node, position: int, tangent: Node, strong_zero: bool) -> Node | None:
     """What one operand's tangent adds to a node's."""
     operation = node.operation
+    if isinstance(operation, Nonlinear):
+        return operation.push_forward(node, tangent, strong_zero)
     if not isinstance(operation, Pointwise):  # then it is linear
         return movement.with_operand(node, position, tangent)
     # A pointwise derivative is its own transpose.

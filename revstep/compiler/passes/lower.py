@@ -18,12 +18,12 @@ from revstep.compiler.ir.loads import (
     ComputedGather,
     ComputedScatter,
     GatherLoad,
-    PartialSumLoad,
+    PartialReductionLoad,
     SegmentSumLoad,
     SlotLoad,
     SlotStore,
 )
-from revstep.compiler.ir.movement import CsrGather, Gather, PartialSum, Scatter
+from revstep.compiler.ir.movement import CsrGather, Gather, PartialReduction, Scatter
 from revstep.compiler.ir.node import (
     Constant,
     Movement,
@@ -108,6 +108,8 @@ class _StageLowering:
     def _lower(self, node: Node, mapping: IndexMap) -> Node:
         if node in self._reads or node.op == "array":
             return make("load", attrs=Access(self._array(node), mapping))
+        if node.op == "reshape":
+            return make("load", attrs=Access(self._array(node.args[0]), mapping))
         if node.op == "in_bounds":
             return in_bounds(index_map.compose(mapping, node.attribute(IndexMap)))
         if node.op == "materialize":
@@ -128,8 +130,8 @@ class _StageLowering:
         field = self._array(node.args[0])
         attrs = node.attrs
         match node.op, attrs:
-            case "partial_sum", PartialSum():
-                return make("load_partial_sum", attrs=PartialSumLoad(field, attrs))
+            case "partial_reduce", PartialReduction():
+                return make("load_partial_reduce", attrs=PartialReductionLoad(field, attrs))
             case "gather", Gather():
                 index = Array.of_table(attrs.table, attrs.number)
                 gather = GatherLoad(field, index, attrs.batch_axes, attrs.shape)

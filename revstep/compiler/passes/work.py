@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from revstep.compiler.ir.arrays import Array
-from revstep.compiler.ir.loads import INDEXED_LOAD_COST, PartialSumLoad, SegmentSumLoad
+from revstep.compiler.ir.loads import INDEXED_LOAD_COST, PartialReductionLoad, SegmentSumLoad
 from revstep.compiler.ir.node import Node
 from revstep.compiler.ir.schedule import Schedule
 
@@ -41,6 +41,6 @@ def estimate_work(schedule: Schedule) -> Work:
 
 
 def _cost(value: Node) -> int:
-    if isinstance(value.attrs, PartialSumLoad):
-        return value.attrs.sum.terms
+    if isinstance(value.attrs, PartialReductionLoad):
+        return value.attrs.reduction.terms
     return max(1, value.operation.cost)

@@ -50,6 +50,40 @@ INLINE vec load_between(vec x, const real *p, int64_t stride, int64_t y, int64_t
     return lane_by_lane(x, p, stride, y, start, stop);
 }
 
+/* A spaced piece has every `period`-th cell from `start` to `stop`, and its cell y is
+ * p[y / period * stride]. These are its lanes in the vector at y, which is a multiple of LANES. */
+INLINE mask lanes_spaced(int64_t y, int64_t start, int64_t stop, int period) {
+    const int phase = LANES % period ? y % period : 0;
+    vec remainders;
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) remainders[i] = (phase + i) % period;
+    return lanes_between(y, start, stop) & is_eq(remainders, splat(start % period));
+}
+
+/* load_spaced for any period, and at the ends of the piece. */
+static __attribute__((noinline)) vec spaced_lane_by_lane(vec x, const real *p, int64_t stride,
+                                                         int64_t y, int64_t start, int64_t stop,
+                                                         int period) {
+    int64_t cell = y > start ? y + (period - (y - start) % period) % period : start;
+    for (int64_t k = cell / period; cell < stop && cell < y + LANES; cell += period, k++)
+        x[cell - y] = p[k * stride];
+    return x;
+}
+
+/* x, with the cells of a spaced piece read into their lanes. If the period divides LANES, those
+ * are the same lanes in every vector, which the compiler fills without a branch. */
+INLINE vec load_spaced(vec x, const real *p, int64_t stride, int64_t y, int64_t start, int64_t stop,
+                       int period) {
+    if (start >= stop) return x;
+    const int lane = start % period;
+    if (LANES % period || y + lane < start || y + lane + LANES - period >= stop)
+        return spaced_lane_by_lane(x, p, stride, y, start, stop, period);
+    const int64_t first = (uint64_t)y / period;
+#pragma GCC unroll 16
+    for (int k = 0; k < LANES / period; k++) x[lane + k * period] = p[(first + k) * stride];
+    return x;
+}
+
 /* A whole vector. */
 INLINE vec load_strided(const real *p, int64_t stride, int64_t y) {
     if (stride == 0) return splat(*p);
@@ -88,6 +122,22 @@ INLINE vec partial_sum(int edge, const real *p, int64_t stride, int64_t y, int64
         odd += load_cells(edge, p + (k + 1) * apart, stride, y, ny);
     }
     return even + odd;
+}
+
+/* Their maximum, or NaN where any is NaN. Four chains hide the latency of a comparison. */
+INLINE vec partial_max(int edge, const real *p, int64_t stride, int64_t y, int64_t ny,
+                       int64_t apart, int64_t count) {
+    const vec first = load_cells(edge, p, stride, y, ny);
+    vec a = first, b = first, c = first, d = first;
+    for (int64_t k = 1; k < count % 4; k++)
+        a = vec_maximum(a, load_cells(edge, p + k * apart, stride, y, ny));
+    for (int64_t k = count % 4; k < count; k += 4) {
+        a = vec_maximum(a, load_cells(edge, p + k * apart, stride, y, ny));
+        b = vec_maximum(b, load_cells(edge, p + (k + 1) * apart, stride, y, ny));
+        c = vec_maximum(c, load_cells(edge, p + (k + 2) * apart, stride, y, ny));
+        d = vec_maximum(d, load_cells(edge, p + (k + 3) * apart, stride, y, ny));
+    }
+    return vec_maximum(vec_maximum(a, b), vec_maximum(c, d));
 }
 
 /* p[index[i]] in each lane i. Zen's own gather instruction is slower than this. */

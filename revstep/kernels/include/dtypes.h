@@ -59,6 +59,12 @@ typedef vec signed_vec;
             x[i] = p[stride * (y + i)];                                                            \
         return x;                                                                                  \
     }                                                                                              \
+    INLINE vec##t load_spaced##t(vec##t x, const T *p, int64_t stride, int64_t y, int64_t start,   \
+                                 int64_t stop, int period) {                                       \
+        for (int64_t cell = start > y ? start : y; cell < y + LANES && cell < stop; cell++)        \
+            if ((cell - start) % period == 0) x[cell - y] = p[cell / period * stride];             \
+        return x;                                                                                  \
+    }                                                                                              \
     INLINE vec##t load_strided##t(const T *p, int64_t stride, int64_t y) {                         \
         vec##t x = {0};                                                                            \
         if (stride == 0) return splat##t(*p);                                                      \

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from revstep.kernels.triton.math import maximum
+
 
 @triton.jit
 def locate(NX: constexpr, NY: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tuple[tensor, ...]:
@@ -94,6 +96,28 @@ def partial_sum(first: tensor, inside: tensor, STRIDE: constexpr, COUNT: constex
             totals += tl.load(pointers, inside[None, :] & (term < COUNT - done), other=0)
         total = tl.sum(totals, 0)
     return total
+
+
+@triton.jit
+def partial_max(first: tensor, inside: tensor, STRIDE: constexpr, COUNT: constexpr) -> tensor:
+    """As `partial_sum`, for the maximum. It is NaN if any value is, which `tl.max` would drop."""
+    TERMS: constexpr = 64 if first.numel <= 16 and COUNT >= 32 else 1
+    if TERMS == 1:
+        largest = tl.load(first, inside, other=0)
+        for _ in range(1, COUNT):
+            first += STRIDE
+            largest = maximum(largest, tl.load(first, inside, other=0))
+    else:
+        term = tl.arange(0, TERMS)[:, None].to(tl.int64)
+        # Terms past the end repeat the last one.
+        pointers = first[None, :] + tl.minimum(term, COUNT - 1) * STRIDE
+        values = tl.load(pointers, inside[None, :], other=0)
+        for done in tl.static_range(TERMS, COUNT, TERMS):
+            pointers = first[None, :] + tl.minimum(term + done, COUNT - 1) * STRIDE
+            values = maximum(values, tl.load(pointers, inside[None, :], other=0))
+        nan_or_zero = tl.sum(tl.where(values != values, values, 0), 0)
+        largest = tl.where(nan_or_zero == 0, tl.max(values, 0), nan_or_zero)
+    return largest
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.index_map import AxisMap, Segment, squeezed
+from revstep.compiler.ir.views import chain_from_strides
 from tests.compiler.graphs import cell_numbers
 from tests.compiler.strategies import chains, for_examples, quick_and_long, shapes
 
@@ -33,7 +34,8 @@ def test_composing_maps_is_doing_their_moves_in_turn(seed, examples):
         assert (mapping.source, mapping.shape) == (squeezed(shape), expected.shape)
         assert torch.equal(index_map.read(mapping, source), expected)
         assert mapping.is_masked() == (not expected.all())
-        assert mapping.is_identity() == torch.equal(expected, source.squeeze())
+        if mapping.is_consecutive():
+            assert mapping.is_identity() == torch.equal(expected, source.squeeze())
         assert index_map.normalized(*mapping) == mapping
 
     for_examples(chains(), seed, examples, check)
@@ -80,12 +82,13 @@ def views(draw):
     order = draw(st.permutations(range(len(shape))))
     whole = torch.empty_permuted(shape, order, dtype=torch.int64).copy_(cell_numbers(shape))
     view, is_simple = whole, True
-    for _ in range(draw(st.integers(1, 3))):
+    for _ in range(draw(st.integers(1, 4))):
         view = view[None] if view.ndim == 0 else view
         axis = draw(st.integers(0, view.ndim - 1))
         first = draw(st.integers(0, view.shape[axis] - 1))
-        kind = draw(st.sampled_from(["slice", "select", "swap", "expand", "skip", "diagonal"]))
-        is_simple &= kind not in ("skip", "diagonal")
+        simple, other = ["slice", "select", "swap", "expand", "skip"], ["diagonal", "flat", "split"]
+        kind = draw(st.sampled_from(simple + other))
+        is_simple &= kind in simple
         view = {
             "slice": lambda t, a, i: t.narrow(a, i, (t.shape[a] - i + 1) // 2),
             "select": lambda t, a, i: t.select(a, i),
@@ -93,6 +96,8 @@ def views(draw):
             "expand": lambda t, a, i: t.expand(2, *t.shape),
             "skip": lambda t, a, i: t.transpose(0, a)[::2],
             "diagonal": lambda t, a, i: t.diagonal() if t.ndim > 1 else t,
+            "flat": lambda t, a, i: t.view(-1) if t.is_contiguous() else t,
+            "split": lambda t, a, i: t.unfold(a, i + 1, i + 1),
         }[kind](view, axis, first)
     return whole, view, is_simple
 
@@ -102,19 +107,30 @@ def test_a_view_is_recognised_from_its_strides_or_refused(seed, examples):
     def check(case):
         whole, view, is_simple = case
         place = (tuple(view.shape), view.stride(), view.storage_offset())
-        mapping = index_map.from_strides(tuple(whole.shape), whole.stride(), *place)
-        assert mapping is not None or not is_simple
-        if mapping is not None:
-            assert torch.equal(index_map.read(mapping, whole), view.squeeze())
+        maps = chain_from_strides(tuple(whole.shape), whole.stride(), *place)
+        if is_simple:
+            assert len(maps) == 1
+        if maps is not None:
+            found = functools.reduce(lambda t, mapping: index_map.read(mapping, t), maps, whole)
+            assert torch.equal(found, view.squeeze())
 
     for_examples(views(), seed, examples, check)
 
 
 @pytest.mark.parametrize(
-    ("shape", "strides"), [((15,), (1,)), ((5, 3), (3, 1)), ((3, 3), (5, 2))], ids=str
+    ("shape", "strides", "offset", "count"),
+    [
+        ((3, 3), (5, 2), 0, 1),
+        ((15,), (1,), 0, 2),
+        ((5, 3), (3, 1), 0, 2),
+        ((3,), (6,), 1, 2),
+        ((3, 4), (4, 1), 2, 3),
+        ((3, 4), (2, 1), 0, 0),
+    ],
+    ids=["skips", "merges", "splits", "diagonal", "packed", "overlaps"],
 )
-def test_views_that_merge_split_or_skip_have_no_map(shape, strides):
-    assert index_map.from_strides((3, 5), (5, 1), shape, strides, 0) is None
+def test_how_many_maps_a_view_takes(shape, strides, offset, count):
+    assert len(chain_from_strides((3, 5), (5, 1), shape, strides, offset) or ()) == count
 
 
 def test_equal_maps_have_one_form():

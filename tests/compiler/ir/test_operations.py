@@ -12,8 +12,16 @@ from revstep.compiler.ir import index_map, leaves, movement
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
+from revstep.compiler.ir.maxima import reduce_max
 from revstep.compiler.ir.movement import CsrGather, Gather, Scatter
-from revstep.compiler.ir.node import OPERATIONS, Movement, Pointwise, evaluate_nodes, make
+from revstep.compiler.ir.node import (
+    OPERATIONS,
+    Movement,
+    Nonlinear,
+    Pointwise,
+    evaluate_nodes,
+    make,
+)
 from revstep.compiler.ir.tables import Table
 from revstep.compiler.pipeline import TARGETS, CompiledStep
 from tests.compiler import graphs
@@ -171,6 +179,13 @@ MOVEMENTS = {
         movement.reduce_sum(leaves.scalar(0, F64), (3, 11), [1]) * state(3),
         lambda u: 11 * 0.3 * u,
     ),
+    "reshape": (movement.reshape(U * U, (5, 3)), lambda u: (u * u).view(5, 3)),
+    "step": (
+        movement.reindex(U, index_map.window(U.shape, {1: (1, 2)}, {1: 2})),
+        lambda u: u[:, 1::2],
+    ),
+    "max": (reduce_max(state(11, 70), (11, 70), [0, 1], nan_attains=True), torch.max),
+    "amax": (reduce_max(U, U.shape, [1], nan_attains=False), lambda u: u.amax(1)),
     "gather": (
         movement.gather(U, U.shape, Gather(Table.POINTS, 0, 0, (4,))),
         lambda u: u.flatten()[INDEX],
@@ -238,4 +253,6 @@ def test_the_movements_above_use_every_other_row():
 def test_a_movement_that_a_step_can_hold_has_its_rules():
     held = {op for node, _ in MOVEMENTS.values() for op in graphs.operations(step(ys=[node]))}
     for row in (OPERATIONS[op] for op in held - {"materialize"}):
-        assert not isinstance(row, Movement) or (row.transpose and row.batch), row.name
+        if isinstance(row, Movement):
+            assert row.transpose or isinstance(row, Nonlinear), row.name
+            assert row.batch, row.name

@@ -24,7 +24,7 @@ from tests.compiler.graphs import assert_equivalent, operations, state, step
 def test_a_sum_is_a_tree_of_short_sums(shape, axes, terms):
     graph = step(ys=[movement.reduce_sum(state(*shape), shape, axes)])
     expanded = expand_reductions(graph)
-    assert [node.attrs.terms for node in expanded.nodes() if node.op == "partial_sum"] == terms
+    assert [node.attrs.terms for node in expanded.nodes() if node.op == "partial_reduce"] == terms
     assert "reduce_sum" not in operations(expanded)
     assert_equivalent(graph, expanded)
 

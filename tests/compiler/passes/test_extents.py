@@ -15,7 +15,9 @@ from tests.compiler.graphs import F64, broadcast, param, roll, state, step, wind
 N = 11
 U = state(N, N)
 SWAP = index_map.normalized(U.shape, U.shape, [AxisMap(a, (Segment(0, N, 0, 1),)) for a in (1, 0)])
+TURN = index_map.from_strides((5, 3), (3, 1), (3, 5), (1, 3), 0)
 FLIP = index_map.along_axes(U.shape, {0: (N, [Segment(0, N, N - 1, -1)])})
+SPREAD = index_map.along_axes(U.shape, {0: (N, [Segment(0, N, 0, 1, period=2)])})
 
 
 def forward(graph, backend="c"):
@@ -45,6 +47,8 @@ def furthest_read(graph):
         (roll(roll(U, 1) * U, 2), 3),
         (U + window(U, -4, N), 4),
         (movement.reindex(U, FLIP), N - 1),
+        (U + movement.reindex(U, SPREAD), N // 2),
+        (U + movement.reindex(U, index_map.window(U.shape, {0: (0, N)}, {0: 2})), N // 2),
         (U + broadcast(window(U, 0, 1), N, N), N - 1),
     ],
     ids=str,
@@ -61,8 +65,9 @@ def test_the_halo_covers_every_read(value, halo):
         step(roll(apply("sin", U), 1)),
         step(roll(state(N), 1)),
         step(ys=[movement.reduce_sum(state(N, 3, 5), (N, 3, 5), [0])]),
+        step(movement.reindex(movement.reshape(state(3, 5), (5, 3)), TURN)),
     ],
-    ids=["transposed", "two stages", "one axis", "a sum"],
+    ids=["transposed", "two stages", "one axis", "a sum", "reshaped"],
 )
 def test_other_steps_take_no_wavefront(graph):
     assert forward(graph).halo is None

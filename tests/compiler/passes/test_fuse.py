@@ -2,7 +2,7 @@
 
 import pytest
 
-from revstep.compiler.ir import movement
+from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.arrays import Kind
 from revstep.compiler.ir.movement import Gather
 from revstep.compiler.ir.node import apply
@@ -25,6 +25,17 @@ def stored(graph):
     staged = fuse(graph)
     assert_equivalent(graph, staged, graphs.random_inputs(graph, objects=POINTS))
     return [value for stage in staged.stages() for value in stage.stores]
+
+
+def test_a_value_is_stored_before_its_cells_are_spread_apart():
+    (spread,) = index_map.inverses(index_map.window((74,), {0: (0, 37)}, {0: 2}))
+    assert stored(step(ys=[movement.reindex(CHEAP, spread)])) == [CHEAP]
+
+
+def test_a_reshape_reads_memory_and_copies_nothing():
+    field = state(5, 7)
+    assert stored(step(ys=[roll(movement.reshape(field, (35,)), 1)])) == []
+    assert stored(step(ys=[movement.reshape(field * 2, (35,))])) == [field * 2]
 
 
 def at_points(value):

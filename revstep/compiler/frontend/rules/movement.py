@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from revstep.compiler.frontend import primitives
-from revstep.compiler.frontend.primitives import Window
 from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer, integers
 from revstep.compiler.ir import index_map, movement
-from revstep.compiler.ir.index_map import IndexMap, Segment, Shape, resized, squeezed
+from revstep.compiler.ir.index_map import Segment, Shape, resized, squeezed
 from revstep.compiler.ir.leaves import in_bounds
 from revstep.compiler.ir.movement import CsrGather, Gather, Scatter, reindex
 from revstep.compiler.ir.node import Node, apply, constant, make
@@ -88,7 +87,8 @@ def concatenate(parts: Sequence[Field], axis: int) -> Node:
 
 
 def _cat(result: Result, tensors: Sequence[Field], dim: object = 0, *, axis: object = None) -> Node:
-    return concatenate(tensors, integer(dim if axis is None else axis) % len(result.shape))
+    parts = [part for part in tensors if 0 not in part.shape]
+    return concatenate(parts, integer(dim if axis is None else axis) % len(result.shape))
 
 
 def _stack(
@@ -120,27 +120,6 @@ def _diff(
     return value
 
 
-def _map_of_view(whole: Field, window: Window) -> IndexMap:
-    mapping = index_map.from_strides(whole.shape, *window)
-    if mapping is None:
-        raise Unsupported(
-            "it uses a view that skips cells, or that merges or splits axes",
-            "keep to slices of step 1, and to reshapes that add or drop axes of length one",
-        )
-    return mapping
-
-
-def _view(result: Result, whole: Field, window: Window) -> Node:
-    return reindex(whole.node, _map_of_view(whole, window))
-
-
-def _assign(result: Result, whole: Field, part: Field, window: Window) -> Node:
-    mapping = _map_of_view(whole, window)
-    if any(axis.source_axis is None for axis in mapping.axes):
-        raise Unsupported("it writes into an expanded view", "write into a clone() of it")
-    return movement.update_slice(whole.node, part.node, mapping)
-
-
 def _fill_where(result: Result, input: Field, mask: Field, value: object) -> Node:
     """The mask of an assignment covers the first axes, not the last."""
     aligned = Field(mask.node, mask.shape + (1,) * (len(input.shape) - len(mask.shape)))
@@ -159,6 +138,8 @@ def _take(result: Result, field: Field, points: int) -> Node:
 
 
 def _put(result: Result, field: Field, values: Field, points: int, accumulate: bool) -> Node:
+    if 0 in values.shape:
+        return field.node
     attrs = Scatter(points, accumulate, batch_axes=0, shape=_indexed_shape(field))
     written = movement.scatter(values.node, squeezed(values.shape), attrs)
     if accumulate:
@@ -197,14 +178,12 @@ RULES = [
     Rule(_roll, ("roll",), may_alias=False),
     Rule(_flip, ("flip",)),
     Rule(_pad, ("pad",), may_alias=False),
-    Rule(_cat, ("cat", "concat", "concatenate"), may_alias=False),
+    Rule(_cat, ("cat", "concat", "concatenate"), may_alias=False, takes_empty=True),
     Rule(_stack, ("stack",), may_alias=False),
     Rule(_diff, ("diff",)),
-    Rule(_view, functions=(primitives.view,)),
-    Rule(_assign, functions=(primitives.assign,)),
     Rule(_fill_where, functions=(primitives.fill_where,)),
     Rule(_take, functions=(primitives.take,)),
-    Rule(_put, functions=(primitives.put,)),
+    Rule(_put, functions=(primitives.put,), takes_empty=True),
     Rule(_csr, functions=(csr_function.csr,), may_alias=False),
     Rule(
         _convert,

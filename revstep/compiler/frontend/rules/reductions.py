@@ -9,7 +9,10 @@ from revstep.compiler.frontend.rules.movement import concatenate
 from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer
 from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.index_map import AxisMap, Segment, resized
-from revstep.compiler.ir.node import Node, apply
+from revstep.compiler.ir.leaves import in_bounds
+from revstep.compiler.ir.maxima import reduce_max
+from revstep.compiler.ir.node import Node, apply, constant
+from revstep.compiler.ir.pointwise import where
 from revstep.core.errors import Unsupported
 
 # An einsum with more terms in each sum than this is a job for PyTorch's matrix product.
@@ -17,15 +20,13 @@ _MOST_TERMS = 9
 
 
 def _summed(input: Field, dim: object) -> Node:
-    """With no axes named, the sum is along all of them."""
-    axes = [] if dim is None else input.axes(dim)
-    return movement.reduce_sum(input.node, input.shape, axes or range(len(input.shape)))
+    return movement.reduce_sum(input.node, input.shape, input.reduced_axes(dim))
 
 
 def _sum(
     result: Result, input: Field, dim: object = None, keepdim: bool = False, *, dtype: object = None
 ) -> Node:
-    return _summed(input, dim)
+    return constant(0, result.dtype) if 0 in input.shape else _summed(input, dim)
 
 
 def _mean(
@@ -34,9 +35,31 @@ def _mean(
     return _summed(input, dim) / (math.prod(input.shape) // math.prod(result.shape))
 
 
-def _euclidean_norm(input: Field, order: object, dim: object) -> Node:
+def _prod(
+    result: Result, input: Field, dim: object = None, keepdim: bool = False, *, dtype: object = None
+) -> Node:
+    """A tree of products of neighbours, whose derivative divides by no zero."""
+    value, shape = input.node, input.shape
+    for axis in input.reduced_axes(dim):
+        while shape[axis] > movement.MOST_FIELDS:
+            half = math.ceil(shape[axis] / 2)
+            even, odd = (index_map.window(shape, {axis: (i, half)}, {axis: 2}) for i in (0, 1))
+            padded = where(in_bounds(odd), movement.reindex(value, odd), 1)
+            value = movement.reindex(value, even) * padded
+            shape = resized(shape, [axis], half)
+        value = functools.reduce(Node.__mul__, movement.slices(value, shape, axis))
+        shape = resized(shape, [axis], 1)
+    return value
+
+
+def _vector_norm(input: Field, order: object, dim: object) -> Node:
+    sizes = apply("abs", input.node)
+    if order == 1:
+        return _summed(Field(sizes, input.shape), dim)
+    if order == math.inf:
+        return reduce_max(sizes, input.shape, input.reduced_axes(dim), nan_attains=True)
     if order not in (2, "fro", None):
-        raise Unsupported("it is not the 2-norm", "write it with abs, a power and sum")
+        raise Unsupported("its order is not 1, 2 or inf", "write it with abs, a power and sum")
     return apply("norm_sqrt", _summed(Field(apply("square", input.node), input.shape), dim))
 
 
@@ -51,24 +74,24 @@ def _norm(
     order = options.pop("ord", p)
     if any(value is not None for value in options.values()):
         raise Unsupported(f"it has the options {', '.join(options)}", "convert its input instead")
-    return _euclidean_norm(input, order, dim)
+    return _vector_norm(input, order, dim)
 
 
 def _linalg_norm(
     result: Result, input: Field, ord: object = None, dim: object = None, keepdim: bool = False
 ) -> Node:
-    if ord == 2 and not isinstance(dim, int):
+    if ord not in (None, "fro") and len(input.reduced_axes(dim)) > 1:
         raise Unsupported(
-            "a matrix's 2-norm is its largest singular value", "use vector_norm for a vector's"
+            "it is a matrix's norm, other than Frobenius's", "use vector_norm for a vector's"
         )
-    return _euclidean_norm(input, ord, dim)
+    return _vector_norm(input, ord, dim)
 
 
 def _normalize(
     result: Result, input: Field, p: object, dim: object, eps: object, out: None = None
 ) -> Node:
     kept = Result(resized(input.shape, input.axes(dim), 1), result.dtype)
-    length = apply("maximum", _euclidean_norm(input, p, dim), kept.broadcast(eps))
+    length = apply("maximum", _vector_norm(input, p, dim), kept.broadcast(eps))
     return input.node / result.broadcast(Field(length, kept.shape))
 
 
@@ -133,8 +156,9 @@ def _on_grid(field: Field, letters: str, grid: dict[str, int]) -> Node:
 
 
 RULES = [
-    Rule(_sum, ("sum",)),
+    Rule(_sum, ("sum",), takes_empty=True),
     Rule(_mean, ("mean",)),
+    Rule(_prod, ("prod",)),
     Rule(_norm, ("norm",), functions=(torch.linalg.vector_norm,)),
     Rule(_linalg_norm, functions=(torch.linalg.norm,)),
     Rule(_normalize, ("normalize",)),

@@ -5,7 +5,16 @@ import functools
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend.rules import convolution, integers, movement, pointwise, reductions
+from revstep.compiler.frontend.rules import (
+    convolution,
+    extrema,
+    integers,
+    movement,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)
 from revstep.compiler.frontend.rules.rule import Rule
 from revstep.core import torch_private
 
@@ -26,6 +35,7 @@ _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
 def rules() -> dict[object, Rule]:
     """Each rule, by every function that a `TorchFunctionMode` may be handed for its calls."""
     every_rule = [*pointwise.RULES, *movement.RULES, *convolution.RULES, *reductions.RULES]
+    every_rule += [*extrema.RULES, *views.RULES, *pooling.RULES]
     by_name = {f: rule for rule in every_rule for name in rule.calls for f in _functions(name)}
     return by_name | {function: rule for rule in every_rule for function in rule.functions}
 

@@ -27,6 +27,7 @@ class Rule:
         functions: Further functions, which cannot be found by name.
         pointwise: Whether it is a pointwise rule.
         may_alias: Whether the call can return a view of an argument.
+        takes_empty: Whether it can be given a tensor with no cells. No rule is asked to make one.
     """
 
     build: Callable[..., Node]
@@ -34,6 +35,7 @@ class Rule:
     functions: tuple[Callable[..., object], ...] = ()
     pointwise: bool = False
     may_alias: bool = True
+    takes_empty: bool = False
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -63,6 +65,11 @@ class Field:
     def axes(self, dims: object) -> list[int]:
         """The axes that a `dim` argument names, counted from the first."""
         return [axis % len(self.shape) for axis in integers(dims)] if self.shape else []
+
+    def reduced_axes(self, dims: object) -> list[int]:
+        """The axes of a reduction: those that its `dim` names, or all if it names none."""
+        named = [] if dims is None else self.axes(dims)
+        return named or list(range(len(self.shape)))
 
 
 class Result(NamedTuple):
