@@ -42,12 +42,12 @@ def loop(
     """`for _ in range(steps): state = step(state, *args)`, with a compact tape for its gradients.
 
     Everything that `step` uses and that requires a gradient gets one, whether it is passed or
-    captured. `step` runs again in the backward pass, so it must have no side effects, on its
-    inputs or on anything else, apart from drawing PyTorch's random numbers.
+    captured. `step` runs again in the backward pass, so it must have no side effects, apart from
+    drawing PyTorch's random numbers. It may update its state in place, which starts as a copy.
 
     Args:
         step: A function, closure, partial or module.
-        state: A tensor, or nested tuples, lists, dicts and named tuples of tensors. `step` must
+        state: A tensor, or nested tuples, lists, dicts and dataclasses of tensors. `step` must
             keep its structure, shapes and dtypes.
         args: Passed to every step. They may nest, and hold plain Python values.
         steps: How many steps to take.

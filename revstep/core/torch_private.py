@@ -603,18 +603,6 @@ def tree_leaves(tree: object) -> list[Any]:
     return [leaf for _, leaf in tree_flatten_with_path(tree)[0]]
 
 
-@binds("torch.utils._pytree.tree_leaves_with_path")
-def tree_leaves_with_path(tree: object) -> list[tuple[KeyPath, Any]]:
-    """A pytree's leaves, each after its path."""
-    return tree_flatten_with_path(tree)[0]
-
-
-@binds("torch.utils._pytree.tree_structure")
-def tree_structure(tree: object) -> TreeSpec:
-    """A pytree without its leaves."""
-    return tree_flatten_with_path(tree)[1]
-
-
 @binds("torch.utils._pytree.keystr")
 def keystr(path: KeyPath) -> str:
     """A path as Python would index it: `[0]['u']`."""

@@ -40,11 +40,13 @@ def lift(
 
     def step(inputs: Leaves) -> Leaves:
         substitutes = dict(zip(map(id, captured), inputs[args_end:], strict=True))
-        substitution = Substitution(substitutes, inputs)
+        # The step may write into its state, and the inputs' tangents may share memory.
+        state = tuple(leaf.clone() for leaf in inputs[:own_count])
+        substitution = Substitution(substitutes, inputs + state)
         arguments = call.arguments(inputs[x_end:args_end])
         with bindings.restored(), substitution:
             # Any step but the first, whose state may have its keys in another order.
-            state, y = call(1, inputs[:own_count], inputs[state_count:x_end], arguments, keep=True)
+            state, y = call(1, state, inputs[state_count:x_end], arguments, keep=True)
         # The step may return a captured tensor, with no call in between.
         return (
             *map(substitution.substitute, state),

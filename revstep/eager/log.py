@@ -24,12 +24,14 @@ class StepSummary(NamedTuple):
     Attributes:
         needs_grad: For each leaf of the incoming state, whether it required a gradient.
         strides: The layout of each such leaf. It decides rounding, and what `rand_like` gives.
+        written: Whether the step changed it in place.
         node_count: The size of the step's autograd graph.
         captures: The tensors that the graph reached, as indices of `ForwardLog.captured`.
     """
 
     needs_grad: tuple[bool, ...]
     strides: tuple[Strides, ...]
+    written: tuple[bool, ...]
     node_count: int
     captures: frozenset[int]
 

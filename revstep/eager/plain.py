@@ -10,6 +10,7 @@ from revstep.core.specs import Leaves, Spec, Specs
 from revstep.eager.observer import CallObserver, under
 from revstep.runtime import rng
 from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.state_writes import WritableState
 
 
 class OutputStacks:
@@ -44,7 +45,7 @@ def unrolled(call: Call, state: Leaves, xs: Leaves, *, show_progress: bool) -> L
 
     def keep(t: int, y: Leaves) -> None:
         if y:
-            kept.append(y)
+            kept.append(tuple(leaf.clone() for leaf in y))  # a later step may write its state
 
     with progress.bar(show_progress, "forward", call.steps) as tick:
         state = _take_steps(call, state, xs, 0, keep, tick)
@@ -62,7 +63,13 @@ def _take_steps(
     tick: progress.Tick,
 ) -> Leaves:
     for t in range(first_step, call.steps):
-        state, y = call(t, state, tuple(leaf[t] for leaf in xs), call.args)
+        x = tuple(leaf[t] for leaf in xs)
+        if t == first_step:
+            copies = WritableState(call.state.names, state)
+            state, y = call(t, copies.leaves, x, call.args)
+            copies.check()
+        else:
+            state, y = call(t, state, x, call.args)
         keep(t, y)
         tick(1)
     return state
@@ -71,7 +78,8 @@ def _take_steps(
 def example_outputs(call: Call, state: Leaves, xs: Leaves) -> Leaves:
     """Tensors with the shapes and dtypes of the loop's outputs, from one step."""
     if call.steps:
-        state, _ = call(0, state, tuple(leaf[0] for leaf in xs), call.args, keep=True)
+        copies = tuple(leaf.clone() for leaf in state)
+        state, _ = call(0, copies, tuple(leaf[0] for leaf in xs), call.args, keep=True)
     return state + tuple(stack.zero_() for stack in call.empty_outputs())
 
 

@@ -5,6 +5,7 @@ step captured, and dropped. What the replay must match goes into a `ForwardLog`.
 """
 
 import itertools
+import operator
 import weakref
 from collections.abc import Container
 from typing import Any, NamedTuple, NoReturn
@@ -21,7 +22,7 @@ from revstep.eager.escapes import EscapeGuard
 from revstep.eager.log import ForwardLog, StepSummary, strides_of
 from revstep.eager.observer import CallObserver, under
 from revstep.eager.plain import OutputStacks
-from revstep.runtime import context, rng
+from revstep.runtime import context, rng, state_writes
 from revstep.runtime.bindings import Bindings
 from revstep.runtime.call import Call, CallInputs
 from revstep.runtime.stepper import Outcome, Stepper, advance_stepwise
@@ -32,7 +33,7 @@ class _TakenStep(NamedTuple):
     summary: StepSummary
     rng_before: rng.RngStates
     rng_after: rng.RngStates
-    modified: str | None  # what the step changed in place
+    modified: str | None  # what the step changed in place, other than its state
 
 
 class _DroppedGraph(NamedTuple):
@@ -90,24 +91,36 @@ class RecordingStepper(Stepper):
         Returns the state before that step, or the last state if no step needs a tape.
         """
         log = self.log
+        # The caller's tensors must stay as they are, and so must the first state on the tape.
+        copying = True
         with context.for_steps(log.autocast):
             while log.tape_start < self._call.steps:
-                # Copies, so that a step that changes its input cannot spoil a caller's parameter.
-                given = tuple(s.detach().clone() if s.requires_grad else s for s in state)
+                given = state
+                if copying:
+                    given = tuple(state_writes.writable_copy(leaf.detach()) for leaf in state)
                 taken = self._take(log.tape_start, given)
+                written = taken.summary.written
+                if copying:
+                    state_writes.refuse_shared(self._call.state.names, state, written)
                 if any(self._state_needs_grad) or self._ys_needing_grad:
+                    if any(written) and not copying:
+                        _refuse_modification(self._call.state.names[written.index(True)])
                     self._taken_early = taken
                     log.rng_at_tape_start = taken.rng_before
                     # A tape must have a leaf, and with no state these are the only ones.
                     log.rng_on_tape = rng.drew(taken.rng_before, taken.rng_after) or not state
                     return state + taken.rng_before if log.rng_on_tape else state
                 state = taken.state
+                copying = any(written)
                 log.tape_start += 1
                 tick(1)
         return state
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
-        """Take each step with its graph, and log it."""
+        """Take each step with its graph, and log it.
+
+        The step may write into `state`, which after `advance_to_tape` is this stepper's own.
+        """
         state = tuple(leaf.detach() for leaf in state)
         with context.for_steps(self.log.autocast):
             return advance_stepwise(self._step, state, start, steps, record)
@@ -139,8 +152,12 @@ class RecordingStepper(Stepper):
         log = self.log
         if log.lossy and t == self._call.steps - 1:
             self._last_input = tuple(leaf.clone() for leaf in state)
-        taken = self._taken_early or self._take(t, state[: len(self._state_needs_grad)])
+        taken = self._taken_early
         self._taken_early = None
+        if taken is None:
+            state = state[: len(self._state_needs_grad)]
+            taken = self._take(t, state)
+            state_writes.refuse_shared(self._call.state.names, state, taken.summary.written)
         if taken.modified is not None:
             _refuse_modification(taken.modified)
         log.append(taken.summary)
@@ -160,12 +177,13 @@ class RecordingStepper(Stepper):
         rng_before = log.generators.get_states()
 
         dropped = self._call_step(t, inputs, self._captures.indices)
-        modified = self._modified_input(inputs, versions)
-        if modified is None and dropped.survivors is not None and _may_be_foreign(dropped):
+        written, modified = self._writes(inputs, versions)
+        is_repeatable = modified is None and not any(written)
+        if is_repeatable and dropped.survivors is not None and _may_be_foreign(dropped):
             # The nodes that a second call reaches too are outside the step.
             self._rewind_generators(rng_before, dropped.observer)
             dropped = self._call_step(t, inputs, _Union(self._captures.indices, dropped.survivors))
-            modified = self._modified_input(inputs, versions)
+            written, modified = self._writes(inputs, versions)
 
         captured = [self._captures.tensor_at(edge) for edge in dropped.exits]
         for reference in dropped.leaves:
@@ -181,17 +199,15 @@ class RecordingStepper(Stepper):
             if t == log.first_step:
                 rng_before = log.generators.adopt(observer.generators, rng_before)
         strides = tuple(map(strides_of, state))
-        summary = StepSummary(needs_grad, strides, dropped.node_count, captures)
+        summary = StepSummary(needs_grad, strides, written, dropped.node_count, captures)
         return _TakenStep(dropped.state, summary, rng_before, log.generators.get_states(), modified)
 
-    def _modified_input(self, inputs: Leaves, versions: list[int]) -> str | None:
-        """The name of one of the step's own tensors whose version has moved on."""
-        now = list(map(version, inputs + self._args))
-        if now == versions:
-            return None
-        call = self._call
-        names = [*call.state.names, *call.xs.names, *call.arg_names]
-        return next(name for name, old, new in zip(names, versions, now, strict=True) if old != new)
+    def _writes(self, inputs: Leaves, versions: list[int]) -> tuple[tuple[bool, ...], str | None]:
+        """Which leaves of the state have been written, and the name of any other input that has."""
+        written = tuple(map(operator.ne, map(version, inputs + self._args), versions))
+        count = len(self._state_needs_grad)
+        names = self._call.xs.names + self._call.arg_names
+        return written[:count], next(itertools.compress(names, written[count:]), None)
 
     def _rewind_generators(self, states: rng.RngStates, observer: CallObserver | None) -> None:
         self.log.generators.set_states(states)

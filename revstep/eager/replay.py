@@ -6,6 +6,7 @@ and the last step also in its calls and their constants.
 """
 
 import contextlib
+import itertools
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -132,6 +133,14 @@ class ReplayStepper(Stepper):
             *map(_fresh_leaf, x, self._xs_need_grad),
         )
 
+    def _writable(self, t: int, inputs: Leaves) -> Leaves:
+        """`inputs`, with a clone for each leaf of the state that step t writes in place."""
+        written = self._log.summary(t).written
+        if not any(written):
+            return inputs
+        pairs = itertools.zip_longest(inputs, written)
+        return tuple(leaf.clone() if flag else leaf for leaf, flag in pairs)
+
     def _call_step(
         self, t: int, inputs: Leaves, observer: CallObserver | None
     ) -> tuple[Leaves, Leaves]:
@@ -148,7 +157,7 @@ class ReplayStepper(Stepper):
 
     def _recompute(self, t: int, state: Leaves) -> Leaves:
         with context.for_steps(self._log.autocast):
-            state, _ = self._call_step(t, self._prepare(t, state), None)
+            state, _ = self._call_step(t, self._writable(t, self._prepare(t, state)), None)
         state = tuple(leaf.detach() for leaf in state)
         if self._log.rng_on_tape:
             return state + self._log.generators.get_states()
@@ -159,13 +168,15 @@ class ReplayStepper(Stepper):
         log = self._log
         with context.for_steps(log.autocast):
             inputs = self._prepare(t, state)
+            given = self._writable(t, inputs)
+            clones = {graph.edge_of(leaf) for leaf in given if leaf.grad_fn is not None}
             first_number = torch_private.next_sequence_nr()
             observer = None
             if is_exact and t == self._call.steps - 1:
-                observer = CallObserver(inputs + self._args, contents=True)
-            next_state, y = self._call_step(t, inputs, observer)
+                observer = CallObserver(given + self._args, contents=True)
+            next_state, y = self._call_step(t, given, observer)
             nodes, exits = graph.step_graph(next_state + y, first_number, self._outside)
-        captures = self._captures_at(t, exits)
+        captures = self._captures_at(t, exits - clones)
         if is_exact:
             summary = log.summary(t)
             if len(nodes) != summary.node_count or captures != summary.captures:

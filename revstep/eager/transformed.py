@@ -17,14 +17,14 @@ from revstep.eager.loop import EagerLoop, RngReplay
 from revstep.eager.observer import CallObserver, under
 from revstep.eager.python_state.snapshot import Snapshot, tensors_in_reach
 from revstep.eager.substitution import carries_derivative
-from revstep.runtime import context, rng, transforms
+from revstep.runtime import context, rng, state_writes, transforms
 from revstep.runtime.call import Call, CallInputs
 from revstep.tape.options import Tape
 
 
 def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> Leaves:
     """The outputs of a user's call whose tensors may be wrapped, or carry tangents."""
-    reachable = tensors_in_reach(call.step, *call.args)
+    reachable = tensors_in_reach(*call.snapshot_roots())
     if not call.steps or not _may_need_tape((*inputs.state, *inputs.xs, *reachable)):
         return plain.unrolled(call, inputs.state, inputs.xs, show_progress=show_progress)
 
@@ -63,7 +63,7 @@ def refuse_side_effect(changed: str | None) -> NoReturn:
     """Raise for a step that changes something, which `changed` names if it is known."""
     culprit = f", and this one changes {changed}" if changed else ""
     raise NotImplementedError(
-        "a step that changes its inputs or Python state cannot be run under a transform or in "
+        "a step that changes its arguments or Python state cannot be run under a transform or in "
         f"forward mode{culprit}; carry what changes in the state, or compute it before "
         "the loop and pass it as an argument or as xs"
     )
@@ -86,10 +86,17 @@ class _Trial(NamedTuple):
 
 def _try_first_step(call: Call, inputs: CallInputs) -> _Trial:
     x = tuple(leaf[0] for leaf in inputs.xs)
-    observer = CallObserver(inputs.state + x + inputs.args, grad_mode=True)
-    snapshot = Snapshot.of((call.step, *call.args))
+    copies = state_writes.WritableState(call.state.names, inputs.state)
+    observer = CallObserver(copies.leaves + x + inputs.args, grad_mode=True)
+    snapshot = Snapshot.of(call.snapshot_roots())
     with under(observer), snapshot.watching():
-        digest = observer.digest(call(0, inputs.state, x, call.args, keep=True))
+        state, y = call(0, copies.leaves, x, call.args, keep=True)
+        digest = observer.digest((state, y))
+    # The next step would write into this one's results, and into any captured tensor among them.
+    used = [t for seen in observer.captured_versions if (t := seen.tensor()) is not None]
+    outside = (*used, *inputs.args)
+    names = call.state.names + ["a tensor outside the state"] * len(outside)
+    state_writes.refuse_shared(names, state + outside, copies.check())
     return _Trial(observer, snapshot, digest)
 
 

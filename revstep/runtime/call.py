@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.core import checks, torch_private
+from revstep.core import checks, torch_private, trees
 from revstep.core.specs import Leaves, Spec
 
 # Marks the place of a tensor among an argument's leaves.
@@ -31,13 +31,13 @@ class Tree:
     """
 
     def __init__(self, name: str, value: object) -> None:
-        paths, self.structure = torch_private.tree_flatten_with_path(value)
+        paths, self.structure = trees.flatten(value)
         self.name = name
         self.names = []
         specs = []
         for path, leaf in paths:
             if leaf is not None:
-                self.names.append(name + torch_private.keystr(path))
+                self.names.append(name + path)
                 specs.append(Spec.of(checks.dense_tensor(self.names[-1], leaf)))
         self.specs = tuple(specs)
         self._is_tensor = isinstance(value, Tensor)  # the usual case, which needs no pytree
@@ -59,8 +59,7 @@ class Tree:
             if [leaf is not None for leaf in found] != self._present:
                 raise ValueError("None took a tensor's place, or a tensor None's")
         except ValueError as error:
-            paths = torch_private.tree_leaves_with_path(value)
-            names = [self.name + torch_private.keystr(path) for path, _ in paths]
+            names = [self.name + path for path, _ in trees.flatten(value)[0]]
             raise ValueError(
                 f"{self.name} changed structure at step {step}, from {self.names} to {names} "
                 f"({error}); return the same containers and keys at every step"
@@ -101,7 +100,10 @@ class CallInputs(NamedTuple):
 
 
 class _Argument(NamedTuple):
-    """One of args, without its tensors. One that has none is kept whole, as its only leaf."""
+    """One of args, without its tensors. One that has none is kept whole, as its only leaf.
+
+    A dataclass is passed as it is, like any other object, and its tensors count as captured.
+    """
 
     structure: torch_private.TreeSpec | None
     leaves: list[object]
@@ -138,7 +140,7 @@ class Call:
         self.every = every
         self.y: Tree | None = None
         # The structure that the step returns, if its dicts have their keys in another order.
-        self._reordered: torch_private.TreeSpec | None = None
+        self._reordered: trees.Structure | None = None
 
     def bind(
         self, state: object, xs: object, args: tuple[object, ...], steps: int | None
@@ -173,9 +175,13 @@ class Call:
         return [argument.filled(remaining) for argument in self._arguments]
 
     def roots(self) -> list[object]:
-        """The step, and what `args` holds besides tensors: where its variables are reached from."""
+        """The step, and what it is given besides tensors: where its variables are reached from."""
         leaves = [leaf for argument in self._arguments for leaf in argument.leaves]
-        return [self.step, *(leaf for leaf in leaves if leaf is not _TENSOR)]
+        return [self.step, *(leaf for leaf in leaves if leaf is not _TENSOR), *self._statics()]
+
+    def snapshot_roots(self) -> list[object]:
+        """The same with `args` whole: where its Python state is reached from."""
+        return [self.step, *self.args, *self._statics()]
 
     def __call__(
         self, t: int, state: Leaves, x: Leaves, args: list[object], *, keep: bool = False
@@ -209,6 +215,9 @@ class Call:
             return state
         return state, self.y.unflatten(outputs[count:]) if self.y else None
 
+    def _statics(self) -> list[object]:
+        return self.state.structure.statics() + self.xs.structure.statics()
+
     def _bind_argument(self, name: str, arg: object) -> list[Tensor]:
         paths, structure = torch_private.tree_flatten_with_path(arg)
         tensors = []
@@ -226,8 +235,8 @@ class Call:
     def _flatten_state(self, t: int, state: object) -> Leaves:
         """The tensors of the state that step t returned."""
         leaves = self.state.flatten(state, t)
-        if t == 0:
-            structure = torch_private.tree_structure(state)
+        if t == 0 and not isinstance(state, Tensor):
+            _, structure = trees.flatten(state)
             if structure != self.state.structure:
                 self._reordered = structure
         return leaves

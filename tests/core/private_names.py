@@ -475,15 +475,13 @@ def a_module_is_told_where_it_moves():
 _Pair = collections.namedtuple("_Pair", "u v")
 
 
-@checks("tree_flatten_with_path tree_leaves tree_leaves_with_path tree_structure keystr TreeSpec")
+@checks("tree_flatten_with_path tree_leaves keystr TreeSpec")
 def a_pytree_is_flattened_and_rebuilt():
     tree = [{"b": 1, "a": None}, _Pair(2, (3,))]
     pairs, structure = private.tree_flatten_with_path(tree)
     names = [private.keystr(path) for path, _ in pairs]
     assert names == ["[0]['b']", "[0]['a']", "[1].u", "[1].v[0]"]
     assert private.tree_leaves(tree) == [leaf for _, leaf in pairs] == [1, None, 2, 3]
-    assert private.tree_leaves_with_path(tree) == pairs
     assert isinstance(structure, private.TreeSpec)
-    assert private.tree_structure(tree) == structure
     assert structure.unflatten([1, None, 2, 3]) == tree
     assert structure.flatten_up_to([{"a": 5, "b": 4}, _Pair(6, (7,))]) == [4, 5, 6, 7]

@@ -22,7 +22,7 @@ def test_changing_an_input_in_place():
     u = leaf(3)
     before = u.detach().clone()
     with pytest.raises(RuntimeError, match=r"changes state\['u'\] in place.*clone"):
-        loop(lambda s: {"u": s["u"].mul_(2)}, {"u": u}, steps=3)
+        loop(lambda s: {**s, "u": s["u"].mul_(2)}, {"u": u, "v": u}, steps=3)
     assert torch.equal(u, before)
     with pytest.raises(RuntimeError, match=r"changes args\[1\] in place"):
         loop(lambda u, _, t: u * t.add_(1), u, 0.5, torch.zeros(()), steps=3)
@@ -48,7 +48,7 @@ def test_without_a_gradient_changes_are_the_plain_loops(mode):
     u, count = torch.ones(3), torch.zeros(())
     with mode():
         assert loop(lambda u: u.mul_(count.add_(1)), u, steps=4).tolist() == [24] * 3
-    assert (u[0], count) == (24, 4)
+    assert (u[0], count) == (1, 4)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ step may write into it, and from then on it varies.
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -20,7 +20,7 @@ from revstep.compiler.frontend.instruction_list import InstructionList
 from revstep.compiler.frontend.instructions import Constant, Instruction
 from revstep.compiler.frontend.primitives import Window
 from revstep.compiler.frontend.sites import CallSite
-from revstep.core import torch_private
+from revstep.core import functorch, torch_private
 from revstep.core.nested import tensors_in
 from revstep.core.specs import Spec
 from revstep.core.tensors import version
@@ -53,7 +53,7 @@ class _Varying:
     tensor: weakref.ref[Tensor]
     base: _Base
     window: Window | None = None
-    detached: bool = False
+    detached: object = None  # if it was detached from its base, a token of the call that did so
     site: CallSite | None = None  # where the view was made
     read_from: int = -1  # the base's number when this was last read
     read_as: int = -1  # the instruction that it then stood for
@@ -65,6 +65,7 @@ class _Fresh:
 
     members: list[Tensor]  # itself, then its views; emptied once its memory may be shared
     zero_at: int | None  # the version at which it is all zeros
+    undetached: list[Tensor] = field(default_factory=list)  # the members before a `detach`
 
 
 class AliasTracker:
@@ -165,9 +166,12 @@ class AliasTracker:
             number = self.read(base)
             self.bind(base, as_parameter(base) if number is None else number)
             self.note_views("view", [base], views)
+            self.note_views("detach", [base], fresh.undetached)
             if target not in self:
                 return False
         found = self._varying[id(target)]
+        if found.base.writable and found.detached:
+            self._detach_base(found)
         return found.base.writable and not found.detached
 
     def note_views(self, name: str, operands: list[Tensor], results: list[Tensor]) -> bool:
@@ -183,7 +187,7 @@ class AliasTracker:
         found = self._varying[id(first)]
         if 0 in found.base.strides and first.numel():
             return False  # its cells overlap, so strides do not tell them apart
-        detached = found.detached or name in _DETACHING
+        detached = object() if name in _DETACHING else found.detached
         for result in results:
             window = _window(found.base, result)
             self._varying[id(result)] = _Varying(
@@ -227,16 +231,38 @@ class AliasTracker:
         """`tensor` is in use as a constant, and must stay one: it is no longer fresh."""
         if (fresh := self._fresh_of(tensor)) is not None:
             fresh.members.clear()
+            fresh.undetached.clear()
+
+    def _detach_base(self, found: _Varying) -> None:
+        """Make a detached tensor writable, if no other with a history of its own is left."""
+        base = found.base
+        alive = [v for v in self._varying.values() if v.base is base and v.tensor() is not None]
+        if all(other.detached is found.detached for other in alive):
+            detach = Instruction(Tensor.detach, (base.number,), spec=base.spec)
+            base.number = self._code.append(detach, found.site)
+            for other in alive:
+                other.detached = None
 
     def _note_constant_alias(self, name: str, tensor: Tensor, shared: list[Tensor]) -> None:
-        """A plain view of a fresh constant is fresh too. Any other sharing ends the freshness."""
-        fresh = self._fresh_of(shared[0])
-        if fresh is None or name in _DETACHING or not _is_plain_view(tensor, shared[0]):
-            for other in shared:
-                self.pin(other)
-        elif tensor is not shared[0]:
-            self._fresh[id(tensor)] = fresh
-            fresh.members.append(tensor)
+        """A plain view of a fresh constant is fresh too. Any other sharing ends the freshness.
+
+        If the constant has no history, a `detach` of it takes its place as the one to be written.
+        """
+        source = shared[0]
+        fresh = self._fresh_of(source)
+        if fresh is not None and _is_among(source, fresh.members):
+            if name == "detach" and source is fresh.members[0] and not _has_history(source):
+                self._fresh[id(tensor)] = fresh
+                fresh.undetached += fresh.members
+                fresh.members = [tensor]
+                return
+            if name not in _DETACHING and _is_plain_view(tensor, source):
+                if tensor is not source:
+                    self._fresh[id(tensor)] = fresh
+                    fresh.members.append(tensor)
+                return
+        for other in shared:
+            self.pin(other)
 
     def _read_zeros(self, tensor: Tensor) -> int | None:
         fresh = self._fresh_of(tensor)
@@ -248,9 +274,17 @@ class AliasTracker:
 
     def _fresh_of(self, tensor: Tensor) -> _Fresh | None:
         fresh = self._fresh.get(id(tensor))
-        if fresh is not None and any(tensor is member for member in fresh.members):
+        if fresh is not None and _is_among(tensor, fresh.members + fresh.undetached):
             return fresh
         return None
+
+
+def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any(tensor is other for other in others)
+
+
+def _has_history(tensor: Tensor) -> bool:
+    return tensor.requires_grad or functorch.has_tangent(tensor)
 
 
 def _window(base: _Base, tensor: Tensor) -> Window | None:

@@ -74,6 +74,14 @@ class TorchCall:
         counts = self.args[1] if len(self.args) > 1 else self.kwargs.get("repeats")
         return not isinstance(counts, int)
 
+    def is_query(self) -> bool:
+        """Whether it reads no values, though other forms of it do or a layout decides it."""
+        if self.name in ("__eq__", "__ne__"):  # as in `u == None`
+            return self.args[1] is None or isinstance(self.args[1], str)
+        if self.name == "type":
+            return len(self.args) == 1 and not self.kwargs
+        return self.name == "is_contiguous"
+
     def aliases_by_layout(self) -> bool:
         """Whether its operand's layout decides if the result is a view or a copy. It has run."""
         if self.name in _RESHAPES:

@@ -49,6 +49,7 @@ class Candidate(NamedTuple):
     key: GuardKey | None
     strides: dict[int, tuple[int, ...]]
     reads: list[int]
+    written: frozenset[int]
 
 
 # Keys hold lists, and several entries can have one key. So entries are searched, newest first.
@@ -90,10 +91,10 @@ def is_known(behaviour: Behaviour) -> bool:
 
 def remember(candidate: Candidate, *, wholly_fused: bool) -> None:
     """Add an entry. Calls that do not fuse could fail on placeholders, so they forfeit the key."""
-    behaviour, key, strides, reads = candidate
+    behaviour, key, strides, reads, written = candidate
     entry = CacheEntry(behaviour)
     if key is not None and wholly_fused:
         code = behaviour.trace.instructions
         allocations = {n: Allocation.of(code[n], found) for n, found in strides.items()}
-        entry = CacheEntry(behaviour, key, CachedTrace(code, allocations, reads))
+        entry = CacheEntry(behaviour, key, CachedTrace(code, allocations, reads, written))
     _entries.put(object(), entry)

@@ -43,10 +43,9 @@ class UnversionedWrites:
                 self._exported[id(tensor)] = (tensor, checksum(tensor))
 
     def watch_if_shared(self, tensor: Tensor) -> None:
-        """Watch the bytes if NumPy shares them, in either direction: they cannot be resized."""
-        with torch_private.disable_torch_function():
-            if _in_host_memory(tensor) and not tensor.untyped_storage().resizable():
-                self.watch_memory(tensor)
+        """Watch the bytes if NumPy shares them."""
+        if _shares_with_numpy(tensor):
+            self.watch_memory(tensor)
 
     def happened(self) -> bool:
         """Whether anything that is watched has been written."""
@@ -92,6 +91,19 @@ def custom_function_behind(params: Iterable[Tensor], made: range) -> str | None:
 def is_custom(function: type) -> bool:
     """Whether an autograd Function is anyone's but ours."""
     return not function.__module__.startswith("revstep.")
+
+
+def is_from_numpy(tensor: Tensor) -> bool:
+    """Whether a tensor is as `torch.from_numpy` makes it, by a call that no mode sees."""
+    *_, plain = functorch.wrapper_chain(tensor)
+    with torch_private.disable_torch_function():
+        return _shares_with_numpy(plain) and not version(plain) and not tensor.requires_grad
+
+
+def _shares_with_numpy(tensor: Tensor) -> bool:
+    """In either direction. Such memory cannot be resized."""
+    with torch_private.disable_torch_function():
+        return _in_host_memory(tensor) and not tensor.untyped_storage().resizable()
 
 
 def _in_host_memory(tensor: Tensor) -> bool:

@@ -38,11 +38,13 @@ class CachedTrace(NamedTuple):
         instructions: Of its trace.
         allocations: Those of them that made a new tensor, by number.
         reads: Digests of the values that it read from constant tensors into Python, in order.
+        written: The leaves of the state that it wrote in place.
     """
 
     instructions: tuple[Instruction, ...]
     allocations: dict[int, Allocation]
     reads: list[int]
+    written: frozenset[int]
 
 
 class TraceMismatch(BaseException):

@@ -7,6 +7,8 @@ is noted, and the loop is refused.
 """
 
 import contextlib
+import itertools
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,11 +22,12 @@ from revstep.compiler.frontend.tracer import Tracer
 from revstep.compiler.frontend.unwrapping import UnwrappingTracer
 from revstep.core import functorch, torch_private
 from revstep.core.errors import Unsupported
+from revstep.core.overlap import overlap
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
 from revstep.eager.observer import uncompiled
 from revstep.eager.python_state.snapshot import Allowed, Interrupted, Snapshot
-from revstep.runtime import rng
+from revstep.runtime import rng, state_writes
 from revstep.runtime.call import Call, CallInputs
 
 
@@ -65,7 +68,9 @@ class Recording:
 
     def captured(self) -> list[Tensor | None]:
         """The tensors that the call used and did not make. None for any that has since died."""
-        return [seen.tensor() for seen in self.tracer.captured_versions]
+        tracer = self.tracer
+        used = enumerate(tracer.captured_versions)
+        return [seen.tensor() for place, seen in used if place not in tracer.from_numpy]
 
     def is_accounted_for(self) -> bool:
         """Whether the call changed nothing, and used only tensors that were there before it."""
@@ -73,11 +78,22 @@ class Recording:
 
 
 class _TracedCall:
-    """One call of the step under a tracer: its inputs, and then its results."""
+    """One call of the step under a tracer: its inputs, and then its results.
+
+    The step is given `state`, whose leaves stand for those of `originals`.
+    """
 
     def __init__(
-        self, state: Leaves, x: Leaves, snapshot: Snapshot, tracer: Tracer, *, contiguous: bool
+        self,
+        originals: Leaves,
+        state: Leaves,
+        x: Leaves,
+        snapshot: Snapshot,
+        tracer: Tracer,
+        *,
+        contiguous: bool,
     ) -> None:
+        self.originals = originals
         self.state = state
         self.x = x
         self.snapshot = snapshot
@@ -85,12 +101,16 @@ class _TracedCall:
         self.contiguous = contiguous
         self.probes = outer_modes.Probes()
         self.results: TakenStep | None = None
-        self._versions = list(map(version, state + x))
+        self._state_versions = list(map(version, state))
+        self._x_versions = list(map(version, x))
+
+    def written(self) -> list[bool]:
+        """For each leaf of the state, whether it has been written, also by a call not recorded."""
+        return list(map(operator.ne, map(version, self.state), self._state_versions))
 
     def changed_tensors(self) -> bool:
-        """Whether it has written to its inputs, or to any other tensor that it did not make."""
-        wrote_inputs = self._versions != list(map(version, self.state + self.x))
-        return wrote_inputs or self.tracer.changed_outside()
+        """Whether it has written to x, or to any other tensor that is not its own."""
+        return self._x_versions != list(map(version, self.x)) or self.tracer.changed_outside()
 
 
 class Recorder:
@@ -122,7 +142,7 @@ class Recorder:
 
     def snapshot(self) -> Snapshot:
         """The Python state that the step can reach, as it is at this moment."""
-        return Snapshot.of((self.call.step, *self.call.args))
+        return Snapshot.of(self.call.snapshot_roots())
 
     def record(self, t: int, state: Leaves, snapshot: Snapshot) -> Recording:
         """Trace step `t` on real values. It sees the caller's own layouts, as it may count."""
@@ -218,6 +238,7 @@ class Recorder:
         """Step t's inputs and tracer. With `contiguous` the inputs are made so."""
         if snapshot.opaque:
             raise self._uses_opaque(snapshot)
+        originals = state
         xs = self.xs
         tracer_class = Tracer
         if torch_private.in_transform():
@@ -230,12 +251,23 @@ class Recorder:
                 state = tuple(leaf.contiguous() for leaf in state)
                 x = tuple(leaf.contiguous() for leaf in x)
             # Each leaf is its own tensor, even if the caller passed one twice or also captured it.
-            state = tuple(leaf.view_as(leaf) for leaf in state)
+            # A known step is stopped before any write that it did not make last time.
+            state = tuple(
+                state_writes.writable_copy(leaf)
+                if cached is None or i in cached.written
+                else leaf.view_as(leaf)
+                for i, leaf in enumerate(state)
+            )
         contiguous = contiguous or all(leaf.is_contiguous() for leaf in state + x)
         tracer = tracer_class(
-            state, x, strong_zero=self.strong_zero, cached=cached, all_sites=self._all_sites
+            state,
+            x,
+            snapshot.reached,
+            strong_zero=self.strong_zero,
+            cached=cached,
+            all_sites=self._all_sites,
         )
-        return _TracedCall(state, x, snapshot, tracer, contiguous=contiguous)
+        return _TracedCall(originals, state, x, snapshot, tracer, contiguous=contiguous)
 
     def _run(self, traced: _TracedCall, t: int, allowed: Allowed) -> None:
         with (
@@ -250,6 +282,11 @@ class Recorder:
                 self.step_raised = True
                 raise
             traced.results = TakenStep(state, y)
+        try:
+            state_writes.refuse_shared(self.call.state.names, traced.originals, traced.written())
+        except RuntimeError:
+            self.step_raised = True
+            raise
 
     def _can_be_repeated(self, traced: _TracedCall) -> bool:
         """Whether a call that changed no Python state is sure to have changed nothing else."""
@@ -283,6 +320,8 @@ class Recorder:
             raise self._uses_opaque(traced.snapshot)
         traced.probes.check()
         _check_classes(traced.state, state)
+        if any(written := traced.written()):
+            self._check_writes(traced, written, state)
         builder = traced.tracer.builder
         return Recording(
             traced.tracer,
@@ -292,6 +331,29 @@ class Recorder:
             traced.contiguous,
             stays_contiguous=all(leaf.is_contiguous() for leaf in state),
         )
+
+    def _check_writes(self, traced: _TracedCall, written: list[bool], state: Leaves) -> None:
+        """Refuse a step that writes its state, unless the trace has all that the writes do.
+
+        `state` is the next one. Any of its leaves may come to be written, at some later step.
+        """
+        names = self.call.state.names
+        recorded = traced.tracer.written_leaves()
+        for i in itertools.compress(range(len(written)), written):
+            if i not in recorded:
+                raise Unsupported(
+                    f"it writes {names[i]} outside PyTorch's own calls{locate(self.call)}",
+                    "return the new value instead",
+                )
+        used = [seen.tensor() for seen in traced.tracer.captured_versions]
+        for i, leaf in enumerate(state):
+            others = (other for other in (*state[:i], *used) if other is not None)
+            if _repeats_cells(leaf) or any(overlap(leaf, other) for other in others):
+                raise Unsupported(
+                    f"it writes its state in place, and returns a {names[i]} whose cells are "
+                    f"shared{locate(self.call)}",
+                    "return a clone() of it",
+                )
 
     def _uses_opaque(self, snapshot: Snapshot) -> Unsupported:
         return Unsupported(
@@ -304,6 +366,11 @@ def locate(call: Call) -> str:
     """Where the step is defined, to end a reason with. Empty unless it is a function."""
     code = getattr(call.step, "__code__", None)
     return f" (the step at {code.co_filename}:{code.co_firstlineno})" if code else ""
+
+
+def _repeats_cells(leaf: Tensor) -> bool:
+    """Whether it is a view as `expand` makes."""
+    return any(n > 1 and not stride for n, stride in zip(leaf.shape, leaf.stride(), strict=True))
 
 
 def _check_classes(before: Leaves, after: Leaves) -> None:

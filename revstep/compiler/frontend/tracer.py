@@ -6,7 +6,7 @@ autograd history.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -58,16 +58,21 @@ class Tracer(CallObserver):
     are placeholders, whose memory is never written. If it departs, TraceMismatch ends it. Unless
     `all_sites` is set, it then saves the time of finding where most calls are written.
 
+    `reached` has the ids of the objects that the step is known to reach, and so did not make.
+
     Attributes:
         builder: The trace so far, with its inputs.
         refusal: Why the step cannot be fused, once that is known.
         internal_error: An exception from the tracer's own code, which is a bug.
+        layout_query: A call that told the step how a varying tensor lies in memory.
+        from_numpy: The places in `captured_versions` of tensors that the step made from arrays.
     """
 
     def __init__(
         self,
         state: Leaves,
         x: Leaves,
+        reached: Container[int],
         *,
         strong_zero: bool,
         cached: CachedTrace | None = None,
@@ -77,6 +82,9 @@ class Tracer(CallObserver):
         self.builder = TraceBuilder(self, cached)
         self.refusal: Unsupported | None = None
         self.internal_error: Exception | None = None
+        self.layout_query: sites.CallSite | None = None
+        self.from_numpy: set[int] = set()
+        self._reached = reached
         self._stopped = False
         self._verifying = cached is not None
         self._short_cuts = cached is not None and not all_sites
@@ -91,8 +99,9 @@ class Tracer(CallObserver):
         self._context = _context(self._device_type)
         self._inference_mode = torch.is_inference_mode_enabled()
         self._first_autograd_node = torch_private.next_sequence_nr()
-        self._add_inputs("state", state)
-        self._add_inputs("x", x)
+        self._state = state
+        self._add_inputs("state", state, range(len(state)) if cached is None else cached.written)
+        self._add_inputs("x", x, ())
 
     def finish(self, results: Leaves) -> Trace:
         """The trace of the step that returned `results`. Raises Unsupported if there is none."""
@@ -108,6 +117,8 @@ class Tracer(CallObserver):
         nodes = range(self._first_autograd_node, torch_private.next_sequence_nr())
         if nodes and (function := hoisting.custom_function_behind(builder.params, nodes)):
             raise hoisting.nonlinear_backward(f"the custom Function {function}")
+        if self.layout_query is not None:  # a result's layout follows its operands'
+            builder.digests += [hash(param.stride()) for param in builder.params]
         code = tuple(builder.code.instructions)
         return Trace(code, numbers, self._leaves, self._largest.dtype, self._largest.device)
 
@@ -123,6 +134,11 @@ class Tracer(CallObserver):
         if self.effect or any(seen.changed() is not None for seen in self.captured_versions):
             return True
         return self.builder.unversioned.happened()
+
+    def written_leaves(self) -> frozenset[int]:
+        """The places of the leaves of the state that recorded calls have written."""
+        numbers = enumerate(map(self._aliases.base_number, self._state))
+        return frozenset(i for i, number in numbers if number != i)
 
     def parameters(self) -> list[Tensor]:
         """The tensors that the trace's inputs of kind "param" stand for."""
@@ -162,10 +178,15 @@ class Tracer(CallObserver):
             return call.result
         return func(*args, **kwargs)
 
-    def _add_inputs(self, kind: InputKind, leaves: Leaves) -> None:
+    def _capture(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._reached and hoisting.is_from_numpy(tensor):
+            self.from_numpy.add(len(self.captured_versions))
+        return super()._capture(tensor)
+
+    def _add_inputs(self, kind: InputKind, leaves: Leaves, writable: Container[int]) -> None:
         for i, leaf in enumerate(leaves):
             number = self.builder.code.append(Instruction(Input(kind, i), spec=Spec.of(leaf)))
-            self._aliases.bind(leaf, number, writable=False)
+            self._aliases.bind(leaf, number, writable=i in writable)
 
     def _quick_placeholder(self, func: Callable[..., Any], args: tuple[Any, ...]) -> Tensor | None:
         """Most calls of a known step take this path, so it sets the cost of a warm `loop`."""
@@ -182,6 +203,8 @@ class Tracer(CallObserver):
             self._stop()
             return self._run_unrecorded(call)
         try:
+            if call.is_query():
+                return self._answer(call)
             return self._record(call) if self._must_record(call) else self._hoist(call)
         except Unsupported as refusal:
             self._refuse(refusal)
@@ -205,6 +228,15 @@ class Tracer(CallObserver):
         if self._strong_zero and call.name not in _VIEWS:
             return any(tensor.requires_grad for tensor in call.tensors)
         return False
+
+    def _answer(self, call: TorchCall) -> object:
+        """Make a call that reads no values, though its answer may depend on a layout."""
+        answer = call.run()
+        if call.name == "is_contiguous":
+            self.builder.note_read(answer)
+            if self.layout_query is None and call.tensors[0] in self._aliases:
+                self.layout_query = sites.find(call.func, sys._getframe(3))
+        return answer
 
     # Calls on constants
 
@@ -325,7 +357,7 @@ class Tracer(CallObserver):
         if self._inference_mode:  # no version will show the write
             self.effect = self.effect or "a tensor"
         raise self.builder.unsupported(
-            "in place on an input, or on a tensor that outlives the step",
+            "in place on x, or on a tensor that outlives the step or is shared",
             hint="write into a clone()",
         )
 

@@ -93,8 +93,9 @@ def trace_step(recorder: Recorder) -> TraceResult:
     entry = None
     if verified is None:
         pure = recording.is_accounted_for() and not recorder.taken
+        written = recording.tracer.written_leaves()
         entry = guards.Candidate(
-            recording.behaviour, key if pure else None, builder.strides, builder.reads
+            recording.behaviour, key if pure else None, builder.strides, builder.reads, written
         )
     return TraceResult(
         trace=recording.behaviour.trace,
@@ -176,16 +177,24 @@ def _on_contiguous(recorder: Recorder, recording: Recording, t: int) -> Recordin
 
 
 def _check_layouts(recorder: Recorder, recording: Recording) -> None:
-    """A trace is of contiguous inputs. It holds for others unless it depends on an alias."""
-    site = recording.tracer.builder.aliases.layout_dependence
-    if site is None:
+    """A trace is of contiguous inputs. It holds for others unless the step can tell them apart."""
+    alias = recording.tracer.builder.aliases.layout_dependence
+    query = recording.tracer.layout_query
+    if alias is None and query is None:
         return
     contiguous_later = recording.stays_contiguous or recorder.call.steps == 1
-    if not (contiguous_later and _starts_contiguous(recorder.state, recorder.xs)):
+    if contiguous_later and _starts_contiguous(recorder.state, recorder.xs):
+        return
+    cause = "the state or xs is not contiguous at every step"
+    if alias is not None:
         raise Unsupported(
-            f"it writes in place after {site.describe()}, which copies or not by the layout, and "
-            "the state or xs is not contiguous at every step",
+            f"it writes in place after {alias.describe()}, which copies or not by the layout, and "
+            f"{cause}",
             "write into a clone()",
+        )
+    if query is not None:
+        raise Unsupported(
+            f"it asks {query.describe()}, and {cause}", "call contiguous() without asking"
         )
 
 

@@ -4,7 +4,7 @@ Calls on constants run under the transforms, as they would in a plain loop. Reco
 beneath them, on plain samples, and the wrapped originals become the trace's parameters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import Tensor
@@ -33,12 +33,15 @@ class UnwrappingTracer(Tracer):
         self,
         state: Leaves,
         x: Leaves,
+        reached: Container[int],
         *,
         strong_zero: bool,
         cached: CachedTrace | None = None,
         all_sites: bool = False,
     ) -> None:
-        super().__init__(state, x, strong_zero=strong_zero, cached=cached, all_sites=all_sites)
+        super().__init__(
+            state, x, reached, strong_zero=strong_zero, cached=cached, all_sites=all_sites
+        )
         self._results_are_real = False
         self._samples: dict[int, Tensor] = {}  # by the id of the wrapped tensor
         self._originals: dict[int, Tensor] = {}  # by the id of the sample

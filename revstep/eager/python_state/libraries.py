@@ -17,10 +17,11 @@ _TRUSTED = _words(
     reprlib statistics string struct textwrap types typing warnings"""
 )
 
-# But these of their functions read files or run source text, as those of importlib do.
+# But these of their functions read files or run source text, as those of importlib do. The last
+# hand out a tensor's memory where no function mode sees it.
 _IMPURE = _words(
     """open input eval exec __import__ breakpoint load loadtxt genfromtxt fromfile from_file memmap
-    loadmat"""
+    loadmat to_dlpack _to_dlpack"""
 )
 
 # Called with no argument, these draw a seed from the system.

@@ -74,7 +74,7 @@ def test_steps_that_are_kept_see_the_callers_layout():
             seen.append(u.stride())
             return u.mul_(2) + u.is_contiguous()
 
-        return solve(step, u, steps=4), u, seen
+        return solve(step, u, steps=4), seen
 
     with falls_back(""):
         torch.testing.assert_close(run(revstep.loop), run(plain_loop))

@@ -15,6 +15,8 @@ from revstep.core import cache
 from revstep.core.errors import Unsupported
 from tests.loop.support import leaf, plain_loop
 
+OUTSIDE = torch.zeros(5, dtype=torch.float64)
+
 
 def names(step, *args):
     return [instruction.name for instruction in tracing.trace(step, *args).trace.instructions]
@@ -142,7 +144,7 @@ def test_zeros_are_no_parameter():
         (lambda u: u + u[u > 0].sum(), "`getitem` by a mask that depends on the", "torch.where"),
         (lambda u: u + u[: u.argmax()].sum(), "`getitem` with a slice that", "torch.where"),
         (lambda u: u * u.sum().item(), "`item`, at .* gives Python something", "in tensors"),
-        (lambda u: u.mul_(2), "`mul` in place on an input", "clone"),
+        (lambda u: OUTSIDE.mul_(u), "`mul` in place on x, or on a tensor that outlives", "clone"),
         (lambda u: (u + 1).unsqueeze_(0)[0], "`unsqueeze`, at .* a shape in place", "view"),
         (lambda u: torch.sin(u, out=u + 1), "`sin`, at .* into `out`", "result"),
         (lambda u: u.as_strided((5,), (1,)), "`as_strided`, at .* memory", "slices"),

@@ -18,12 +18,16 @@ from revstep.compiler.frontend.rules import (
 from revstep.compiler.frontend.rules.rule import Rule
 from revstep.core import torch_private
 
-_METHODS = ("size", "dim", "numel", "__len__", "is_floating_point", "is_complex")
-_PROPERTIES = "shape ndim dtype device is_cuda is_cpu layout is_nested is_meta"
+_FUNCTIONS = "numel is_floating_point is_complex is_signed is_same_size get_device result_type"
+_METHODS = """size dim ndimension numel nelement __len__ element_size is_floating_point is_complex
+    is_signed is_same_size get_device"""
+_PROPERTIES = """shape ndim dtype itemsize nbytes device is_cuda is_cpu is_mps is_xpu is_meta layout
+    is_nested is_sparse is_sparse_csr is_mkldnn is_quantized"""
 
 # The calls that read no values. They need no rule, as their answers are the same at every step.
 METADATA = frozenset(
-    [getattr(Tensor, name) for name in _METHODS]
+    [getattr(torch, name) for name in _FUNCTIONS.split()]
+    + [getattr(Tensor, name) for name in _METHODS.split()]
     + [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
 )
 
