@@ -9,6 +9,7 @@ from revstep.api.explain import explain
 from revstep.api.gather import CSR, csr_gather
 from revstep.api.loop import loop, scan
 from revstep.api.memory import release_memory
+from revstep.api.repeat import repeat
 from revstep.tape.options import Tape
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "explain",
     "loop",
     "release_memory",
+    "repeat",
     "scan",
 ]

@@ -21,6 +21,7 @@ SIGNATURES = {
     "explain": f"(step, state, *args, steps=None, xs=..., every=1, {OPTIONS}, strong_zero=False)",
     "loop": f"(step, state, *args, steps, {OPTIONS}, strong_zero=False)",
     "release_memory": "()",
+    "repeat": f"(step, *args, steps=None, xs=None, every=1, {OPTIONS}, strong_zero=False)",
     "scan": f"(step, state, xs, *args, steps=None, every=1, {OPTIONS}, strong_zero=False)",
 }
 

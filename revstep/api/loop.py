@@ -20,7 +20,7 @@ from revstep.tape.options import Tape
 _State = TypeVar("_State")
 
 
-class _Settings(NamedTuple):
+class Settings(NamedTuple):
     """The options that every loop takes, as the user gave them."""
 
     tape: Tape | None
@@ -58,7 +58,7 @@ def loop(
         strong_zero: Keep a zero cotangent zero through an infinite or NaN partial derivative.
             Only fused steps can; for any other it is an error.
     """
-    settings = _Settings(tape, backend, progress, strong_zero)
+    settings = Settings(tape, backend, progress, strong_zero)
     result: _State = untraced(_run)(step, state, None, args, settings, steps=steps, every=None)
     return result
 
@@ -87,7 +87,7 @@ def scan(
         is None or there are no steps.
     """
     every = checks.integer("every", every, least=1)
-    settings = _Settings(tape, backend, progress, strong_zero)
+    settings = Settings(tape, backend, progress, strong_zero)
     run = untraced(_run)
     result: tuple[_State, Any] = run(step, state, xs, args, settings, steps=steps, every=every)
     return result
@@ -98,14 +98,18 @@ def _run(
     state: object,
     xs: object,
     args: tuple[object, ...],
-    settings: _Settings,
+    settings: Settings,
     *,
     steps: int | None,
     every: int | None,
 ) -> Any:
     """`scan`, or `loop` if `every` is None."""
     call = Call(step, scanning=every is not None, every=every or 1)
-    inputs = call.bind(state, xs, args, steps)
+    return run_call(call, call.bind(state, xs, args, steps), settings)
+
+
+def run_call(call: Call, inputs: CallInputs, settings: Settings) -> Any:
+    """What the user gets from a call that has been bound to `inputs`."""
     tape = options.checked(settings.tape)
     checks.flag("progress", settings.progress)
     checks.flag("strong_zero", settings.strong_zero)
@@ -119,7 +123,7 @@ def _run(
     return call.result(outputs)
 
 
-def _must_unroll(call: Call, settings: _Settings) -> bool:
+def _must_unroll(call: Call, settings: Settings) -> bool:
     """Whether the caller has to see every PyTorch call. It warns or raises as a fallback does."""
     if tracing.is_recording():
         if settings.strong_zero:
@@ -134,7 +138,7 @@ def _must_unroll(call: Call, settings: _Settings) -> bool:
     return Substitution.is_lifting() and not settings.strong_zero
 
 
-def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: _Settings) -> Leaves:
+def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: Settings) -> Leaves:
     """The loop's outputs, from the fastest executor that can give them."""
     _, backend, progress, strong_zero = settings
     eager_loop.keep_heap_between_steps()

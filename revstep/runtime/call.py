@@ -188,8 +188,8 @@ class Call:
     ) -> tuple[Leaves, Leaves]:
         """Take step t. Returns the next state, and y if this step's is kept or `keep` is set."""
         if not self.scanning:
-            return self._flatten_state(t, self.step(self._unflatten_state(t, state), *args)), ()
-        result = self.step(self._unflatten_state(t, state), self.xs.unflatten(x), *args)
+            return self._flatten_state(t, self._invoke(self._unflatten_state(t, state), *args)), ()
+        result = self._invoke(self._unflatten_state(t, state), self.xs.unflatten(x), *args)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"step must return a pair (state, y), got {type(result).__name__}; return "
@@ -214,6 +214,9 @@ class Call:
         if not self.scanning:
             return state
         return state, self.y.unflatten(outputs[count:]) if self.y else None
+
+    def _invoke(self, state: Any, *rest: object) -> Any:
+        return self.step(state, *rest)
 
     def _statics(self) -> list[object]:
         return self.state.structure.statics() + self.xs.structure.statics()

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from revstep.core import torch_private
+from revstep.core.tensors import version
 from revstep.eager.python_state.bytecode import Attribute, End, Path, Variable
 from revstep.eager.python_state.readers import ATOMS, UNSET
 
@@ -41,6 +42,7 @@ class Findings:
         self.complete = True
         self._readings: list[tuple[str, Read, list[Any]]] = []  # each label, and what it gave
         self._cache_readings: set[int] = set()  # the indices of those of caches
+        self._version_readings: set[int] = set()  # and of those of tensors' versions
 
     def read(self, label: str, read: Read, *, cache: bool = False) -> list[Any]:
         """Read something now, and again in `change`. A `cache` is `functools`' or `sys.modules`."""
@@ -50,15 +52,25 @@ class Findings:
         self._readings.append((label, read, contents))
         return contents
 
+    def read_versions(self, label: str, tensors: list[Any]) -> None:
+        """`read` for the counts of writes to some tensors."""
+        self._version_readings.add(len(self._readings))
+        self.read(label, lambda: list(map(version, tensors)))
+
     def read_item(self, label: str, container: Any, key: object, *, cache: bool = False) -> Any:
         """`read` for `container[key]`. It gives UNSET if there is none."""
         return self.read(label, functools.partial(_item, container, key), cache=cache)[0]
 
-    def change(self, *, caches: bool) -> str | None:
-        """The label of the first reading that is no longer the same, among `caches` too or not."""
+    def change(self, *, caches: bool, tensors: bool) -> str | None:
+        """The label of the first reading that has changed, as `Snapshot.change` gives it."""
+        ignored: set[int] = set()
+        if not caches:
+            ignored |= self._cache_readings
+        if not tensors:
+            ignored |= self._version_readings
         with torch_private.disable_torch_function():
             for index, (label, read, before) in enumerate(self._readings):
-                if (caches or index not in self._cache_readings) and not _same(before, read()):
+                if index not in ignored and not _same(before, read()):
                     return label
         return None
 

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from revstep.core import torch_private
-from revstep.core.tensors import version
 from revstep.eager.python_state import layouts, libraries, readers
 from revstep.eager.python_state.attributes import Attributes, Namespace
 from revstep.eager.python_state.findings import Findings
@@ -139,7 +138,7 @@ class Walk:
             else:
                 self._queue(label, self.findings.read(label, functools.partial(reader, group)))
         if issubclass(cls, torch.Tensor):
-            self.findings.read(label, lambda: list(map(version, group)))
+            self.findings.read_versions(label, group)
             self.findings.guard_values += [(t.dtype, t.is_nested or t.shape) for t in group]
         elif issubclass(cls, np.ndarray):
             bases = [array.base for array in group]
@@ -210,7 +209,7 @@ class Walk:
             unnamed = unnamed | {"_value_"}
         if issubclass(cls, torch.nn.Module):
             self._attributes.add_names(["forward"])
-            unnamed = (unnamed - _module_internals()) | _MODULE_TABLES
+            unnamed = (unnamed - module_internals()) | _MODULE_TABLES
             if hooks := torch_private.global_module_hooks():
                 self._queue("a global hook", hooks)
         if unnamed:
@@ -335,7 +334,7 @@ class Walk:
 
 
 @functools.cache
-def _module_internals() -> set[str]:
+def module_internals() -> set[str]:
     """The attributes that every `torch.nn.Module` has."""
     return set(vars(torch.nn.Module()))
 

@@ -82,13 +82,14 @@ class Snapshot:
         """Whether `opaque` is an iterator or a stream, which calling the step uses up."""
         return self._findings.consumes
 
-    def change(self, *, caches: bool = True) -> str | None:
+    def change(self, *, caches: bool = True, tensors: bool = True) -> str | None:
         """The name of something that is no longer as it was.
 
         Without `caches`, new imports and new entries of `functools` caches are passed over. What
-        the step did to those shows only in a second call, under a new snapshot.
+        the step did to those shows only in a second call, under a new snapshot. Without `tensors`,
+        so are writes to tensors.
         """
-        return self._findings.change(caches=caches)
+        return self._findings.change(caches=caches, tensors=tensors)
 
     def watching(
         self, allowed: Allowed = Allowed.ANYTHING
@@ -147,11 +148,16 @@ class Snapshot:
             raise Interrupted
 
 
-def tensors_in_reach(step: object, *args: object) -> list[torch.Tensor]:
-    """The tensors that any branch of a step names, short of what is too large to search."""
+def objects_in_reach(step: object, *args: object) -> dict[int, object]:
+    """What any branch of a step names, by id, short of what is too large to search."""
     walk = _start((step, *args), lazy=False, item_budget=_MOST_SEARCHED_ITEMS)
     walk.run()
-    reached = walk.findings.reached.values()
+    return walk.findings.reached
+
+
+def tensors_in_reach(step: object, *args: object) -> list[torch.Tensor]:
+    """Those of `objects_in_reach` that are tensors."""
+    reached = objects_in_reach(step, *args).values()
     # `isinstance` would run a proxy's own code.
     return [cast(torch.Tensor, v) for v in reached if issubclass(type(v), torch.Tensor)]
 
