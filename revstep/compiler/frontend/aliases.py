@@ -10,7 +10,7 @@ step may write into it, and from then on it varies.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -44,6 +44,7 @@ class _Base:
     offset: int = 0
     writable: bool = True  # by the step: every tensor that shares this memory is known
     aliased_by: CallSite | None = None  # a call that views or copies it, depending on the layout
+    version: int | None = None  # after the last recorded call, if that has been noted
 
 
 @dataclass(slots=True)
@@ -137,6 +138,18 @@ class AliasTracker:
         """Whether a call in place has changed the shape or strides of the varying `tensor`."""
         found = self._varying[id(tensor)]
         return _window(found.base, tensor) != found.window
+
+    def note_versions(self, tensors: Iterable[Tensor]) -> None:
+        """Note that the trace has all the writes so far to those of `tensors` that vary."""
+        for tensor in tensors:
+            if tensor in self and not (found := self._varying[id(tensor)]).detached:
+                found.base.version = version(tensor)
+
+    def has_unseen_write(self, tensor: Tensor) -> bool:
+        """Whether `tensor` has been written since then, as by TorchScript, which no mode sees."""
+        if tensor not in self or (found := self._varying[id(tensor)]).detached:
+            return False
+        return found.base.version not in (None, version(tensor))
 
     def is_same_view(self, tensor: Tensor, other: object) -> bool:
         """Whether `other` is the same part of the same base as the varying `tensor`."""

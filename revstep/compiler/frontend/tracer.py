@@ -6,7 +6,7 @@ autograd history.
 """
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ _DYNAMIC_SHAPES = frozenset(
 )
 _INTO_AUTOGRAD = frozenset(
     {"grad", "backward", "requires_grad_", "detach_", "custom_function_call"}
-    | {"_make_dual", "_unpack_dual"}
+    | {"_make_dual", "_unpack_dual", "__set__"}
 )
 _INTO_MEMORY = frozenset({"set_", "resize_", "resize_as_", "as_strided", "__deepcopy__"})
 
@@ -102,12 +102,15 @@ class Tracer(CallObserver):
         self._state = state
         self._add_inputs("state", state, range(len(state)) if cached is None else cached.written)
         self._add_inputs("x", x, ())
+        if cached is None:
+            self._aliases.note_versions(state)
 
     def finish(self, results: Leaves) -> Trace:
         """The trace of the step that returned `results`. Raises Unsupported if there is none."""
         self.raise_failure()
         builder = self.builder
         builder.code.site = None
+        self._check_for_unseen_writes(results)
         numbers = tuple(map(builder.tensor, results))
         if self.changed_outside() or any(seen.changed() is not None for seen in builder.versions):
             raise Unsupported(
@@ -298,6 +301,7 @@ class Tracer(CallObserver):
         builder.code.site = sites.find(call.func, sys._getframe(3))
         self._check_function(call)
         self._check_circumstances(call)
+        self._check_for_unseen_writes(call.tensors)
         if call.in_place:
             self._prepare_write(call)
         rule = None if call.gives_values_and_indices() else self._rules.get(call.func)
@@ -314,7 +318,16 @@ class Tracer(CallObserver):
                 self._emit(call, results, pointwise=False)
         else:
             self._record_general(call)
+        if not self._verifying:
+            self._aliases.note_versions(call.tensors + tensors_in(call.result))
         return call.result
+
+    def _check_for_unseen_writes(self, tensors: Iterable[Tensor]) -> None:
+        if not self._verifying and any(map(self._aliases.has_unseen_write, tensors)):
+            raise Unsupported(
+                "it writes in place outside PyTorch's own calls, as TorchScript does",
+                "write that part in plain PyTorch",
+            )
 
     def _check_function(self, call: TorchCall) -> None:
         """Refuse a call that a trace cannot repeat, whatever its operands are."""

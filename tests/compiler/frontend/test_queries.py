@@ -9,7 +9,7 @@ from revstep.compiler.debug import find_fault
 from revstep.compiler.frontend import tracing
 from revstep.core.errors import Unsupported
 from tests.compiler.frontend.test_assumptions import falls_back
-from tests.loop.support import assert_drop_in, leaf, plain_loop
+from tests.loop.support import assert_drop_in, leaf, plain_loop, torchscript
 
 ARRAY = np.linspace(1, 2, 5)
 
@@ -130,3 +130,17 @@ def test_a_write_behind_a_history_is_not_fused(make):
 
     with pytest.raises(Unsupported, match="in place"):
         tracing.trace(step, leaf(5), leaf(5))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("own", [False, True])
+def test_a_write_that_no_mode_sees_is_not_left_out(own):
+    double = torchscript(lambda u: u.mul_(2), torch.ones(5))
+
+    def step(u):
+        u = u + 1 if own else u.add_(1)
+        double(u)
+        return u * u
+
+    with pytest.raises(Unsupported, match="outside PyTorch's own calls"):
+        tracing.trace(step, torch.ones(5))
