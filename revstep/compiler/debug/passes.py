@@ -71,6 +71,11 @@ def check_passes(
         if fault := checker.check("forward", results, kernel, device):
             return fault
         needs_grad = code.active(frozenset(sources))
+        if not any(kind is Kind.Y for kind, _ in needs_grad):  # the adjoint then leaves y out
+            code.stages(with_y=False)
+            state = {name: value for name, value in results.items() if name[0] is Kind.NEXT}
+            if fault := checker.check("forward", state, None, None):
+                return fault
         reverse = code.reverse(needs_grad, needs_grad.intersection(code.results))
     except InvalidGraphError as error:
         return Fault(f"the pass after `{checker.last_pass}`", str(error))
