@@ -24,7 +24,7 @@ _NO_XS: Any = object()
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """How a loop would run. It prints as its generated source, and then a summary.
+    """How a loop would run. It prints as a summary, without its generated source.
 
     Attributes:
         backend: "triton", "c" or "torch".
@@ -45,7 +45,7 @@ class Explanation:
     source: str
 
     def __repr__(self) -> str:
-        """The source comes first, to scroll away."""
+        """A line for each attribute, and one more for each further obstacle."""
         lines = {
             "back end": self.backend,
             "not fused": self.unfused or "nothing",
@@ -53,10 +53,12 @@ class Explanation:
             "tape": self.tape,
             "tape bytes": f"{self.tape_bytes} ({format_bytes(self.tape_bytes)})",
             "recomputation": f"{self.recomputation:.2f} forward passes",
-            "source": "above" if self.source else "none generated",
+            "source": f"{len(self.source.splitlines())} lines, in .source"
+            if self.source
+            else "none generated",
         }
-        summary = "\n".join(f"{label:<15}{text}" for label, text in lines.items())
-        return f"{self.source}\n{summary}".lstrip()
+        rows = (f"{label:<15}{text}" for label, text in lines.items())
+        return "\n".join(row.replace("\n", "\n" + 15 * " ") for row in rows)
 
 
 def explain(

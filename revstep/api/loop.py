@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
+from revstep.compiler.frontend import tracer
 from revstep.core import backends, checks, errors, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError
@@ -110,6 +111,8 @@ def _run(
 
 def run_call(call: Call, inputs: CallInputs, settings: Settings) -> Any:
     """What the user gets from a call that has been bound to `inputs`."""
+    for outer in tracer.open_tracers():
+        outer.note_inner_loop(scan if call.scanning else loop, inputs.flat())
     tape = options.checked(settings.tape)
     checks.flag("progress", settings.progress)
     checks.flag("strong_zero", settings.strong_zero)

@@ -95,7 +95,7 @@ def test_the_advection_step_is_one_kernel_each_way_and_gives_the_known_values(fu
     options = {"backend": fused.backend}
     report = revstep.explain(workload.plain_step, c, c * speed, kappa, 0.1, steps=9, **options)
     assert (report.unfused, report.kernels) == (None, "1 forward, 1 reverse per step")
-    assert "The reverse step" in str(report)
+    assert "The reverse step" in report.source
     if not fused.interpreted:
         solve = lambda *a: revstep.loop(workload.plain_step, *a[:4], steps=a[4], **options)  # noqa: E731
         result = workload.value_and_gradient(solve, c, speed, kappa, 229, -0.2).summary()

@@ -320,7 +320,7 @@ def replaces_an_object(self):
     ("fault", "message"),
     [
         (counts, r"changes `self\.n` from 0 to 1.*torch\.tensor\(0\)"),
-        (counts_in_its_class, "changes `Faulty`"),
+        (counts_in_its_class, r"changes `Faulty\.shared`"),
         (lambda m: m.array.__iadd__(1), "changes `array`"),
         (lambda m: next(m.count), "uses up `count`"),
         (lambda m: random.random(), "changes `random`"),

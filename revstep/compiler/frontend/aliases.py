@@ -159,6 +159,19 @@ class AliasTracker:
         b = self._varying[id(other)]
         return a.base is b.base and a.window == b.window and a.detached == b.detached
 
+    def is_detached(self, tensor: Tensor) -> bool:
+        """Whether `tensor` varies, and has been detached from its base."""
+        return tensor in self and self._varying[id(tensor)].detached is not None
+
+    def detach(self, tensor: Tensor, *, with_aliases: bool) -> None:
+        """Note that the varying `tensor` has no history, and perhaps nor has any of its base's."""
+        found = self._varying[id(tensor)]
+        token = object()
+        for other in self._alive_on(found.base) if with_aliases else [found]:
+            other.detached = token
+            other.site = self._code.site
+            other.read_from = -1
+
     def is_fresh(self, tensor: Tensor) -> bool:
         """Whether the step made `tensor` from constants, and nothing else can share its memory."""
         return self._fresh_of(tensor) is not None
@@ -249,12 +262,15 @@ class AliasTracker:
     def _detach_base(self, found: _Varying) -> None:
         """Make a detached tensor writable, if no other with a history of its own is left."""
         base = found.base
-        alive = [v for v in self._varying.values() if v.base is base and v.tensor() is not None]
+        alive = self._alive_on(base)
         if all(other.detached is found.detached for other in alive):
             detach = Instruction(Tensor.detach, (base.number,), spec=base.spec)
             base.number = self._code.append(detach, found.site)
             for other in alive:
                 other.detached = None
+
+    def _alive_on(self, base: _Base) -> list[_Varying]:
+        return [v for v in self._varying.values() if v.base is base and v.tensor() is not None]
 
     def _note_constant_alias(self, name: str, tensor: Tensor, shared: list[Tensor]) -> None:
         """A plain view of a fresh constant is fresh too. Any other sharing ends the freshness.

@@ -190,7 +190,11 @@ class Recorder:
 
     def drew_random_numbers(self, recording: Recording) -> bool:
         """Whether the calls so far have used a default generator, or `recording` any other."""
-        return self._generators.drew_since(self._rng_states) or bool(recording.tracer.generators)
+        return self.drew_from_default_generators() or bool(recording.tracer.generators)
+
+    def drew_from_default_generators(self) -> bool:
+        """Whether the calls so far have used one, even a call that gave no recording."""
+        return self._generators.drew_since(self._rng_states)
 
     def check_filled_cache(self) -> None:
         """Under a transform, see if a step that has filled a cache changes what it put there."""
@@ -271,6 +275,8 @@ class Recorder:
 
     def _run(self, traced: _TracedCall, t: int, allowed: Allowed) -> None:
         with (
+            # A step that is ended early cannot leave its own no_grad block.
+            torch.set_grad_enabled(torch.is_grad_enabled()),
             traced.probes.installed(),
             uncompiled,
             traced.tracer,

@@ -23,6 +23,7 @@ from revstep.compiler.frontend import (
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
 from revstep.compiler.frontend.instructions import Constant, Input, InputKind, Instruction, Trace
+from revstep.compiler.frontend.obstacles import Obstacles
 from revstep.compiler.frontend.rules import registry
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.core import checks, functorch, torch_private
@@ -62,7 +63,7 @@ class Tracer(CallObserver):
 
     Attributes:
         builder: The trace so far, with its inputs.
-        refusal: Why the step cannot be fused, once that is known.
+        obstacles: Why the step cannot be fused, once that is known.
         internal_error: An exception from the tracer's own code, which is a bug.
         layout_query: A call that told the step how a varying tensor lies in memory.
         from_numpy: The places in `captured_versions` of tensors that the step made from arrays.
@@ -80,7 +81,7 @@ class Tracer(CallObserver):
     ) -> None:
         super().__init__(state + x, grad_mode=True)
         self.builder = TraceBuilder(self, cached)
-        self.refusal: Unsupported | None = None
+        self.obstacles = Obstacles()
         self.internal_error: Exception | None = None
         self.layout_query: sites.CallSite | None = None
         self.from_numpy: set[int] = set()
@@ -97,6 +98,9 @@ class Tracer(CallObserver):
         self._largest = Spec.of(max(floats, key=torch.numel))
         self._device_type = self._largest.device.type
         self._context = _context(self._device_type)
+        # Tangents pass through no_grad, so only where there are none is it a `detach`.
+        self._can_detach = torch.is_grad_enabled() and not functorch.in_transform_or_dual_level()
+        self._in_no_grad = False
         self._inference_mode = torch.is_inference_mode_enabled()
         self._first_autograd_node = torch_private.next_sequence_nr()
         self._state = state
@@ -129,8 +133,18 @@ class Tracer(CallObserver):
         """Raise whatever stopped the recording, if anything did."""
         if self.internal_error is not None:
             raise self.internal_error
-        if self.refusal is not None:
-            raise self.refusal.copy()
+        if self.obstacles:
+            raise self.obstacles.refusal()
+
+    def note_inner_loop(self, loop: Callable[..., Any], inputs: Leaves) -> None:
+        """Refuse the step if it is calling `loop` on `inputs` that vary."""
+        if self.obstacles.wants_more and any(map(self._varies, inputs)):
+            site = sites.find(loop, sys._getframe())
+            refusal = site.unsupported(
+                why="it is a loop inside the step", hint="write it as a Python for loop"
+            )
+            self._refuse(refusal, site)
+            self.obstacles.wants_more = False  # its own calls are not the user's
 
     def changed_outside(self) -> bool:
         """Whether the step has changed a tensor that it did not make."""
@@ -196,7 +210,7 @@ class Tracer(CallObserver):
         rule = self._rules.get(func)
         if self._stopped or rule is None or rule.may_alias:
             return None
-        if self._context != _context(self._device_type):
+        if self._in_no_grad or self._context != _context(self._device_type):
             return None
         return self.builder.quick_placeholder(func, args)
 
@@ -204,18 +218,41 @@ class Tracer(CallObserver):
         """Record a call, hoist it, or only observe it, and return its result."""
         if self._stopped:
             self._stop()
-            return self._run_unrecorded(call)
+            return self._run_after_refusal(call)
         try:
             if call.is_query():
                 return self._answer(call)
-            return self._record(call) if self._must_record(call) else self._hoist(call)
+            if not self._must_record(call):
+                return self._hoist(call)
+            return self._record_detached(call) if self._in_no_grad else self._record(call)
         except Unsupported as refusal:
-            self._refuse(refusal)
-        return call.result if call.returned else self._run_unrecorded(call)
+            self._refuse(refusal, sites.find(call.func, sys._getframe(2)))
+        result = call.result if call.returned else self._run_unrecorded(call)
+        if any(map(self._varies, call.tensors)):
+            self.obstacles.note_varying(tensors_in(result))
+        return result
 
-    def _refuse(self, refusal: Unsupported) -> None:
-        """Stop recording. The first reason is the one that the user is given."""
-        self.refusal = self.refusal or refusal.copy()
+    def _run_after_refusal(self, call: TorchCall) -> Any:
+        """Observe a call, and note if it is an obstacle too."""
+        result = self._run_unrecorded(call)
+        if not self.obstacles.wants_more or not any(map(self._varies, call.tensors)):
+            return result
+        self.obstacles.note_varying(tensors_in(call.args[:1] if call.in_place else result))
+        if not call.is_query():
+            site = self.builder.code.site = sites.find(call.func, sys._getframe(3))
+            try:
+                self._check_function(call)
+                self._results(call)
+            except Unsupported as refusal:
+                self.obstacles.add(refusal, site)
+        return result
+
+    def _varies(self, tensor: Tensor) -> bool:
+        return tensor in self._aliases or self.obstacles.varies(tensor)
+
+    def _refuse(self, refusal: Unsupported, site: sites.CallSite | None = None) -> None:
+        """Stop recording."""
+        self.obstacles.add(refusal, site)
         self._stop()
 
     def _stop(self) -> None:
@@ -249,7 +286,11 @@ class Tracer(CallObserver):
                 "it works in place under inference_mode, which hides what changes",
                 "use torch.no_grad instead",
             )
+        had_grad = torch.is_grad_enabled()
         result = self._run_unrecorded(call)
+        # `no_grad` switches gradients off by a call. A custom Function does so unseen.
+        if self._can_detach and torch.is_grad_enabled() != had_grad:
+            self._in_no_grad = had_grad
         self._aliases.note_hoisted(call.name, call.tensors, result)
         return result
 
@@ -329,6 +370,22 @@ class Tracer(CallObserver):
                 "write that part in plain PyTorch",
             )
 
+    def _record_detached(self, call: TorchCall) -> Any:
+        """Record a call under `no_grad`, whose results are as if they had been detached."""
+        aliases = self._aliases
+        with_history = [tensor for tensor in call.tensors if not aliases.is_detached(tensor)]
+        result = self._record(call)
+        for tensor in tensors_in(call.args[:1] if call.in_place else result):
+            if any(tensor is other for other in with_history):
+                raise self.builder.unsupported(
+                    "under no_grad",
+                    why="it writes or returns a tensor that may have a history",
+                    hint="apply it to a detach().clone()",
+                )
+            if tensor in aliases and not aliases.is_detached(tensor):
+                aliases.detach(tensor, with_aliases=call.in_place)
+        return result
+
     def _check_function(self, call: TorchCall) -> None:
         """Refuse a call that a trace cannot repeat, whatever its operands are."""
         name = call.name
@@ -358,10 +415,12 @@ class Tracer(CallObserver):
                     f"on a {cls.__name__}, which has its own __torch_function__",
                     hint=overrides.PLAIN_TENSORS_HINT,
                 )
-        if self._context != _context(self._device_type):
+        expected = (False, *self._context[1:]) if self._in_no_grad else self._context
+        if expected != _context(self._device_type):
             raise self.builder.unsupported(
-                "under no_grad, its own autocast or a custom Function",
-                hint="use detach() for no_grad, and open autocast around the loop",
+                "in a custom Function, or under the step's own autocast or grad mode",
+                hint="write a surrogate gradient as soft + (hard - soft).detach(), use detach() "
+                "for no_grad, and open autocast around the loop",
             )
 
     def _prepare_write(self, call: TorchCall) -> None:
@@ -433,6 +492,13 @@ class Tracer(CallObserver):
                     hint="pass it a clone() of that constant",
                 )
         return self._aliases.note_sharing(call.tensors, results)
+
+
+def open_tracers() -> list[Tracer]:
+    """Those of the steps that the caller is inside."""
+    if not torch_private.function_mode_count():
+        return []
+    return [mode for mode in torch_private.function_modes() if isinstance(mode, Tracer)]
 
 
 def _context(device_type: str) -> tuple[object, ...]:

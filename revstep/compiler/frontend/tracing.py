@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from revstep.compiler.frontend import guards, labels, limits, overrides, printing
+from revstep.compiler.frontend import guards, labels, limits, obstacles, overrides, printing
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.recording import Recorder, Recording, locate
 from revstep.compiler.frontend.sites import CallSite
@@ -21,9 +21,11 @@ from revstep.compiler.ir.labels import Labels
 from revstep.core import checks, functorch, host_memory, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves
+from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime.call import Call
 
 _CARRY_HINT = "carry what changes in the state, or compute it before the loop and pass it as xs"
+_RANDOM = Unsupported("it draws random numbers", "draw them before the loop, and pass them as xs")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,11 +82,9 @@ def trace_step(recorder: Recorder) -> TraceResult:
     snapshot = recorder.snapshot()
     key = guards.guard_key(recorder, snapshot)
     verified = guards.verify(recorder, key, snapshot)
-    recording = verified or recorder.record(0, recorder.state, snapshot)
+    recording = verified or _record_first(recorder, snapshot)
     if recorder.drew_random_numbers(recording):
-        raise Unsupported(
-            "it draws random numbers", "draw them before the loop, and pass them as xs"
-        )
+        raise _RANDOM.copy()
     if verified is None:
         recording = _repeatable(recorder, recording)
     _check_layouts(recorder, recording)
@@ -108,6 +108,16 @@ def trace_step(recorder: Recorder) -> TraceResult:
         given_scalars=builder.scalars,
         cache_entry=entry,
     )
+
+
+def _record_first(recorder: Recorder, snapshot: Snapshot) -> Recording:
+    """Trace step 0. If that is refused, also say what else would be."""
+    try:
+        return recorder.record(0, recorder.state, snapshot)
+    except Unsupported as refusal:
+        if recorder.step_raised or not recorder.drew_from_default_generators():
+            raise
+        raise obstacles.joined([refusal, _RANDOM]) from None
 
 
 def _check_inputs(state: Leaves, xs: Leaves) -> None:

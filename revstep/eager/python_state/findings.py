@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -43,6 +43,7 @@ class Findings:
         self._readings: list[tuple[str, Read, list[Any]]] = []  # each label, and what it gave
         self._cache_readings: set[int] = set()  # the indices of those of caches
         self._version_readings: set[int] = set()  # and of those of tensors' versions
+        self._attribute_readings: set[int] = set()  # and of attributes
 
     def read(self, label: str, read: Read, *, cache: bool = False) -> list[Any]:
         """Read something now, and again in `change`. A `cache` is `functools`' or `sys.modules`."""
@@ -51,6 +52,13 @@ class Findings:
             self._cache_readings.add(len(self._readings))
         self._readings.append((label, read, contents))
         return contents
+
+    def read_attributes(self, label: str, dicts: Iterable[Mapping[str, Any]]) -> None:
+        """`read` for what each name is bound to, without looking into that."""
+        chain = itertools.chain.from_iterable
+        values = operator.methodcaller("values")
+        self._attribute_readings.add(len(self._readings))
+        self.read(label, lambda: [*chain(dicts), *chain(map(values, dicts))])
 
     def read_versions(self, label: str, tensors: list[Any]) -> None:
         """`read` for the counts of writes to some tensors."""
@@ -71,6 +79,8 @@ class Findings:
         with torch_private.disable_torch_function():
             for index, (label, read, before) in enumerate(self._readings):
                 if index not in ignored and not _same(before, read()):
+                    if index in self._attribute_readings:
+                        return _changed_attribute(label, before, read())
                     return label
         return None
 
@@ -115,6 +125,23 @@ def _item(container: Any, key: object) -> list[Any]:
 
 def _size(container: Any) -> list[Any]:
     return list(container.shape) if type(container) is np.ndarray else [len(container)]
+
+
+def _changed_attribute(label: str, before: list[Any], now: list[Any]) -> str:
+    """`label.name`, for an attribute that differs in two readings of names and then values."""
+    old, new = _by_name(before), _by_name(now)
+    for name in old | new:
+        if not _same(old.get(name, []), new.get(name, [])):
+            return f"{label}.{name}"
+    return label
+
+
+def _by_name(reading: list[Any]) -> dict[str, list[Any]]:
+    count = len(reading) // 2
+    values: dict[str, list[Any]] = {}
+    for name, value in zip(reading[:count], reading[count:], strict=True):
+        values.setdefault(name, []).append(value)
+    return values
 
 
 def _same(before: list[Any], now: list[Any]) -> bool:

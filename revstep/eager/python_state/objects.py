@@ -7,7 +7,7 @@ import io
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -194,7 +194,7 @@ class Walk:
         keys: set[str] = set().union(*dicts)
         if cls.__module__.startswith("revstep."):  # its caches decide nothing
             keys.discard("_derived")
-        self._read_bindings(label, dicts)
+        self.findings.read_attributes(label, dicts)
         if not keys:
             return
         namespace = Namespace(
@@ -226,12 +226,6 @@ class Walk:
         if layout.library:
             self._attributes.follow_all(namespace, layout.slots)
 
-    def _read_bindings(self, label: str, dicts: Iterable[Mapping[str, Any]]) -> None:
-        """Note what each name is bound to, without looking into that."""
-        chain = itertools.chain.from_iterable
-        values = operator.methodcaller("values")
-        self.findings.read(label, lambda: [*chain(dicts), *chain(map(values, dicts))])
-
     # Classes and modules
 
     def _visit_class(self, label: str, cls: type) -> None:
@@ -258,7 +252,7 @@ class Walk:
             return
         self._classes.add(id(cls))
         members = vars(cls)
-        self._read_bindings(cls.__name__, [members])
+        self.findings.read_attributes(cls.__name__, [members])
         reflectable = not libraries.is_progress_bar(cls)
         namespace = Namespace(members.keys(), lambda name: [members[name]], reflectable)
         self._attributes.add_namespace(namespace)

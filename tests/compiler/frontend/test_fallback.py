@@ -49,8 +49,9 @@ def test_a_new_process_compiles_nothing():
 
 
 def detached(u):
+    v = u.clone()
     with torch.no_grad():
-        v = u.sin()
+        v.sin_()
     return u * v
 
 

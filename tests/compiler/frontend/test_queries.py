@@ -118,7 +118,6 @@ def beside_the_original(u, k):
 def test_writes_into_a_detached_tensor_of_the_steps_own(step):
     u, k = leaf(5), leaf()
     assert find_fault(step, u, k, run_kernels=False) is None
-    assert tracing.trace(step, u, k).trace
 
 
 @pytest.mark.parametrize("make", [lambda u, k: u * k, lambda u, k: k * 2])
