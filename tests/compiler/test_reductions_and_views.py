@@ -36,7 +36,7 @@ MAXIMA = {
 
 def red_black(u):
     new = u.clone()
-    new[:, ::2, 1::2] += u[:, ::2, 1::2].sin()
+    new[:, ::2, 1::2] += u[:, ::2, 1::2].square()
     new[:, 1::2, :-1:3] = u[0, 0, 0]
     new[1:, 2::4] = 0.5
     return new
@@ -151,6 +151,29 @@ def test_forms_under_vmap_and_jvp(first):
         return torch.vmap(lambda u, t: torch.func.jvp(ys, (u,), (t,)))(batch, tangents)
 
     torch.testing.assert_close(transformed(revstep.scan, backend="c"), transformed(plain_scan))
+
+
+def run_maxima_and_steps():
+    step = lambda u: red_black(u) / u.flatten().max() - u.amax(1, True)  # noqa: E731
+    loop(step, leaf(3, 11, 23), steps=1, backend="triton").sum().backward()
+
+
+@pytest.mark.long
+@pytest.mark.compiles
+def test_maxima_and_steps_compile_for_every_target():
+    from tests.harness.compiled import TARGETS, compile_launches
+
+    assert {binary.target for binary in compile_launches(run_maxima_and_steps)} == set(TARGETS)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("special", [0.0, math.nan])
+def test_a_long_maximum_whose_values_are_all_negative(fused, special):
+    u = leaf(3, 1031, device=fused.device)
+    offset = torch.zeros_like(u)
+    offset[1, -2] = special
+    step = lambda u: u * (offset - u.exp()).amax(1, True) + (offset - u.exp())[1].max()  # noqa: E731
+    assert_fused_matches(lambda solve: solve(step, u, steps=1), (u,), fused)
 
 
 @pytest.mark.long
