@@ -136,7 +136,7 @@ def test_boundary_conditions(compare, boundary):
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
 @pytest.mark.parametrize("batch", [1, 32, 1024])
-def test_partly_fused(compare, batch, backend):
+def test_closure(compare, batch, backend):
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(4, 24), torch.nn.Tanh(), torch.nn.Linear(24, 1))
     start = 0.1 * torch.randn(batch, closure.COARSE)
@@ -146,5 +146,5 @@ def test_partly_fused(compare, batch, backend):
         return torch.autograd.grad(last.square().sum(), network[0].weight)
 
     torch.testing.assert_close(run(backend), run("torch"), rtol=1e-3, atol=1e-4)
-    system = "partly fused" if backend == "c" else "eager stepper"
+    system = "fused" if backend == "c" else "eager stepper"
     compare(f"closure, batch {batch}", system, functools.partial(run, backend), 9)

@@ -109,3 +109,32 @@ def test_arm_rounds_a_multiply_add_once(tmp_path, size):
     printed = subprocess.check_output(["qemu-aarch64", tmp_path / "a.out"], text=True)
     epsilon = torch.finfo(torch.float64 if size == 8 else torch.float32).eps
     assert list(map(float.fromhex, printed.split())) == [-(epsilon**2), epsilon]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", [4, 8])
+@pytest.mark.parametrize(
+    ("compiler", "runner"),
+    [
+        pytest.param(["gcc", "-march=x86-64"], [], marks=[x86, needs("gcc")], id="SSE2"),
+        pytest.param([ARM_GCC], ["qemu-aarch64"], marks=needs(ARM_GCC, "qemu-aarch64"), id="ARM"),
+    ],
+)
+def test_rounding_and_fmod_are_the_c_librarys(tmp_path, compiler, runner, size):
+    (tmp_path / "main.c").write_text(
+        """#include "vector_math.h"
+        int main(void) {
+            int wrong = 0;
+            for (int i = -999; i < 999; i++) {
+                const real a = i / (real)10, b = 0.1;
+                wrong |= vec_floor(splat(a))[1] != floor(a) || vec_ceil(splat(a))[1] != ceil(a);
+                wrong |= vec_trunc(splat(a))[1] != trunc(a) || vec_rint(splat(a))[1] != rint(a);
+                wrong |= vec_fmod(splat(a), splat(b))[1] != fmod(a, b);
+            }
+            return wrong;
+        }
+        """
+    )
+    flags = [*toolchain._FLAGS, f"-DREAL_BYTES={size}", f"-I{build._HEADERS}", "-static"]
+    subprocess.run([*compiler, *flags, "main.c", "-lm"], cwd=tmp_path, check=True)
+    subprocess.run([*runner, tmp_path / "a.out"], check=True)

@@ -388,6 +388,12 @@ class TorchDispatchMode:
     def __init__(self) -> None:
         refuse(_MODES)
 
+    def __enter__(self) -> Self:
+        refuse(_MODES)
+
+    def __exit__(self, *exception: object) -> None:
+        refuse(_MODES)
+
 
 _SELECTIVE_MODES = (
     find("torch.utils.checkpoint._CachingTorchDispatchMode"),
@@ -517,6 +523,12 @@ def with_autograd_keys() -> Iterator[None]:
 def destroy_library(library: torch.library.Library) -> None:
     """Remove the operators that `library` defined, so that their names can be used again."""
     refuse("a second custom_op of the same name")
+
+
+@binds("torch._decomp.decomposition_table.get")
+def decomposition(operator: Any, /) -> Callable[..., Any] | None:
+    """The function that computes an operator from simpler ones, if PyTorch has one."""
+    refuse("the fusing of calls through their decompositions")
 
 
 # Serialization

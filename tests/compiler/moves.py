@@ -148,7 +148,7 @@ MOVES = {
 # Each leaves PyTorch something to do.
 FOREIGN = {
     "fft": lambda u, p: torch.fft.irfft(torch.fft.rfft(u * p) * 0.5j, u.shape[-1]),
-    "matmul": lambda u, p: (u @ p.T).tanh() @ p,
+    "matmul": lambda u, p: (u @ p.T).tanh().sort().values @ p,
     "sort": lambda u, p: u.sort(1).values * p + u.amax(-1, True),
     "overlapping": lambda u, p: u * F.pad(u.unfold(1, 3, 1)[..., ::2].sum(-1), (0, 0, 1, 1)),
     "in place": lambda u, p: (u * p).cumprod_(1) * u,

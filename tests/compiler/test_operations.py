@@ -16,15 +16,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in")
 VALUES = [-2, -1, -0.3, -0.0, 0, 0.4, 1, 1.7, math.inf, math.nan]
 UNARY = (
     "neg abs sign square reciprocal sqrt rsqrt relu exp exp2 expm1 log log2 log10 log1p erf "
-    "sigmoid sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+    "sigmoid sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh "
+    "erfc floor ceil round trunc frac"
 )
-BINARY = "add sub mul div pow maximum minimum max atan2 hypot"
+BINARY = "add sub mul div pow maximum minimum max atan2 hypot fmod remainder"
 FORMS = {
     **{name: lambda a, b, name=name: getattr(torch, name)(a) for name in UNARY.split()},
     **{name: getattr(torch, name) for name in BINARY.split()},
     **{f"** {p}": lambda a, b, p=p: a**p for p in (0, 1, 2, 3, 4, 5, -1, -2, 1.5)},
     "** literal": lambda a, b: a**0.5 + b**-0.5,
     "reflected": lambda a, b: (3 - a) * 2**b + 2 / (1 + a),
+    "floor division": lambda a, b: a.div(b, rounding_mode="floor"),
     "lerp": lambda a, b: torch.lerp(a.tanh(), b.tanh(), 0.3),
     "keywords": lambda a, b: torch.add(a, other=b, alpha=3).sub(b, alpha=0.5).addcmul(a, b),
     "clamp": lambda a, b: a.clamp(-1, 1) + 2 * b.clamp(min=0) + 4 * a.clamp_max(0.4),

@@ -110,9 +110,9 @@ def test_leaves_of_other_kinds_ride_along(fused):
     )
 
 
-def test_a_network_stays_in_pytorch_with_one_warning_and_explain_shows_the_split():
+def test_a_wide_network_stays_in_pytorch_with_one_warning_and_explain_shows_the_split():
     net = torch.nn.Sequential(
-        torch.nn.Linear(7, 11), torch.nn.ReLU(inplace=True), torch.nn.Linear(11, 7)
+        torch.nn.Linear(7, 311), torch.nn.ReLU(inplace=True), torch.nn.Linear(311, 7)
     ).double()
     u, step = leaf(2, 5, 7), lambda u: stencil(u + net(stencil(u)))
     with pytest.warns(RuntimeWarning, match=r"`linear`, at .*test_structures.py") as caught:

@@ -424,6 +424,14 @@ def an_operator_goes_below_autograd_and_back():
     assert not hasattr(torch.ops.revstep_tests, name)
 
 
+@checks("decomposition")
+def an_operator_is_written_with_simpler_ones():
+    x = torch.arange(3.0)
+    silu = private.decomposition(torch.ops.aten.silu.default)
+    torch.testing.assert_close(silu(x), x * x.sigmoid())
+    assert private.decomposition(torch.ops.aten.sort.default) is None
+
+
 class NotesItsLoading:
     def __getstate__(self):
         return {"legacy": None}

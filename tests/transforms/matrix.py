@@ -44,14 +44,14 @@ def scanned(scan, u, p):
 def partly_fused(scan, u, p):
     def step(u, x):
         u = (0.5 * u * u.roll(1, 1) + x).tanh()
-        return (u @ p.T) @ p, u[0]
+        return (u @ p.T).sort().values @ p, u[0]
 
     last, ys = scan(step, u, p)
     return last + ys
 
 
 def unfused(loop, u, p):
-    return loop(lambda u: (u @ p.T @ p).sin(), u, steps=2)
+    return loop(lambda u: ((u @ p.T).sort().values @ p).sin(), u, steps=2)
 
 
 def advected(advection_diffusion, u, p):

@@ -35,7 +35,7 @@ def network(solve, u, p):
     def step(s):
         u, count = s
         u = (u.roll(1, 0) * u - 0.5 * u.roll(1, 1)).tanh()
-        return (u @ p.T).sin() @ p / count, count + 1
+        return (u @ p.T).sin().sort().values @ p / count, count + 1
 
     return solve.loop(step, (u, torch.tensor(1, device=u.device)), steps=3)[0]
 

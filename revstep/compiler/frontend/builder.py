@@ -1,13 +1,15 @@
 """Builds a graph from a trace's instructions, by applying each call's rule."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from revstep.compiler.frontend.expansion import expand
 from revstep.compiler.frontend.instructions import Constant, Instruction, Trace
 from revstep.compiler.frontend.promotion import Operands, compute_dtype
+from revstep.compiler.frontend.rules import decomposed
 from revstep.compiler.frontend.rules.registry import integer_rules, rules
 from revstep.compiler.frontend.rules.rule import Field, Result, Rule
 from revstep.compiler.ir import leaves
@@ -26,18 +28,26 @@ from revstep.kernels.csr import function as csr_function
 class GraphBuilder:
     """The nodes of the instructions `numbers`, of which those in `given` are arrays instead.
 
+    The inputs of an expanded call's trace are the `fields` of the step that makes the call.
+
     Attributes:
         unfused: The calls that cannot be fused, with the reasons. Their results are arrays too.
     """
 
     def __init__(
-        self, trace: Trace, numbers: Iterable[int], given: Mapping[int, Name], *, strong_zero: bool
+        self,
+        trace: Trace,
+        numbers: Iterable[int],
+        given: Mapping[int, Name],
+        *,
+        strong_zero: bool,
+        fields: Sequence[Field] = (),
     ) -> None:
         self.unfused: dict[int, Unsupported] = {}
         self._trace = trace
         self._strong_zero = strong_zero
         self._origins = Origins()
-        self._fields: dict[int, Field] = {}
+        self._fields = dict(enumerate(fields))
         for number in numbers:
             self._add(number, given.get(number))
 
@@ -49,6 +59,10 @@ class GraphBuilder:
             array = Array(kind, number, squeezed(field.shape), field.node.dtype)
             outputs.append(Output(Access.whole(array), field.node))
         return Graph(tuple(outputs), self._origins)
+
+    def count_nodes(self, numbers: Container[int]) -> int:
+        """How many nodes were made for some instructions."""
+        return sum(origin.instruction in numbers for origin in self._origins.calls.values())
 
     def _add(self, number: int, name: Name | None) -> None:
         instruction = self._trace.instructions[number]
@@ -77,6 +91,8 @@ class GraphBuilder:
         self._origins.results.setdefault(field.node, Origin(number))
 
     def _build(self, instruction: Instruction) -> Field:
+        if decomposed.is_listed(instruction):
+            return self._build_expanded(instruction)
         spec = instruction.spec
         if instruction.func not in rules() and instruction.func not in integer_rules():
             raise Unsupported("there is no rule for it")
@@ -104,6 +120,16 @@ class GraphBuilder:
             for made in topological([node], self._origins.calls):
                 require_legal(made, self._trace.dtype)
         return Field(cast(node, spec.dtype), result.shape, spec.dtype)
+
+    def _build_expanded(self, call: Instruction) -> Field:
+        operands = list(dict.fromkeys(call.operands()))
+        trace = expand(self._trace, call, operands)
+        numbers = range(len(operands), len(trace.instructions))
+        fields = [self._fields[number] for number in operands]
+        inner = GraphBuilder(trace, numbers, {}, strong_zero=self._strong_zero, fields=fields)
+        for number, refusal in inner.unfused.items():
+            raise Unsupported(f"it needs `{trace.instructions[number].name}`, and {refusal}")
+        return inner._fields[trace.results[0]]
 
     def _operands(self, instruction: Instruction) -> Operands:
         sources = [self._trace.instructions[number] for number in instruction.operands()]
@@ -133,6 +159,11 @@ class GraphBuilder:
         """Refuse a call that kernels cannot make, whatever its rule."""
         if result.device != self._trace.device:
             raise Unsupported(f"its result is on {result.device}", "keep it on the state's device")
+        is_logic = instruction.name.startswith("logical_")
+        if is_logic and instruction.in_place and result.dtype.is_floating_point:
+            raise Unsupported(
+                "it overwrites floats, and autograd does not see that", "use the result it returns"
+            )
         if instruction.func is csr_function.csr and self._strong_zero and len(operands) > 1:
             raise Unsupported("strong_zero cannot guard a product with weights")
 
@@ -140,12 +171,12 @@ class GraphBuilder:
 def _apply_pointwise(
     rule: Rule, result: Result, args: list[Any], kwargs: dict[str, Any], tensor_count: int
 ) -> Node:
-    """Apply a rule to the call's arguments, each broadcast to the result's shape."""
+    """Apply a rule to the call's arguments, each but a string broadcast to the result's shape."""
     given = {key: value for key, value in kwargs.items() if value is not None}
     extra = {}
     if "tensor_operands" in rule.signature.parameters:
         extra["tensor_operands"] = tensor_count
     rule.check_arguments(args, given | extra)
     operands = [None if value is None else result.broadcast(value) for value in args]
-    named = {key: result.broadcast(value) for key, value in given.items()}
+    named = {k: v if isinstance(v, str) else result.broadcast(v) for k, v in given.items()}
     return rule.build(*operands, **named, **extra)

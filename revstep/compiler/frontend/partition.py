@@ -14,12 +14,16 @@ import torch
 from revstep.compiler.frontend import limits, primitives
 from revstep.compiler.frontend.builder import GraphBuilder
 from revstep.compiler.frontend.instructions import Instruction, Trace
+from revstep.compiler.frontend.rules.registry import rules
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
 from revstep.compiler.ir.graph import Graph
 from revstep.core.errors import Unsupported
 
 # Fewer calls than this are quicker in PyTorch than in a kernel of their own.
 _FEWEST_FUSED_CALLS = 4
+
+# In all of a step's matrix products. About 1,000 took 12 s to build, forward and in reverse.
+_MOST_PRODUCT_NODES = 2000
 
 # These cost nothing, as does a call whose result is empty. So every part that needs one repeats it,
 # and none passes it on.
@@ -71,12 +75,31 @@ def partition(trace: Trace, *, strong_zero: bool) -> Partition:
     """Build the graphs of a trace. Raises Unsupported if there would be too many."""
     live = _ancestors(trace, trace.results, through=range(len(trace.instructions)))
     builder = GraphBuilder(trace, live, {}, strong_zero=strong_zero)
-    if not builder.unfused and _kernels_can_write_results(trace):
+    unfused = builder.unfused | _products_left_to_pytorch(trace, live, builder)
+    if not unfused and _kernels_can_write_results(trace):
         names = [(Kind.NEXT, i) for i in range(trace.leaves)]
         names += [(Kind.Y, i) for i in range(len(trace.results) - trace.leaves)]
         return Partition(builder.graph(dict(zip(names, trace.results, strict=True))), [], {})
-    parts = _parts(trace, live, builder.unfused, strong_zero=strong_zero)
-    return Partition(None, parts, builder.unfused)
+    parts = _parts(trace, live, unfused, strong_zero=strong_zero)
+    return Partition(None, parts, dict(sorted(unfused.items())))
+
+
+def _products_left_to_pytorch(
+    trace: Trace, live: list[int], builder: GraphBuilder
+) -> dict[int, Unsupported]:
+    """Matrix products fuse all together or not at all.
+
+    Writing out one layer of a network for PyTorch to compute the next costs more than it saves.
+    """
+    found = {number: rules().get(trace.instructions[number].func) for number in live}
+    products = {n for n, rule in found.items() if rule and rule.only_whole} - set(builder.unfused)
+    if builder.unfused:
+        reason = "it is fused only in a step that fuses whole"
+    elif builder.count_nodes(products) > _MOST_PRODUCT_NODES:
+        reason = f"the step's products take more than {_MOST_PRODUCT_NODES:,} operations to write"
+    else:
+        return {}
+    return dict.fromkeys(products, Unsupported(reason))
 
 
 def _kernels_can_write_results(trace: Trace) -> bool:

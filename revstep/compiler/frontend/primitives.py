@@ -4,7 +4,7 @@ None changes its arguments. Each is the plain twin of a rule that builds the sam
 it runs when its instruction falls in an eager part.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +76,11 @@ def put(field: Tensor, values: Tensor, points: Points, accumulate: bool) -> Tens
 def item(results: tuple[Tensor, ...], index: int) -> Tensor:
     """One result of a call that has several."""
     return results[index]
+
+
+def one_result(func: Callable[..., Any], index: int, /, *args: object, **kwargs: object) -> Any:
+    """The same, from the call itself. Unlike `item`, it can be decomposed."""
+    return func(*args, **kwargs)[index]
 
 
 def max_values(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

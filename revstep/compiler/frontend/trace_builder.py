@@ -34,6 +34,7 @@ from revstep.compiler.frontend.instructions import (
     Instruction,
     Keywords,
 )
+from revstep.compiler.frontend.rules import decomposed
 from revstep.compiler.frontend.sites import CallSite
 from revstep.core.errors import Unsupported
 from revstep.core.nested import tensors_in
@@ -142,8 +143,9 @@ class TraceBuilder:
         """The args and kwargs of an instruction for `call`."""
         if call.name in _NORMS:
             return self._norm_arguments(call)
-        if call.name == "interpolate":
-            return self._interpolation_arguments(call)
+        if call.name == "interpolate" or call.func in decomposed.CALLS:
+            named = tuple((key, self._fixed_argument(value)) for key, value in call.kwargs.items())
+            return tuple(map(self._fixed_argument, call.args)), named
         arithmetic = pointwise and not _DECIDED_BY_INTEGERS.search(call.name)
         args = [self.argument(value, arithmetic=arithmetic) for value in call.args]
         if not call.kwargs:
@@ -242,16 +244,14 @@ class TraceBuilder:
         kwargs = [(k, argument(v, is_order=k in _ORDER_KEYWORDS)) for k, v in call.kwargs.items()]
         return tuple(args), tuple(kwargs)
 
-    def _interpolation_arguments(self, call: TorchCall) -> tuple[tuple[Argument, ...], Keywords]:
-        """Its floats are scale factors, which decide the cells that it reads."""
-
-        def argument(value: object) -> Argument:
-            if isinstance(value, (tuple, list)):
-                return Container(tuple, tuple(map(argument, value)))
-            return Constant.of(value) if type(value) is float else self.argument(value)
-
-        kwargs = [(key, argument(value)) for key, value in call.kwargs.items()]
-        return tuple(map(argument, call.args)), tuple(kwargs)
+    def _fixed_argument(self, value: object) -> Argument:
+        """Floats are constants here: a scale factor or a decomposition's branch depends on them."""
+        if isinstance(value, float):
+            return Constant.of(float(value))
+        if isinstance(value, (tuple, list)):
+            kind = list if isinstance(value, list) else tuple
+            return Container(kind, tuple(map(self._fixed_argument, value)))
+        return self.argument(value)
 
     def _number(self, value: Any, *, arithmetic: bool) -> Argument:
         if type(value) is float:

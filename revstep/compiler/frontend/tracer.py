@@ -24,7 +24,7 @@ from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
 from revstep.compiler.frontend.instructions import Constant, Input, InputKind, Instruction, Trace
 from revstep.compiler.frontend.obstacles import Obstacles
-from revstep.compiler.frontend.rules import registry
+from revstep.compiler.frontend.rules import decomposed, registry
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.core import checks, functorch, torch_private
 from revstep.core.errors import Unsupported
@@ -479,6 +479,10 @@ class Tracer(CallObserver):
             if i == 0 and call.gives_values_and_indices():  # the values fuse on their own
                 values = primitives.max_values if call.name == "max" else primitives.min_values
                 item = builder.code.append(Instruction(values, args, kwargs, Spec.of(tensor)))
+            elif call.func in decomposed.CALLS:
+                which = (Constant.of(call.func), Constant(int, i), *args)
+                result = Instruction(primitives.one_result, which, kwargs, Spec.of(tensor))
+                item = builder.code.append(result)
             else:
                 item = builder.emit(primitives.item, Spec.of(tensor), number, Constant(int, i))
             self._aliases.bind(tensor, item, writable=writable)

@@ -132,7 +132,7 @@ def reindex(value: Node, mapping: IndexMap | None) -> Node:
         return _masked_uniform(value, mapping)
     for axis in mapping.fixed_axes():
         if is_field_axis(mapping.source, axis) and _splits_along(value, axis):
-            field = _select_field(value, axis, mapping.fixed[axis])
+            field = select_field(value, axis, mapping.fixed[axis])
             source = resized(mapping.source, [axis], 1)
             rest = index_map.normalized(source, mapping.shape, mapping.axes, mapping.fixed)
             return reindex(field, rest)
@@ -160,7 +160,7 @@ def _splits_along(value: Node, axis: int) -> bool:
 
 
 @cache.memoized(4096)
-def _select_field(stack: Node, axis: int, index: int) -> Node:
+def select_field(stack: Node, axis: int, index: int) -> Node:
     """One field of a stack, computed from single fields, so that the stack is never made."""
     selection = index_map.select(stack.field_shape, axis, index)
     if stack.op == "gather":

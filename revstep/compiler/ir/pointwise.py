@@ -248,7 +248,7 @@ _row(
     any_dtype=True,
     triton="m.divide({}, {})",
     cost=8,
-    calls=("div", "divide", "true_divide", "truediv"),
+    calls=("true_divide", "truediv"),
 )
 # Only derivatives use it. Values round as PyTorch's do, so that ties fall the same way.
 _row(
@@ -509,6 +509,57 @@ _row(
     **_CLAMP,
 )
 
+# Rounding and remainders
+
+
+def floor_quotient(a: Node, b: Node) -> Node:
+    """Python's a // b, which is exact where floor(a / b) is not. It has no derivative."""
+    a, b = apply("detach", a), apply("detach", b)
+    rest = apply("fmod", a, b)
+    quotient = (a - rest) / b
+    quotient = where(apply("ne", rest, 0) & apply("xor", rest < 0, b < 0), quotient - 1, quotient)
+    whole = apply("floor", quotient)
+    nearest = where(quotient - whole > 0.5, whole + 1, whole)
+    return where(equal(b, 0), a / b, where(equal(quotient, 0), a / b * 0, nearest))
+
+
+for _name, _in_c, _aliases in [
+    ("floor", "floor", ()),
+    ("ceil", "ceil", ()),
+    ("trunc", "trunc", ("fix",)),
+    ("round", "rint", ()),
+]:
+    _row(
+        _name,
+        _UNARY,
+        getattr(torch, _name),
+        lambda g, r, a: [constant(0, a.dtype)],
+        c=f"vec_{_in_c}({{}})",
+        triton=f"library.{_in_c}({{}})",
+        calls=(_name, *_aliases),
+        routes_cotangent=True,
+        keeps_zero=True,
+    )
+_row(
+    "fmod",
+    _BINARY,
+    torch.fmod,
+    lambda g, r, a, b: (g, -(g * apply("trunc", apply("detach", a / b)))),
+    c="vec_fmod({}, {})",
+    triton="library.fmod({}, {})",
+    cost=16,
+    calls=("fmod",),
+)
+_row(
+    "remainder",
+    _BINARY,
+    torch.remainder,
+    lambda g, r, a, b: (g, -(g * floor_quotient(a, b))),
+    **_helper("remainder", 2),
+    cost=20,
+    calls=("remainder", "mod"),
+)
+
 # Powers and roots
 
 
@@ -635,6 +686,7 @@ _elementary("log2", lambda g, r, a: g / (a * math.log(2)))
 _elementary("log10", lambda g, r, a: g / (a * math.log(10)))
 _elementary("log1p", lambda g, r, a: g / (a + 1))
 _elementary("erf", lambda g, r, a: apply("exp", -(a * a)) * (2 / math.pi**0.5) * g)
+_elementary("erfc", lambda g, r, a: apply("exp", -(a * a)) * (-2 / math.pi**0.5) * g)
 _elementary("sin", lambda g, r, a: g * apply("cos", a))
 _elementary("cos", lambda g, r, a: g * -apply("sin", a))
 _elementary("tan", lambda g, r, a: g * (r * r + 1))

@@ -100,6 +100,43 @@ INLINE vec vec_minimum(vec a, vec b) { return choose(is_lt(a, b) | is_ne(a, a), 
 INLINE vec vec_clamp(vec a, vec low, vec high) { return vec_minimum(vec_maximum(a, low), high); }
 INLINE vec vec_sigmoid(vec a) { return 1 / (1 + vec_exp(-a)); }
 
+/* Defines vec_<name>, which rounds to a whole number as the C library's `name` does. */
+#if defined(__AVX512F__)
+#define ROUNDING(name, mode, neon) \
+    INLINE vec vec_##name(vec a) { return X86(_mm512_roundscale)(a, mode | _MM_FROUND_NO_EXC); }
+#elif defined(__AVX__)
+#define ROUNDING(name, mode, neon) \
+    INLINE vec vec_##name(vec a) { return X86(_mm256_round)(a, mode | _MM_FROUND_NO_EXC); }
+#elif defined(__aarch64__)
+#define ROUNDING(name, mode, neon) \
+    INLINE vec vec_##name(vec a) { return NEON(neon)(a); }
+#else
+#define ROUNDING(name, mode, neon) LANEWISE_UNARY(name)
+#endif
+
+ROUNDING(floor, _MM_FROUND_TO_NEG_INF, vrndmq)
+ROUNDING(ceil, _MM_FROUND_TO_POS_INF, vrndpq)
+ROUNDING(trunc, _MM_FROUND_TO_ZERO, vrndq)
+ROUNDING(rint, _MM_FROUND_TO_NEAREST_INT, vrndnq)
+
+/* With a fused multiply-add, |a| - q |b| is exact if it lies in [0, |b|). It does unless the
+ * quotient q has rounded to another whole number, or an operand is not finite. */
+static inline vec vec_fmod(vec a, vec b) {
+#if defined(__AVX512F__) || defined(__FMA__) || defined(__aarch64__)
+    const vec size = vec_abs(a), period = vec_abs(b);
+    const vec rest = mul_add(-vec_trunc(size / period), period, size);
+    if (all_set(is_ge(rest, splat(0)) & is_lt(rest, period)))
+        return (vec)((bits)rest | ((bits)a & (bits)splat(-0.0)));
+#endif
+    EACH(fmod, a[i], b[i]);
+}
+
+/* Python's a % b, which has the sign of b. */
+INLINE vec vec_remainder(vec a, vec b) {
+    const vec rest = vec_fmod(a, b), zero = splat(0);
+    return choose(is_ne(rest, zero) & (is_lt(rest, zero) ^ is_lt(b, zero)), rest + b, rest);
+}
+
 /* pow(a, b - 1), given `power` = pow(a, b). It is one division, unless that is out of range. */
 INLINE vec vec_pow_decremented(vec a, vec b, vec power) {
     const vec size = vec_abs(power);

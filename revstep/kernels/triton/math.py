@@ -14,12 +14,12 @@ from triton.language.extra import libdevice
 
 
 class _InterpretedLibrary:
-    """Has each function that PyTorch has under the same name."""
+    """Has each function that PyTorch has under the same name, and `rint`."""
 
     def __getattr__(self, name: str) -> Callable[..., tensor]:
         from triton.runtime.interpreter import TensorHandle
 
-        in_pytorch = getattr(torch, name)
+        in_pytorch = getattr(torch, "round" if name == "rint" else name)
 
         def function(*args: tensor) -> tensor:
             data = in_pytorch(*(torch.tensor(arg.handle.data) for arg in args)).numpy()
@@ -93,3 +93,10 @@ def clamp(a: tensor, low: tensor, high: tensor) -> tensor:
 def sigmoid(a: tensor) -> tensor:
     """The logistic function."""
     return reciprocal(1 + library.exp(-a))
+
+
+@triton.jit
+def remainder(a: tensor, b: tensor) -> tensor:
+    """Python's a % b, which has the sign of b."""
+    rest = library.fmod(a, b)
+    return tl.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)

@@ -60,7 +60,7 @@ def detached(u):
     ("kind", "reason"),
     [
         ("operation", r"`cumsum`, at .*test_fallback\.py:\d+"),
-        ("form", "`div`, at"),
+        ("form", "`round`, at"),
         ("branch", "`bool`"),
         ("random", "random numbers"),
         ("no_grad", "`sin` under no_grad"),
@@ -74,7 +74,7 @@ def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):
     script = torchscript(lambda u: u.sin(), u) if kind == "TorchScript" else None
     step = {
         "operation": lambda u: u.cumsum(0) * a,
-        "form": lambda u: u * a + u.detach().div(0.5, rounding_mode="floor"),
+        "form": lambda u: u * a + u.detach().round(decimals=1),
         "branch": lambda u: u * a if u.sum() > 0 else u + a,
         "random": lambda u: u * a * torch.rand(5),
         "no_grad": lambda u: detached(u) * a,

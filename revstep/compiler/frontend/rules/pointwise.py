@@ -9,7 +9,7 @@ from torch import Tensor
 
 from revstep.compiler.frontend.rules.rule import Rule
 from revstep.compiler.ir.node import OPERATIONS, Constant, Node, Pointwise, apply
-from revstep.compiler.ir.pointwise import cast, sign, where
+from revstep.compiler.ir.pointwise import cast, floor_quotient, sign, where
 from revstep.core import functorch
 
 
@@ -44,6 +44,20 @@ def _sub(input: Node, other: Node, *, alpha: Node | None = None) -> Node:
 def _scaled(value: Node, alpha: Node | None) -> Node:
     """PyTorch reads `alpha` as a number, so a tensor gets no gradient through it."""
     return value if alpha is None else value * apply("detach", alpha)
+
+
+def _div(input: Node, other: Node, *, rounding_mode: str | None = None) -> Node:
+    if rounding_mode is None:
+        return input / other
+    if rounding_mode == "floor":
+        whole = floor_quotient(input, other)
+    else:
+        whole = apply("trunc", input / other)
+    return apply("zero_grad", input + other, whole)
+
+
+def _floor_divide(input: Node, other: Node) -> Node:
+    return _div(input, other, rounding_mode="floor")
 
 
 def _pow(input: Node, exponent: Node) -> Node:
@@ -116,6 +130,11 @@ _COMPOSITES: dict[tuple[str, ...], Callable[..., Node]] = {
     ("sub", "subtract"): _sub,
     ("rsub",): lambda input, other: other - input,
     ("rdiv", "rtruediv"): lambda input, other: 1 / input * other,
+    ("div", "divide"): _div,
+    ("floor_divide", "floordiv"): _floor_divide,
+    ("rfloordiv",): lambda input, other: _floor_divide(other, input),
+    ("rmod",): lambda input, other: apply("remainder", other, input),
+    ("frac",): lambda input: input - apply("trunc", input),
     ("pow",): _pow,
     ("rpow",): lambda input, other: _pow(other, input),
     ("reciprocal",): lambda input: 1 / input,

@@ -1,4 +1,4 @@
-"""The rules of sums, norms and small products."""
+"""The rules of sums, products, norms and cross products."""
 
 import functools
 import math
@@ -8,15 +8,12 @@ import torch
 from revstep.compiler.frontend.rules.movement import concatenate
 from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer
 from revstep.compiler.ir import index_map, movement
-from revstep.compiler.ir.index_map import AxisMap, Segment, resized
+from revstep.compiler.ir.index_map import resized
 from revstep.compiler.ir.leaves import in_bounds
 from revstep.compiler.ir.maxima import reduce_max
 from revstep.compiler.ir.node import Node, apply, constant
 from revstep.compiler.ir.pointwise import where
 from revstep.core.errors import Unsupported
-
-# An einsum with more terms in each sum than this is a job for PyTorch's matrix product.
-_MOST_TERMS = 9
 
 
 def _summed(input: Field, dim: object) -> Node:
@@ -108,53 +105,6 @@ def _cross(result: Result, input: Field, other: Field, dim: object = -1) -> Node
     return concatenate(parts, axis)
 
 
-def _einsum(result: Result, equation: object, *operands: Field | list[Field]) -> Node:
-    """Broadcasts each operand to a grid with an axis for each letter, and sums their product."""
-    fields = [
-        f for operand in operands for f in ([operand] if isinstance(operand, Field) else operand)
-    ]
-    inputs, output = _subscripts(equation)
-    sizes: dict[str, int] = {}
-    for letters, field in zip(inputs, fields, strict=True):
-        for letter, length in zip(letters, field.shape, strict=True):
-            sizes[letter] = max(length, sizes.get(letter, 1))
-    summed = [letter for letter in sizes if letter not in output]
-    if len(fields) > 1 and math.prod(sizes[letter] for letter in summed) > _MOST_TERMS:
-        raise Unsupported(f"each of its sums has more than {_MOST_TERMS} terms")
-
-    grid = {letter: sizes[letter] for letter in (*summed, *output)}
-    factors = [
-        _on_grid(field, letters, grid) for letters, field in zip(inputs, fields, strict=True)
-    ]
-    product = functools.reduce(Node.__mul__, factors)
-    return movement.reduce_sum(product, tuple(grid.values()), range(len(summed)))
-
-
-def _subscripts(equation: object) -> tuple[list[str], str]:
-    """The letters of each operand, and of the result."""
-    if not isinstance(equation, str) or "->" not in equation or "." in equation:
-        raise Unsupported(
-            "its equation leaves some axes implicit", "give every axis a letter, and write the ->"
-        )
-    left, output = equation.replace(" ", "").split("->")
-    inputs = left.split(",")
-    if any(len(set(letters)) < len(letters) for letters in inputs):
-        raise Unsupported("it takes a diagonal", "index the diagonal's elements, and add them")
-    return inputs, output
-
-
-def _on_grid(field: Field, letters: str, grid: dict[str, int]) -> Node:
-    """An operand, transposed and broadcast to the axes that `grid` lists with their lengths."""
-    axes = []
-    for letter, length in grid.items():
-        if letter in letters and field.shape[letters.index(letter)] > 1:
-            axes.append(AxisMap(letters.index(letter), (Segment(0, length, 0, 1),)))
-        else:
-            axes.append(AxisMap(None, (Segment(0, length),)))
-    mapping = index_map.normalized(field.shape, tuple(grid.values()), axes)
-    return movement.reindex(field.node, mapping)
-
-
 RULES = [
     Rule(_sum, ("sum",), takes_empty=True),
     Rule(_mean, ("mean",)),
@@ -163,5 +113,4 @@ RULES = [
     Rule(_linalg_norm, functions=(torch.linalg.norm,)),
     Rule(_normalize, ("normalize",)),
     Rule(_cross, functions=(torch.linalg.cross,)),
-    Rule(_einsum, ("einsum",)),
 ]

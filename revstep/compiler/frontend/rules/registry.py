@@ -1,17 +1,22 @@
 """Finds the rule of a PyTorch call."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from revstep.compiler.frontend.rules import (
+    activations,
     convolution,
     extrema,
     integers,
+    losses,
     movement,
+    normalization,
     pointwise,
     pooling,
+    products,
     reductions,
     views,
 )
@@ -40,24 +45,25 @@ def rules() -> dict[object, Rule]:
     """Each rule, by every function that a `TorchFunctionMode` may be handed for its calls."""
     every_rule = [*pointwise.RULES, *movement.RULES, *convolution.RULES, *reductions.RULES]
     every_rule += [*extrema.RULES, *views.RULES, *pooling.RULES]
-    by_name = {f: rule for rule in every_rule for name in rule.calls for f in _functions(name)}
+    every_rule += [*activations.RULES, *losses.RULES, *normalization.RULES, *products.RULES]
+    by_name = {f: rule for rule in every_rule for name in rule.calls for f in functions_named(name)}
     return by_name | {function: rule for rule in every_rule for function in rule.functions}
 
 
 @functools.cache
 def integer_rules() -> dict[object, Rule]:
     """The same, for calls that compute in an integer dtype."""
-    named = (function for name in integers.SHARED_CALLS for function in _functions(name))
+    named = (function for name in integers.SHARED_CALLS for function in functions_named(name))
     shared = {function: rules()[function] for function in (*named, *integers.SHARED_FUNCTIONS)}
-    own = {f: rule for rule in integers.RULES for name in rule.calls for f in _functions(name)}
-    return shared | own
+    own = {f: rule for rule in integers.RULES for name in rule.calls for f in functions_named(name)}
+    return dict([*shared.items(), *own.items()])
 
 
-def _functions(name: str) -> list[object]:
+def functions_named(name: str) -> list[Callable[..., object]]:
     """The functions, methods and operators of this name, with their in-place forms."""
     forms = [name, f"__{name}__", f"{name}_", f"__i{name}__"]
     if name in _COMMUTATIVE:
         forms.append(f"__r{name}__")
-    owners = (torch, Tensor, torch_private.TensorBase, torch.nn.functional)
+    owners = (torch, Tensor, torch_private.TensorBase, torch.nn.functional, torch.special)
     found = (vars(owner).get(form) for owner in owners for form in forms)
     return [function for function in found if callable(function)]

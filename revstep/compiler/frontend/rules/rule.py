@@ -28,6 +28,7 @@ class Rule:
         pointwise: Whether it is a pointwise rule.
         may_alias: Whether the call can return a view of an argument.
         takes_empty: Whether it can be given a tensor with no cells. No rule is asked to make one.
+        only_whole: Whether the call is worth fusing only in a step that then fuses whole.
     """
 
     build: Callable[..., Node]
@@ -36,6 +37,7 @@ class Rule:
     pointwise: bool = False
     may_alias: bool = True
     takes_empty: bool = False
+    only_whole: bool = False
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
