@@ -79,6 +79,7 @@ def pytest_collection_modifyitems(config, items):
         "interpreter": HAS_TRITON and interpreting,
         "emulator": config.getoption("--emulate-gpu"),
         "compiles": HAS_TRITON,
+        "atomics": not config.getoption("--emulate-gpu"),  # the stub driver has none
     }
     kept, dropped = [], []
     for item in items:
@@ -122,7 +123,7 @@ def target(request, monkeypatch):
     if request.node.get_closest_marker("interpreter"):
         from tests.harness.interpreted import watch
 
-        checks = watch()
+        checks = watch(atomics=request.node.get_closest_marker("atomics") is not None)
     if request.node.get_closest_marker("emulator"):
         if not STUB_DRIVER.exists():
             pytest.skip("needs the stub driver named by $REVSTEP_STUB_DRIVER")

@@ -21,6 +21,7 @@ KINDS = (
     "reductions",
     "points",
     "mesh",
+    "particles",
     "functions, float32",
 )
 

@@ -1,7 +1,7 @@
 """One small problem for each kind of kernel, written against the public calls.
 
 Compiling is most of the cost, so the cases that vary the tape or the run share the stencil's
-kernels. Each returns its largest error in words, or raises. A GPU compiles about 55 kernels.
+kernels. Each returns its largest error in words, or raises. A GPU compiles about 65 kernels.
 """
 
 import functools
@@ -159,6 +159,25 @@ def mesh(target: Target) -> str:
 
     inputs = {"u": target.uniform(0, 1, 1009), "weights": target.uniform(0, 0.3, len(columns))}
     return assert_close(_compare_loop(target, step, inputs, plain=plain))
+
+
+def particles(target: Target) -> str:
+    """Particles that add to a grid at computed indices and read it, with a count and a latch."""
+
+    def step(state: tuple[Tensor, ...], charge: Tensor) -> tuple[Tensor, ...]:
+        x, count, latched = state
+        cell = (count + (x * 16).long()) % 13
+        field = x.new_zeros(13).index_add(0, cell, charge * x)
+        x = torch.where(latched, x, 0.9 * x + 0.01 * field[cell])
+        return x, count + (x > 0.5), latched | (count > 6)
+
+    inputs = {"x": target.uniform(0, 1, 211), "charge": target.uniform(-1, 1, 211)}
+    count = torch.zeros(211, dtype=torch.int64, device=target.device)
+    state: tuple[Tensor, ...] = (inputs["x"], count, count.bool())
+    target.require_fused(step, state, inputs["charge"], steps=_STEPS)
+    actual = revstep.loop(step, state, inputs["charge"], steps=_STEPS, backend=target.backend)
+    expected = _plain_loop(step, state, inputs["charge"], steps=_STEPS)
+    return assert_close(values_and_gradients({"x": actual[0]}, {"x": expected[0]}, inputs))
 
 
 _UNARY = (
@@ -322,6 +341,7 @@ CASES: dict[str, Job] = {
     "reductions": reductions,
     "points": points,
     "mesh": mesh,
+    "particles": particles,
     "functions, float64": functools.partial(functions, dtype=torch.float64),
     "functions, float32": functools.partial(functions, dtype=torch.float32),
     "partly fused step": partly_fused,

@@ -26,7 +26,12 @@ from revstep.compiler.passes.activity import active_arrays, result_name
 from revstep.compiler.passes.barriers import place_barriers
 from revstep.compiler.passes.buffers import allocate_buffers
 from revstep.compiler.passes.differentiate import differentiate
-from revstep.compiler.passes.expand import expand_reductions, expand_scatters, inline_points
+from revstep.compiler.passes.expand import (
+    expand_reductions,
+    expand_scatter_adds,
+    expand_scatters,
+    inline_points,
+)
 from revstep.compiler.passes.extents import find_halo, find_recurrence, find_streamed
 from revstep.compiler.passes.fuse import fuse, fuse_adjoint
 from revstep.compiler.passes.jvp import jvp
@@ -74,7 +79,7 @@ class Target:
 TARGETS: dict[Backend, Target] = {
     "c": Target(
         accumulator_shape=c.accumulator_shape,
-        expand=(expand_reductions, expand_scatters),
+        expand=(expand_reductions, expand_scatters, expand_scatter_adds),
         order=order_for_locality,
         padded_bytes=c.padded_bytes,
         plan=(place_barriers, find_halo, find_streamed),
@@ -82,7 +87,7 @@ TARGETS: dict[Backend, Target] = {
     ),
     "triton": Target(
         accumulator_shape=triton.accumulator_shape,
-        expand=(inline_points, expand_reductions, expand_scatters),
+        expand=(inline_points, expand_reductions, expand_scatters, expand_scatter_adds),
         order=order_for_launches,
         padded_bytes=triton.padded_bytes,
         plan=(find_recurrence,),
@@ -140,6 +145,7 @@ class CompiledStep:
         results: The names of the next state's leaves, then of y's.
         input_dtypes: By name, the dtype in which kernels read each input that they use.
         accumulators: Where its parameters' gradients are summed.
+        computes_indices: Whether it or its adjoint adds at indices that it computes.
     """
 
     def __init__(
@@ -161,6 +167,7 @@ class CompiledStep:
         self.results = [result_name(array) for array in self.graph.results()]
         self.accumulators = plan_accumulators(self.graph, self._target.accumulator_shape, dtype)
         self.input_dtypes = {array.name: array.dtype for array in self.graph.inputs()}
+        self.computes_indices = any(n.op in ("take", "scatter_add") for n in self.graph.nodes())
         self._has_y = any(kind is Kind.Y for kind, _ in self.results)
 
         self._active: dict[Names, Names] = {}

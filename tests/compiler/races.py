@@ -16,7 +16,9 @@ from revstep.compiler.ir.arrays import Kind
 
 def cpu_owners(body, team, lanes):
     """The thread that takes each cell of a body, as `thread_part` in grid.h has it."""
-    rows, width, by_rows = body.division()
+    rows, width, by_rows, serial = body.division()
+    if serial:
+        return torch.zeros(body.shape, dtype=torch.int64)
     owners = torch.empty(rows, width, dtype=torch.int64)
     vectors = math.ceil(width / lanes)
     for thread in range(team):

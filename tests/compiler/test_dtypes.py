@@ -200,7 +200,7 @@ CALLS = [
     lambda a, b: a.tanh(),
     lambda a, b: a.sum(),
     lambda a, b: a.roll(1, -1) if a.ndim else a,
-    lambda a, b: a.clone().copy_(b) if a.ndim >= b.ndim else b,
+    lambda a, b: a.detach().clone().copy_(b) if a.ndim >= b.ndim else b,
 ]
 
 

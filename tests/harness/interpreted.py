@@ -120,18 +120,19 @@ def poisoned():
 
 
 @contextlib.contextmanager
-def watch():
+def watch(atomics=False):
     """Check every launch in the block, on poisoned buffers. Yields the list of launches."""
-    with quick_interpreter.enabled(), _checked() as launches:
+    with quick_interpreter.enabled(), _checked(atomics) as launches:
         yield launches
 
 
 @contextlib.contextmanager
-def _checked():
+def _checked(atomics):
     launches, bound = [], []
     executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
     run, convert = executor.__call__, interpreter._implicit_cvt
     load, store = builder.create_masked_load, builder.create_masked_store
+    atomic = builder.create_atomic_rmw
     run_table, inside_table = step_launcher.Launcher.__call__, []
 
     def checked_run(self, *args, **kwargs):
@@ -180,6 +181,11 @@ def _checked():
     def refuse_atomic(*_):
         raise launches[-1].fault("an atomic makes the order of a sum vary from run to run")
 
+    def checked_atomic(self, operation, pointers, value, mask, *rest):
+        """It counts as a load: it may meet its like, but no store."""
+        pointers = launches[-1].record(pointers, mask, store=False)
+        return atomic(self, operation, pointers, value, mask, *rest)
+
     with (
         poisoned(),
         mock.patch.object(executor, "__call__", checked_run),
@@ -190,7 +196,7 @@ def _checked():
             builder,
             create_masked_load=checked_load,
             create_masked_store=checked_store,
-            create_atomic_rmw=refuse_atomic,
+            create_atomic_rmw=checked_atomic if atomics else refuse_atomic,
             create_atomic_cas=refuse_atomic,
         ),
     ):

@@ -11,6 +11,7 @@ from revstep.compiler.codegen.c_types import c_type, pointer_type
 from revstep.compiler.codegen.code import Code, indented, plus
 from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.indexed import BAD_INDEX
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.namer import Namer
@@ -105,6 +106,8 @@ class _File:
         rows = (value.operation for value in values)
         functions = {row.c_declaration for row in rows if isinstance(row, Pointwise)} - {""}
         includes = ['#include "dtypes.h"'] if dtypes else []
+        if BAD_INDEX in self._schedule.arguments:
+            includes.append('#include "indexed.h"')
         return [*includes, *sorted(dtypes), *sorted(functions)]
 
     def _call(self, body: Body) -> str:
@@ -117,8 +120,10 @@ class _File:
                 CStage(body, self._schedule, self._peeled, self._namer).function(name)
             )
 
-        rows, width, by_rows = body.division()
+        rows, width, by_rows, serial = body.division()
         part = f"thread_part({rows}, {width}, {int(by_rows)}, thread, team)"
+        if serial:
+            part = f"(Part){{0, thread == 0 ? {rows} : 0, 0, {width}}}"
         if self._schedule.halo is not None:  # a wavefront chooses the cells itself
             part = f"only ? *only : {part}"
         arguments = [

@@ -18,6 +18,7 @@ from revstep.compiler.codegen.code import axis_index, indented, plus, times
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment, Shape
+from revstep.compiler.ir.indexed import BAD_INDEX, IndexedLoad, IndexedStore
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.loads import (
     GatherLoad,
@@ -151,7 +152,13 @@ class CStage:
             names[value] = f"{self._namer.value_prefix(value, self._body.origins)}{len(names)}"
             vector = "mask" if value.dtype == torch.bool else f"vec{self._suffix(value.dtype)}"
             lines.append(f"const {vector} {names[value]} = {self._expression(value, names)};")
-        return lines + [self._store(target, names[value]) for target, value in self._body.stores]
+        for target, value in self._body.stores:
+            if isinstance(target, IndexedStore):
+                cells = self._indexed(target.field, names[target.indices])
+                lines.append(f"ADD_AT({cells}, {names[value]})")
+            else:
+                lines.append(self._store(target, names[value]))
+        return lines
 
     def _expression(self, value: Node, names: dict[Node, str]) -> str:
         t = self._suffix(value.dtype)
@@ -176,6 +183,8 @@ class CStage:
                 return f"partial_{kind}{t}({self._whole_vector(load.first)}, {stride}, {terms})"
             case GatherLoad() as load:
                 return self._gather(load)
+            case IndexedLoad() as load:
+                return f"LOAD_AT({t}, {self._indexed(load.field, names[value.args[0]])})"
             case SlotLoad() as load:
                 return self._load_slots(load)
             case SegmentSumLoad() as load:
@@ -281,6 +290,11 @@ class CStage:
         lanes = self._lanes(load.field, load.batch_axes)
         index = f"{self._pointer(load.indices)} + {lanes.position}"
         return f"gather({lanes.field}, {index}, {lanes.step}, {_LANE_COUNT})"
+
+    def _indexed(self, field: Array, index: str) -> str:
+        """The arguments that the macros of indexed.h share."""
+        size = math.prod(field.shape)
+        return f"{self._pointer(field)}, {size}, {index}, {_LANE_COUNT}, {self._pointer(BAD_INDEX)}"
 
     def _load_slots(self, load: SlotLoad) -> str:
         rows = math.prod(self._shape[load.batch_axes : -1])

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from revstep.compiler.ir.index_map import Shape
+from revstep.compiler.ir.indexed import IndexedLoad
 from revstep.compiler.ir.loads import GatherLoad, PartialReductionLoad, SegmentSumLoad
 from revstep.compiler.ir.schedule import Body
 
@@ -89,7 +90,7 @@ def _has_long_sum(body: Body) -> bool:
 
 def _is_light(body: Body) -> bool:
     """Whether a thread has the registers for several cells, and gains by loading them at once."""
-    indirect = (GatherLoad, PartialReductionLoad, SegmentSumLoad)
+    indirect = (GatherLoad, IndexedLoad, PartialReductionLoad, SegmentSumLoad)
     is_direct = not any(isinstance(value.attrs, indirect) for value in body.values)
     return is_direct and len(body.values) <= _LIGHT_VALUES
 

@@ -16,6 +16,7 @@ from revstep.compiler.codegen.tiling import Tiling
 from revstep.compiler.codegen.triton_cells import Cells
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.indexed import BAD_INDEX, IndexedLoad, IndexedStore
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.loads import (
     ComputedGather,
@@ -60,7 +61,13 @@ class TritonStage:
         wide = 2 * max(self._tiling.programs * self._tiling.cells, *sizes) >= 2**31
         cells = Cells.of_tile(self._let, self._tiling, wide)
         names = self._compute(self._body.values, cells)
-        stores = [self._store(target, names[value], cells) for target, value in self._body.stores]
+        stores = []
+        for target, value in self._body.stores:
+            if isinstance(target, IndexedStore):
+                pointers, valid = self._indexed(target.field, names[target.indices], cells)
+                stores.append(f'tl.atomic_add({pointers}, {names[value]}, {valid}, sem="relaxed")')
+            else:
+                stores.append(self._store(target, names[value], cells))
         return self._lines + stores
 
     # Statements
@@ -129,6 +136,8 @@ class TritonStage:
                 )
             case GatherLoad() as load:
                 return self._gather(load, cells)
+            case IndexedLoad() as load:
+                return load_text(*self._indexed(load.field, operands[0], cells))
             case SlotLoad() as load:
                 return self._load_slots(load, cells)
             case SegmentSumLoad() as load:
@@ -213,6 +222,12 @@ class TritonStage:
         index = self._look_up(load.indices, self._position(load.batch_axes, cells), cells.inside)
         field = self._entry_pointers(load.field, load.batch_axes, cells)
         return load_text(f"{field} + {index}", cells.inside)
+
+    def _indexed(self, field: Array, index: str, cells: Cells) -> tuple[str, str]:
+        """The pointers to a field's cells at a computed index, and the mask of those in range."""
+        bounds = f"{self._mask(cells.inside)}, {math.prod(field.shape)}"
+        valid = self._let(f"valid_lanes({index}, {bounds}, {self._base(BAD_INDEX)})", "valid")
+        return f"{self._base(field)} + {index}", valid
 
     def _load_slots(self, load: SlotLoad, cells: Cells) -> str:
         place, has_slot = self._in_slots(load.slots, load.batch_axes, cells)

@@ -3,13 +3,17 @@
 import functools
 from typing import Any, NamedTuple
 
+import torch
+
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.fallback import Fallback, run_trace
 from revstep.compiler.executor.partial import PartialLoop
 from revstep.compiler.executor.parts import CompiledPart, CompiledTrace, compile_trace
 from revstep.compiler.executor.workspace import Constants
+from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.rules.registry import integer_rules, rules
 from revstep.compiler.frontend.tracing import TraceResult
+from revstep.compiler.pipeline import CompiledStep
 from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
@@ -75,6 +79,7 @@ def compile_call(traced: TraceResult, state: Leaves, xs: Leaves, backend: Backen
     code = compile_trace(trace, backend, traced.strong_zero)
     unfused = _describe_unfused(traced, code.unfused)
     fused_parts = [part for part in code.parts if isinstance(part, CompiledPart)]
+    _check_determinism([code.whole] if code.whole else [p.code for p in fused_parts], trace)
     no_kernels = None
     if code.whole is not None:
         every_step_has_y = traced.call.every == 1 and len(trace.results) > trace.leaves
@@ -88,6 +93,15 @@ def compile_call(traced: TraceResult, state: Leaves, xs: Leaves, backend: Backen
     for part in fused_parts:
         part.code.forward(True).load()
     return CompiledCall(traced, code, backend, (*state, *xs, *traced.params), unfused, no_kernels)
+
+
+def _check_determinism(steps: list[CompiledStep], trace: Trace) -> None:
+    uses_atomics = trace.device.type == "cuda" and any(step.computes_indices for step in steps)
+    if uses_atomics and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported(
+            "it computes indices, where a GPU's kernels add in no fixed order",
+            "turn off torch.use_deterministic_algorithms",
+        )
 
 
 def _why_not_whole(unfused: str | None) -> str:

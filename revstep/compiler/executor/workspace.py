@@ -10,7 +10,9 @@ from torch import Tensor
 
 from revstep.compiler.ir import tables
 from revstep.compiler.ir.arrays import Array, Kind, Name
+from revstep.compiler.ir.indexed import BAD_INDEX
 from revstep.compiler.pipeline import CompiledStep, Kernel
+from revstep.core import torch_private
 from revstep.core.host_memory import with_huge_pages
 from revstep.core.specs import Leaves
 from revstep.core.tensors import aligned, dense
@@ -19,6 +21,11 @@ from revstep.kernels.accumulators import Accumulators
 from revstep.kernels.routine import Job
 from revstep.kernels.step_table import Binding, Rows
 from revstep.kernels.transfer import upload
+
+_OUT_OF_RANGE = (
+    "index out of range: the step computed it from the state or xs, and no memory was touched. "
+    "Clamp or wrap it; backend='torch' shows the line and the value"
+)
 
 
 class Constants(NamedTuple):
@@ -82,6 +89,8 @@ class Workspace:
             ]
             jobs[code] = Job(kernel.load(), bindings, self.work(kernel))
         routine.execute(jobs, rows, self._sums.flushes(reverses), self._device)
+        if BAD_INDEX in self._fixed:
+            self._check_indices(self._fixed[BAD_INDEX].tensors()[0])
 
     def gradients(self) -> dict[int, Tensor]:
         """The gradient of each parameter that a reverse step has added to, by its number."""
@@ -95,6 +104,12 @@ class Workspace:
             term = accumulator.gradient(total).reshape(param.shape).to(param)
             gradients[number] = gradients[number] + term if number in gradients else term
         return gradients
+
+    def _check_indices(self, flag: Tensor) -> None:
+        if flag.is_cuda:  # as PyTorch's own kernels do, so that the host does not wait
+            torch_private.assert_async(flag == 0, _OUT_OF_RANGE)
+        elif flag:
+            raise IndexError(_OUT_OF_RANGE)
 
     def _own_binding(self, array: Array, kernel: Kernel) -> Binding:
         if array.kind is Kind.TAPE:  # the caller does not want this leaf streamed
@@ -117,6 +132,10 @@ class Workspace:
                 if not array.dtype.is_floating_point:  # kernels read only the integers from it
                     scalars = [s if isinstance(s, int) and abs(s) < 2**63 else 0 for s in scalars]
                 return upload(torch.tensor(scalars, dtype=array.dtype, device="cpu"), self._device)
+            case Array(kind=Kind.IOTA):
+                return torch.arange(array.number, dtype=array.dtype, device=self._device)
+            case Array(kind=Kind.BAD_INDEX):
+                return torch.zeros(1, dtype=array.dtype, device=self._device)
             case Array(kind=Kind.PARAM):
                 return self.native(self._params[array.number], array.dtype)
             case Array(kind=Kind.PARAM_GRAD):

@@ -143,7 +143,7 @@ class GraphBuilder:
         instruction = self._trace.instructions[number]
         if number in self._fields:
             field = self._fields[number]
-            return replace(field, node=cast(field.node, dtype))
+            return replace(field, node=cast(field.node, dtype), source=field.node)
         assert instruction.input is not None
         if instruction.input.kind == "object":
             return instruction.input.number

@@ -27,6 +27,7 @@ class TorchCall:
         in_place: Whether it changes a tensor that it is given.
         raised: Whether PyTorch raised an exception, which is then the user's to see.
         returned: Whether it has run, and has a `result`.
+        stand_ins: By the id of a tensor among its arguments, another to run it on.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class TorchCall:
         self.raised = False
         self.returned = False
         self.result: Any = None
+        self.stand_ins: dict[int, Tensor] = {}
 
     def set_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Give it these arguments, in the place of any that it had."""
@@ -52,8 +54,12 @@ class TorchCall:
 
     def run(self) -> Any:
         """Make the call."""
+        args, kwargs = self.args, self.kwargs
+        if self.stand_ins:
+            args = self._with_stand_ins(args)
+            kwargs = {name: self._with_stand_ins(value) for name, value in kwargs.items()}
         try:
-            self.result = self.func(*self.args, **self.kwargs)
+            self.result = self.func(*args, **kwargs)
         except BaseException:
             self.raised = True
             raise
@@ -93,6 +99,11 @@ class TorchCall:
         return bool(
             self.kwargs.get("memory_format", torch.preserve_format) != torch.preserve_format
         )
+
+    def _with_stand_ins(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._with_stand_ins, value))
+        return self.stand_ins.get(id(value), value)
 
 
 def _long_axes(tensor: Tensor) -> list[int]:

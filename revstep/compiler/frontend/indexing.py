@@ -31,6 +31,9 @@ _PARAMETERS = {
     "scatter_add": ("input", "dim", "index", "src"),
 }
 
+# How the names of the other calls that take indices begin.
+_OTHER_INDEXING = ("index_", "scatter", "take", "put", "embedding")
+
 
 class _Access(NamedTuple):
     """Any of those calls, in one form."""
@@ -66,6 +69,16 @@ def record(builder: TraceBuilder, call: TorchCall) -> bool:
         return False  # a view, which is known by its strides
     _record_points(builder, call, access)
     return True
+
+
+def zero_indices(builder: TraceBuilder, call: TorchCall) -> None:
+    """Have a call on placeholders run at index 0, as their unwritten values may be out of range."""
+    name = call.name.strip("_")
+    if name not in _PARAMETERS and not name.startswith(_OTHER_INDEXING):
+        return
+    for tensor in call.tensors if name.startswith("embedding") else call.tensors[1:]:
+        if tensor.dtype in (torch.int32, torch.int64) and tensor in builder.aliases:
+            call.stand_ins[id(tensor)] = torch.zeros_like(tensor)
 
 
 def is_slicing(call: TorchCall) -> bool:

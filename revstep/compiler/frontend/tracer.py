@@ -436,6 +436,8 @@ class Tracer(CallObserver):
     def _record_general(self, call: TorchCall) -> None:
         """Run and record a call that is not pointwise: it may index, view or write its operands."""
         before = [TensorVersion.of(tensor) for tensor in call.tensors]
+        if not self._results_are_real:
+            indexing.zero_indices(self.builder, call)
         self._run_observed(call)
         if not call.in_place and any(seen.changed() is not None for seen in before):
             raise self.builder.unsupported("in place", hint="use a form that returns its result")

@@ -28,6 +28,8 @@ class Kind(enum.StrEnum):
 
     SCALARS = enum.auto()  # all of the step's run-time numbers, in one dtype
     TABLE = enum.auto()  # an index table
+    IOTA = enum.auto()  # 0, 1, 2, …; its number is its length
+    BAD_INDEX = enum.auto()  # a flag, which a kernel sets at an index that is out of range
     SORTED_PARAM = enum.auto()  # a CSR pattern's weights, in the order of its transpose
     SCRATCH = enum.auto()  # a value that one stage stores for another
     WORKSPACE = enum.auto()  # the block in which all scratch lies

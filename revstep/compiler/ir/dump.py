@@ -18,6 +18,7 @@ import torch
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment
+from revstep.compiler.ir.indexed import Cleared, IndexedStore
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.loads import ComputedGather, ComputedScatter, SlotStore
@@ -121,7 +122,10 @@ class _Printer:
                 parts.append(self._attribute(node.attrs))
             yield f"{self.name(node)}: {node.type} = {node.op}({', '.join(parts)})"
 
-    def store(self, target: Access | SlotStore, value: Node) -> str:
+    def store(self, target: Access | SlotStore | IndexedStore, value: Node) -> str:
+        if isinstance(target, IndexedStore):
+            place = f"{self._namer.array(target.field)}[{self.name(target.indices)}]"
+            return f"{place} += {self.name(value)}"
         if isinstance(target, SlotStore):
             place = f"{self._namer.array(target.field)}[{self._namer.array(target.places)}]"
             return f"{place} = {self.name(value)}"
@@ -139,6 +143,8 @@ class _Printer:
                 return _access(value, self._namer)
             case IndexMap():
                 return _index_map(value)
+            case Cleared():
+                return str(list(value.shape))
             case torch.dtype():
                 return str(value).removeprefix("torch.")
             case tuple() if hasattr(value, "_fields"):

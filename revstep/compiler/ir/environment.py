@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from revstep.compiler.ir import tables
@@ -32,6 +33,8 @@ class Environment:
             return self.written[array]
         if array.table is not None:
             return self.table(array.table, array.number)
+        if array.kind is Kind.IOTA:
+            return torch.arange(array.number, dtype=array.dtype, device="cpu")
         if array.kind is Kind.SORTED_PARAM:
             assert array.variant is not None
             weights = self.array(array._replace(kind=Kind.PARAM, variant=None))

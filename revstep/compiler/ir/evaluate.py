@@ -15,6 +15,7 @@ from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import Shape
+from revstep.compiler.ir.indexed import IndexedStore, evaluate_add_at
 from revstep.compiler.ir.loads import SlotStore
 from revstep.compiler.ir.movement import by_entry
 from revstep.compiler.ir.node import Node, evaluate_nodes
@@ -58,6 +59,11 @@ def _run_schedule(schedule: Schedule, memory: Environment) -> None:
         for target, value in body.stores:
             if isinstance(target, SlotStore):
                 _write_slots(memory, target, values[value].expand(body.shape))
+            elif isinstance(target, IndexedStore):
+                terms, index = (values[node].expand(body.shape) for node in (value, target.indices))
+                memory.written[target.field] = evaluate_add_at(
+                    memory.written[target.field], terms, index
+                )
             else:
                 _write(memory, target, values[value])
 

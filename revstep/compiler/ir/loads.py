@@ -13,6 +13,7 @@ from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.arrays import Access, Array
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.index_map import Shape
+from revstep.compiler.ir.indexed import IndexedLoad
 from revstep.compiler.ir.movement import PartialReduction, by_entry
 from revstep.compiler.ir.node import Node, Operation, Type, define, evaluate_nodes, require
 
@@ -100,7 +101,13 @@ class SlotStore(NamedTuple):
 
 # The attributes of the loads that no index map describes.
 Indirect: TypeAlias = (
-    PartialReductionLoad | GatherLoad | SlotLoad | SegmentSumLoad | ComputedGather | ComputedScatter
+    PartialReductionLoad
+    | GatherLoad
+    | SlotLoad
+    | SegmentSumLoad
+    | ComputedGather
+    | ComputedScatter
+    | IndexedLoad
 )
 
 

@@ -10,6 +10,7 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
     pointwise.py   arithmetic, comparisons and casts
     movement.py    index maps, sums, gathers and scatters
     maxima.py      maxima along axes
+    indexed.py     gathers and scatters at computed indices
     loads.py       the reads of memory that lowering turns those into
 """
 
@@ -209,12 +210,19 @@ class Movement(Operation):
         indirect: Which cells it reads is not an index map. So it cannot itself be computed through
             one, and must be stored to be read that way.
         reads_memory: Its operands must be stored, as it cannot compute them where it reads them.
+        own_cell_operands: How many of its last operands are exempt from that, as a stage reads them
+            only at its own cell.
     """
 
     transpose: Callable[[Node, Node, int], Node] | None = None
     batch: Callable[[Node, Sequence[Node], int], Node] | None = None
     indirect: bool = True
     reads_memory: bool = True
+    own_cell_operands: int = 0
+
+    def operands_in_memory(self, node: Node) -> tuple[Node, ...]:
+        """The operands of a node that must be stored."""
+        return node.args[: len(node.args) - self.own_cell_operands] if self.reads_memory else ()
 
 
 @dataclass(frozen=True, kw_only=True)

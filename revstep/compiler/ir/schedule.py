@@ -18,6 +18,7 @@ from revstep.compiler.ir import loads
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import Output
 from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.indexed import BAD_INDEX, IndexedStore
 from revstep.compiler.ir.loads import ComputedGather, ComputedScatter, Indirect, SlotStore
 from revstep.compiler.ir.node import Node, topological
 from revstep.compiler.ir.origins import Origins
@@ -78,7 +79,7 @@ class StagedGraph:
 class Store(NamedTuple):
     """A lowered value and where it goes."""
 
-    target: Access | SlotStore
+    target: Access | SlotStore | IndexedStore
     value: Node
 
 
@@ -98,6 +99,7 @@ class Division(NamedTuple):
     rows: int
     width: int
     by_rows: bool  # it keeps a sum for each row, so they take rows however few those are
+    serial: bool  # it adds at computed indices, so the first thread takes all of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,16 +127,21 @@ class Body:
 
     def arrays(self) -> list[Array]:
         """Each array that it reads or writes, once."""
-        places = [target.places for target, _ in self.stores if isinstance(target, SlotStore)]
         used = [use.array for use in self.reads() + self.writes()]
-        return list(dict.fromkeys(used + places))
+        for target, _ in self.stores:
+            if isinstance(target, SlotStore):
+                used.append(target.places)
+            elif isinstance(target, IndexedStore):
+                used.append(BAD_INDEX)
+        return list(dict.fromkeys(used))
 
     def division(self) -> Division:
         """How threads divide its cells."""
         *outer, width = self.shape or (1,)
         targets = [store.target for store in self.stores]
         reduces = any(isinstance(target, Access) and target.is_reducing() for target in targets)
-        return Division(math.prod(outer), width, by_rows=reduces)
+        serial = any(isinstance(target, IndexedStore) for target in targets)
+        return Division(math.prod(outer), width, by_rows=reduces, serial=serial)
 
 
 def _reads_of(value: Node) -> list[Use]:

@@ -11,6 +11,7 @@ from revstep.compiler.ir import node as nodes
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.index_map import IndexMap
+from revstep.compiler.ir.indexed import grid_of
 from revstep.compiler.ir.loads import Indirect
 from revstep.compiler.ir.node import Movement, Node, Pointwise, require
 from revstep.compiler.ir.schedule import Buffers, Schedule, Stage, StagedGraph
@@ -79,7 +80,7 @@ def _verify_stages(staged: StagedGraph) -> None:
 
 
 def _verify_stage(stage: Stage) -> None:
-    shapes = {value.shape for value in stage.stores} | {o.target.map.shape for o in stage.outputs}
+    shapes = set(map(grid_of, stage.stores)) | {o.target.map.shape for o in stage.outputs}
     require(shapes == {stage.shape}, f"a stage over {stage.shape} stores fields of {shapes}")
     reads = set(stage.reads)
     indirect: set[Node] = set()  # computed here, by or from an indirect operation
@@ -90,8 +91,8 @@ def _verify_stage(stage: Stage) -> None:
         from_indirect = not indirect.isdisjoint(node.args)
         if isinstance(operation, Movement):
             require(not from_indirect, f"the operand of {node} must be stored, as it is indirect")
-            in_memory = all(arg in reads or arg.op == "array" for arg in node.args)
-            require(in_memory or not operation.reads_memory, f"{node} must read from memory")
+            for arg in operation.operands_in_memory(node):
+                require(arg in reads or arg.op == "array", f"{node} must read from memory")
             from_indirect = operation.indirect
         if from_indirect:
             indirect.add(node)
@@ -101,9 +102,13 @@ def _verify_buffers(groups: Iterable[tuple[Stage, ...]], buffers: Buffers) -> No
     contents: dict[Array, Node] = {}
     for group in groups:
         stores = [value for stage in group for value in stage.stores]
+        reads = [value for stage in group for value in stage.reads]
+        for zeros in (value.args[0] for value in stores if value.op == "add_at"):
+            require(contents[buffers.arrays[zeros]] is zeros, f"{zeros} is overwritten too soon")
+            reads.remove(zeros)
         # The stages of a group may run at once, so its stores count as coming before its reads.
         contents |= {buffers.arrays[value]: value for value in stores}
-        for value in stores + [value for stage in group for value in stage.reads]:
+        for value in stores + reads:
             buffer = buffers.arrays[value]
             require(contents[buffer] is value, f"{buffer} is overwritten while {value} is live")
     extents = sorted((start, start + a.nbytes) for a, start in buffers.offsets.items())
@@ -116,7 +121,8 @@ def _verify_schedule(schedule: Schedule) -> None:
     for body in schedule.bodies():
         defined: set[Node] = set()
         for value in body.values:
-            lowered = isinstance(value.operation, Pointwise) or not value.args
+            lowered = isinstance(value.operation, Pointwise) or value.op == "load_at"
+            lowered |= not value.args
             require(lowered and value.op != "array", f"{value} must have been lowered")
             require(defined.issuperset(value.args), f"{value} comes before an operand")
             require(value.shape in (body.shape, None), f"{value} is not of its body's grid")

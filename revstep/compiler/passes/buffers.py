@@ -22,6 +22,9 @@ def allocate_buffers(staged: StagedGraph, padded_bytes: Callable[[int], int]) ->
     last_reads: dict[Node, int] = {}
     for number, group in enumerate(staged.groups):
         last_reads |= {value: number for stage in group for value in stage.reads}
+    for value in list(last_reads):
+        if value.op == "add_at":  # it takes over the array of its zeros
+            last_reads[value.args[0]] = last_reads[value]
 
     scratch = _Scratch(padded_bytes)
     arrays: dict[Node, Array] = {}
@@ -34,6 +37,8 @@ def allocate_buffers(staged: StagedGraph, padded_bytes: Callable[[int], int]) ->
                 if value.op == "segment_sum":  # it writes only the cells that have a point
                     arrays[value] = scratch.new(value, _slots_shape(value))
                     zeroed.append(arrays[value])
+                elif value.op == "add_at":
+                    arrays[value] = arrays[value.args[0]]
                 elif value in outputs:
                     arrays[value] = outputs[value]
                 else:

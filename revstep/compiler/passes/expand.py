@@ -8,9 +8,10 @@ from typing import Literal
 from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.graph import Graph, rebuilt
 from revstep.compiler.ir.index_map import Shape
+from revstep.compiler.ir.indexed import Cleared
 from revstep.compiler.ir.maxima import Maximum
 from revstep.compiler.ir.movement import PartialReduction, Reduction
-from revstep.compiler.ir.node import Node, apply, make
+from revstep.compiler.ir.node import Node, apply, constant, make
 
 # The most terms in one partial sum, which bounds both its rounding error and its serial work.
 _MOST_TERMS = 512
@@ -95,6 +96,18 @@ def expand_scatters(graph: Graph) -> Graph:
             return rebuilt(node, args)
         sums = make("segment_sum", args, node.attrs)
         return make("scatter_unique", (sums,), node.attrs)
+
+    return graph.rewrite(expand)
+
+
+def expand_scatter_adds(graph: Graph) -> Graph:
+    """Each `scatter_add` becomes a clearing of a buffer, an adding to it and a reading of it."""
+
+    def expand(node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op != "scatter_add":
+            return rebuilt(node, args)
+        zeros = make("cleared", (constant(0, node.dtype),), Cleared(node.field_shape, node))
+        return make("read_back", (make("add_at", (zeros, *args)),))
 
     return graph.rewrite(expand)
 

@@ -9,8 +9,8 @@ from revstep.compiler.ir.schedule import Body, Schedule
 # Stores that bypass the cache are worth making only in whole lines.
 _LINE_BYTES = 64
 
-# A recurrence hoists what is the same at every step, and cannot do so out of these inner loops.
-_INNER_LOOPS = ("load_partial_reduce", "computed_gather", "computed_scatter")
+# A recurrence hoists what is the same at every step, and cannot do so out of these.
+_OPAQUE_LOADS = ("load_partial_reduce", "computed_gather", "computed_scatter", "load_at")
 
 
 def find_halo(schedule: Schedule) -> Schedule:
@@ -94,7 +94,7 @@ def find_recurrence(schedule: Schedule) -> Schedule:
 
 def _carried_by(body: Body, kinds: set[Kind]) -> dict[Access, Access] | None:
     """By each read of an array of these kinds, the body's own store of it. None if one has none."""
-    if any(value.op in _INNER_LOOPS for value in body.values):
+    if any(value.op in _OPAQUE_LOADS for value in body.values):
         return None
     carried = {}
     targets = [store.target for store in body.stores]

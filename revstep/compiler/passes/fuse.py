@@ -23,6 +23,7 @@ import torch
 from revstep.compiler.ir.arrays import Access
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.indexed import grid_of
 from revstep.compiler.ir.node import Movement, Node, Pointwise, topological
 from revstep.compiler.ir.schedule import Stage, StagedGraph
 
@@ -59,7 +60,7 @@ def fuse(graph: Graph, available: Collection[Node] = ()) -> StagedGraph:
     roots: dict[int, dict[Shape, list[_Root]]] = defaultdict(lambda: defaultdict(list))
     for node in nodes:
         if node in store_depths:
-            roots[store_depths[node]][node.field_shape].append(_Root(node))
+            roots[store_depths[node]][grid_of(node)].append(_Root(node))
     for (target, value), depth in output_depths.items():
         roots[depth][target.map.shape].append(_Root(value, target))
 
@@ -178,7 +179,7 @@ class _Analysis:
     def _needs_stored(self, mover: Node, operand: Node) -> bool:
         """Whether an operation that moves cells should find its operand in memory."""
         assert isinstance(mover.operation, Movement)
-        if mover.operation.reads_memory or operand in self._indirect:
+        if operand in mover.operation.operands_in_memory(mover) or operand in self._indirect:
             return True
         if mover.op == "reindex" and mover.attribute(IndexMap).is_periodic():
             return True

@@ -13,6 +13,7 @@ from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import rebuilt
 from revstep.compiler.ir.index_map import IndexMap
+from revstep.compiler.ir.indexed import IndexedLoad, IndexedStore
 from revstep.compiler.ir.leaves import in_bounds
 from revstep.compiler.ir.loads import (
     ComputedGather,
@@ -67,10 +68,14 @@ class _StageLowering:
         here = index_map.identity(stage.shape)
         stores = []
         for value in stage.stores:
-            if self._buffers.arrays[value].kind is Kind.SCRATCH:  # or else an output writes it
+            if value.op == "add_at":
+                terms, index = (self._through(arg, here) for arg in value.args[1:])
+                stores.append(Store(IndexedStore(self._buffers.arrays[value], index), terms))
+            elif self._buffers.arrays[value].kind is Kind.SCRATCH:  # or else an output writes it
                 stores.append(Store(self._scratch_target(value), self._through(value, here)))
         stores += [Store(target, self._through(value, here)) for target, value in stage.outputs]
-        values = topological(store.value for store in stores)
+        indices = [target.indices for target, _ in stores if isinstance(target, IndexedStore)]
+        values = topological([*indices, *(store.value for store in stores)])
         return Body(stage.shape, tuple(values), tuple(stores), self._origins)
 
     def _scratch_target(self, value: Node) -> Access | SlotStore:
@@ -112,7 +117,7 @@ class _StageLowering:
             return make("load", attrs=Access(self._array(node.args[0]), mapping))
         if node.op == "in_bounds":
             return in_bounds(index_map.compose(mapping, node.attribute(IndexMap)))
-        if node.op == "materialize":
+        if node.op in ("materialize", "cleared", "read_back"):
             return self._through(node.args[0], mapping)
         if node.op == "reindex":
             inner = index_map.compose(mapping, node.attribute(IndexMap))
@@ -132,9 +137,12 @@ class _StageLowering:
         match node.op, attrs:
             case "partial_reduce", PartialReduction():
                 return make("load_partial_reduce", attrs=PartialReductionLoad(field, attrs))
+            case "take", None:
+                index = self._through(node.args[1], index_map.identity(node.field_shape))
+                return make("load_at", (index,), IndexedLoad(field))
             case "gather", Gather():
-                index = Array.of_table(attrs.table, attrs.number)
-                gather = GatherLoad(field, index, attrs.batch_axes, attrs.shape)
+                table = Array.of_table(attrs.table, attrs.number)
+                gather = GatherLoad(field, table, attrs.batch_axes, attrs.shape)
                 return make("load_gather", attrs=gather)
             case "scatter_unique", Scatter():
                 slots = Array.of_table(Table.SLOTS, attrs.number)

@@ -139,3 +139,11 @@ def segment_sum(
         entry += live.to(entry.dtype)
         trips -= 1
     return total
+
+
+@triton.jit
+def valid_lanes(index: tensor, inside: tensor, SIZE: constexpr, bad: tensor) -> tensor:
+    """The lanes whose computed index is in range. If any other exists, it sets the flag `bad`."""
+    valid = (index >= 0) & (index < SIZE)
+    tl.atomic_max(bad + tl.zeros_like(index), 1, mask=inside & ~valid, sem="relaxed")
+    return inside & valid

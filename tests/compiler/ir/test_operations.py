@@ -8,7 +8,7 @@ import torch
 
 from revstep.compiler.debug.passes import check_passes, run_kernel
 from revstep.compiler.frontend.rules.registry import rules
-from revstep.compiler.ir import index_map, leaves, movement
+from revstep.compiler.ir import index_map, indexed, leaves, movement
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
@@ -155,6 +155,7 @@ OBJECTS = (
     graphs.points([7, 0, 7, 14], (17,)),
 )
 U = state(3, 5)
+COMPUTED = indexed.iota(4, torch.int64) * 7 - 7  # the first is out of range
 
 # For each row that is not pointwise, steps that use it, and what PyTorch makes of their inputs.
 INDEX = OBJECTS[0].index
@@ -198,6 +199,14 @@ MOVEMENTS = {
         movement.scatter(state(4), (4,), Scatter(0, True, 0, (3, 5))),
         lambda u: u.new_zeros(15).index_add(0, INDEX, u).view(3, 5),
     ),
+    "take": (
+        indexed.take(U, U.shape, COMPUTED, (4,)),
+        lambda u, _: torch.cat([u.new_zeros(1), u.flatten()[::7]]),
+    ),
+    "scatter_add": (
+        indexed.scatter_add(state(4), COMPUTED, (4,), (3, 5)),
+        lambda u, _: u.new_zeros(15).index_add(0, torch.arange(0, 15, 7), u[1:]).view(3, 5),
+    ),
     "csr": (csr(U), lambda u: u @ MATRIX.T),
     "weighted csr": (csr(U, param(7)), lambda u, w: u @ weighted_matrix(w).T),
     "transposed csr": (
@@ -222,7 +231,9 @@ def test_a_movement_and_its_transpose_survive_every_pass(name, size, backend):
     graph = step(ys=[MOVEMENTS[name][0]])
     if size > 1:
         code = CompiledStep(graph, F64, backend, strong_zero=False)
-        graph = code.vmap(frozenset(array.name for array in graph.inputs()), size).graph
+        graph = code.vmap(
+            frozenset(a.name for a in graph.inputs() if a.kind is not Kind.IOTA), size
+        ).graph
     assert check_passes(graph, random_inputs(graph, objects=OBJECTS), F64, backend) is None
 
 

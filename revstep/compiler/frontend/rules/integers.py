@@ -63,6 +63,12 @@ SHARED_CALLS = [
     "repeat",
     "tile",
     "repeat_interleave",
+    "index_put",
+    "index_select",
+    "index_add",
+    "gather",
+    "scatter_add",
+    "take",
     "to",
     "type_as",
     "long",
@@ -84,6 +90,8 @@ SHARED_CALLS = [
 ]
 SHARED_FUNCTIONS = (
     Tensor.where,
+    Tensor.__getitem__,
+    Tensor.__setitem__,
     primitives.view,
     primitives.assign,
     primitives.fill_where,

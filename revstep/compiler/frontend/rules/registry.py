@@ -10,6 +10,7 @@ from revstep.compiler.frontend.rules import (
     activations,
     convolution,
     extrema,
+    indexed,
     integers,
     losses,
     movement,
@@ -18,6 +19,7 @@ from revstep.compiler.frontend.rules import (
     pooling,
     products,
     reductions,
+    sampling,
     views,
 )
 from revstep.compiler.frontend.rules.rule import Rule
@@ -44,7 +46,7 @@ _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
 def rules() -> dict[object, Rule]:
     """Each rule, by every function that a `TorchFunctionMode` may be handed for its calls."""
     every_rule = [*pointwise.RULES, *movement.RULES, *convolution.RULES, *reductions.RULES]
-    every_rule += [*extrema.RULES, *views.RULES, *pooling.RULES]
+    every_rule += [*extrema.RULES, *views.RULES, *pooling.RULES, *indexed.RULES, *sampling.RULES]
     every_rule += [*activations.RULES, *losses.RULES, *normalization.RULES, *products.RULES]
     by_name = {f: rule for rule in every_rule for name in rule.calls for f in functions_named(name)}
     return by_name | {function: rule for rule in every_rule for function in rule.functions}

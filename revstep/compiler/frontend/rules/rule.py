@@ -59,6 +59,7 @@ class Field:
     node: Node
     shape: Shape
     dtype: torch.dtype | None = None  # None for a run-time number, or a rule's own intermediate
+    source: Node | None = None  # its node in that dtype, for a rule that takes it as an index
 
     def window(self, ranges: Mapping[int, tuple[int, int]]) -> Node:
         """A slice, given a first index and a length along some axes. It is zero past the ends."""
