@@ -79,9 +79,10 @@ def check_call(function, arguments, dtype, label="", faults=None):
     for (kind, number), wanted in expected.items():
         found = actual.get((kind, number), torch.zeros_like(wanted))
         if kind is Kind.STATE_GRAD:
-            # The order of a sum decides between infinity and NaN. And at an input that is NaN,
-            # PyTorch's own scalar and vector kernels may take different branches.
-            counts = ~state[number].isnan()
+            # The order of a sum decides between infinity and NaN. At an input that is NaN,
+            # PyTorch's own kernels differ, and at one that is infinite, `prod` divides by it.
+            leaf = state[number]
+            counts = leaf.isfinite() | (leaf.isinf() & ~wanted.isnan())
             found = found.reshape(wanted.shape)
             found, wanted = (g.where(g.isfinite() & counts, math.nan) for g in (found, wanted))
         if not wanted.is_floating_point():

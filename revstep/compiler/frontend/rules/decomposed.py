@@ -17,10 +17,10 @@ _FUNCTIONS_AND_METHODS = """
     rot90 trace trapezoid trapz vstack
 """
 _FUNCTIONAL = """
-    binary_cross_entropy_with_logits cosine_embedding_loss cosine_similarity glu group_norm
-    hardshrink hinge_embedding_loss local_response_norm margin_ranking_loss
-    multilabel_soft_margin_loss pairwise_distance pixel_shuffle pixel_unshuffle poisson_nll_loss
-    prelu rms_norm softmin softshrink tanhshrink threshold triplet_margin_loss
+    binary_cross_entropy_with_logits cosine_embedding_loss cosine_similarity glu hardshrink
+    hinge_embedding_loss margin_ranking_loss multilabel_soft_margin_loss pairwise_distance
+    pixel_shuffle pixel_unshuffle poisson_nll_loss prelu rms_norm softmin softshrink tanhshrink
+    threshold triplet_margin_loss
 """
 
 _NAMES = {
