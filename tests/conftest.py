@@ -21,11 +21,16 @@ from tests.support import ROOT, STUB_DRIVER
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
-# The tests in these places use generated C, but are about something else, and get quick builds.
+# The tests in these places are about what C is generated or how it is run, and get quick builds.
 # All others build with the real flags, as do long ones. The examples run too many steps to gain.
 QUICKLY_BUILT = (
     "api",
     "compiler/frontend",
+    "compiler/test_composites.py",
+    "compiler/test_debug.py",
+    "compiler/test_products.py",
+    "compiler/test_programs.py",
+    "compiler/test_structures.py",
     "core",
     "eager",
     "loop",

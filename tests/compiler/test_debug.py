@@ -6,13 +6,13 @@ import torch
 from revstep.compiler import pipeline
 from revstep.compiler.codegen.c_stage import CStage
 from revstep.compiler.debug import dump_passes, find_fault
-from revstep.compiler.frontend import primitives
+from revstep.compiler.frontend import calls, primitives
 from revstep.compiler.frontend.rules import movement as movement_rules
 from revstep.compiler.frontend.rules import pointwise as pointwise_rules
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.graph import Graph, rebuilt
 from revstep.compiler.ir.node import OPERATIONS, apply
-from revstep.compiler.passes import buffers, lower
+from revstep.compiler.passes import buffers, jvp, lower
 from revstep.core import cache
 from tests.loop.support import leaf
 
@@ -58,10 +58,36 @@ def test_in_the_tracer(monkeypatch):
     assert fault_in().startswith("the tracer: state is ")
 
 
+def test_in_the_gradient_of_a_hoisted_call(monkeypatch):
+    run = calls.TorchCall.run
+    monkeypatch.setattr(
+        calls.TorchCall, "run", lambda c: run(c).detach() if c.name == "exp" else run(c)
+    )
+    found = fault_in(lambda u, k: u + k.exp() * u.roll(1))
+    assert found.startswith("the tracer: the gradient of tensor 0 of the arguments is 0 ")
+
+
+def test_in_a_tangent(monkeypatch):
+    monkeypatch.setattr(jvp, "accumulate", lambda total, term: term)
+    assert fault_in(run_kernels=False).startswith("the pass `jvp`: next0 is ")
+
+
+def test_in_a_batching_rule(plant):
+    batch = OPERATIONS["reindex"].batch
+    plant("reindex", "batch", lambda *arguments: -batch(*arguments))
+    assert fault_in(run_kernels=False).startswith("the pass `vmap`: next0 is ")
+
+
+@pytest.mark.parametrize("tool", [find_fault, dump_passes])
+def test_a_back_end_without_generated_code_is_refused(tool):
+    with pytest.raises(ValueError, match="backend must be one of"):
+        tool(step, leaf(7), leaf(7), backend="auto")
+
+
 def test_in_the_value_of_a_rule(monkeypatch):
     monkeypatch.setattr(movement_rules, "integers", lambda shifts: [-shifts])
     found = fault_in()
-    assert found.startswith(f"the rule of `roll`, for `roll`, at {__file__}:")
+    assert found.startswith(f"the rule of `roll`, at {__file__}:")
     assert "its result is " in found
 
 

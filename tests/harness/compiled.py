@@ -43,17 +43,18 @@ class Binary:
     assembly: str
 
 
-def compile_launches(scenario, *args, targets=tuple(TARGETS)):
+def compile_launches(scenario, *args, targets=tuple(TARGETS), lean=True):
     """Run `scenario(*args)`, a module-level function on CPU tensors, and return its binaries.
 
     Results inside the scenario are garbage. Raises KernelFaultError on a spill, on float32 in a
-    kernel whose real arrays are all float64, or on a launch that its binary was not built for.
+    kernel whose real arrays are all float64, or on a launch that its binary was not built for. The
+    first two are allowed unless `lean`: the device library's own functions do both.
     """
     jobs = [_workers().submit(_compile, target, scenario, args) for target in targets]
     binaries = [binary for job in jobs for binary in job.result()]
     if not binaries:
         raise KernelFaultError(f"{scenario.__name__} launched no kernel")
-    for binary in binaries:
+    for binary in binaries if lean else ():
         if binary.spilled_bytes:
             raise KernelFaultError(f"{binary.kernel} spills registers on {binary.target}")
         if binary.float32_in_float64:

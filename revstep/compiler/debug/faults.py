@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.debug.compare import difference, first_difference, random_like, vjp
-from revstep.compiler.debug.passes import Fault, check_passes
+from revstep.compiler.debug.passes import Fault, check_passes, check_target
+from revstep.compiler.debug.transforms import check_transforms
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.builder import GraphBuilder
 from revstep.compiler.frontend.labels import of_part
@@ -17,6 +18,7 @@ from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.core.backends import Backend
+from revstep.core.nested import tensors_in
 from revstep.core.specs import Leaves
 
 
@@ -28,12 +30,13 @@ def find_fault(
     backend: Backend = "c",
     run_kernels: bool = True,
 ) -> Fault | None:
-    """Hold one step's value and gradient to PyTorch's, at each stage of the compiler in turn.
+    """Hold one step's value and derivatives to PyTorch's, at each stage of the compiler in turn.
 
     Give it a state on which the step goes wrong. If it finds nothing there, the fault is in what
     joins the steps: the stepper, the tape, or threads that race. Triton's kernels can run only
     under TRITON_INTERPRET=1, so otherwise turn `run_kernels` off for that back end.
     """
+    check_target(backend)
     with torch.enable_grad():
         traced = tracing.trace(step, state, *args, xs=xs)
         call = traced.call
@@ -72,6 +75,9 @@ def _check_trace(traced: TraceResult, state: Leaves, x: Leaves, values: list[Any
     names = [*call.state.names, *(call.y.names if call.y else ())]
     named = zip([*call.state.names, *call.xs.names], state + x, strict=True)
     sources = {f"the gradient of {name}": leaf for name, leaf in named if leaf.requires_grad}
+    for number, tensor in enumerate(tensors_in(call.args)):
+        if tensor.requires_grad:
+            sources[f"the gradient of tensor {number} of the arguments"] = tensor
 
     def outcome(results: list[Tensor]) -> dict[str, Tensor]:
         gradients = vjp(results, sources, list(map(random_like, results)))
@@ -87,7 +93,7 @@ def _check_rules(traced: TraceResult, values: list[Any]) -> Fault | None:
         found = _check_rule(traced, number, values) if instruction.input is None else None
         if found is not None:
             site = traced.sites[number]
-            where = f", for {site.describe()}" if site else ""
+            where = f", at {site.code.co_filename}:{site.line}" if site else ""
             return Fault(f"the rule of `{instruction.name}`{where}", found)
     return None
 
@@ -138,6 +144,8 @@ def _check_graphs(
     for graph, tensors, names in graphs:
         inputs = _environment(traced, tensors | params)
         if fault := check_passes(graph, inputs, trace.dtype, backend, labels=names, device=device):
+            return fault
+        if fault := check_transforms(graph, inputs):
             return fault
     return None
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from revstep.compiler.debug.passes import check_target
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.labels import of_part
 from revstep.compiler.frontend.partition import FusedPart, partition
@@ -26,6 +27,7 @@ def dump_passes(
     A pass that changes nothing is only named. The reverse step is for the gradients of the state,
     of `xs`, and of the parameters that require one. Nothing is built.
     """
+    check_target(backend)
     traced = tracing.trace(step, state, *args, xs=xs)
     labels = traced.labels()
     found = partition(traced.trace, strong_zero=False)

@@ -20,7 +20,7 @@ from revstep.compiler.ir.node import InvalidGraphError, Node, evaluate_nodes
 from revstep.compiler.ir.verify import verify
 from revstep.compiler.passes.activity import active_nodes
 from revstep.compiler.passes.differentiate import pull_back
-from revstep.compiler.pipeline import IR, CompiledStep, Kernel
+from revstep.compiler.pipeline import IR, TARGETS, CompiledStep, Kernel
 from revstep.core.backends import Backend
 from revstep.kernels.step_table import Binding
 
@@ -36,6 +36,12 @@ class Fault(NamedTuple):
     def __str__(self) -> str:
         """As one line."""
         return f"{self.where}: {self.what}"
+
+
+def check_target(backend: Backend) -> None:
+    """Raise ValueError unless the compiler generates code for this back end."""
+    if backend not in TARGETS:
+        raise ValueError(f"backend must be one of {list(TARGETS)}, not {backend!r}")
 
 
 def check_passes(

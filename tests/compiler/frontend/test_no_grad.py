@@ -73,3 +73,31 @@ def test_a_function_is_not_taken_for_a_block():
 
     with pytest.raises(Unsupported, match="in a custom Function"):
         tracing.trace(step, leaf(5))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.device("cpu"),
+    ],
+    ids=["no_grad", "inference_mode", "autocast", "device"],
+)
+@pytest.mark.filterwarnings("ignore:revstep")
+def test_a_trace_that_ends_inside_a_block_leaves_no_setting_behind(block):
+    def step(u, k):
+        with block():
+            scale = 2.0 if u.abs().max() > 0 else 1.0
+        return (u @ u * u * k / scale).sin()
+
+    u, k = torch.linspace(0, 1, 5), torch.tensor(0.7)
+
+    def slope(solve):
+        return torch.func.grad(lambda k: solve(step, u, k, steps=2).sum())(k)
+
+    torch.testing.assert_close(slope(revstep.loop), slope(plain_loop))
+    assert torch.is_grad_enabled()
+    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_inference_mode_enabled()

@@ -26,6 +26,7 @@ from revstep.compiler.ir.tables import Table
 from revstep.compiler.pipeline import TARGETS, CompiledStep
 from tests.compiler import graphs
 from tests.compiler.graphs import F64, by_name, param, random_inputs, state, step
+from tests.harness.compiled import compile_launches
 
 POINTWISE = {name: row for name, row in OPERATIONS.items() if isinstance(row, Pointwise)}
 ORDINARY = [-2.3, -0.6, 0.3, 0.8, 1.7]
@@ -142,6 +143,26 @@ def test_kernels_compute_each_meaning(fused, working, dtype):
         is_float = pair[1].is_floating_point()
         tolerance = 50 * torch.finfo(pair[1].dtype).eps if is_float else 0
         torch.testing.assert_close(*pair, rtol=tolerance, atol=tolerance, equal_nan=True, msg=name)
+
+
+def run_every_row(dtype):
+    nodes, tensors = [], {}
+    for row in POINTWISE.values():
+        node, named = applied(row, [t[:2] for t in operands(row, ORDINARY, dtype)], len(tensors))
+        nodes.append(node)
+        tensors |= named
+    code = CompiledStep(step(ys=nodes), dtype, "triton", strong_zero=False)
+    run_kernel(code, code.forward(True), Environment(tensors), torch.device("cpu"))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(F64, marks=pytest.mark.long)], ids=str
+)
+@pytest.mark.parametrize("gpu", ["sm_90", pytest.param("gfx942", marks=pytest.mark.long)])
+def test_every_spelling_compiles_for_a_gpu(gpu, dtype):
+    """The interpreter has functions that a GPU's library lacks."""
+    assert compile_launches(run_every_row, dtype, targets=[gpu], lean=False)
 
 
 def csr(field, *weights, transposed=False):

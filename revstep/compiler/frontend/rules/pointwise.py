@@ -148,8 +148,8 @@ _COMPOSITES: dict[tuple[str, ...], Callable[..., Node]] = {
     ("isnan",): lambda input: apply("ne", input, input),
     ("isfinite",): lambda input: apply("abs", input) < math.inf,
     ("lerp",): _lerp,
-    ("addcmul",): lambda input, a, b, *, value=1.0: input + a * value * b,
-    ("addcdiv",): lambda input, a, b, *, value=1.0: input + a * value / b,
+    ("addcmul",): lambda input, tensor1, tensor2, *, value=1.0: input + tensor1 * value * tensor2,
+    ("addcdiv",): lambda input, tensor1, tensor2, *, value=1.0: input + tensor1 * value / tensor2,
 }
 
 RULES = [

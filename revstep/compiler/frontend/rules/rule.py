@@ -48,8 +48,10 @@ class Rule:
         """Raise Unsupported unless `build` takes these arguments."""
         try:
             self.signature.bind(*args, **kwargs)
-        except TypeError as mismatch:
-            raise Unsupported(f"this form of the call is not fused: {mismatch}") from None
+        except TypeError:
+            unknown = [name for name in kwargs if name not in self.signature.parameters]
+            form = f"with `{unknown[0]}=`" if unknown else "with this count of arguments"
+            raise Unsupported(f"the form {form} is not fused") from None
 
 
 @dataclass(frozen=True)
