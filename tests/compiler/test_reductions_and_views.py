@@ -206,3 +206,14 @@ def test_other_forms_stay_in_pytorch(form, reason):
     assert found.whole is None
     assert reason in " ".join(map(str, found.unfused.values()))
     assert find_fault(step, u, run_kernels=False) is None
+
+
+def test_an_input_that_only_empty_tensors_read_gets_a_gradient_of_zeros():
+    def step(u, k):
+        new = (u * u).sin() + u.roll(1, 0)
+        new[:, 1:] += k * (u[:, 1:] - u[:, :-1])
+        return new
+
+    u, k = leaf(5, 1), leaf()
+    last = revstep.loop(step, u, k, steps=2, backend="c")
+    assert torch.autograd.grad(last.sum(), k) == (0,)

@@ -76,6 +76,7 @@ def partition(trace: Trace, *, strong_zero: bool) -> Partition:
     live = _ancestors(trace, trace.results, through=range(len(trace.instructions)))
     builder = GraphBuilder(trace, live, {}, strong_zero=strong_zero)
     unfused = builder.unfused | _products_left_to_pytorch(trace, live, builder)
+    unfused |= _empty_work_left_to_pytorch(trace, live)
     if not unfused and _kernels_can_write_results(trace):
         names = [(Kind.NEXT, i) for i in range(trace.leaves)]
         names += [(Kind.Y, i) for i in range(len(trace.results) - trace.leaves)]
@@ -100,6 +101,22 @@ def _products_left_to_pytorch(
     else:
         return {}
     return dict.fromkeys(products, Unsupported(reason))
+
+
+def _empty_work_left_to_pytorch(trace: Trace, live: list[int]) -> dict[int, Unsupported]:
+    """Graphs leave out empty tensors. An input that only those read would get no gradient."""
+    code = trace.instructions
+    specs = {n: spec for n in live if (spec := code[n].spec) is not None}
+    empty = {n for n, spec in specs.items() if 0 in spec.shape}
+    if not empty:
+        return {}
+    read = set(_ancestors(trace, trace.results, through=set(live) - empty)) - empty
+    inputs = {n for n, spec in specs.items() if code[n].input and spec.dtype.is_floating_point}
+    if inputs <= read:
+        return {}
+    calls = (n for n in live if code[n].input is None)
+    touching = (n for n in calls if not empty.isdisjoint([n, *code[n].operands()]))
+    return dict.fromkeys(touching, Unsupported("an input is used only through empty tensors"))
 
 
 def _kernels_can_write_results(trace: Trace) -> bool:
