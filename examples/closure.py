@@ -1,7 +1,7 @@
 """Train a small network, through a coarse solver of Burgers' equation, to follow a fine one.
 
-The network adds a flux for what the coarse grid cannot resolve. It runs in PyTorch; the rest of the
-step is fused.
+The network adds a flux for what the coarse grid cannot resolve. It is small enough to fuse with the
+rest of the step.
 """
 
 from collections.abc import Sequence

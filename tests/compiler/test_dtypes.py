@@ -89,6 +89,27 @@ def test_integer_and_boolean_state(fused, tape):
     assert_fused_matches(run, [u, gain], fused, **({"tape": tape} if tape else {}))
 
 
+@pytest.mark.parametrize("tape", [None, revstep.Tape(dtype=F32)], ids=["exact", "rounded"])
+def test_integers_stay_exact_in_a_threaded_wavefront(tape):
+    torch.set_num_threads(3)
+    u = torch.randn(211, 136, dtype=F64, requires_grad=True)
+    start = (u, torch.randint(2**40, u.shape), u > 0)
+
+    def step(state):
+        u, count, flag = state
+        gain = torch.where(flag, 0.5, 0.25) * (count & 1)
+        return u.roll(1, 0) * gain + 0.5 * u, count.roll(1, 0) + flag, ~flag
+
+    ours, plain = (
+        revstep.loop(step, start, steps=23, backend="c", tape=tape),
+        plain_loop(step, start, steps=23),
+    )
+    assert "only ? *only" in revstep.explain(step, start, steps=23).source
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+    cotangent = torch.randn_like(u)
+    torch.testing.assert_close(*(torch.autograd.grad(r[0], u, cotangent) for r in (ours, plain)))
+
+
 def test_integer_state_under_jvp_and_vmap(fused):
     u, gain = fields(fused).detach(), fields(fused).detach()
 
