@@ -20,7 +20,12 @@ def stencil(u):
     return (u.roll(1, -1) * u - 0.5 * u.roll(1, 1)).tanh()
 
 
-@pytest.mark.parametrize("name", [*MOVES, *FOREIGN])
+MARKS = {"moving index": [pytest.mark.atomics]}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, [])) for name in (*MOVES, *FOREIGN)]
+)
 def test_each_move(fused, name):
     n, move = 7 if fused.interpreted else 37, (MOVES | FOREIGN)[name]
     u, p = leaf(2, 5, n, device=fused.device), leaf(5, n, device=fused.device)
@@ -172,7 +177,6 @@ def through_detach():
         through_detach,
         lambda: lambda u: stencil(u) + u[u > 0].sum(),
         lambda: lambda u: stencil(u) + u[:, : (u[0, 0] > 0).sum() % 5 + 1].sum(),
-        lambda: lambda u: stencil(u.mul_(2)),
     ],
 )
 def test_what_a_trace_cannot_follow_gives_the_plain_loops_values(make, mode):

@@ -40,8 +40,8 @@ def _results(graph: Graph, inputs: Environment, tensors: _Tensors) -> dict[Name,
 def _tangents(step: Graph, inputs: Environment) -> tuple[_Tensors, _Tensors]:
     """The tangent of each result, from the pass and from PyTorch."""
     primals = {name: t for name, t in inputs.tensors.items() if t.is_floating_point()}
-    if not primals:
-        return {}, {}
+    if not primals or not all(primal.isfinite().all() for primal in primals.values()):
+        return {}, {}  # at a NaN, the tangents of PyTorch's own spellings of a call differ
     tangents = {name: random_like(primal) for name, primal in primals.items()}
     first_free = 1 + max(number for _, number in inputs.tensors)
     names = {(kind, number): (kind, first_free + number) for kind, number in primals}
