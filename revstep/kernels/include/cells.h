@@ -27,9 +27,26 @@ INLINE mask lanes_between(int64_t y, int64_t start, int64_t stop) {
 /* All lanes, or none. */
 INLINE mask uniform_mask(int truth) { return lanes_between(0, 0, truth * LANES); }
 
+/* A whole vector. It touches no memory before its lowest cell or after its highest. */
+INLINE vec load_strided(const real *p, int64_t stride, int64_t y) {
+    p += stride * y;
+    if (stride == 0) return splat(*p);
+    if (stride == 1) return load(p);
+    if (stride == -1) return REVERSED(load(p - (LANES - 1)));
+    if (stride == 2) {
+        const vec high = load(p + LANES - 1);
+        return ALTERNATE(load(p), WINDOW(high, high, 1), 0);
+    }
+    vec x = {0};
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) x[i] = p[stride * i];
+    return x;
+}
+
 /* load_between for any stride and any target. */
 static __attribute__((noinline)) vec lane_by_lane(vec x, const real *p, int64_t stride, int64_t y,
                                                   int64_t start, int64_t stop) {
+    if (start <= y && y + LANES <= stop) return load_strided(p, stride, y);
     for (int64_t i = start > y ? start - y : 0; i < LANES && y + i < stop; i++)
         x[i] = p[stride * (y + i)];
     return x;
@@ -84,13 +101,6 @@ INLINE vec load_spaced(vec x, const real *p, int64_t stride, int64_t y, int64_t 
     return x;
 }
 
-/* A whole vector. */
-INLINE vec load_strided(const real *p, int64_t stride, int64_t y) {
-    if (stride == 0) return splat(*p);
-    if (stride == 1) return load(p + y);
-    return lane_by_lane(splat(0), p, stride, y, y, y + LANES);
-}
-
 /* The cells that exist. Only if `edge` is set can the vector overhang the row. */
 INLINE vec load_cells(int edge, const real *p, int64_t stride, int64_t y, int64_t ny) {
     if (edge && stride && ny % LANES) return load_between(splat(0), p, stride, y, 0, ny);
@@ -100,7 +110,10 @@ INLINE vec load_cells(int edge, const real *p, int64_t stride, int64_t y, int64_
 INLINE void store_cells(int edge, real *p, int64_t stride, int64_t y, int64_t ny, vec x) {
     const int count = edge && ny % LANES && ny - y < LANES ? ny - y : LANES;
     if (stride != 1)
-        for (int i = 0; i < count; i++) p[stride * (y + i)] = x[i];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) {
+            if (i < count) p[stride * (y + i)] = x[i];
+        }
     else if (edge && ny % LANES)
         store_part(p + y, x, count);
     else

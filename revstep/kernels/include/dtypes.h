@@ -68,8 +68,10 @@ typedef vec signed_vec;
     INLINE vec##t load_strided##t(const T *p, int64_t stride, int64_t y) {                         \
         vec##t x = {0};                                                                            \
         if (stride == 0) return splat##t(*p);                                                      \
-        if (stride != 1) return load_between##t(x, p, stride, y, y, y + LANES);                    \
-        memcpy(&x, p + y, sizeof x);                                                               \
+        if (stride == 1)                                                                           \
+            memcpy(&x, p + y, sizeof x);                                                           \
+        else                                                                                       \
+            _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) x[i] = p[stride * (y + i)];   \
         return x;                                                                                  \
     }                                                                                              \
     INLINE vec##t load_cells##t(int edge, const T *p, int64_t stride, int64_t y, int64_t ny) {     \

@@ -65,6 +65,7 @@ typedef lane_bits bits __attribute__((vector_size(VECTOR_BYTES)));
 /* Lanes of a followed by b, from lane n on: consecutive ones, or every other. */
 #define WINDOW(a, b, n) SHUFFLE(a, b, COUNTING(n, 1))
 #define ALTERNATE(a, b, n) SHUFFLE(a, b, COUNTING(n, 2))
+#define REVERSED(a) SHUFFLE(a, a, COUNTING(LANES - 1, -1))
 
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec load(const real *p) { return *(const unaligned_vec *)p; }
