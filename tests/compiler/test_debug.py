@@ -26,7 +26,7 @@ def step(u, k):
 
 
 def partly_fused(u, k):
-    return step(step(u, k).cumsum(0), k)
+    return step(step(u, k).cumprod(0), k)
 
 
 @pytest.fixture

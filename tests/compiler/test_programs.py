@@ -163,8 +163,8 @@ def test_strong_zero(fused):
     for step in (root, lambda _: root(u)):
         last = loop(step, u, steps=1, backend=fused.backend, strong_zero=True)
         assert torch.autograd.grad(last.sum(), u)[0].tolist() == [1, 1, 0.25]
-    with pytest.raises(RuntimeError, match=r"strong_zero.*cumsum"):
-        loop(lambda v: v * u.cumsum(0), u, steps=1, backend=fused.backend, strong_zero=True)
+    with pytest.raises(RuntimeError, match=r"strong_zero.*cumprod"):
+        loop(lambda v: v * u.cumprod(0), u, steps=1, backend=fused.backend, strong_zero=True)
 
 
 @pytest.mark.parametrize("cells", [1, 2, 5])

@@ -207,7 +207,7 @@ def test_progress_bars(capsys):
 def test_explain():
     state, before = {"u": leaf(4, 5)}, torch.get_rng_state()
     report = revstep.explain(
-        lambda s: {"u": s["u"].cumsum(0)}, state, steps=10, tape=revstep.Tape(slots=3)
+        lambda s: {"u": s["u"].cumprod(0)}, state, steps=10, tape=revstep.Tape(slots=3)
     )
     assert (report.backend, report.tape_bytes, report.recomputation) == ("torch", 4 * 160, 1.6)
     assert "4 of 10 states, each of state['u']: float64[4, 5]" in str(report)

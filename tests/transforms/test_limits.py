@@ -75,7 +75,7 @@ class Reversed(torch.autograd.Function):
 
 def into_a_buffer(u, p):
     z, more = u.new_zeros(3, 5), torch.zeros(5, dtype=u.dtype)
-    z[1:] = p[1:] * u.cumsum(0)[1:]
+    z[1:] = p[1:] * u.cumprod(0)[1:]
     z[z > 0.5] = 0.1
     more += 1
     return (z + 0.5 * u * more).sin()
@@ -105,7 +105,7 @@ def writes_into_zeros(u, p):
     v = torch.zeros(3, 5, dtype=u.dtype)
     v[0] = 1
     v[1:] = u[:2] * p[1:]
-    return (u + v.cumsum(0)).sin()
+    return (u + v.cumprod(0)).sin()
 
 
 def branches(u, p):
@@ -149,7 +149,7 @@ def test_a_loop_in_a_loop(way, name):
 def test_the_tangent_of_a_float32_scalar_leaf(backend):
     def derivative(loop):
         def f(s):
-            return loop(lambda s: (s[0].cumsum(0), 0.5 * s[1]), (torch.ones(3), s), steps=2)[1]
+            return loop(lambda s: (s[0].cumprod(0), 0.5 * s[1]), (torch.ones(3), s), steps=2)[1]
 
         s = torch.tensor(3.0, requires_grad=True)
         return jvp(f, (s,), (s,))[1].float()
@@ -271,11 +271,11 @@ def test_the_slow_ways_are_announced():
     u = leaf(5).detach()
 
     def unfused(u, backend):
-        return revstep.loop(lambda u: u.cumsum(0), u, steps=2, backend=backend).sum()
+        return revstep.loop(lambda u: u.cumprod(0), u, steps=2, backend=backend).sum()
 
-    with pytest.warns(RuntimeWarning, match="running in plain PyTorch.*cumsum"):
+    with pytest.warns(RuntimeWarning, match="running in plain PyTorch.*cumprod"):
         grad(unfused)(u, "auto")
-    with pytest.raises(RuntimeError, match=r"backend='c' cannot run.*cumsum"):
+    with pytest.raises(RuntimeError, match=r"backend='c' cannot run.*cumprod"):
         grad(unfused)(u, "c")
     step = lambda u: u.sin() if u.sum() > 0 else u.cos()  # noqa: E731
     with pytest.warns(RuntimeWarning, match="one by one"):

@@ -247,7 +247,7 @@ def fused_step(u, f):
 
 
 def partly_fused_step(u, f):
-    return ((u + f).sin().cos().sin().cumsum(-1) * 0.01).sin()
+    return ((u + f).sin().cos().sin().cumprod(-1) * 0.01).sin()
 
 
 def solved(way, step, u, f, plain):

@@ -59,7 +59,7 @@ def detached(u):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        ("operation", r"`cumsum`, at .*test_fallback\.py:\d+"),
+        ("operation", r"`cumprod`, at .*test_fallback\.py:\d+"),
         ("form", "`round`, at"),
         ("branch", "`bool`"),
         ("random", "random numbers"),
@@ -73,7 +73,7 @@ def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):
     u, a = leaf(3, 5), leaf(3, 5)
     script = torchscript(lambda u: u.sin(), u) if kind == "TorchScript" else None
     step = {
-        "operation": lambda u: u.cumsum(0) * a,
+        "operation": lambda u: u.cumprod(0) * a,
         "form": lambda u: u * a + u.detach().round(decimals=1),
         "branch": lambda u: u * a if u.sum() > 0 else u + a,
         "random": lambda u: u * a * torch.rand(5),

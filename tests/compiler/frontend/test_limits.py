@@ -40,7 +40,7 @@ def _nothing_is_built(monkeypatch):
         (repeated(torch.sin, kernel_limits.MOST_OPERATIONS), "a kernel of 4,001 operations"),
         (shrinking, "nest more than 256 deep"),
         (
-            repeated(lambda u: u.sin().cos().sin().cos().cumsum(0), limits.MOST_PARTS + 1),
+            repeated(lambda u: u.sin().cos().sin().cos().cumprod(0), limits.MOST_PARTS + 1),
             "into 257 parts",
         ),
     ],

@@ -39,45 +39,45 @@ def test_a_step_that_all_fuses_is_one_graph():
 
 
 def test_an_unfused_call_that_nothing_reads_is_dropped():
-    _, found = partitioned(lambda u: (u.cumsum(0), u.sin())[1], leaf(5))
+    _, found = partitioned(lambda u: (u.cumprod(0), u.sin())[1], leaf(5))
     assert found.whole is not None
 
 
 def test_an_unfused_call_cuts_the_step():
-    step = lambda u: four_calls(four_calls(u).cumsum(0))  # noqa: E731
-    expected = [("fused", ["tanh"]), ("eager", ["cumsum"]), ("fused", ["tanh"])]
+    step = lambda u: four_calls(four_calls(u).cumprod(0))  # noqa: E731
+    expected = [("fused", ["tanh"]), ("eager", ["cumprod"]), ("fused", ["tanh"])]
     assert parts_of(step, leaf(5)) == expected
     trace, found = partitioned(step, leaf(5))
-    assert [trace.instructions[n].name for n in found.unfused] == ["cumsum"]
+    assert [trace.instructions[n].name for n in found.unfused] == ["cumprod"]
 
 
 def test_too_few_calls_for_a_kernel_join_their_eager_neighbours():
-    step = lambda u: four_calls(u.cumsum(0).sin().cos().cumsum(0))  # noqa: E731
-    expected = [("eager", ["cumsum", "sin", "cos", "cumsum"]), ("fused", ["tanh"])]
+    step = lambda u: four_calls(u.cumprod(0).sin().cos().cumprod(0))  # noqa: E731
+    expected = [("eager", ["cumprod", "sin", "cos", "cumprod"]), ("fused", ["tanh"])]
     assert parts_of(step, leaf(5)) == expected
 
 
 def test_fused_work_waits_for_its_reader():
-    step = lambda u: four_calls(u) + u.cumsum(0)  # noqa: E731
-    assert parts_of(step, leaf(5)) == [("eager", ["cumsum"]), ("fused", ["add"])]
+    step = lambda u: four_calls(u) + u.cumprod(0)  # noqa: E731
+    assert parts_of(step, leaf(5)) == [("eager", ["cumprod"]), ("fused", ["add"])]
 
 
 def test_independent_unfused_calls_share_a_part():
-    step = lambda u: four_calls(u.cumsum(0)) + u.cumprod(0)  # noqa: E731
-    assert parts_of(step, leaf(5)) == [("eager", ["cumsum", "cumprod"]), ("fused", ["add"])]
+    step = lambda u: four_calls(u.cumprod(0)) + u.logcumsumexp(0)  # noqa: E731
+    assert parts_of(step, leaf(5)) == [("eager", ["cumprod", "logcumsumexp"]), ("fused", ["add"])]
 
 
 def test_a_view_is_repeated_and_never_handed_on():
     def step(u):
         row = four_calls(u)[0]
-        return u + row.cumsum(0) * row.sin().cos()
+        return u + row.cumprod(0) * row.sin().cos()
 
-    expected = [("fused", ["tanh"]), ("eager", ["view", "cumsum"]), ("fused", ["add"])]
+    expected = [("fused", ["tanh"]), ("eager", ["view", "cumprod"]), ("fused", ["add"])]
     assert parts_of(step, leaf(3, 5)) == expected
 
 
 def test_a_result_that_is_a_view_is_taken_last():
-    step = lambda u: four_calls(u.cumsum(0)).T  # noqa: E731
+    step = lambda u: four_calls(u.cumprod(0)).T  # noqa: E731
     assert parts_of(step, leaf(3, 3))[-1] == ("eager", ["view"])
 
 
@@ -89,11 +89,11 @@ def test_a_state_with_a_dtype_that_kernels_lack_is_never_one_graph():
 @pytest.mark.parametrize("seed", range(20))
 def test_every_part_finds_its_inputs(seed):
     rng = random.Random(seed)
-    kinds = (torch.add, torch.mul, torch.sub, lambda a, b: a.T, lambda a, b: a.cumsum(0))
+    kinds = (torch.add, torch.mul, torch.sub, lambda a, b: a.T, lambda a, b: a.cumprod(0))
     program = [(rng.choice(kinds), rng.randint(-3, -1), rng.randint(-3, -1)) for _ in range(40)]
 
     def step(u, kappa):
-        values = [u, u * kappa, u.cumsum(1)]
+        values = [u, u * kappa, u.cumprod(1)]
         for call, a, b in program:
             values.append(call(values[a], values[b]))
         return sum(values)

@@ -54,6 +54,7 @@ SHARED_CALLS = [
     "stack",
     "diff",
     "sum",
+    "cumsum",
     "any",
     "all",
     "reshape",

@@ -9,6 +9,7 @@ from torch import Tensor
 from revstep.compiler.frontend.rules import (
     activations,
     convolution,
+    cumulative,
     extrema,
     indexed,
     integers,
@@ -48,6 +49,7 @@ def rules() -> dict[object, Rule]:
     every_rule = [*pointwise.RULES, *movement.RULES, *convolution.RULES, *reductions.RULES]
     every_rule += [*extrema.RULES, *views.RULES, *pooling.RULES, *indexed.RULES, *sampling.RULES]
     every_rule += [*activations.RULES, *losses.RULES, *normalization.RULES, *products.RULES]
+    every_rule += cumulative.RULES
     by_name = {f: rule for rule in every_rule for name in rule.calls for f in functions_named(name)}
     return by_name | {function: rule for rule in every_rule for function in rule.functions}
 
