@@ -41,6 +41,11 @@ def in_functionalize() -> bool:
     return any(transform.kind == "Functionalize" for transform in _open_transforms())
 
 
+def in_vmap() -> bool:
+    """Whether `torch.vmap` is open."""
+    return any(transform.kind == "Vmap" for transform in _open_transforms())
+
+
 def vmap_randomness_differs() -> bool:
     """Whether a vmap is open that does not give its whole batch the same random numbers."""
     return any(t.kind == "Vmap" and t.randomness != "same" for t in _open_transforms())

@@ -134,6 +134,30 @@ def function_of(node: Node) -> type | None:
     return function._forward_cls if _NODES_NAME_FUNCTIONS else function  # type: ignore[attr-defined]
 
 
+_FUNCTION_BASE = find("torch.autograd.function._SingleLevelFunction")
+
+
+@contextlib.contextmanager
+def wrapping_function_apply(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """A context in which every thread applies a Function by `wrapper(apply, cls, *args)`.
+
+    `Function.apply` reaches it through `super()`, so even a method that was bound before does.
+    Without the base class nothing is wrapped, and a step that applies a Function is not fused.
+    """
+    if _FUNCTION_BASE is None or "apply" in vars(_FUNCTION_BASE):
+        yield
+        return
+
+    def _wrapped(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(super(_FUNCTION_BASE, cls).apply, cls, *args, **kwargs)
+
+    _FUNCTION_BASE.apply = classmethod(_wrapped)
+    try:
+        yield
+    finally:
+        del _FUNCTION_BASE.apply
+
+
 @needs("torch.Tensor._backward_hooks", feature="steps that capture a tensor with a gradient")
 def has_backward_hooks(tensor: Tensor) -> bool:
     """Whether a hook from `register_hook` is on `tensor`."""
@@ -559,7 +583,8 @@ MODULE_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 @needs(*(f"torch.nn.Module().{name}" for name in MODULE_TABLES), feature=_MODULES)
 def module_tables(module: object) -> list[Any]:
     """A module's `MODULE_TABLES`. They are dictionaries, except in a scripted module."""
-    return [vars(module)[name] for name in MODULE_TABLES]
+    own = vars(module)  # a traced module has none, and gives those of the one that it wraps
+    return [own[name] if name in own else getattr(module, name) for name in MODULE_TABLES]
 
 
 @needs(

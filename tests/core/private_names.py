@@ -285,6 +285,13 @@ def a_function_applies_at_one_level():
     assert seen_inside(torch.func.grad, probe)
 
 
+@checks("wrapping_function_apply")
+def a_wrapped_function_gives_its_results():
+    with private.wrapping_function_apply(lambda apply, cls, *args: apply(*args)):
+        assert Doubling.apply(leaf(1)).requires_grad
+    assert Doubling.apply(leaf(1)).requires_grad
+
+
 @checks("disable_torch_function")
 def calls_are_hidden_from_function_modes():
     with CallLog() as log, private.disable_torch_function():

@@ -27,6 +27,13 @@ def test_what_a_fallback_may_overstate():
     assert torch_private.function_of(node) is private_names.Doubling
 
 
+def test_an_apply_that_was_bound_before_is_wrapped_for_a_while():
+    apply, x = private_names.Doubling.apply, private_names.leaf(1)
+    with torch_private.wrapping_function_apply(lambda _, *args: args):
+        assert apply(x) == (private_names.Doubling, x)
+    assert isinstance(apply(x), torch.Tensor)
+
+
 def test_dynamo_traces_the_probes_and_reports_a_graph_break():
     def probes(x):
         return x + torch_private.in_transform() + torch_private.in_dual_level()

@@ -29,7 +29,9 @@ from revstep.core.tensors import version
 _ZEROS = frozenset({"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"})
 
 # Their results may use memory that none of their tensor operands has.
-_BORROWING = frozenset({"as_tensor", "asarray", "frombuffer", "from_dlpack", "grad", "_base"})
+_BORROWING = frozenset(
+    {"as_tensor", "asarray", "frombuffer", "from_dlpack", "grad", "_base", "call_script"}
+)
 
 _DETACHING = frozenset({"detach", "data"})
 
@@ -146,7 +148,7 @@ class AliasTracker:
                 found.base.version = version(tensor)
 
     def has_unseen_write(self, tensor: Tensor) -> bool:
-        """Whether `tensor` has been written since then, as by TorchScript, which no mode sees."""
+        """Whether `tensor` has been written since then, as by a scripted module, unseen."""
         if tensor not in self or (found := self._varying[id(tensor)]).detached:
             return False
         return found.base.version not in (None, version(tensor))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revstep.compiler.frontend import primitives
 from revstep.compiler.frontend.instructions import function_name
 from revstep.core.nested import tensors_in
 
@@ -17,11 +18,14 @@ _MAKE_CONTIGUOUS = frozenset({"contiguous", "ravel"})
 # They begin like `__iadd__`, and change nothing.
 _READING_OPERATORS = frozenset({"__int__", "__invert__", "__index__", "__iter__"})
 
+_CALLING = frozenset({primitives.apply_function, primitives.call_script})
+
 
 class TorchCall:
     """A call that must run exactly once, whatever happens to the tracer meanwhile.
 
     Attributes:
+        callee: What the user called: `func`, or the Function or script that it stands for.
         name: The function's own, as in "add_" or "__getitem__".
         tensors: The tensors among its arguments whose values it can use.
         in_place: Whether it changes a tensor that it is given.
@@ -34,6 +38,7 @@ class TorchCall:
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.func = func
+        self.callee = args[0] if func in _CALLING else func
         self.name = function_name(func)
         self.set_arguments(args, kwargs)
         self.in_place = _is_named_in_place(self.name)

@@ -74,6 +74,9 @@ def record(builder: TraceBuilder, call: TorchCall) -> bool:
 def zero_indices(builder: TraceBuilder, call: TorchCall) -> None:
     """Have a call on placeholders run at index 0, as their unwritten values may be out of range."""
     name = call.name.strip("_")
+    if call.callee is not call.func:  # it may make indices of any operand
+        for tensor in filter(builder.aliases.__contains__, call.tensors):
+            call.stand_ins[id(tensor)] = torch.zeros_like(tensor)
     if name not in _PARAMETERS and not name.startswith(_OTHER_INDEXING):
         return
     for tensor in call.tensors if name.startswith("embedding") else call.tensors[1:]:

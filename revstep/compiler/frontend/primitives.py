@@ -83,6 +83,16 @@ def one_result(func: Callable[..., Any], index: int, /, *args: object, **kwargs:
     return func(*args, **kwargs)[index]
 
 
+def apply_function(function: type[torch.autograd.Function], /, *args: Any, **kwargs: Any) -> Any:
+    """A custom Function's results. Any `apply` of its own has already prepared the arguments."""
+    return vars(torch.autograd.Function)["apply"].__func__(function, *args, **kwargs)
+
+
+def call_script(script: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """A TorchScript function's results."""
+    return script(*args, **kwargs)
+
+
 def max_values(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The values of `max(dim)`, without the indices."""
     values: Tensor = input.max(*args, **kwargs).values

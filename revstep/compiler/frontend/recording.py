@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend import outer_modes, overrides
+from revstep.compiler.frontend import interception, outer_modes, overrides
 from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.tracer import Tracer
@@ -266,7 +266,7 @@ class Recorder:
         tracer = tracer_class(
             state,
             x,
-            snapshot.reached,
+            snapshot,
             strong_zero=self.strong_zero,
             cached=cached,
             all_sites=self._all_sites,
@@ -279,6 +279,7 @@ class Recorder:
             torch.set_grad_enabled(torch.is_grad_enabled()),
             traced.probes.installed(),
             uncompiled,
+            interception.wrappers,
             traced.tracer,
             traced.snapshot.watching(allowed),
         ):
@@ -362,6 +363,11 @@ class Recorder:
                 )
 
     def _uses_opaque(self, snapshot: Snapshot) -> Unsupported:
+        if str(snapshot.opaque).endswith("(a ScriptModule)"):
+            return Unsupported(
+                f"it calls a scripted module, whose work is hidden{locate(self.call)}",
+                "call the module as it was before torch.jit was applied to it",
+            )
         return Unsupported(
             f"it uses {snapshot.opaque}, whose state cannot be inspected{locate(self.call)}",
             "use that before the loop, and pass the values as arguments or xs",

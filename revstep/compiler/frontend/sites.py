@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from revstep.compiler.frontend import interception
 from revstep.compiler.frontend.instructions import function_name
 from revstep.core import cache
 from revstep.core.errors import Unsupported
@@ -31,7 +32,7 @@ _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL", "STORE_NAME")
 class CallSite:
     """A call of `func` by the bytecode instruction at `offset` in `code`."""
 
-    func: Callable[..., Any]
+    func: Any
     code: CodeType
     offset: int
 
@@ -58,7 +59,8 @@ class CallSite:
 
     def describe(self, circumstance: str = "") -> str:
         """As in "`sin` under no_grad, at model.py:12", given "under no_grad"."""
-        call = f"`{function_name(self.func).strip('_')}` {circumstance}".rstrip()
+        name = self.func.name if interception.is_script(self.func) else function_name(self.func)
+        call = f"`{name.strip('_')}` {circumstance}".rstrip()
         return f"{call}, at {self.code.co_filename}:{self.line}"
 
     def unsupported(self, circumstance: str = "", *, why: str = "", hint: str = "") -> Unsupported:

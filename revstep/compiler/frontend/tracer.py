@@ -13,34 +13,28 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.frontend import (
+    call_checks,
+    emission,
+    functions,
     hoisting,
     indexing,
     limits,
-    overrides,
     primitives,
     sites,
 )
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
-from revstep.compiler.frontend.instructions import Constant, Input, InputKind, Instruction, Trace
+from revstep.compiler.frontend.instructions import Input, InputKind, Instruction, Trace
+from revstep.compiler.frontend.interception import Interceptor
 from revstep.compiler.frontend.obstacles import Obstacles
-from revstep.compiler.frontend.rules import decomposed, registry
+from revstep.compiler.frontend.rules import registry
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.core import checks, functorch, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.nested import tensors_in
 from revstep.core.specs import Leaves, Spec
 from revstep.eager.observer import CallObserver, TensorVersion
-
-# The shapes of their results depend on values.
-_DYNAMIC_SHAPES = frozenset(
-    {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount", "one_hot"}
-)
-_INTO_AUTOGRAD = frozenset(
-    {"grad", "backward", "requires_grad_", "detach_", "custom_function_call"}
-    | {"_make_dual", "_unpack_dual", "__set__"}
-)
-_INTO_MEMORY = frozenset({"set_", "resize_", "resize_as_", "as_strided", "__deepcopy__"})
+from revstep.eager.python_state.snapshot import Snapshot
 
 # They have no partial derivative for `strong_zero` to guard.
 _VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "unbind"})
@@ -48,7 +42,7 @@ _VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "un
 _PYTHON_VALUES = (int, float, complex, list)
 
 
-class Tracer(CallObserver):
+class Tracer(CallObserver, Interceptor):
     """Records the calls that a step makes on `state` and `x`, and then gives the trace.
 
     The step sees real results, and never an exception of the tracer's. After a call that cannot be
@@ -59,10 +53,11 @@ class Tracer(CallObserver):
     are placeholders, whose memory is never written. If it departs, TraceMismatch ends it. Unless
     `all_sites` is set, it then saves the time of finding where most calls are written.
 
-    `reached` has the ids of the objects that the step is known to reach, and so did not make.
+    `snapshot` has the objects that the step is known to reach, and so did not make.
 
     Attributes:
         builder: The trace so far, with its inputs.
+        functions: The custom Functions that it has applied.
         obstacles: Why the step cannot be fused, once that is known.
         internal_error: An exception from the tracer's own code, which is a bug.
         layout_query: A call that told the step how a varying tensor lies in memory.
@@ -73,7 +68,7 @@ class Tracer(CallObserver):
         self,
         state: Leaves,
         x: Leaves,
-        reached: Container[int],
+        snapshot: Snapshot,
         *,
         strong_zero: bool,
         cached: CachedTrace | None = None,
@@ -81,11 +76,12 @@ class Tracer(CallObserver):
     ) -> None:
         super().__init__(state + x, grad_mode=True)
         self.builder = TraceBuilder(self, cached)
+        self.functions = functions.Functions(self, self.builder, snapshot)
         self.obstacles = Obstacles()
         self.internal_error: Exception | None = None
         self.layout_query: sites.CallSite | None = None
         self.from_numpy: set[int] = set()
-        self._reached = reached
+        self._reached = snapshot.reached
         self._stopped = False
         self._verifying = cached is not None
         self._short_cuts = cached is not None and not all_sites
@@ -121,6 +117,7 @@ class Tracer(CallObserver):
                 "it changes a tensor in place that is not its own",
                 "change a clone, or carry that tensor in the state",
             )
+        self.functions.check_finished()
         nodes = range(self._first_autograd_node, torch_private.next_sequence_nr())
         if nodes and (function := hoisting.custom_function_behind(builder.params, nodes)):
             raise hoisting.nonlinear_backward(f"the custom Function {function}")
@@ -167,6 +164,18 @@ class Tracer(CallObserver):
             return 0
         return super().digest(value)
 
+    def intercepts(self, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+        """Any script, and a user's Function unless it can be hoisted.
+
+        One on parameters alone cannot if they need a gradient, since its backward would be given
+        the sum of the steps' cotangents.
+        """
+        if func is primitives.call_script:
+            return True
+        if not functions.is_users(args[0]):
+            return False
+        return any(self._varies(t) or functorch.needs_grad(t) for t in tensors_in(args))
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -185,6 +194,8 @@ class Tracer(CallObserver):
                 if placeholder is not None:
                     return placeholder
             call = TorchCall(func, args, kwargs)
+            if call.name == "custom_function_call" and self.intercepts(func, args):
+                call = TorchCall(primitives.apply_function, args, kwargs)  # as torch.func has it
             return self._handle(call)
         except Exception as error:
             if call is not None and call.raised:
@@ -226,7 +237,7 @@ class Tracer(CallObserver):
                 return self._hoist(call)
             return self._record_detached(call) if self._in_no_grad else self._record(call)
         except Unsupported as refusal:
-            self._refuse(refusal, sites.find(call.func, sys._getframe(2)))
+            self._refuse(refusal, sites.find(call.callee, sys._getframe(2)))
         result = call.result if call.returned else self._run_unrecorded(call)
         if any(map(self._varies, call.tensors)):
             self.obstacles.note_varying(tensors_in(result))
@@ -239,10 +250,10 @@ class Tracer(CallObserver):
             return result
         self.obstacles.note_varying(tensors_in(call.args[:1] if call.in_place else result))
         if not call.is_query():
-            site = self.builder.code.site = sites.find(call.func, sys._getframe(3))
+            site = self.builder.code.site = sites.find(call.callee, sys._getframe(3))
             try:
-                self._check_function(call)
-                self._results(call)
+                call_checks.check_function(self.builder, call)
+                call_checks.checked_results(self.builder, call)
             except Unsupported as refusal:
                 self.obstacles.add(refusal, site)
         return result
@@ -265,6 +276,8 @@ class Tracer(CallObserver):
         for tensor in call.tensors:
             if tensor in self._aliases:
                 return True
+        if call.func is primitives.apply_function:
+            return True
         if self._strong_zero and call.name not in _VIEWS:
             return any(tensor.requires_grad for tensor in call.tensors)
         return False
@@ -275,7 +288,7 @@ class Tracer(CallObserver):
         if call.name == "is_contiguous":
             self.builder.note_read(answer)
             if self.layout_query is None and call.tensors[0] in self._aliases:
-                self.layout_query = sites.find(call.func, sys._getframe(3))
+                self.layout_query = sites.find(call.callee, sys._getframe(3))
         return answer
 
     # Calls on constants
@@ -313,7 +326,7 @@ class Tracer(CallObserver):
 
     def _run_observed(self, call: TorchCall) -> Any:
         digest = self.before_call(call.func, call.args, call.kwargs)
-        result = call.run()
+        result = self.functions.run(call) if call.func is primitives.apply_function else call.run()
         self.after_call(call.func, call.args, call.kwargs, result, digest)
         return result
 
@@ -339,9 +352,10 @@ class Tracer(CallObserver):
     def _record(self, call: TorchCall) -> Any:
         builder = self.builder
         limits.check_calls(len(builder.code.instructions) + 1)
-        builder.code.site = sites.find(call.func, sys._getframe(3))
-        self._check_function(call)
-        self._check_circumstances(call)
+        builder.code.site = sites.find(call.callee, sys._getframe(3))
+        call_checks.check_function(self.builder, call)
+        call_checks.check_classes(builder, call)
+        self._check_context()
         self._check_for_unseen_writes(call.tensors)
         if call.in_place:
             self._prepare_write(call)
@@ -352,13 +366,18 @@ class Tracer(CallObserver):
             return builder.placeholder(call, pointwise=pointwise)
         if pointwise:
             call.run()
-            self._emit(call, self._results(call), pointwise=True)
-        elif indexing.is_slicing(call):  # a stencil is mostly these, and they need few checks
-            results = [call.run()]
-            if not self._aliases.note_views(call.name, call.tensors, results):
-                self._emit(call, results, pointwise=False)
+            emission.record_pointwise(builder, call)
+        elif indexing.is_slicing(call):
+            call.run()
+            emission.record_slicing(builder, call)
+        elif call.func is primitives.apply_function:
+            self.functions.record(call, self._run_checked)
+        elif call.func is primitives.call_script:
+            self._run_checked(call)
+            emission.record_script(builder, call)
         else:
-            self._record_general(call)
+            self._run_checked(call)
+            emission.record_general(builder, call)
         if not self._verifying:
             self._aliases.note_versions(call.tensors + tensors_in(call.result))
         return call.result
@@ -366,7 +385,7 @@ class Tracer(CallObserver):
     def _check_for_unseen_writes(self, tensors: Iterable[Tensor]) -> None:
         if not self._verifying and any(map(self._aliases.has_unseen_write, tensors)):
             raise Unsupported(
-                "it writes in place outside PyTorch's own calls, as TorchScript does",
+                "it writes in place outside PyTorch's own calls, as a scripted module does",
                 "write that part in plain PyTorch",
             )
 
@@ -386,41 +405,14 @@ class Tracer(CallObserver):
                 aliases.detach(tensor, with_aliases=call.in_place)
         return result
 
-    def _check_function(self, call: TorchCall) -> None:
-        """Refuse a call that a trace cannot repeat, whatever its operands are."""
-        name = call.name
-        refusal = self.builder.unsupported
-        lone_where = name == "where" and len(call.args) + len(call.kwargs) == 1
-        if name in _DYNAMIC_SHAPES or lone_where or call.repeats_by_tensor():
-            raise refusal(
-                why="the shape of its result depends on values",
-                hint="keep shapes fixed, and select with torch.where(mask, a, b)",
-            )
-        if name in _INTO_AUTOGRAD:
-            raise refusal(why="it reaches into autograd")
-        if name in _INTO_MEMORY:
-            raise refusal(
-                why="it reaches into a tensor's memory", hint="use slices, reshape or clone"
-            )
-        if call.kwargs.get("out") is not None:
-            raise refusal(why="it writes into `out`", hint="use the result that it returns")
-        if name.startswith("_foreach"):
-            raise refusal(why="it takes lists of tensors", hint="make one call for each tensor")
-
-    def _check_circumstances(self, call: TorchCall) -> None:
+    def _check_context(self) -> None:
         """Refuse a call that means something else here than its instruction would."""
-        for cls in map(type, call.tensors):
-            if cls is not Tensor and overrides.overrides_calls(cls):
-                raise self.builder.unsupported(
-                    f"on a {cls.__name__}, which has its own __torch_function__",
-                    hint=overrides.PLAIN_TENSORS_HINT,
-                )
         expected = (False, *self._context[1:]) if self._in_no_grad else self._context
         if expected != _context(self._device_type):
             raise self.builder.unsupported(
-                "in a custom Function, or under the step's own autocast or grad mode",
-                hint="write a surrogate gradient as soft + (hard - soft).detach(), use detach() "
-                "for no_grad, and open autocast around the loop",
+                "under the step's own autocast or grad mode, or inside a Function of PyTorch's or "
+                "one under another mode",
+                hint="use detach() for no_grad, and open autocast around the loop",
             )
 
     def _prepare_write(self, call: TorchCall) -> None:
@@ -433,71 +425,14 @@ class Tracer(CallObserver):
             hint="write into a clone()",
         )
 
-    def _record_general(self, call: TorchCall) -> None:
-        """Run and record a call that is not pointwise: it may index, view or write its operands."""
+    def _run_checked(self, call: TorchCall) -> None:
+        """Run a call that is not pointwise, and refuse any write that its name does not show."""
         before = [TensorVersion.of(tensor) for tensor in call.tensors]
         if not self._results_are_real:
             indexing.zero_indices(self.builder, call)
         self._run_observed(call)
         if not call.in_place and any(seen.changed() is not None for seen in before):
             raise self.builder.unsupported("in place", hint="use a form that returns its result")
-        if not indexing.record(self.builder, call):
-            results = self._results(call)
-            if call.in_place or not self._aliases.note_views(call.name, call.tensors, results):
-                self._emit(call, results, pointwise=False)
-        if call.aliases_by_layout():
-            self._aliases.note_aliasing_by_layout(call.tensors[0], call.result)
-
-    def _results(self, call: TorchCall) -> list[Tensor]:
-        """The tensors that a call has made or overwritten. Any other result is refused."""
-        result = call.args[0] if call.in_place else call.result
-        results = list(result) if isinstance(result, (tuple, list)) else [result]
-        for value in results:
-            if not isinstance(value, Tensor):
-                raise self.builder.unsupported(
-                    why="it gives Python something that depends on the state or xs",
-                    hint="keep values in tensors, and branch with torch.where",
-                )
-            if not overrides.is_dense(value):
-                raise self.builder.unsupported(why="its result is not a dense tensor")
-        return results
-
-    def _emit(self, call: TorchCall, results: list[Tensor], *, pointwise: bool) -> None:
-        """Add the instruction for a call that has run, and bind its results."""
-        builder = self.builder
-        args, kwargs = builder.arguments(call, pointwise=pointwise)
-        several = not call.in_place and isinstance(call.result, (tuple, list))
-        spec = None if several else Spec.of(results[0])
-        number = builder.code.append(Instruction(call.func, args, kwargs, spec, call.in_place))
-        if call.in_place:
-            builder.write(results[0], number)
-            return
-        writable = pointwise or not self._shares_memory(call, results)
-        if not several:
-            self._aliases.bind(results[0], number, writable=writable)
-            builder.strides[number] = results[0].stride()
-            return
-        for i, tensor in enumerate(results):
-            if i == 0 and call.gives_values_and_indices():  # the values fuse on their own
-                values = primitives.max_values if call.name == "max" else primitives.min_values
-                item = builder.code.append(Instruction(values, args, kwargs, Spec.of(tensor)))
-            elif call.func in decomposed.CALLS:
-                which = (Constant.of(call.func), Constant(int, i), *args)
-                result = Instruction(primitives.one_result, which, kwargs, Spec.of(tensor))
-                item = builder.code.append(result)
-            else:
-                item = builder.emit(primitives.item, Spec.of(tensor), number, Constant(int, i))
-            self._aliases.bind(tensor, item, writable=writable)
-
-    def _shares_memory(self, call: TorchCall, results: list[Tensor]) -> bool:
-        for i, result in enumerate(results):
-            repeated = any(result is other for other in call.tensors + results[:i])
-            if repeated and result not in self._aliases:
-                raise self.builder.unsupported(
-                    why="it returns a constant as it is, beside values that vary",
-                    hint="pass it a clone() of that constant",
-                )
-        return self._aliases.note_sharing(call.tensors, results)
 
 
 def open_tracers() -> list[Tracer]:

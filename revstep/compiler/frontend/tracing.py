@@ -169,14 +169,16 @@ def _check_only_filled_caches(recorder: Recorder, only: Recording) -> None:
 
 def _check_alike(call: Call, first: Recording, second: Recording) -> None:
     """Refuse a step whose two calls did other things, or did them to other tensors."""
-    if second.behaviour != first.behaviour:
+    same_objects = second.tracer.functions.given == first.tracer.functions.given
+    if second.behaviour != first.behaviour or not same_objects:
         raise Unsupported(
             f"its Python behaviour changes from one call to the next{locate(call)}", _CARRY_HINT
         )
     for a, b in zip(first.captured(), second.captured(), strict=False):
         if a is None or a is not b:
             raise Unsupported(
-                f"it uses a tensor made outside PyTorch's own calls{locate(call)}",
+                "it uses a tensor made outside PyTorch's own calls, as by a scripted module"
+                f"{locate(call)}",
                 "make that tensor before the loop, or compute it with plain PyTorch",
             )
 

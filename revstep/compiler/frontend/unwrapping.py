@@ -4,11 +4,12 @@ Calls on constants run under the transforms, as they would in a plain loop. Reco
 beneath them, on plain samples, and the wrapped originals become the trace's parameters.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from revstep.compiler.frontend import primitives
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import CachedTrace
 from revstep.compiler.frontend.instructions import Trace
@@ -18,6 +19,7 @@ from revstep.core.errors import Unsupported
 from revstep.core.nested import map_call, tensors_in
 from revstep.core.specs import Leaves
 from revstep.core.tensors import is_differentiable
+from revstep.eager.python_state.snapshot import Snapshot
 
 # With `new_` or `_like` too. The step may write into what they make, so that must be plain.
 _FACTORIES = ("zeros", "ones", "empty")
@@ -33,14 +35,14 @@ class UnwrappingTracer(Tracer):
         self,
         state: Leaves,
         x: Leaves,
-        reached: Container[int],
+        snapshot: Snapshot,
         *,
         strong_zero: bool,
         cached: CachedTrace | None = None,
         all_sites: bool = False,
     ) -> None:
         super().__init__(
-            state, x, reached, strong_zero=strong_zero, cached=cached, all_sites=all_sites
+            state, x, snapshot, strong_zero=strong_zero, cached=cached, all_sites=all_sites
         )
         self._results_are_real = False
         self._samples: dict[int, Tensor] = {}  # by the id of the wrapped tensor
@@ -79,7 +81,9 @@ class UnwrappingTracer(Tracer):
 
     def _runs_on_samples(self, call: TorchCall) -> bool:
         tensors = tensors_in((*call.args, *call.kwargs.values()))
-        if _is_factory(call) or any(tensor in self._aliases for tensor in tensors):
+        if _is_factory(call) or call.func is primitives.apply_function:
+            return True
+        if any(tensor in self._aliases for tensor in tensors):
             return True
         return bool(tensors) and not any(map(torch_private.is_wrapped, tensors))
 

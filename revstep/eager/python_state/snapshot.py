@@ -61,7 +61,7 @@ class Snapshot:
         lines = _last_lines.get(_source(roots[0]))
         if lines is None:
             static = cls(roots)
-            if static._findings.complete and static.opaque is None:
+            if static.is_whole():
                 return static
         lazy = cls(roots, lazy=True)
         if not lines:
@@ -81,6 +81,14 @@ class Snapshot:
     def consumes(self) -> bool:
         """Whether `opaque` is an iterator or a stream, which calling the step uses up."""
         return self._findings.consumes
+
+    def is_whole(self) -> bool:
+        """Whether it has read all that it has reached."""
+        return self._findings.complete and self.opaque is None
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The tensors that it has reached."""
+        return _tensors_among(self.reached)
 
     def change(self, *, caches: bool = True, tensors: bool = True) -> str | None:
         """The name of something that is no longer as it was.
@@ -157,9 +165,12 @@ def objects_in_reach(step: object, *args: object) -> dict[int, object]:
 
 def tensors_in_reach(step: object, *args: object) -> list[torch.Tensor]:
     """Those of `objects_in_reach` that are tensors."""
-    reached = objects_in_reach(step, *args).values()
+    return _tensors_among(objects_in_reach(step, *args))
+
+
+def _tensors_among(objects: dict[int, object]) -> list[torch.Tensor]:
     # `isinstance` would run a proxy's own code.
-    return [cast(torch.Tensor, v) for v in reached if issubclass(type(v), torch.Tensor)]
+    return [cast(torch.Tensor, v) for v in objects.values() if issubclass(type(v), torch.Tensor)]
 
 
 def _start(roots: Sequence[object], *, lazy: bool, item_budget: int | None) -> Walk:

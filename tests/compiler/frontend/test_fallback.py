@@ -64,14 +64,14 @@ def detached(u):
         ("branch", "`bool`"),
         ("random", "random numbers"),
         ("no_grad", "`sin` under no_grad"),
-        ("Function", "cannot be fused"),
-        ("TorchScript", "outside PyTorch's own calls"),
+        ("Function", "`Scale`, at"),
+        ("TorchScript", "a scripted module.*before torch.jit"),
         ("dtype", "`half`"),
     ],
 )
 def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):
     u, a = leaf(3, 5), leaf(3, 5)
-    script = torchscript(lambda u: u.sin(), u) if kind == "TorchScript" else None
+    script = torchscript(torch.nn.Tanh(), u) if kind == "TorchScript" else None
     step = {
         "operation": lambda u: u.cumprod(0) * a,
         "form": lambda u: u * a + u.detach().round(decimals=1),

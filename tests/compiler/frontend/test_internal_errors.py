@@ -38,7 +38,7 @@ def second_time(function):
 # These have the fault while the step runs, or straight after.
 TRACING_FAULTS = {
     "tracer, before a call": lambda patch: patch.setattr(
-        Tracer, "_check_function", second_time(Tracer._check_function)
+        Tracer, "_check_context", second_time(Tracer._check_context)
     ),
     "tracer, after a call": lambda patch: patch.setattr(
         TraceBuilder, "arguments", second_time(TraceBuilder.arguments)

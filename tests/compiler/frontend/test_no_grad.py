@@ -7,7 +7,7 @@ import revstep
 from revstep.compiler.debug import find_fault
 from revstep.compiler.frontend import tracing
 from revstep.core.errors import Unsupported
-from tests.compiler.frontend.test_assumptions import Clip, falls_back
+from tests.compiler.frontend.test_assumptions import falls_back, under_another_mode
 from tests.loop.support import assert_drop_in, leaf, plain_loop
 
 
@@ -69,9 +69,9 @@ def test_a_function_is_not_taken_for_a_block():
     def step(u):
         with torch.no_grad():
             v = u * 2
-        return Clip.apply(u) * v
+        return under_another_mode(u) * v
 
-    with pytest.raises(Unsupported, match="in a custom Function"):
+    with pytest.raises(Unsupported, match="inside a Function"):
         tracing.trace(step, leaf(5))
 
 
