@@ -150,7 +150,8 @@ def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: Settings) -> 
     fused = compilation.fused
     if fused is not None:
         _announce_unfused(fused, backend)
-        return transforms.run(fused.loop(backend, tape=tape, progress=progress), fused.inputs)
+        fused_loop = fused.loop(backend, tape=tape, progress=progress)
+        return fused.outputs(transforms.run(fused_loop, fused.inputs))
     if not functorch.in_transform_or_forward_ad():
         return eager_loop.run(call, inputs, compilation.taken, tape=tape, show_progress=progress)
     if compilation.side_effect:

@@ -3,6 +3,8 @@
     step      simplify ─┬──────────────── expand ─ fuse ─ order ─ allocate ─ lower ─ plan ─ emit
     adjoint             └ differentiate ─ simplify ─ expand ─ fuse ─ order ─ ...
 
+A step that fuses whole goes through `lay_out` first.
+
 Every pass is a plain function whose result `dump`, `verify` and `evaluate` accept. To add one, put
 it in `GRAPH_PASSES` or in one of a `Target`'s lists.
 """
@@ -31,13 +33,17 @@ from revstep.compiler.passes.expand import (
     expand_scatter_adds,
     expand_scatters,
     inline_points,
+    sum_by_cell,
 )
 from revstep.compiler.passes.extents import find_halo, find_recurrence, find_streamed
 from revstep.compiler.passes.fuse import fuse, fuse_adjoint
 from revstep.compiler.passes.jvp import jvp
+from revstep.compiler.passes.layout import LaidOut, choose_layout
 from revstep.compiler.passes.legalize_types import legalize_types
 from revstep.compiler.passes.lower import lower
 from revstep.compiler.passes.order import order_for_launches, order_for_locality
+from revstep.compiler.passes.reshapes import cancel_reshapes
+from revstep.compiler.passes.slabs import forward_writes, store_stacks
 from revstep.compiler.passes.split_fields import split_fields
 from revstep.compiler.passes.vmap import vmap
 from revstep.compiler.passes.work import estimate_work
@@ -52,7 +58,7 @@ _IR = TypeVar("_IR", bound=IR)
 Observer: TypeAlias = Callable[[str, IR], None]
 
 # For every target. They run on a step before it is differentiated, and again on its adjoint.
-GRAPH_PASSES: tuple[Callable[[Graph], Graph], ...] = (split_fields,)
+GRAPH_PASSES: tuple[Callable[[Graph], Graph], ...] = (forward_writes, split_fields)
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class Target:
     """All in which the pipeline differs from one back end to another.
 
     Attributes:
+        needs_long_rows: It vectorises along the last axis only, so `lay_out` may transpose.
         accumulator_shape: The shape in which the cotangents of a parameter's read are summed.
         expand: The passes that leave only operations that its stages can carry out.
         order: The pass that orders and groups the stages.
@@ -68,6 +75,7 @@ class Target:
         emit: Its emitter.
     """
 
+    needs_long_rows: bool
     accumulator_shape: Callable[[IndexMap], Shape]
     expand: tuple[Callable[[Graph], Graph], ...]
     order: Callable[[StagedGraph], StagedGraph]
@@ -78,22 +86,36 @@ class Target:
 
 TARGETS: dict[Backend, Target] = {
     "c": Target(
+        needs_long_rows=True,
         accumulator_shape=c.accumulator_shape,
-        expand=(expand_reductions, expand_scatters, expand_scatter_adds),
+        expand=(store_stacks, expand_reductions, sum_by_cell, expand_scatters, expand_scatter_adds),
         order=order_for_locality,
         padded_bytes=c.padded_bytes,
         plan=(place_barriers, find_halo, find_streamed),
         emit=c.emit,
     ),
     "triton": Target(
+        needs_long_rows=False,
         accumulator_shape=triton.accumulator_shape,
-        expand=(inline_points, expand_reductions, expand_scatters, expand_scatter_adds),
+        expand=(
+            store_stacks,
+            inline_points,
+            expand_reductions,
+            expand_scatters,
+            expand_scatter_adds,
+        ),
         order=order_for_launches,
         padded_bytes=triton.padded_bytes,
         plan=(find_recurrence,),
         emit=triton.emit,
     ),
 }
+
+
+def lay_out(step: Graph, backend: Backend) -> LaidOut:
+    """A whole step in the layout that suits a target."""
+    step = cancel_reshapes(step)
+    return choose_layout(step) if TARGETS[backend].needs_long_rows else LaidOut(step)
 
 
 class Kernel:

@@ -1,10 +1,14 @@
 """Random steps, as users write them, through every pass and through the kernels."""
 
+import pytest
 import torch
 
+from revstep.compiler import pipeline
 from revstep.compiler.debug import find_fault
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.partition import partition
+from revstep.compiler.ir.layout import Layout
+from revstep.compiler.passes.layout import transpose
 from revstep.compiler.pipeline import TARGETS, CompiledStep
 from tests.compiler import races
 from tests.compiler.strategies import for_examples, programs, quick_and_long
@@ -20,6 +24,18 @@ def test_every_pass_keeps_the_value_and_the_gradient(seed, examples):
         step, state, xs, args, _ = program.build(steps=2)
         for backend in TARGETS:
             assert find_fault(step, state, *args, xs=xs, backend=backend, run_kernels=False) is None
+
+    for_examples(programs(), seed, examples, check)
+
+
+@pytest.mark.parametrize("layout", [Layout(short=3), Layout(short=13), Layout(rank=2)], ids=str)
+@quick_and_long(2, 600, parts=4)
+def test_any_layout_keeps_them_too(layout, seed, examples, monkeypatch):
+    monkeypatch.setattr(pipeline, "choose_layout", lambda step: transpose(step, layout))
+
+    def check(program):
+        step, state, xs, args, _ = program.build(steps=2)
+        assert find_fault(step, state, *args, xs=xs, run_kernels=False) is None
 
     for_examples(programs(), seed, examples, check)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.debug.compare import difference, first_difference, random_like, vjp
+from revstep.compiler.debug.layout import check_layout, laid_out_inputs
 from revstep.compiler.debug.passes import Fault, check_passes, check_target
 from revstep.compiler.debug.transforms import check_transforms
 from revstep.compiler.frontend import tracing
@@ -17,6 +18,7 @@ from revstep.compiler.frontend.tracing import TraceResult
 from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
+from revstep.compiler.pipeline import lay_out
 from revstep.core.backends import Backend
 from revstep.core.nested import tensors_in
 from revstep.core.specs import Leaves
@@ -135,14 +137,18 @@ def _check_graphs(
             i.input for i in trace.instructions if i.input and i.input.kind in ("state", "x")
         ]
         tensors = {(Kind(kind), leaf): values[n] for n, (kind, leaf) in enumerate(sources)}
-        graphs.append((found.whole, tensors, labels))
+        inputs = _environment(traced, tensors | params)
+        laid = lay_out(found.whole, backend)
+        if fault := check_layout(found.whole, laid, inputs):
+            return fault
+        graphs.append((laid.graph, laid_out_inputs(found.whole, laid, inputs), labels))
     for part in found.parts:
         if isinstance(part, FusedPart):
             tensors = {(Kind.X, number): values[number] for number in part.inputs}
-            graphs.append((part.step, tensors, of_part(labels, trace)))
+            inputs = _environment(traced, tensors | params)
+            graphs.append((part.step, inputs, of_part(labels, trace)))
     device = trace.device if run_kernels else None
-    for graph, tensors, names in graphs:
-        inputs = _environment(traced, tensors | params)
+    for graph, inputs, names in graphs:
         if fault := check_passes(graph, inputs, trace.dtype, backend, labels=names, device=device):
             return fault
         if fault := check_transforms(graph, inputs):

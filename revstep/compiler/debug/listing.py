@@ -11,7 +11,7 @@ from revstep.compiler.ir.arrays import Kind
 from revstep.compiler.ir.dump import dump
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.labels import Labels
-from revstep.compiler.pipeline import IR, CompiledStep
+from revstep.compiler.pipeline import IR, CompiledStep, lay_out
 from revstep.core.backends import Backend
 
 
@@ -35,10 +35,11 @@ def dump_passes(
     listing = _Listing(traced, backend, constants)
     listing.add("trace", traced.dump())
     if found.whole is not None:
-        listing.add_step(found.whole, labels)
+        listing.add("graph", dump(found.whole, labels))
+        listing.add_step("lay_out", lay_out(found.whole, backend).graph, labels)
     for part in found.parts:
         if isinstance(part, FusedPart):
-            listing.add_step(part.step, of_part(labels, traced.trace))
+            listing.add_step("graph", part.step, of_part(labels, traced.trace))
         else:
             listing.add("in PyTorch", ", ".join(f"%{number}" for number in part.numbers))
     return "\n\n".join(listing.sections)
@@ -59,11 +60,11 @@ class _Listing:
         self.sections.append(f"== {heading}\n{text}" if changed else f"== {heading}: no change")
         self._last_text = text
 
-    def add_step(self, graph: Graph, labels: Labels) -> None:
+    def add_step(self, heading: str, graph: Graph, labels: Labels) -> None:
         def observe(name: str, ir: IR) -> None:
             self.add(name, dump(ir, labels))
 
-        observe("graph", graph)
+        observe(heading, graph)
         code = CompiledStep(graph, self._dtype, self._backend, strong_zero=False, observer=observe)
         self.add("forward code", code.forward(with_y=True).source(labels).rstrip())
         inputs = frozenset(array.name for array in graph.inputs() if array.dtype.is_floating_point)

@@ -89,7 +89,7 @@ class AdvectionLoop(Loop):
         c, *params = (spec.stack(1)[0].zero_() for spec in self.specs)
         call = Call(step, scanning=False, every=1)
         inputs = call.bind(c, None, (*params, self.coupling), self.steps)
-        fused = try_compile(call, inputs, self.backend).fused
+        fused = try_compile(call, inputs, self.backend, may_transpose=False).fused
         if fused is None:
             return EagerLoop(**self.settings(), step=self._flat_step, autocast={})
         # The step first uses u, kappa and dt in that order, so they are its trace's parameters.

@@ -9,6 +9,7 @@ from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.fallback import Fallback, run_trace
 from revstep.compiler.executor.partial import PartialLoop
 from revstep.compiler.executor.parts import CompiledPart, CompiledTrace, compile_trace
+from revstep.compiler.executor.transposed import Transposer
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.rules.registry import integer_rules, rules
@@ -17,7 +18,7 @@ from revstep.compiler.pipeline import CompiledStep
 from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
-from revstep.core.specs import Leaves
+from revstep.core.specs import Leaves, Spec
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import context
 from revstep.tape.options import Tape
@@ -31,6 +32,7 @@ class CompiledCall(NamedTuple):
         code: The trace as one compiled step, or as parts.
         backend: The one that the kernels are for.
         inputs: The loop's: the state, xs, and the trace's parameters.
+        transposer: What took those to the kernels' layout, if that is not the user's.
         unfused: The user's calls that stay in PyTorch, if any do.
         no_kernels: Why all of the step runs in PyTorch, if it does.
     """
@@ -39,6 +41,7 @@ class CompiledCall(NamedTuple):
     code: CompiledTrace
     backend: Backend
     inputs: Leaves
+    transposer: Transposer | None
     unfused: str | None
     no_kernels: str | None
 
@@ -58,6 +61,13 @@ class CompiledCall(NamedTuple):
             "progress": progress,
         }
         step = functools.partial(run_trace, trace, constants, xs_count)
+        state_specs = call.state.specs
+        if self.transposer is not None:
+            step = functools.partial(self.transposer.step, step)
+            state_specs = self.transposer.state_specs()
+            with functorch.outside_transforms():
+                objects = self.transposer.transposition.objects(constants.objects)
+            constants = constants._replace(objects=objects)
         in_pytorch = functools.partial(EagerLoop, **settings, step=step, autocast=autocast)
         # Only kernels implement strong_zero, so it binds as a named back end does.
         required = self.backend if self.traced.strong_zero else requested
@@ -65,18 +75,24 @@ class CompiledCall(NamedTuple):
         settings["constants"] = constants
         settings["y_specs"] = call.y.specs if call.y else ()
         if self.code.whole is not None:
-            return CompiledLoop(**settings, code=self.code.whole, state_specs=call.state.specs)
+            return CompiledLoop(**settings, code=self.code.whole, state_specs=state_specs)
         return PartialLoop(**settings, trace=trace, parts=self.code.parts, autocast=autocast)
 
+    def outputs(self, outputs: Leaves) -> Leaves:
+        """The loop's outputs, as the user gets them."""
+        return outputs if self.transposer is None else self.transposer.outputs(outputs)
 
-def compile_call(traced: TraceResult, state: Leaves, xs: Leaves, backend: Backend) -> CompiledCall:
+
+def compile_call(
+    traced: TraceResult, state: Leaves, xs: Leaves, backend: Backend, *, may_transpose: bool
+) -> CompiledCall:
     """Compile a trace, and build the kernels that most of its forward steps will run.
 
     Raises Unsupported if no part of the step is worth a kernel, unless a transform is open. Any
     trace is of use to one of those, since it knows all that the step captures.
     """
     trace = traced.trace
-    code = compile_trace(trace, backend, traced.strong_zero)
+    code = compile_trace(trace, backend, traced.strong_zero, may_transpose)
     unfused = _describe_unfused(traced, code.unfused)
     fused_parts = [part for part in code.parts if isinstance(part, CompiledPart)]
     _check_determinism([code.whole] if code.whole else [p.code for p in fused_parts], trace)
@@ -92,7 +108,13 @@ def compile_call(traced: TraceResult, state: Leaves, xs: Leaves, backend: Backen
             raise Unsupported(no_kernels)
     for part in fused_parts:
         part.code.forward(True).load()
-    return CompiledCall(traced, code, backend, (*state, *xs, *traced.params), unfused, no_kernels)
+    inputs = (*state, *xs, *traced.params)
+    transposer = None
+    if code.transposition is not None:
+        params = tuple(map(Spec.of, traced.params))
+        transposer = Transposer(code.transposition, traced.call.state.specs, len(xs), params)
+        inputs = transposer.inputs(inputs)
+    return CompiledCall(traced, code, backend, inputs, transposer, unfused, no_kernels)
 
 
 def _check_determinism(steps: list[CompiledStep], trace: Trace) -> None:

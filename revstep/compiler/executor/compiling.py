@@ -36,12 +36,14 @@ def try_compile(
     *,
     strong_zero: bool = False,
     explaining: bool = False,
+    may_transpose: bool = True,
 ) -> Compilation:
     """Trace and compile the step of a loop, if that can be done.
 
     If it cannot, "auto" says why in one warning. A named back end raises BackendUnavailableError
     instead, and so does `strong_zero`, which only kernels implement. When `explaining` there is no
-    such warning, and the trace has a line for each of its instructions.
+    such warning, and the trace has a line for each of its instructions. Unless it
+    `may_transpose`, the loop takes and gives its leaves in the caller's own layout.
     """
     backends.check_name(backend)
     if not call.steps:
@@ -59,7 +61,7 @@ def try_compile(
 
     recorder = Recorder(call, inputs, strong_zero=strong_zero, all_sites=explaining)
     try:
-        outcome = _compile(recorder, target)
+        outcome = _compile(recorder, target, may_transpose)
     except Exception as error:
         if recorder.step_raised or isinstance(error, NOT_BUGS):
             raise
@@ -71,11 +73,13 @@ def try_compile(
     return outcome
 
 
-def _compile(recorder: Recorder, target: Backend) -> Compilation:
+def _compile(recorder: Recorder, target: Backend, may_transpose: bool) -> Compilation:
     """Trace, partition, generate and load. The step or the toolchain may not allow that."""
     try:
         traced = tracing.trace_step(recorder)
-        fused = compile_call(traced, recorder.state, recorder.xs, target)
+        fused = compile_call(
+            traced, recorder.state, recorder.xs, target, may_transpose=may_transpose
+        )
     except (Unsupported, BackendUnavailableError) as refusal:
         if recorder.step_raised:  # a loop inside the step has raised it
             raise

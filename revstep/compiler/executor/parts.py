@@ -5,7 +5,8 @@ from typing import NamedTuple
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.partition import EagerPart, FusedPart, partition
 from revstep.compiler.passes import limits
-from revstep.compiler.pipeline import CompiledStep
+from revstep.compiler.passes.layout import Transposition
+from revstep.compiler.pipeline import CompiledStep, lay_out
 from revstep.core import cache
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
@@ -20,16 +21,19 @@ class CompiledPart(NamedTuple):
 
 
 class CompiledTrace(NamedTuple):
-    """A `Partition` with kernels in the place of its graphs."""
+    """A `Partition` with kernels in the place of its graphs. `whole` may have a `transposition`."""
 
     whole: CompiledStep | None
     parts: list[CompiledPart | EagerPart]
     unfused: dict[int, Unsupported]
+    transposition: Transposition | None = None
 
 
-def compile_trace(trace: Trace, backend: Backend, strong_zero: bool) -> CompiledTrace:
+def compile_trace(
+    trace: Trace, backend: Backend, strong_zero: bool, may_transpose: bool = True
+) -> CompiledTrace:
     """Partition and schedule a trace. Raises Unsupported for one that is past a limit."""
-    outcome = _compiled_or_refused(trace, backend, strong_zero)
+    outcome = _compiled_or_refused(trace, backend, strong_zero, may_transpose)
     if isinstance(outcome, Unsupported):
         raise outcome.copy()
     return outcome
@@ -37,21 +41,26 @@ def compile_trace(trace: Trace, backend: Backend, strong_zero: bool) -> Compiled
 
 @cache.memoized(64)
 def _compiled_or_refused(
-    trace: Trace, backend: Backend, strong_zero: bool
+    trace: Trace, backend: Backend, strong_zero: bool, may_transpose: bool
 ) -> CompiledTrace | Unsupported:
     """A refusal is remembered too, as it is slow to repeat."""
     try:
-        return _compile(trace, backend, strong_zero)
+        return _compile(trace, backend, strong_zero, may_transpose)
     except Unsupported as error:
         return error.copy()
 
 
-def _compile(trace: Trace, backend: Backend, strong_zero: bool) -> CompiledTrace:
+def _compile(
+    trace: Trace, backend: Backend, strong_zero: bool, may_transpose: bool
+) -> CompiledTrace:
     found = partition(trace, strong_zero=strong_zero)
     if found.whole is not None:
-        whole = CompiledStep(found.whole, trace.dtype, backend, strong_zero)
+        step, transposition = (
+            lay_out(found.whole, backend) if may_transpose else (found.whole, None)
+        )
+        whole = CompiledStep(step, trace.dtype, backend, strong_zero)
         limits.check_limits(whole.stages(with_y=True).stages())
-        return CompiledTrace(whole, [], found.unfused)
+        return CompiledTrace(whole, [], found.unfused, transposition)
     parts: list[CompiledPart | EagerPart] = []
     for part in found.parts:
         if isinstance(part, FusedPart):

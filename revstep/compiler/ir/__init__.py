@@ -3,6 +3,6 @@
 Importing the package fills the table, `node.OPERATIONS`, from the modules that hold its rows.
 """
 
-from revstep.compiler.ir import indexed, leaves, loads, maxima, movement, pointwise
+from revstep.compiler.ir import indexed, leaves, loads, maxima, movement, pointwise, stacks
 
-__all__ = ["indexed", "leaves", "loads", "maxima", "movement", "pointwise"]
+__all__ = ["indexed", "leaves", "loads", "maxima", "movement", "pointwise", "stacks"]

@@ -220,11 +220,24 @@ def select(source: Shape, axis: int, index: int) -> IndexMap:
     return selected
 
 
+def within_slab(index_map: IndexMap, axis: int) -> IndexMap | None:
+    """The same map, from just the part of its source that it selects along a fixed axis."""
+    source = resized(index_map.source, [axis], 1)
+    return normalized(source, index_map.shape, index_map.axes, index_map.fixed)
+
+
 def broadcast(source: Shape, shape: Shape) -> IndexMap | None:
     """PyTorch's broadcast of one shape to another."""
     source = (1,) * (len(shape) - len(source)) + source
     changes = {axis: (n, [Segment(0, n)]) for axis, n in enumerate(shape) if n != source[axis]}
     return along_axes(source, changes)
+
+
+def permutation(source: Shape, order: Sequence[int]) -> IndexMap:
+    """The map of `permute(order)`. `source` has no axis of length one."""
+    whole = _whole_axes(source)
+    shape = tuple(source[axis] for axis in order)
+    return IndexMap(source, shape, tuple(whole[axis] for axis in order), (0,) * len(source))
 
 
 def batched(index_map: IndexMap, size: int) -> IndexMap:

@@ -90,7 +90,7 @@ def scatter_add(values: Node, index: Node, index_shape: Shape, shape: Shape) -> 
 
 def grid_of(value: Node) -> Shape:
     """The grid over which a stage loops to store a value."""
-    return value.args[-1].field_shape if value.op == "add_at" else value.field_shape
+    return value.args[-1].field_shape if value.op in ("add_at", "stack") else value.field_shape
 
 
 def evaluate_take(field: Tensor, index: Tensor) -> Tensor:
@@ -212,6 +212,7 @@ define(
         name="read_back",
         infer=lambda _, sums: sums,
         evaluate=lambda _, __, sums: sums,
+        any_dtype=True,
         indirect=False,
     )
 )

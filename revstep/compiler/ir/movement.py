@@ -13,6 +13,7 @@ kernels need no atomics and every sum has a fixed order. The pass `expand` repla
 
     partial_reduce  reduces evenly spaced cells; a `reduce_sum` or `reduce_max` is a tree of these
     segment_sum     sums each cell's points, for `scatter_unique` to place; the two are a `scatter`
+    cell_sum        a `scatter` in which each cell sums its own points, as a CSR pattern's row does
     inline_gather   a `gather` that computes a cheap operand at each point, and so needs no stage
     inline_scatter  a `scatter` that does likewise
 
@@ -133,9 +134,7 @@ def reindex(value: Node, mapping: IndexMap | None) -> Node:
     for axis in mapping.fixed_axes():
         if is_field_axis(mapping.source, axis) and _splits_along(value, axis):
             field = select_field(value, axis, mapping.fixed[axis])
-            source = resized(mapping.source, [axis], 1)
-            rest = index_map.normalized(source, mapping.shape, mapping.axes, mapping.fixed)
-            return reindex(field, rest)
+            return reindex(field, index_map.within_slab(mapping, axis))
     return make("reindex", (value,), mapping)
 
 
@@ -496,8 +495,8 @@ def _evaluate_segment_sum(attrs: Scatter, environment: Environment, values: Tens
 
 
 def _evaluate_scatter_unique(attrs: Scatter, environment: Environment, sums: Tensor) -> Tensor:
-    members = environment.table(Table.MEMBERS, attrs.number)
-    cells = environment.table(Table.POINTS, attrs.number)[members]
+    cells = environment.table(Table.POINTS, attrs.number)
+    cells = cells[environment.table(Table.MEMBERS, attrs.number)[: len(cells)]]
     is_last = environment.table(Table.PLACES, attrs.number) >= 0
     field = by_entry(sums.new_zeros(attrs.shape), attrs.batch_axes)
     terms = by_entry(sums, attrs.batch_axes)[:, is_last]
@@ -590,6 +589,9 @@ define(
         infer=_infer_indexed,
         evaluate=_evaluate_scatter_unique,
     )
+)
+define(
+    Movement(name="cell_sum", attributes=Scatter, infer=_infer_indexed, evaluate=_evaluate_scatter)
 )
 define(
     Movement(

@@ -11,6 +11,7 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
     movement.py    index maps, sums, gathers and scatters
     maxima.py      maxima along axes
     indexed.py     gathers and scatters at computed indices
+    stacks.py      fields that are stored side by side
     loads.py       the reads of memory that lowering turns those into
 """
 

@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,7 +20,7 @@ from revstep.kernels.csr.pattern import Pattern
 # Tables hold 32-bit indices.
 MOST_CELLS = 2**31 - 64
 
-# C reads a pattern's tables in whole vectors, so they are padded by this many entries.
+# C reads a pattern's tables and MEMBERS in whole vectors, so they are padded by this many entries.
 _OVERHANG = 16
 
 
@@ -40,6 +41,8 @@ class Table(enum.StrEnum):
     PLACES = enum.auto()  # where its sum goes in the slots, or −1
 
     SLOTS = enum.auto()  # by row of the field: its slot
+
+    CELL_OFFSETS = enum.auto()  # by cell of the field: where its run starts; then the last's end
 
     # By cell of the slots: its run, as above.
     CELL_STARTS = enum.auto()
@@ -66,20 +69,33 @@ class Points:
         """One of their tables, which are computed when first needed."""
         if table is Table.POINTS:
             return self.index.flatten().int()
+        if table is Table.MEMBERS:
+            return F.pad(self._members.int(), (0, _OVERHANG))
+        if table is Table.CELL_OFFSETS:
+            counts = torch.bincount(self.index.flatten(), minlength=math.prod(self._shape))
+            return F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
         if table in self._by_sorted_point:
             return self._by_sorted_point[table]
         return self._by_cell[table]
 
     @functools.cached_property
+    def _members(self) -> Tensor:
+        """The points, in a stable order by cell."""
+        cells = self.index.flatten()
+        if not cells.is_cpu or math.prod(self._shape) > 2**16:
+            return cells.argsort(stable=True)
+        # NumPy sorts 16 bits by radix, ten times as fast as PyTorch sorts so few points.
+        return torch.from_numpy(cells.numpy().astype(np.uint16).argsort(kind="stable"))
+
+    @functools.cached_property
     def _by_sorted_point(self) -> dict[Table, Tensor]:
-        cells, members = self.index.flatten().sort(stable=True)
+        cells = self.index.flatten()[self._members]
         width = self._shape[-1]
         rank = torch.arange(len(cells), device=cells.device)
         is_last = torch.searchsorted(cells, cells, right=True) == rank + 1
         rows = cells // width
         slot = (rows.diff(prepend=rows[:1] - 1) != 0).cumsum(0)
         tables = {
-            Table.MEMBERS: members,
             Table.STARTS: torch.searchsorted(cells, cells).where(is_last, rank + 1),
             Table.LAST_STARTS: rank.where(is_last, rank + 1),
             Table.ENDS: rank + 1,
@@ -90,7 +106,7 @@ class Points:
 
     @functools.cached_property
     def _by_cell(self) -> dict[Table, Tensor]:
-        cells = self.index.flatten()[self.table(Table.MEMBERS)]
+        cells = self.index.flatten()[self._members]
         width = self._shape[-1]
         places = self.table(Table.SLOTS)[cells // width].long() * width + cells % width
         every = torch.arange(slot_count(len(cells), self._shape) * width + 1, device=cells.device)

@@ -10,7 +10,7 @@ from revstep.compiler.ir.graph import Graph, rebuilt
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.indexed import Cleared
 from revstep.compiler.ir.maxima import Maximum
-from revstep.compiler.ir.movement import PartialReduction, Reduction
+from revstep.compiler.ir.movement import PartialReduction, Reduction, Scatter
 from revstep.compiler.ir.node import Node, apply, constant, make
 
 # The most terms in one partial sum, which bounds both its rounding error and its serial work.
@@ -86,6 +86,18 @@ def _whole_blocks(
     stride = length * index_map.strides(shape)[axis]
     attrs = PartialReduction(kind, first, stride, terms=shape[axis] // length)
     return make("partial_reduce", (value,), attrs)
+
+
+def sum_by_cell(graph: Graph) -> Graph:
+    """A `scatter` that adds at least a point for every two cells, as on a mesh, is a `cell_sum`."""
+
+    def expand(node: Node, args: tuple[Node, ...]) -> Node:
+        adds = node.op == "scatter" and node.attribute(Scatter).accumulate
+        if adds and 2 * math.prod(args[0].field_shape) >= math.prod(node.field_shape):
+            return make("cell_sum", args, node.attrs)
+        return rebuilt(node, args)
+
+    return graph.rewrite(expand)
 
 
 def expand_scatters(graph: Graph) -> Graph:

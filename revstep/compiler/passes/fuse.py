@@ -181,6 +181,8 @@ class _Analysis:
         assert isinstance(mover.operation, Movement)
         if operand in mover.operation.operands_in_memory(mover) or operand in self._indirect:
             return True
+        if mover.op == "stack":  # it reads each operand once, at its own cell
+            return False
         if mover.op == "reindex" and mover.attribute(IndexMap).is_periodic():
             return True
         return operand in self.costly and not self._repeats_no_work(mover, operand)

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import torch
 
-from revstep.compiler.ir import index_map
+from revstep.compiler.ir import index_map, stacks
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import rebuilt
 from revstep.compiler.ir.index_map import IndexMap
@@ -71,6 +71,10 @@ class _StageLowering:
             if value.op == "add_at":
                 terms, index = (self._through(arg, here) for arg in value.args[1:])
                 stores.append(Store(IndexedStore(self._buffers.arrays[value], index), terms))
+            elif value.op == "stack":
+                for place, field in zip(stacks.places(value), value.args, strict=True):
+                    target = Access(self._buffers.arrays[value], place)
+                    stores.append(Store(target, self._through(field, here)))
             elif self._buffers.arrays[value].kind is Kind.SCRATCH:  # or else an output writes it
                 stores.append(Store(self._scratch_target(value), self._through(value, here)))
         stores += [Store(target, self._through(value, here)) for target, value in stage.outputs]
@@ -150,6 +154,11 @@ class _StageLowering:
                 return make("load_slots", attrs=rows)
             case "segment_sum", Scatter():
                 return make("load_segment_sum", attrs=_points_by_cell(node, field))
+            case "cell_sum", Scatter():
+                starts = Array.of_table(Table.CELL_OFFSETS, attrs.number)
+                members = Array.of_table(Table.MEMBERS, attrs.number)
+                sums = SegmentSumLoad(field, starts, members, attrs.batch_axes, attrs.shape)
+                return make("load_segment_sum", attrs=sums)
             case "csr_gather", CsrGather():
                 weights = self._array(node.args[1]) if len(node.args) > 1 else None
                 return make("load_segment_sum", attrs=_csr_rows(attrs, field, weights))
