@@ -10,7 +10,7 @@ from revstep.compiler.executor import description
 from revstep.compiler.executor.compiling import try_compile
 from revstep.core import checks
 from revstep.core.backends import Backend
-from revstep.core.specs import Specs
+from revstep.core.specs import Spec, Specs
 from revstep.eager import plain
 from revstep.runtime.call import Call, describe
 from revstep.runtime.rng import Generators
@@ -92,10 +92,11 @@ def explain(
     if fused is None:
         calls, specs = plain.survey(call, inputs)
         kernels = f"{calls} PyTorch calls per step; in reverse, those again and their derivatives"
-        planned = _plan_tape(call, options.checked(tape), specs, None)
+        planned = _plan_tape(call, options.checked(tape), specs)
         return Explanation("torch", compilation.reason, kernels, *planned, source="")
-    kernels, source, taped_leaves = description.describe(fused)
-    planned = _plan_tape(call, options.checked(tape), call.state.specs, taped_leaves)
+    kernels, source, taped, intermediates = description.describe(fused)
+    specs = call.state.specs + tuple(map(Spec.of, fused.traced.rng_states.values()))
+    planned = _plan_tape(call, options.checked(tape), specs, taped, intermediates)
     return Explanation(fused.backend, fused.unfused, kernels, *planned, source=source)
 
 
@@ -105,20 +106,30 @@ class _PlannedTape(NamedTuple):
     recomputation: float
 
 
-def _plan_tape(call: Call, tape: Tape, specs: Specs, taped: list[bool] | None) -> _PlannedTape:
+def _plan_tape(
+    call: Call,
+    tape: Tape,
+    specs: Specs,
+    taped: list[bool] | None = None,
+    intermediates: planning.Intermediates | None = None,
+) -> _PlannedTape:
     """`specs` are the state's, then those of any random generators that ride with it."""
     if not call.steps or not torch.is_grad_enabled():
         return _PlannedTape("none", 0, 1.0)
-    plan = planning.make(tape, specs, call.steps, taped)
+    plan = planning.make(tape, specs, call.steps, taped, intermediates)
     named = zip(call.state.names, plan.specs, strict=False)
     held = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
-    if len(specs) > len(call.state.specs):
+    if any(spec.nbytes for spec in plan.specs[len(call.state.specs) : plan.leaves]):
         held.append("random generators")
+    if plan.intermediates:
+        held.append(f"{plan.intermediates} of the results of PyTorch's calls")
 
     contents = "none"
     if held:
         contents = f"{plan.capacity} of {call.steps} states, each of {', '.join(held)}"
-        if taped is not None and any(not spec.nbytes for spec in plan.specs):
+        if taped is not None and not all(
+            spec.nbytes for spec in plan.specs[: len(call.state.specs)]
+        ):
             contents += " (the gradients read no other leaf)"
     if plan.lossy:
         contents += f", rounded to {tape.dtype}"

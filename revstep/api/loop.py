@@ -13,7 +13,7 @@ from revstep.core.specs import Leaves
 from revstep.eager import loop as eager_loop
 from revstep.eager import plain, transformed
 from revstep.eager.substitution import Substitution
-from revstep.runtime import shape_inference, transforms
+from revstep.runtime import shape_inference
 from revstep.runtime.call import Call, CallInputs
 from revstep.tape import options
 from revstep.tape.options import Tape
@@ -150,8 +150,7 @@ def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: Settings) -> 
     fused = compilation.fused
     if fused is not None:
         _announce_unfused(fused, backend)
-        fused_loop = fused.loop(backend, tape=tape, progress=progress)
-        return fused.outputs(transforms.run(fused_loop, fused.inputs))
+        return fused.run(backend, tape=tape, progress=progress)
     if not functorch.in_transform_or_forward_ad():
         return eager_loop.run(call, inputs, compilation.taken, tape=tape, show_progress=progress)
     if compilation.side_effect:

@@ -67,6 +67,17 @@ def outside_transforms() -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """A context in which no transform or mode of the user's sees PyTorch's calls."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(outside_transforms())
+        stack.enter_context(torch_private.disable_torch_function())
+        while torch_private.dispatch_mode_count():
+            stack.callback(torch_private.push_dispatch_mode, torch_private.pop_dispatch_mode())
+        yield
+
+
 def wrapper_chain(tensor: Tensor) -> Iterator[Tensor]:
     """`tensor`, then the tensor inside it, and so on down to a plain one."""
     yield tensor

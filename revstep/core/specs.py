@@ -31,6 +31,11 @@ class Spec(NamedTuple):
         """The size of such a tensor's values."""
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_differentiable(self) -> bool:
+        """Whether such a tensor can have a gradient or a tangent."""
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
     def stack(self, count: int) -> Tensor:
         """Allocate `count` such tensors along a new first axis, unwritten."""
         return torch.empty((count, *self.shape), dtype=self.dtype, device=self.device)

@@ -12,10 +12,12 @@ ALIGNMENT = 16
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it is a lazy negation or one of autograd's zeros without memory."""
+    """`tensor`, or a copy if it is negated or conjugated lazily, or is zeros without memory."""
     if torch_private.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.resolve_neg()
+    if tensor.is_neg() or tensor.is_conj():
+        return tensor.resolve_neg().resolve_conj()
+    return tensor
 
 
 def dense(tensor: Tensor) -> Tensor:

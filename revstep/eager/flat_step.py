@@ -65,35 +65,42 @@ def jvp(step: FlatStep, loop: Loop, has_tangent: Mask) -> FlatStep:
     places_with_tangent = list(itertools.compress(range(count), has_tangent))
 
     def tangent_step(joined: Leaves) -> Leaves:
-        primals = list(itertools.compress(joined, is_primal))
+        primals = tuple(itertools.compress(joined, is_primal))
         pairs = zip(places_with_tangent, itertools.compress(joined, is_tangent), strict=True)
-        # torch.func.jvp takes and returns only real or complex tensors.
+        # torch.func.jvp takes only real or complex tensors.
         tangents = {i: tangent for i, tangent in pairs if is_differentiable(primals[i])}
-
-        def differentiable_part(*varied: Tensor) -> tuple[Leaves, Leaves]:
-            inputs = primals.copy()
-            for i, value in zip(tangents, varied, strict=True):
-                inputs[i] = value
-            outputs = step(tuple(inputs))
-            return tuple(filter(is_differentiable, outputs)), outputs
-
-        _, found, outputs = functorch.nested_jvp(
-            differentiable_part,
-            tuple(primals[i] for i in tangents),
-            tuple(tangents.values()),
-            has_aux=True,
-        )
-        remaining = iter(found)
-        output_tangents = []
-        for output in outputs:
-            if is_differentiable(output):
-                # PyTorch gives a float32 scalar times a Python number a float64 tangent.
-                output_tangents.append(next(remaining).to(output.dtype))
-            else:
-                output_tangents.append(torch.zeros_like(output))
-        return loop.jvp_outputs(outputs, output_tangents)
+        return loop.jvp_outputs(*push_forward(step, primals, tangents))
 
     return tangent_step
+
+
+def push_forward(
+    step: FlatStep, primals: Leaves, tangents: dict[int, Tensor]
+) -> tuple[Leaves, Leaves]:
+    """A step's outputs and their tangents, given the tangents of some inputs by their places."""
+
+    def differentiable_part(*varied: Tensor) -> tuple[Leaves, Leaves]:
+        inputs = list(primals)
+        for i, value in zip(tangents, varied, strict=True):
+            inputs[i] = value
+        outputs = step(tuple(inputs))
+        return tuple(filter(is_differentiable, outputs)), outputs
+
+    _, found, outputs = functorch.nested_jvp(
+        differentiable_part,
+        tuple(primals[i] for i in tangents),
+        tuple(tangents.values()),
+        has_aux=True,
+    )
+    remaining = iter(found)
+    output_tangents = []
+    for output in outputs:
+        if is_differentiable(output):
+            # PyTorch gives a float32 scalar times a Python number a float64 tangent.
+            output_tangents.append(next(remaining).to(output.dtype))
+        else:
+            output_tangents.append(torch.zeros_like(output))
+    return outputs, tuple(output_tangents)
 
 
 def vmap(step: FlatStep, is_batched: Mask) -> FlatStep:

@@ -25,6 +25,11 @@ class SplitSum(NamedTuple):
     recent: Tensor  # float32: what kernels have added since the last flush
     total: Tensor  # float64: all before that
 
+    def flush(self) -> None:
+        """Move the recent terms into the total."""
+        self.total.add_(self.recent)
+        self.recent.zero_()
+
 
 class Flushes(NamedTuple):
     """The sums to flush before each of some rows of a step table."""
@@ -38,9 +43,8 @@ class Flushes(NamedTuple):
         for stop in self.rows:
             if first < stop:
                 execute(rows[first:stop])
-            for recent, total in self.sums:
-                total.add_(recent)
-                recent.zero_()
+            for split_sum in self.sums:
+                split_sum.flush()
             first = stop
         execute(rows[first:])
 
@@ -82,6 +86,14 @@ class Accumulators:
         rows = np.flatnonzero(reverses)[until_flush::FLUSH_STEPS].tolist()
         self._steps += count - len(rows) * FLUSH_STEPS
         return Flushes(rows, [self._split(key) for key in self._float32_keys])
+
+    def before_step(self) -> None:
+        """Make any flush that is due before one more reverse step, for a time loop in Python."""
+        if self._steps == FLUSH_STEPS:
+            self._steps = 0
+            for key in self._float32_keys:
+                self._split(key).flush()
+        self._steps += 1
 
     def _split(self, key: Hashable) -> SplitSum:
         if key not in self._totals:

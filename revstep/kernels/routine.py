@@ -5,14 +5,18 @@ from generated source or from hand-written kernels.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
+from revstep.core.tensors import aligned
 from revstep.kernels import step_table
-from revstep.kernels.accumulators import Flushes
+from revstep.kernels.accumulators import NO_FLUSHES, Flushes
 from revstep.kernels.step_table import Binding, Rows
+
+Launcher: TypeAlias = Callable[[Sequence[Tensor]], None]
 
 
 class Routine(ABC):
@@ -24,6 +28,22 @@ class Routine(ABC):
         jobs: Mapping[int, "Job"], rows: Rows, flushes: Flushes, device: torch.device
     ) -> None:
         """Carry out `execute` for jobs whose routines are all of this back end."""
+
+    def launcher(self, job: "Job", places: Sequence[int], device: torch.device) -> Launcher:
+        """A function that takes one step of a job, with new tensors at `places` of its bindings.
+
+        They must be dense, and on `device`. A complex one stands for its `view_as_real`.
+        """
+        rows = step_table.forward(0, 1, recorded=False)
+
+        def launch(tensors: Sequence[Tensor]) -> None:
+            bindings = list(job.bindings)
+            for place, tensor in zip(places, tensors, strict=True):
+                real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+                bindings[place] = Binding(aligned(real)[None])
+            execute({step_table.FORWARD: job._replace(bindings=bindings)}, rows, NO_FLUSHES, device)
+
+        return launch
 
 
 class Job(NamedTuple):

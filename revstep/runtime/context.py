@@ -34,6 +34,18 @@ def current_autocast(device_types: Iterable[str]) -> Autocast:
 
 
 @contextlib.contextmanager
+def autocast_as(autocast: Autocast) -> Iterator[None]:
+    """A context with these settings, in which autocast keeps no cache of weights."""
+    with contextlib.ExitStack() as stack:
+        for kind, (enabled, dtype) in autocast.items():
+            if enabled or torch.is_autocast_enabled(kind):
+                stack.enter_context(
+                    torch.autocast(kind, dtype=dtype, enabled=enabled, cache_enabled=False)
+                )
+        yield
+
+
+@contextlib.contextmanager
 def for_steps(autocast: Autocast) -> Iterator[None]:
     """A context in which steps build their autograd graphs, under `autocast`.
 
@@ -42,11 +54,7 @@ def for_steps(autocast: Autocast) -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
-        for kind, (enabled, dtype) in autocast.items():
-            if enabled or torch.is_autocast_enabled(kind):
-                stack.enter_context(
-                    torch.autocast(kind, dtype=dtype, enabled=enabled, cache_enabled=False)
-                )
+        stack.enter_context(autocast_as(autocast))
         if torch_private.has_saved_tensor_hooks():
             hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
             stack.enter_context(hooks)

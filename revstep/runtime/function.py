@@ -55,7 +55,8 @@ def _run(loop: Loop, inputs: Leaves) -> Leaves:
                 driver.run([schedule.Advance(0, loop.steps)])
                 return stepper.finish(driver.state).outputs
         specs = tuple(map(Spec.of, state))
-        plan = planning.make(loop.tape, specs, loop.steps, stepper.taped_leaves())
+        read = stepper.taped_leaves()
+        plan = planning.make(loop.tape, specs, loop.steps, read, stepper.intermediates())
         return run_taped(loop, stepper, plan, inputs, needs_grad, tick)
 
 
@@ -69,10 +70,10 @@ def run_taped(
 ) -> Leaves:
     """Take the last `plan.steps` steps of a loop onto a tape, and join the outputs to autograd.
 
-    `inputs` starts with the state before those steps, with a leaf for each of the plan's specs.
+    `inputs` starts with the state before those steps, which has `plan.leaves` leaves.
     """
     first_step = loop.steps - plan.steps
-    state = inputs[: len(plan.specs)]
+    state = inputs[: plan.leaves]
     stacks, file = plan.allocate()
     with torch.no_grad():
         driver = Driver(stepper, plan.open(stacks, file), tick, plan.chunk, first_step, state)
@@ -207,7 +208,7 @@ def _differs_from_tape(state: Leaves, recording: _Recording, saved: _Saved) -> b
     """
     if recording.plan.lossy or recording.plan.offloaded:
         return False
-    for leaf, stack in zip(state, saved.stacks, strict=True):
+    for leaf, stack in zip(state, saved.stacks[: len(state)], strict=True):
         if stack.numel() and not torch.equal(words(dense(leaf.detach())), words(dense(stack[0]))):
             return True
     return False

@@ -19,6 +19,13 @@ def drew(before: RngStates, after: RngStates) -> bool:
     return not all(map(torch.equal, before, after))
 
 
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """Those of the CPU and of `device`, if that is a GPU."""
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator]
+
+
 class Generators:
     """The generators that a step may draw from.
 
@@ -50,6 +57,11 @@ class Generators:
     def drew_since(self, states: RngStates) -> bool:
         """Whether random numbers have been drawn since `get_states` gave `states`."""
         return drew(states, self.get_states())
+
+    def moved_since(self, states: RngStates) -> list[object]:
+        """The generators that are no longer as `get_states` found them."""
+        rows = zip(self._generators, states, self.get_states(), strict=True)
+        return [generator for generator, then, now in rows if not torch.equal(then, now)]
 
     def adopt(self, named: Mapping[torch.Generator, Tensor], states: RngStates) -> RngStates:
         """Add the generators that a step passed as `generator=`.

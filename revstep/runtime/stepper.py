@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from revstep.core.specs import Cotangents, Leaves
 from revstep.tape import schedule
+from revstep.tape.plan import Intermediates
 
 
 class Outcome(NamedTuple):
@@ -55,6 +56,10 @@ class Stepper(ABC):
 
         A record may have an empty tensor for a leaf that is not read.
         """
+        return None
+
+    def intermediates(self) -> Intermediates | None:
+        """What else it would have on the tape. If that is granted, records end with those."""
         return None
 
     def finish(self, state: Leaves) -> Outcome:

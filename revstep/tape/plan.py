@@ -2,7 +2,8 @@
 
 import errno
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -41,6 +42,12 @@ class Plan:
     capacity: int  # in states: the schedule's slots, and one more for the state being worked on
     chunk: int  # the most states in one record
     nbytes: int  # of the slots and the buffers
+    intermediates: int = 0  # how many more specs there are, after the state's
+
+    @property
+    def leaves(self) -> int:
+        """How many of `specs` are the state's."""
+        return len(self.specs) - self.intermediates
 
     @property
     def lossy(self) -> bool:
@@ -107,20 +114,47 @@ class Plan:
         )
 
 
-def make(tape: Tape, specs: Specs, steps: int, read: list[bool] | None = None) -> Plan:
+class Intermediates(NamedTuple):
+    """Values of each step that are quicker to tape than to compute again.
+
+    Attributes:
+        specs: Theirs.
+        read: For each leaf of the state, whether the reverse pass still reads it.
+    """
+
+    specs: Specs
+    read: list[bool]
+
+
+def make(
+    tape: Tape,
+    specs: Specs,
+    steps: int,
+    read: list[bool] | None = None,
+    intermediates: Intermediates | None = None,
+) -> Plan:
     """Plan the tape of `steps` steps of a state with these leaves.
 
     Leaves that are not `read` in reverse are stored only if steps must be recomputed.
+    `intermediates` are stored only on an exact tape in memory that holds every step.
     """
+    if intermediates is not None and tape.dtype is None and tape.offload is None:
+        held = _only_read(specs, intermediates.read) + intermediates.specs
+        budget = options.budget(tape)
+        if budget is None or steps * total_bytes(held) <= budget:
+            larger = _Planner(tape, held, steps).plan()
+            if larger.capacity == steps:
+                return replace(larger, intermediates=len(intermediates.specs))
     if read is not None and not all(read):
-        only_read = tuple(
-            spec if is_read else spec._replace(shape=(0,))
-            for spec, is_read in zip(specs, read, strict=True)
-        )
-        smaller = _Planner(tape, only_read, steps).plan()
+        smaller = _Planner(tape, _only_read(specs, read), steps).plan()
         if smaller.capacity == steps:
             return smaller
     return _Planner(tape, specs, steps).plan()
+
+
+def _only_read(specs: Specs, read: list[bool]) -> Specs:
+    pairs = zip(specs, read, strict=True)
+    return tuple(spec if is_read else spec._replace(shape=(0,)) for spec, is_read in pairs)
 
 
 def free_bytes(device: torch.device) -> int | None:

@@ -10,7 +10,7 @@ import revstep
 from revstep.check import workload
 from revstep.compiler.executor.advection import AdvectionLoop
 from revstep.compiler.executor.compiled import CompiledLoop
-from revstep.compiler.executor.partial import PartialLoop
+from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.core.specs import Spec
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import transforms

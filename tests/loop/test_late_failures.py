@@ -12,7 +12,7 @@ import torch
 
 import revstep
 from revstep.compiler import pipeline
-from revstep.compiler.executor.partial import PartialLoop
+from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import backends, cache, errors
 from revstep.core.errors import BackendUnavailableError, InternalError

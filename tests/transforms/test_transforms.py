@@ -9,7 +9,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import revstep
 from revstep.check import workload
-from revstep.compiler.executor.partial import PartialLoop
+from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.eager.loop import EagerLoop
 from tests.compiler.moves import MOVES
 from tests.harness.compiled import TARGETS, compile_launches

@@ -44,7 +44,7 @@ def find_fault(
         call = traced.call
         leaves = _as_sources(call.state.flatten(state))
         x = _as_sources(tuple(leaf[0] for leaf in call.xs.flatten(xs)))
-        values = _run(traced, leaves, x)
+        values = _run(traced, (*leaves, *traced.rng_states.values()), x)
         fault = _check_trace(traced, leaves, x, values) or _check_rules(traced, values)
     return fault or _check_graphs(traced, values, backend, run_kernels)
 
@@ -72,8 +72,11 @@ def _run(traced: TraceResult, state: Leaves, x: Leaves) -> list[Any]:
 def _check_trace(traced: TraceResult, state: Leaves, x: Leaves, values: list[Any]) -> Fault | None:
     """The trace, run in PyTorch, against the step itself."""
     call = traced.call
+    for generator, first_state in traced.rng_states.items():
+        generator.set_state(first_state)
     after, y = call(0, state, x, call.args, keep=True)
     actual = [values[number] for number in traced.trace.results]
+    del actual[len(state) : traced.trace.leaves]  # the generators' states
     names = [*call.state.names, *(call.y.names if call.y else ())]
     named = zip([*call.state.names, *call.xs.names], state + x, strict=True)
     sources = {f"the gradient of {name}": leaf for name, leaf in named if leaf.requires_grad}

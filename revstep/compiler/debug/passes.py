@@ -22,7 +22,6 @@ from revstep.compiler.passes.activity import active_nodes
 from revstep.compiler.passes.differentiate import pull_back
 from revstep.compiler.pipeline import IR, TARGETS, CompiledStep, Kernel
 from revstep.core.backends import Backend
-from revstep.kernels.step_table import Binding
 
 _WRITTEN_KINDS = (Kind.NEXT, Kind.Y, Kind.STATE_GRAD, Kind.X_GRAD)
 
@@ -99,16 +98,14 @@ def run_kernel(
     in_order = tuple(params.get(n, torch.empty(0)) for n in range(max(params, default=-1) + 1))
     workspace = Workspace(code, in_order, Constants(inputs.scalars, inputs.objects), device)
     written: dict[Name, Tensor] = {}
-    bindings = {}
+    read: dict[Name, Tensor] = {}
     for array in kernel.arguments:
         if array.kind in _WRITTEN_KINDS:
             written[array.name] = workspace.empty(array.shape, array.dtype)
-            bindings[array.name] = Binding(written[array.name])
         elif array.name in inputs.tensors:
-            bindings[array.name] = Binding(
-                workspace.native(inputs.array(array).detach(), array.dtype)
-            )
-    workspace.step(kernel, bindings)
+            read[array.name] = workspace.native(inputs.array(array).detach(), array.dtype)
+    bound = read | written
+    workspace.launcher(kernel, list(bound))(list(bound.values()))
     written |= {(Kind.PARAM_GRAD, n): gradient for n, gradient in workspace.gradients().items()}
     return {name: tensor.cpu() for name, tensor in written.items()}
 

@@ -1,6 +1,5 @@
 """Holds the passes `jvp` and `vmap` to the meaning of the graph that they transform."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.graph import Graph
-from revstep.compiler.passes.jvp import jvp
+from revstep.compiler.passes.jvp import jvp, tangent_offsets
 from revstep.compiler.passes.vmap import vmap
 
 _Tensors = Mapping[Name, Tensor]
@@ -47,8 +46,8 @@ def _tangents(step: Graph, inputs: Environment) -> tuple[_Tensors, _Tensors]:
     names = {(kind, number): (kind, first_free + number) for kind, number in primals}
     given = {names[name]: tangent for name, tangent in tangents.items()}
     written = _results(jvp(step, names), inputs, given)
-    counts = Counter(array.kind for array in step.results())
-    actual = {(kind, number - counts[kind]): value for (kind, number), value in written.items()}
+    offsets = tangent_offsets(step)
+    actual = {(kind, number - offsets[kind]): value for (kind, number), value in written.items()}
 
     def float_results(tensors: _Tensors) -> _Tensors:
         return {k: v for k, v in _results(step, inputs, tensors).items() if v.is_floating_point()}

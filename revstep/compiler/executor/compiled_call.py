@@ -7,8 +7,8 @@ import torch
 
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.fallback import Fallback, run_trace
-from revstep.compiler.executor.partial import PartialLoop
-from revstep.compiler.executor.parts import CompiledPart, CompiledTrace, compile_trace
+from revstep.compiler.executor.partial.loop import PartialLoop
+from revstep.compiler.executor.parts import CompiledTrace, compile_trace
 from revstep.compiler.executor.transposed import Transposer
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend.instructions import Trace
@@ -20,7 +20,7 @@ from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec
 from revstep.eager.loop import EagerLoop
-from revstep.runtime import context
+from revstep.runtime import context, transforms
 from revstep.tape.options import Tape
 
 
@@ -31,7 +31,7 @@ class CompiledCall(NamedTuple):
         traced: The trace, and the values that this call gives its inputs.
         code: The trace as one compiled step, or as parts.
         backend: The one that the kernels are for.
-        inputs: The loop's: the state, xs, and the trace's parameters.
+        inputs: The loop's: the state, the generators' states, xs, and the trace's parameters.
         transposer: What took those to the kernels' layout, if that is not the user's.
         unfused: The user's calls that stay in PyTorch, if any do.
         no_kernels: Why all of the step runs in PyTorch, if it does.
@@ -76,11 +76,22 @@ class CompiledCall(NamedTuple):
         settings["y_specs"] = call.y.specs if call.y else ()
         if self.code.whole is not None:
             return CompiledLoop(**settings, code=self.code.whole, state_specs=state_specs)
-        return PartialLoop(**settings, trace=trace, parts=self.code.parts, autocast=autocast)
+        assert self.code.program is not None
+        return PartialLoop(**settings, program=self.code.program, autocast=autocast)
 
-    def outputs(self, outputs: Leaves) -> Leaves:
-        """The loop's outputs, as the user gets them."""
-        return outputs if self.transposer is None else self.transposer.outputs(outputs)
+    def run(self, requested: Backend, *, tape: Tape, progress: bool) -> Leaves:
+        """The last state and the ys. The generators are left as the plain loop leaves them."""
+        outputs = transforms.run(self.loop(requested, tape=tape, progress=progress), self.inputs)
+        if self.transposer is not None:
+            outputs = self.transposer.outputs(outputs)
+        generators = self.traced.rng_states
+        if not generators:
+            return outputs
+        own, end = len(self.traced.call.state.specs), self.traced.trace.leaves
+        with functorch.outside_transforms():
+            for generator, state in zip(generators, outputs[own:end], strict=True):
+                generator.set_state(functorch.example_value(state).clone())
+        return outputs[:own] + outputs[end:]
 
 
 def compile_call(
@@ -94,7 +105,7 @@ def compile_call(
     trace = traced.trace
     code = compile_trace(trace, backend, traced.strong_zero, may_transpose)
     unfused = _describe_unfused(traced, code.unfused)
-    fused_parts = [part for part in code.parts if isinstance(part, CompiledPart)]
+    fused_parts = code.program.compiled_parts() if code.program else []
     _check_determinism([code.whole] if code.whole else [p.code for p in fused_parts], trace)
     no_kernels = None
     if code.whole is not None:
@@ -108,7 +119,7 @@ def compile_call(
             raise Unsupported(no_kernels)
     for part in fused_parts:
         part.code.forward(True).load()
-    inputs = (*state, *xs, *traced.params)
+    inputs = (*state, *traced.rng_states.values(), *xs, *traced.params)
     transposer = None
     if code.transposition is not None:
         params = tuple(map(Spec.of, traced.params))

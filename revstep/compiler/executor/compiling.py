@@ -85,6 +85,8 @@ def _compile(recorder: Recorder, target: Backend, may_transpose: bool) -> Compil
             raise
         recorder.check_filled_cache()
         return _not_fused(recorder, str(refusal))
+    if traced.rng_states:
+        recorder.restore_rng_states()
     if traced.cache_entry is not None:
         guards.remember(traced.cache_entry, wholly_fused=fused.code.whole is not None)
     return Compilation(fused)

@@ -1,10 +1,11 @@
 """What `explain` says of a compiled call's kernels."""
 
-from typing import NamedTuple
+import itertools
+from typing import NamedTuple, TypeGuard
 
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.compiled_call import CompiledCall
-from revstep.compiler.executor.parts import CompiledPart
+from revstep.compiler.executor.partial.program import CompiledPart, Part, TorchPart
 from revstep.compiler.frontend.labels import of_part
 from revstep.compiler.ir.arrays import Names
 from revstep.compiler.ir.labels import Labels
@@ -12,6 +13,7 @@ from revstep.compiler.pipeline import CompiledStep
 from revstep.core import functorch
 from revstep.runtime.loop import Mask
 from revstep.tape.options import Tape
+from revstep.tape.plan import Intermediates
 
 
 class Description(NamedTuple):
@@ -21,11 +23,13 @@ class Description(NamedTuple):
         summary: How many there are, and what PyTorch runs between them.
         source: Their generated code.
         taped_leaves: As `Stepper.taped_leaves` would give them.
+        intermediates: As `Stepper.intermediates` would.
     """
 
     summary: str
     source: str
     taped_leaves: list[bool] | None = None
+    intermediates: Intermediates | None = None
 
 
 def describe(compiled: CompiledCall) -> Description:
@@ -38,19 +42,24 @@ def describe(compiled: CompiledCall) -> Description:
         whole = _describe_step(loop.code, active, labels)
         return Description(f"{whole.summary} per step", whole.source, loop.taped_leaves(active))
 
-    active_values = loop.active(needs_grad)
-    part_labels = of_part(labels, loop.trace)
+    plan = loop.make_plan(tuple(map(functorch.example_value, compiled.inputs)), needs_grad)
+    part_labels = of_part(labels, compiled.traced.trace)
     summaries = []
     sources = []
-    for part in loop.parts:
-        if isinstance(part, CompiledPart):
-            fused = _describe_step(part.code, loop.active_in(part, active_values), part_labels)
+    for is_fused, parts in itertools.groupby(loop.program.parts, _is_fused):
+        if not is_fused:
+            names = dict.fromkeys(part.name for part in parts if isinstance(part, TorchPart))
+            summaries.append(f"PyTorch ({', '.join(names)})")
+        for part in filter(_is_fused, parts):
+            fused = _describe_step(part.code, plan.activity.names[part], part_labels)
             summaries.append(f"fused ({fused.summary})")
             sources.append(fused.source)
-        else:
-            names = dict.fromkeys(loop.trace.instructions[number].name for number in part.numbers)
-            summaries.append(f"PyTorch ({', '.join(names)})")
-    return Description(", then ".join(summaries), "\n".join(sources))
+    summary = ", then ".join(summaries)
+    return Description(summary, "\n".join(sources), plan.taped_leaves(), loop.intermediates(plan))
+
+
+def _is_fused(part: Part) -> TypeGuard[CompiledPart]:
+    return isinstance(part, CompiledPart)
 
 
 def _needs_grad(compiled: CompiledCall, state_count: int) -> Mask:

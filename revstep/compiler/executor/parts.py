@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from revstep.compiler.executor.partial.program import Program, from_trace
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.partition import EagerPart, FusedPart, partition
+from revstep.compiler.frontend.partition import partition
 from revstep.compiler.passes import limits
 from revstep.compiler.passes.layout import Transposition
 from revstep.compiler.pipeline import CompiledStep, lay_out
@@ -12,19 +13,11 @@ from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 
 
-class CompiledPart(NamedTuple):
-    """A `FusedPart` with its kernels. Its arrays "x" and "y" are numbered by instruction."""
-
-    code: CompiledStep
-    inputs: list[int]
-    outputs: list[int]
-
-
 class CompiledTrace(NamedTuple):
     """A `Partition` with kernels in the place of its graphs. `whole` may have a `transposition`."""
 
     whole: CompiledStep | None
-    parts: list[CompiledPart | EagerPart]
+    program: Program | None
     unfused: dict[int, Unsupported]
     transposition: Transposition | None = None
 
@@ -60,14 +53,10 @@ def _compile(
         )
         whole = CompiledStep(step, trace.dtype, backend, strong_zero)
         limits.check_limits(whole.stages(with_y=True).stages())
-        return CompiledTrace(whole, [], found.unfused, transposition)
-    parts: list[CompiledPart | EagerPart] = []
-    for part in found.parts:
-        if isinstance(part, FusedPart):
-            code = CompiledStep(part.step, trace.dtype, backend, strong_zero)
-            parts.append(CompiledPart(code, part.inputs, part.outputs))
-        else:
-            parts.append(part)
-    compiled = [part.code for part in parts if isinstance(part, CompiledPart)]
-    limits.check_limits([s for code in compiled for s in code.stages(with_y=True).stages()])
-    return CompiledTrace(None, parts, found.unfused)
+        return CompiledTrace(whole, None, found.unfused, transposition)
+    program = from_trace(
+        trace, found, lambda graph: CompiledStep(graph, trace.dtype, backend, strong_zero)
+    )
+    steps = [part.code.stages(with_y=True) for part in program.compiled_parts()]
+    limits.check_limits([stage for staged in steps for stage in staged.stages()])
+    return CompiledTrace(None, program, found.unfused)

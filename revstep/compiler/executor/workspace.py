@@ -16,9 +16,9 @@ from revstep.core import torch_private
 from revstep.core.host_memory import with_huge_pages
 from revstep.core.specs import Leaves
 from revstep.core.tensors import aligned, dense
-from revstep.kernels import routine, step_table
+from revstep.kernels import routine
 from revstep.kernels.accumulators import Accumulators
-from revstep.kernels.routine import Job
+from revstep.kernels.routine import Job, Launcher
 from revstep.kernels.step_table import Binding, Rows
 from revstep.kernels.transfer import upload
 
@@ -68,11 +68,26 @@ class Workspace:
         """About how many additions one step of a kernel is worth."""
         return kernel.work.total(lambda table: self._fixed_binding(table).tensors()[0].numel())
 
-    def step(self, kernel: Kernel, arrays: Mapping[Name, Binding]) -> None:
-        """Take one step, on arrays that are whole tensors and not entries of stacks."""
-        accumulates = any(array.kind is Kind.PARAM_GRAD for array in kernel.arguments)
-        rows = step_table.forward(0, 1, recorded=False)
-        self.execute({step_table.FORWARD: kernel}, arrays, rows, np.array([accumulates]))
+    def launcher(self, kernel: Kernel, names: Sequence[Name]) -> Launcher:
+        """A function that runs a kernel once, given a tensor for each of these arguments."""
+        arguments = [array.name for array in kernel.arguments]
+        bindings = [
+            Binding(None) if array.name in names else self._own_binding(array, kernel)
+            for array in kernel.arguments
+        ]
+        job = Job(kernel.load(), bindings, self.work(kernel))
+        launch = job.routine.launcher(job, list(map(arguments.index, names)), self._device)
+        accumulates = any(kind is Kind.PARAM_GRAD for kind, _ in arguments)
+        has_indices = BAD_INDEX in kernel.arguments
+
+        def step(tensors: Sequence[Tensor]) -> None:
+            if accumulates:
+                self._sums.before_step()
+            launch(tensors)
+            if has_indices:
+                self._check_indices(self._fixed[BAD_INDEX].tensors()[0])
+
+        return step
 
     def execute(
         self,

@@ -9,8 +9,7 @@ A decomposition has the call's values, but need not have its gradient at a kink 
 overflows. So only the calls in `rules/decomposed.py` are expanded.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,7 +53,7 @@ def expand(trace: Trace, call: Instruction, operands: Sequence[int]) -> Trace:
     if call.in_place or None in specs:
         raise Unsupported("it works in place, or has a number that is read at run time")
     try:
-        with _isolated():
+        with functorch.isolated():
             recorder = _Recorder(trace.device)
             inputs = {n: recorder.add_input(s) for n, s in zip(operands, specs, strict=True) if s}
             with recorder:
@@ -65,17 +64,6 @@ def expand(trace: Trace, call: Instruction, operands: Sequence[int]) -> Trace:
     if recorder.instructions[number].spec != call.spec:
         raise Unsupported("its decomposition has another dtype or device")
     return trace._replace(instructions=tuple(recorder.instructions), results=(number,), leaves=0)
-
-
-@contextlib.contextmanager
-def _isolated() -> Iterator[None]:
-    """A context in which no transform or mode of the user's sees PyTorch's calls."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(functorch.outside_transforms())
-        stack.enter_context(torch_private.disable_torch_function())
-        while torch_private.dispatch_mode_count():
-            stack.callback(torch_private.push_dispatch_mode, torch_private.pop_dispatch_mode())
-        yield
 
 
 class _Recorder(torch_private.TorchDispatchMode):

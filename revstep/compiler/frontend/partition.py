@@ -4,8 +4,12 @@ A value is known by the number of the instruction that makes it. Each instructio
 the phases run in order: the even ones are fused and the odd ones eager. A call that cannot be fused
 runs as early as its operands allow. Fused work runs as late as its readers allow, so that few
 values cross from one part to the next.
+
+An even phase is one fused part. An odd one has an eager part for each call, so that the reverse
+pass can repeat just those calls whose results it reads.
 """
 
+import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -19,8 +23,10 @@ from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
 from revstep.compiler.ir.graph import Graph
 from revstep.core.errors import Unsupported
 
-# Fewer calls than this are quicker in PyTorch than in a kernel of their own.
+# Fewer calls than this are not worth building a kernel for, unless they make this many cells or the
+# step would otherwise have no kernel. A single call never is.
 _FEWEST_FUSED_CALLS = 4
+_MANY_CELLS = 2**15
 
 # In all of a step's matrix products. About 1,000 took 12 s to build, forward and in reverse.
 _MOST_PRODUCT_NODES = 2000
@@ -43,7 +49,10 @@ class FusedPart(NamedTuple):
 
 
 class EagerPart(NamedTuple):
-    """The instructions `numbers`, which run in PyTorch, from `inputs` to `outputs`."""
+    """The instructions `numbers`, which run in PyTorch, from `inputs` to `outputs`.
+
+    They are one call, with the views that it reads and the picking of its results.
+    """
 
     numbers: list[int]
     inputs: list[int]
@@ -139,7 +148,7 @@ def _parts(
     free = {n for n in live if _is_free(code[n]) and n not in unfused}
     work = [n for n in live if n not in free and code[n].input is None]
     sources = {n: _sources(trace, code[n].operands(), free) for n in work}
-    groups = _groups(_phases(sources, unfused))
+    groups = _groups(trace, _phases(sources, unfused))
     limits.check_parts(sum(group.fused for group in groups))
 
     last_reader: dict[int, int] = {}  # by value, the index of a group
@@ -153,8 +162,8 @@ def _parts(
         outputs = sorted(n for n in group.members if last_reader.get(n, index) > index)
         part = _eager_part(trace, free.union(group.members), outputs)
         parts.append(_fuse(trace, part, strong_zero=strong_zero) if group.fused else part)
-    if free_results := sorted(free.intersection(trace.results)):
-        parts.append(_eager_part(trace, free, free_results))
+    for number in sorted(free.intersection(trace.results)):
+        parts.append(_eager_part(trace, free, [number]))
     return parts
 
 
@@ -189,19 +198,33 @@ def _is_fused(phase: int) -> bool:
     return phase % 2 == 0
 
 
-def _groups(phases: dict[int, int]) -> list[_Group]:
-    """One group for each phase. A phase too small for a kernel joins its eager neighbours."""
+def _groups(trace: Trace, phases: dict[int, int]) -> list[_Group]:
+    """One group for each phase that is worth a kernel, and one for each call of any other."""
     by_phase: dict[int, list[int]] = {}
     for number, phase in phases.items():
         by_phase.setdefault(phase, []).append(number)
+    runs = {phase: run for phase, run in by_phase.items() if _is_fused(phase) and len(run) > 1}
+    kernels = {phase for phase, run in runs.items() if _is_worth_a_kernel(trace, run)} or set(runs)
     groups: list[_Group] = []
+    calls: dict[int, _Group] = {}
     for phase, members in sorted(by_phase.items()):
-        fused = _is_fused(phase) and len(members) >= _FEWEST_FUSED_CALLS
-        if groups and not fused and not groups[-1].fused:
-            groups[-1].members.extend(members)
-        else:
-            groups.append(_Group(fused, members))
+        if phase in kernels:
+            groups.append(_Group(True, members))
+            continue
+        for number in members:
+            instruction = trace.instructions[number]
+            if instruction.func is primitives.item:
+                calls[next(instruction.operands())].members.append(number)
+            else:
+                calls[number] = _Group(False, [number])
+                groups.append(calls[number])
     return groups
+
+
+def _is_worth_a_kernel(trace: Trace, numbers: list[int]) -> bool:
+    specs = (trace.instructions[number].spec for number in numbers)
+    cells = sum(math.prod(spec.shape) for spec in specs if spec is not None)
+    return len(numbers) >= _FEWEST_FUSED_CALLS or cells >= _MANY_CELLS
 
 
 def _eager_part(trace: Trace, available: set[int], outputs: list[int]) -> EagerPart:

@@ -93,6 +93,32 @@ def call_script(script: Callable[..., Any], /, *args: object, **kwargs: object) 
     return script(*args, **kwargs)
 
 
+def draw(
+    func: Callable[..., Tensor],
+    source: torch.Generator,
+    state: Tensor,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """What a random call gives from this state of its generator, and the state after it.
+
+    The generator is left as it was. Under vmap every entry of the batch has the same state.
+    """
+    if torch_private.is_wrapped(state):
+        state = functorch.example_value(state)
+    args = tuple(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args)
+    with functorch.outside_transforms():
+        own = source.get_state()
+        source.set_state(state.clone() if state.storage_offset() else state)
+    try:
+        result = func(*args, **kwargs)
+        with functorch.outside_transforms():
+            return result, source.get_state()
+    finally:
+        source.set_state(own)
+
+
 def max_values(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The values of `max(dim)`, without the indices."""
     values: Tensor = input.max(*args, **kwargs).values

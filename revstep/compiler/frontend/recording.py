@@ -101,6 +101,7 @@ class _TracedCall:
         self.contiguous = contiguous
         self.probes = outer_modes.Probes()
         self.results: TakenStep | None = None
+        self.moved_generators: list[object] = []
         self._state_versions = list(map(version, state))
         self._x_versions = list(map(version, x))
 
@@ -138,7 +139,7 @@ class Recorder:
         self.step_raised = False
         self._filled_cache = False  # under a transform
         self._generators = rng.Generators(self.devices)
-        self._rng_states = self._generators.get_states()
+        self._rng_states = self._generators.get_states()  # after the calls that count
 
     def snapshot(self) -> Snapshot:
         """The Python state that the step can reach, as it is at this moment."""
@@ -153,12 +154,15 @@ class Recorder:
         try:
             self._run(traced, t, Allowed.ANYTHING)
         finally:
+            rng_states = self._rng_states
             if is_next and traced.results is not None:
                 self.taken.append(traced.results)  # until it is known to have changed nothing
+                self._rng_states = self._generators.get_states()
         changed = snapshot.change()
         # A later call follows one that counts, so it counts too.
         if is_next and t == 0 and not changed and self._can_be_repeated(traced):
             self.taken.clear()
+            self._rng_states = rng_states
         # A first call may fill a cache by any means. The second then has a snapshot of its own.
         fills_cache = changed is not None and t == 0 and self.call.steps > 1
         return self._finish(traced, changed, opaque_allowed=fills_cache)
@@ -188,14 +192,6 @@ class Recorder:
             raise traced.tracer.internal_error
         return None
 
-    def drew_random_numbers(self, recording: Recording) -> bool:
-        """Whether the calls so far have used a default generator, or `recording` any other."""
-        return self.drew_from_default_generators() or bool(recording.tracer.generators)
-
-    def drew_from_default_generators(self) -> bool:
-        """Whether the calls so far have used one, even a call that gave no recording."""
-        return self._generators.drew_since(self._rng_states)
-
     def check_filled_cache(self) -> None:
         """Under a transform, see if a step that has filled a cache changes what it put there."""
         if self._filled_cache and not self.side_effect:
@@ -203,9 +199,8 @@ class Recorder:
                 self._record_transformed(0, self.state, self.snapshot())
 
     def restore_rng_states(self) -> None:
-        """Undo the draws of calls that do not count, for the eager stepper to make them again."""
-        if not self.taken:
-            self._generators.set_states(self._rng_states)
+        """Undo the draws of calls that do not count, for the loop to make them again."""
+        self._generators.set_states(self._rng_states)
 
     def _record_transformed(self, t: int, state: Leaves, snapshot: Snapshot) -> Recording:
         """Under `torch.func` or forward mode, where a call cannot count."""
@@ -274,6 +269,14 @@ class Recorder:
         return _TracedCall(originals, state, x, snapshot, tracer, contiguous=contiguous)
 
     def _run(self, traced: _TracedCall, t: int, allowed: Allowed) -> None:
+        before = self._generators.get_states()
+        try:
+            self._call_step(traced, t, allowed)
+        finally:
+            traced.moved_generators = self._generators.moved_since(before)
+            self._rng_states = self._generators.adopt(traced.tracer.generators, self._rng_states)
+
+    def _call_step(self, traced: _TracedCall, t: int, allowed: Allowed) -> None:
         with (
             # A step that is ended early cannot leave its own no_grad block.
             torch.set_grad_enabled(torch.is_grad_enabled()),
@@ -302,13 +305,10 @@ class Recorder:
             return False  # it was not all seen
         if torch.is_inference_mode_enabled():
             return False  # a write leaves no version
-        return not tracer.generators and not traced.changed_tensors()
+        return not traced.changed_tensors()
 
     def _note_side_effects(self, traced: _TracedCall) -> None:
-        """After a call under a transform. Draws from its own generators can be undone."""
-        with functorch.outside_transforms():
-            for generator, state in traced.tracer.generators.items():
-                generator.set_state(state)
+        """After a call under a transform."""
         if traced.changed_tensors():
             self.side_effect = "a tensor that is not its own"
         elif (changed := traced.snapshot.change(caches=False)) is not None:
@@ -325,6 +325,10 @@ class Recorder:
         trace = traced.tracer.finish(state + y)
         if traced.snapshot.opaque and not opaque_allowed:
             raise self._uses_opaque(traced.snapshot)
+        with functorch.outside_transforms():
+            traced.tracer.draws.check_complete(
+                [*traced.moved_generators, *traced.tracer.generators]
+            )
         traced.probes.check()
         _check_classes(traced.state, state)
         if any(written := traced.written()):

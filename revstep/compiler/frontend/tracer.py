@@ -14,6 +14,7 @@ from torch import Tensor
 
 from revstep.compiler.frontend import (
     call_checks,
+    draws,
     emission,
     functions,
     hoisting,
@@ -58,9 +59,10 @@ class Tracer(CallObserver, Interceptor):
     Attributes:
         builder: The trace so far, with its inputs.
         functions: The custom Functions that it has applied.
+        draws: The random numbers that it has drawn.
         obstacles: Why the step cannot be fused, once that is known.
         internal_error: An exception from the tracer's own code, which is a bug.
-        layout_query: A call that told the step how a varying tensor lies in memory.
+        layout_query: A call whose result depends on how a varying tensor lies in memory.
         from_numpy: The places in `captured_versions` of tensors that the step made from arrays.
     """
 
@@ -92,6 +94,7 @@ class Tracer(CallObserver, Interceptor):
         self._leaves = len(state)
         floats = (leaf for leaf in state if leaf.dtype in checks.FLOATS)
         self._largest = Spec.of(max(floats, key=torch.numel))
+        self.draws = draws.Draws(self.builder, len(state), self._largest.device)
         self._device_type = self._largest.device.type
         self._context = _context(self._device_type)
         # Tangents pass through no_grad, so only where there are none is it a `detach`.
@@ -111,7 +114,8 @@ class Tracer(CallObserver, Interceptor):
         builder = self.builder
         builder.code.site = None
         self._check_for_unseen_writes(results)
-        numbers = tuple(map(builder.tensor, results))
+        numbers = list(map(builder.tensor, results))
+        numbers[self._leaves : self._leaves] = [s.number for s in self.draws.streams.values()]
         if self.changed_outside() or any(seen.changed() is not None for seen in builder.versions):
             raise Unsupported(
                 "it changes a tensor in place that is not its own",
@@ -124,7 +128,8 @@ class Tracer(CallObserver, Interceptor):
         if self.layout_query is not None:  # a result's layout follows its operands'
             builder.digests += [hash(param.stride()) for param in builder.params]
         code = tuple(builder.code.instructions)
-        return Trace(code, numbers, self._leaves, self._largest.dtype, self._largest.device)
+        leaves = self._leaves + len(self.draws.streams)
+        return Trace(code, tuple(numbers), leaves, self._largest.dtype, self._largest.device)
 
     def raise_failure(self) -> None:
         """Raise whatever stopped the recording, if anything did."""
@@ -272,11 +277,11 @@ class Tracer(CallObserver, Interceptor):
             raise TraceMismatch
 
     def _must_record(self, call: TorchCall) -> bool:
-        """Whether a call varies, or has a derivative that `strong_zero` must guard."""
+        """Whether a call varies or draws, or has a derivative that `strong_zero` must guard."""
         for tensor in call.tensors:
             if tensor in self._aliases:
                 return True
-        if call.func is primitives.apply_function:
+        if call.func is primitives.apply_function or draws.is_draw(call):
             return True
         if self._strong_zero and call.name not in _VIEWS:
             return any(tensor.requires_grad for tensor in call.tensors)
@@ -364,7 +369,9 @@ class Tracer(CallObserver, Interceptor):
         pointwise = allocates and rule is not None and rule.pointwise
         if self._verifying and allocates and not call.in_place:
             return builder.placeholder(call, pointwise=pointwise)
-        if pointwise:
+        if draws.is_draw(call):
+            self._record_draw(call)
+        elif pointwise:
             call.run()
             emission.record_pointwise(builder, call)
         elif indexing.is_slicing(call):
@@ -424,6 +431,13 @@ class Tracer(CallObserver, Interceptor):
             "in place on x, or on a tensor that outlives the step or is shared",
             hint="write into a clone()",
         )
+
+    def _record_draw(self, call: TorchCall) -> None:
+        if self._verifying:  # no cached trace has a draw
+            raise TraceMismatch
+        if self.layout_query is None and any(tensor in self._aliases for tensor in call.tensors):
+            self.layout_query = self.builder.code.site
+        self.draws.record(call, self._run_observed)
 
     def _run_checked(self, call: TorchCall) -> None:
         """Run a call that is not pointwise, and refuse any write that its name does not show."""

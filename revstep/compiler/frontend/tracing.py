@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 
-from revstep.compiler.frontend import guards, labels, limits, obstacles, overrides, printing
+from revstep.compiler.frontend import guards, labels, limits, overrides, printing
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.recording import Recorder, Recording, locate
 from revstep.compiler.frontend.sites import CallSite
@@ -21,11 +21,9 @@ from revstep.compiler.ir.labels import Labels
 from revstep.core import checks, functorch, host_memory, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves
-from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime.call import Call
 
 _CARRY_HINT = "carry what changes in the state, or compute it before the loop and pass it as xs"
-_RANDOM = Unsupported("it draws random numbers", "draw them before the loop, and pass them as xs")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +41,8 @@ class TraceResult:
             `all_sites` was asked for, also for most calls of a known step that is wholly fused.
         given_scalars: The objects that `scalars` were converted from.
         cache_entry: For `guards.remember`, once the trace has compiled. None if it is cached.
+        rng_states: The first states of the generators that the step draws from. They are the last
+            leaves of the trace's state.
     """
 
     trace: Trace
@@ -54,6 +54,7 @@ class TraceResult:
     sites: list[CallSite | None]
     given_scalars: list[object]
     cache_entry: guards.Candidate | None
+    rng_states: dict[Generator, Tensor]
 
     def labels(self) -> Labels:
         """The user's names and lines. They are worked out here, so only `explain` pays for them."""
@@ -82,9 +83,13 @@ def trace_step(recorder: Recorder) -> TraceResult:
     snapshot = recorder.snapshot()
     key = guards.guard_key(recorder, snapshot)
     verified = guards.verify(recorder, key, snapshot)
-    recording = verified or _record_first(recorder, snapshot)
-    if recorder.drew_random_numbers(recording):
-        raise _RANDOM.copy()
+    recording = verified or recorder.record(0, recorder.state, snapshot)
+    streams = recording.tracer.draws.streams
+    if streams and functorch.vmap_randomness_differs():
+        raise Unsupported(
+            "it draws random numbers under vmap",
+            "pass randomness='same', or draw them before the loop and pass them as xs",
+        )
     if verified is None:
         recording = _repeatable(recorder, recording)
     _check_layouts(recorder, recording)
@@ -107,17 +112,8 @@ def trace_step(recorder: Recorder) -> TraceResult:
         sites=builder.code.sites,
         given_scalars=builder.scalars,
         cache_entry=entry,
+        rng_states={generator: stream.before for generator, stream in streams.items()},
     )
-
-
-def _record_first(recorder: Recorder, snapshot: Snapshot) -> Recording:
-    """Trace step 0. If that is refused, also say what else would be."""
-    try:
-        return recorder.record(0, recorder.state, snapshot)
-    except Unsupported as refusal:
-        if recorder.step_raised or not recorder.drew_from_default_generators():
-            raise
-        raise obstacles.joined([refusal, _RANDOM]) from None
 
 
 def _check_inputs(state: Leaves, xs: Leaves) -> None:
@@ -138,7 +134,7 @@ def _repeatable(recorder: Recorder, first: Recording) -> Recording:
     if first.changed and recorder.call.steps == 1:  # there is no second call to make
         _check_only_filled_caches(recorder, first)
         return first
-    if first.is_accounted_for():
+    if first.is_accounted_for() and not first.tracer.draws.streams:
         first = _on_contiguous(recorder, first, 0)
         if guards.is_known(first.behaviour):
             return first
@@ -152,6 +148,7 @@ def _repeatable(recorder: Recorder, first: Recording) -> Recording:
             f"`{second.changed}` changes from one call to the next{locate(recorder.call)}",
             _CARRY_HINT,
         )
+    second.tracer.draws.check_follows(first.tracer.draws)
     if first.contiguous:
         second = _on_contiguous(recorder, second, t)
     _check_alike(recorder.call, first, second)
@@ -163,6 +160,8 @@ def _check_only_filled_caches(recorder: Recorder, only: Recording) -> None:
     """A loop's only step may import a module or fill a `functools` cache, and nothing more."""
     reached = recorder.snapshot().reached
     captures_persist = all(id(tensor) in reached for tensor in only.captured())
+    if only.tracer.draws.streams:
+        raise Unsupported(f"it draws, and changes `{only.changed}`{locate(recorder.call)}")
     if not only.contiguous or not captures_persist or only.snapshot.change(caches=False):
         raise Unsupported(f"it changes `{only.changed}`{locate(recorder.call)}", _CARRY_HINT)
 
@@ -206,7 +205,8 @@ def _check_layouts(recorder: Recorder, recording: Recording) -> None:
         )
     if query is not None:
         raise Unsupported(
-            f"it asks {query.describe()}, and {cause}", "call contiguous() without asking"
+            f"the result of {query.describe()}, depends on the layout, and {cause}",
+            "call contiguous() first",
         )
 
 

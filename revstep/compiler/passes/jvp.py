@@ -1,6 +1,5 @@
 """Forward-mode differentiation: from a step's graph to that of the step and its tangent."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 from revstep.compiler.ir import leaves, movement
@@ -40,13 +39,21 @@ def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = Fal
             origins.assign_derivative(tangents[node], node, Role.TANGENT)
             origins.name_derivative(tangents[node], node, Role.TANGENT)
 
-    counts = Counter(array.kind for array in step.results())
+    offsets = tangent_offsets(step)
     outputs = list(step.outputs)
     for (array, mapping), value in step.outputs:
-        target = Access(array._replace(number=counts[array.kind] + array.number), mapping)
+        target = Access(array._replace(number=offsets[array.kind] + array.number), mapping)
         outputs.append(Output(target, tangents.get(value, constant(0, value.dtype))))
     outputs.sort(key=lambda output: output.target.array.kind is not Kind.NEXT)
     return Graph(tuple(outputs), origins)
+
+
+def tangent_offsets(step: Graph) -> dict[Kind, int]:
+    """By kind, what `jvp` adds to a result's number to give its tangent's."""
+    offsets: dict[Kind, int] = {}
+    for array in step.results():
+        offsets[array.kind] = max(offsets.get(array.kind, 0), array.number + 1)
+    return offsets
 
 
 def _push_forward(node: Node, position: int, tangent: Node, strong_zero: bool) -> Node | None:

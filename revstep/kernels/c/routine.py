@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import torch
+from torch import Tensor
 
-from revstep.kernels.accumulators import Flushes
+from revstep.kernels import step_table
+from revstep.kernels.accumulators import NO_FLUSHES, Flushes
 from revstep.kernels.c import build, threads
-from revstep.kernels.routine import Job, Routine
+from revstep.kernels.routine import Job, Launcher, Routine
 from revstep.kernels.step_table import Binding, Rows
 
 # The most steps in a wavefront, and how much of each field it takes at a time.
@@ -21,6 +23,10 @@ _STRIDE_BYTES = 8192
 # A thread's strip has at least this many slabs, and this many halos for each step of a wavefront.
 _LEAST_SLABS = 4
 _HALOS_PER_STEP = 4
+
+# The fields of a job before its bindings, and those of each binding, which starts with its address.
+_JOB_WORDS = 2
+_BINDING_WORDS = 5
 
 
 class Memory:
@@ -74,28 +80,53 @@ class CRoutine(Routine):
         memory = Memory()
         job_addresses = [0] * (max(jobs) + 1)
         for code, job in jobs.items():
-            job_addresses[code] = routines[code]._pack_job(job.bindings, team, memory)
-        accumulators = []
-        for recent, total in flushes.sums:
-            accumulators += [recent.data_ptr(), total.data_ptr(), recent.numel()]
-        table = memory.pack(
-            [
-                rows.ctypes.data,
-                len(rows),
-                memory.pack(job_addresses),
-                memory.pack([*flushes.rows, len(rows)]),
-                memory.pack(accumulators),
-                len(flushes.sums),
-            ]
-        )
+            job_addresses[code] = memory.pack(routines[code]._words(job.bindings, team, memory))
+        table = _pack_table(rows, job_addresses, flushes, memory)
         owners = (memory, jobs, rows, flushes)
-        threads.call(library.functions.run_table, team, ctypes.c_void_p(table), keep_alive=owners)
+        threads.call(library.functions.run_table, team, table, keep_alive=owners)
 
-    def _pack_job(self, bindings: Sequence[Binding], team: int, memory: Memory) -> int:
+    def launcher(self, job: Job, places: Sequence[int], device: torch.device) -> Launcher:
+        """The structures are packed once, and a launch only writes addresses into them."""
+        step_table.check_device(job.bindings, device)
+        team = threads.team_size(self._library, job.work // self._barriers)
+        memory = Memory()
+        words = array("q", self._words(job.bindings, team, memory))
+        rows = step_table.forward(0, 1, recorded=False)
+        table = _pack_table(rows, [words.buffer_info()[0]], NO_FLUSHES, memory)
+        offsets = [_JOB_WORDS + _BINDING_WORDS * place for place in places]
+        run_table = self._library.functions.run_table
+        owners = (memory, words, job, rows)
+
+        def launch(tensors: Sequence[Tensor]) -> None:
+            for offset, tensor in zip(offsets, tensors, strict=True):
+                words[offset] = tensor.data_ptr()
+            threads.call(run_table, team, table, keep_alive=(owners, tensors))
+
+        return launch
+
+    def _words(self, bindings: Sequence[Binding], team: int, memory: Memory) -> list[int]:
+        """The fields of a job."""
         words = [self._take_steps, memory.pack(self.plan(team, bindings, memory))]
         for binding in bindings:
             words += binding.words()
-        return memory.pack(words)
+        return words
+
+
+def _pack_table(
+    rows: Rows, job_addresses: Sequence[int], flushes: Flushes, memory: Memory
+) -> ctypes.c_void_p:
+    accumulators = []
+    for recent, total in flushes.sums:
+        accumulators += [recent.data_ptr(), total.data_ptr(), recent.numel()]
+    words = [
+        rows.ctypes.data,
+        len(rows),
+        memory.pack(job_addresses),
+        memory.pack([*flushes.rows, len(rows)]),
+        memory.pack(accumulators),
+        len(flushes.sums),
+    ]
+    return ctypes.c_void_p(memory.pack(words))
 
 
 class Stencil(NamedTuple):

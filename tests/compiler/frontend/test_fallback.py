@@ -74,9 +74,9 @@ def test_one_warning_says_why_and_results_are_the_plain_loops(kind, reason):
     script = torchscript(torch.nn.Tanh(), u) if kind == "TorchScript" else None
     step = {
         "operation": lambda u: u.cumprod(0) * a,
-        "form": lambda u: u * a + u.detach().round(decimals=1),
+        "form": lambda u: u.round(decimals=1) * a,
         "branch": lambda u: u * a if u.sum() > 0 else u + a,
-        "random": lambda u: u * a * torch.rand(5),
+        "random": lambda u: torch.rrelu(u * a, training=True),
         "no_grad": lambda u: detached(u) * a,
         "Function": lambda u: Scale.apply(u, a),
         "TorchScript": lambda u: script(u) * a,

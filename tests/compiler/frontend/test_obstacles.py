@@ -26,7 +26,6 @@ def test_every_obstacle_is_listed_once():
         rf"`bool`, at .*:{first + 1}, .*torch\.where",
         rf"`item`, at .*:{first + 5}, .*keep values in tensors",
         rf"`nonzero`, at .*:{first + 7}, .*keep shapes fixed",
-        "random numbers; draw them",
     ]
     for pattern, line in zip(expected, report.unfused.splitlines(), strict=True):
         assert re.search(pattern, line)

@@ -51,10 +51,16 @@ def test_an_unfused_call_cuts_the_step():
     assert [trace.instructions[n].name for n in found.unfused] == ["cumprod"]
 
 
-def test_too_few_calls_for_a_kernel_join_their_eager_neighbours():
+def test_too_few_calls_for_a_kernel_stay_in_pytorch():
     step = lambda u: four_calls(u.cumprod(0).sin().cos().cumprod(0))  # noqa: E731
-    expected = [("eager", ["cumprod", "sin", "cos", "cumprod"]), ("fused", ["tanh"])]
-    assert parts_of(step, leaf(5)) == expected
+    eager = [("eager", [name]) for name in ("cumprod", "sin", "cos", "cumprod")]
+    assert parts_of(step, leaf(5)) == [*eager, ("fused", ["tanh"])]
+    assert parts_of(step, leaf(2**14))[1] == ("fused", ["cos"])
+
+
+def test_two_calls_fuse_if_nothing_else_does():
+    step = lambda u: u.cumprod(0).sin().cos()  # noqa: E731
+    assert parts_of(step, leaf(5)) == [("eager", ["cumprod"]), ("fused", ["cos"])]
 
 
 def test_fused_work_waits_for_its_reader():
@@ -62,9 +68,10 @@ def test_fused_work_waits_for_its_reader():
     assert parts_of(step, leaf(5)) == [("eager", ["cumprod"]), ("fused", ["add"])]
 
 
-def test_independent_unfused_calls_share_a_part():
+def test_independent_unfused_calls_follow_one_another():
     step = lambda u: four_calls(u.cumprod(0)) + u.logcumsumexp(0)  # noqa: E731
-    assert parts_of(step, leaf(5)) == [("eager", ["cumprod", "logcumsumexp"]), ("fused", ["add"])]
+    expected = [("eager", ["cumprod"]), ("eager", ["logcumsumexp"]), ("fused", ["add"])]
+    assert parts_of(step, leaf(5)) == expected
 
 
 def test_a_view_is_repeated_and_never_handed_on():

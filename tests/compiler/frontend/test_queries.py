@@ -44,7 +44,7 @@ def test_a_layout_that_changes_is_not_frozen(source):
 
     u = leaf(3, 3)
     run = lambda solve: solve(step, u.T if source == "state" else u, steps=4)  # noqa: E731
-    with falls_back(r"asks `is_contiguous`, at .*test_queries\.py:\d+"):
+    with falls_back(r"result of `is_contiguous`, at .*test_queries\.py:\d+"):
         assert_drop_in(run, (u,), backend="auto")
 
 

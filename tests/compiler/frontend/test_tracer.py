@@ -149,7 +149,7 @@ def test_zeros_are_no_parameter():
         (lambda u: torch.sin(u, out=u + 1), "`sin`, at .* into `out`", "result"),
         (lambda u: u.as_strided((5,), (1,)), "`as_strided`, at .* memory", "slices"),
         (lambda u: torch.eye(5, dtype=u.dtype).to_sparse() @ u, "not dense", "revstep.CSR"),
-        (lambda u: u + torch.rand(5), "it draws random numbers", "pass them as xs"),
+        (lambda u: torch.rrelu(u, training=True), "draws random numbers", "as xs"),
     ],
 )
 def test_a_refusal_has_a_reason_and_a_hint(step, reason, hint):
@@ -186,5 +186,5 @@ def test_tracing_under_a_transform_leaves_a_named_generator_as_it_was():
         step = lambda u: u * torch.rand(5, generator=generator)  # noqa: E731
         return torch.func.jvp(lambda u: solve(step, u, steps=3), (torch.ones(5),), (torch.ones(5),))
 
-    with pytest.warns(RuntimeWarning, match="random numbers"):
+    with pytest.warns(RuntimeWarning, match="`rand`"):
         torch.testing.assert_close(tangent(revstep.loop), tangent(plain_loop))

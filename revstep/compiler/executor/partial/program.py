@@ -1,0 +1,185 @@
+"""A partly fused step, as parts that read and write numbered values.
+
+The values of a trace have the numbers of their instructions. A transform numbers its own from
+there on.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from revstep.compiler.executor.workspace import Constants
+from revstep.compiler.frontend import primitives
+from revstep.compiler.frontend.instructions import Instruction, Trace
+from revstep.compiler.frontend.partition import EagerPart, FusedPart, Partition
+from revstep.compiler.ir.graph import Graph
+from revstep.compiler.pipeline import CompiledStep
+from revstep.core.specs import Leaves, Spec
+
+# From a call's run-time numbers and objects, and a part's inputs, to that part's outputs.
+PartFunction: TypeAlias = Callable[[Constants, Leaves], Leaves]
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledPart:
+    """A part that kernels run. They read the loop's parameters directly.
+
+    Attributes:
+        code: Its graph and kernels.
+        inputs: The values that it reads. Each is the array of kind X with the same number.
+        outputs: The values that it writes.
+        arrays: For each of those, the number of its array of kind Y.
+    """
+
+    code: CompiledStep
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    arrays: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class TorchPart:
+    """A part that PyTorch runs.
+
+    Attributes:
+        function: Computes `outputs` from `inputs`, and changes neither.
+        inputs: The values that it reads.
+        outputs: The values that it writes.
+        name: What `explain` calls it.
+        scalars: The run-time numbers that it reads.
+        is_differentiable: Whether a derivative can pass through it.
+        is_costly: Whether its results are better taped than computed again.
+        is_native: Whether it calls only PyTorch's own operators, on tensors and numbers.
+        is_opaque: Whether it runs code of the user's, which may not do the same a second time.
+    """
+
+    function: PartFunction
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    name: str
+    scalars: tuple[int, ...] = ()
+    is_differentiable: bool = True
+    is_costly: bool = False
+    is_native: bool = True
+    is_opaque: bool = False
+
+
+Part: TypeAlias = CompiledPart | TorchPart
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A step that is a sequence of parts.
+
+    Attributes:
+        parts: In the order that they run.
+        specs: Of each value.
+        state: The values that are the leaves of the state.
+        x: Those of x.
+        params: By a parameter's number, its value. One that only kernels read may have none.
+        results: The leaves of the next state, then of y.
+        device: Where kernels run.
+    """
+
+    parts: tuple[Part, ...]
+    specs: Mapping[int, Spec]
+    state: tuple[int, ...]
+    x: tuple[int, ...]
+    params: Mapping[int, int]
+    results: tuple[int, ...]
+    device: torch.device
+
+    def compiled_parts(self) -> list[CompiledPart]:
+        """The parts that kernels run."""
+        return [part for part in self.parts if isinstance(part, CompiledPart)]
+
+    @functools.cached_property
+    def state_parts(self) -> frozenset[Part]:
+        """The parts that the next state depends on. The others serve only y."""
+        needed = set(self.results[: len(self.state)])
+        found = set()
+        for part in reversed(self.parts):
+            if not needed.isdisjoint(part.outputs):
+                found.add(part)
+                needed.update(part.inputs)
+        return frozenset(found)
+
+    @functools.cached_property
+    def scalars(self) -> tuple[int, ...]:
+        """The run-time numbers that PyTorch's parts read."""
+        return tuple(n for part in self.parts if isinstance(part, TorchPart) for n in part.scalars)
+
+
+def from_trace(
+    trace: Trace, partition: Partition, compile_graph: Callable[[Graph], CompiledStep]
+) -> Program:
+    """The program of a partitioned trace."""
+    inputs: dict[str, dict[int, int]] = {"state": {}, "x": {}, "param": {}}
+    specs = {}
+    for number, instruction in enumerate(trace.instructions):
+        if instruction.spec is not None:
+            specs[number] = instruction.spec
+            if instruction.input is not None:
+                inputs[instruction.input.kind][instruction.input.number] = number
+    built: list[Part] = []
+    for part in partition.parts:
+        if isinstance(part, FusedPart):
+            outputs = tuple(part.outputs)
+            built.append(
+                CompiledPart(compile_graph(part.step), tuple(part.inputs), outputs, outputs)
+            )
+        else:
+            is_costly = any(number in partition.unfused for number in part.numbers)
+            built.append(_torch_part(trace, part, is_costly=is_costly))
+    return Program(
+        parts=tuple(built),
+        specs=specs,
+        state=tuple(inputs["state"].values()),
+        x=tuple(inputs["x"].values()),
+        params=inputs["param"],
+        results=trace.results,
+        device=trace.device,
+    )
+
+
+def _torch_part(trace: Trace, part: EagerPart, *, is_costly: bool) -> TorchPart:
+    code = trace.instructions
+    tensors = tuple(n for n in part.inputs if code[n].spec is not None)
+    others = {n: source for n in part.inputs if n not in tensors and (source := code[n].input)}
+
+    def function(constants: Constants, inputs: Leaves) -> Leaves:
+        values: dict[int, Any] = dict(zip(tensors, inputs, strict=True))
+        for number, (kind, place) in others.items():
+            values[number] = (constants.scalars if kind == "scalar" else constants.objects)[place]
+        for number in part.numbers:
+            values[number] = code[number].run(values.__getitem__)
+        return tuple(values[number] for number in part.outputs)
+
+    calls = [code[number] for number in part.numbers]
+    main = next(call for call in reversed(calls) if call.func is not primitives.item)
+    has_objects = any(kind == "object" for kind, _ in others.values())
+    return TorchPart(
+        function=function,
+        inputs=tensors,
+        outputs=tuple(part.outputs),
+        name=main.name,
+        scalars=tuple(place for kind, place in others.values() if kind == "scalar"),
+        is_differentiable=main.func is not Tensor.detach,
+        is_costly=is_costly,
+        is_native=not has_objects and all(map(_is_native, calls)),
+        is_opaque=main.func is primitives.apply_function,
+    )
+
+
+def _is_native(call: Instruction) -> bool:
+    """Another library's operator may have a backward in Python, which can read values unseen."""
+    if call.func in (primitives.apply_function, primitives.call_script, primitives.draw):
+        return False
+    module = getattr(call.func, "__module__", None) or "torch"  # a method in C has none
+    if hasattr(call.func, "namespace") or hasattr(call.func, "overloads"):
+        return str(call.func).startswith("aten.")
+    return module.partition(".")[0] == "torch" or module == primitives.__name__
