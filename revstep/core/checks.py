@@ -11,6 +11,7 @@ from revstep.core import tracing
 
 # The dtypes that kernels compute in.
 FLOATS = (torch.float32, torch.float64)
+FLOATS_AND_COMPLEX = (*FLOATS, torch.complex64, torch.complex128)
 
 # Triton kernels take the step as a 32-bit argument.
 MAX_STEPS = 2**31 - 1

@@ -25,6 +25,11 @@ def dense(tensor: Tensor) -> Tensor:
     return readable(tensor).contiguous()
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as a real one with a last axis of two. Any other stays as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """A contiguous `tensor`, or a copy if it is a view that is not aligned to `ALIGNMENT`."""
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor

@@ -159,11 +159,11 @@ class Call:
 
     @property
     def device(self) -> torch.device:
-        """Where kernels run: with the state's largest float32 or float64 leaf, as the trace has it.
+        """Where kernels run: with the state's largest float or complex leaf, as the trace has it.
 
         Other leaves, `xs` and `args` may be elsewhere. Kernels get copies of those that they read.
         """
-        floats = [spec for spec in self.state.specs if spec.dtype in checks.FLOATS]
+        floats = [spec for spec in self.state.specs if spec.dtype in checks.FLOATS_AND_COMPLEX]
         candidates = floats or self.state.specs
         if not candidates:
             return torch.device("cpu")

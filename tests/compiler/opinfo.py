@@ -21,16 +21,18 @@ from collections import defaultdict
 import torch
 from torch.utils import _pytree as pytree
 
+from revstep.compiler.frontend.rules.registry import complex_rules, functions_named
 from revstep.core import errors
-from tests.compiler.single_calls import VALUES, check_call, tensors_of
+from revstep.core.tensors import is_differentiable
+from tests.compiler.single_calls import VALUES, check_call, tensors_of, with_values
 from tests.support import ROOT
 
 PAGE = ROOT / "docs" / "operators.md"
 
 # Of an operator's first `_DRAWN` samples, this many are run, evenly spaced.
 _DRAWN = 48
-_RUN = {torch.float64: 6, torch.float32: 2, torch.int64: 2}
-_VARIED = 1  # how many of those that fuse in float64 are also tried in other ways
+_RUN = {torch.float64: 6, torch.float32: 2, torch.int64: 2, torch.complex128: 4, torch.complex64: 1}
+_VARIED = 1  # how many of those that fuse in double precision are also tried in other ways
 _MOST_CELLS = 5000  # in a sample
 
 _UNINITIALISED = ("empty", "new_empty")
@@ -62,9 +64,14 @@ def faults_of(op):
     with warnings.catch_warnings(action="ignore"):
         for dtype in _RUN:
             fused = _check_samples(op, dtype, faults)
-            if dtype == torch.float64 and fused and not any(fused) and not all_samples():
+            is_hopeless = fused and not any(fused) and not _has_complex_rule(op)
+            if dtype == torch.float64 and is_hopeless and not all_samples():
                 break
     return faults
+
+
+def _has_complex_rule(op):
+    return any(function in complex_rules() for function in functions_named(op.name))
 
 
 def _check_samples(op, dtype, faults):
@@ -74,7 +81,7 @@ def _check_samples(op, dtype, faults):
         label = f"{op.full_name}, {dtype}, sample {number}"
         arguments = _arguments(sample)
         found.append(check_call(op.op, arguments, dtype, label, faults))
-        can_vary = found[-1] and dtype == torch.float64 and _cells(arguments) > 4
+        can_vary = found[-1] and dtype.to_real() == torch.float64 and _cells(arguments) > 4
         if can_vary and (varied < _VARIED or all_samples()):
             varied += 1
             for how, function, others in _variations(op, sample, arguments):
@@ -106,8 +113,9 @@ def _cells(tree):
 
 
 def _variations(op, sample, arguments):
-    for how, change in VALUES.items():
-        yield how, op.op, pytree.tree_map_only(_is_float, change, arguments)
+    for how in VALUES:
+        change = functools.partial(with_values, how)
+        yield how, op.op, pytree.tree_map_only(_has_gradient, change, arguments)
     for alias in op.aliases:
         yield alias.name, alias.op, arguments
     if op.method_variant and isinstance(sample.input, torch.Tensor):
@@ -116,8 +124,8 @@ def _variations(op, sample, arguments):
         yield "in place", functools.partial(_on_a_copy, op.inplace_variant), arguments
 
 
-def _is_float(value):
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+def _has_gradient(value):
+    return isinstance(value, torch.Tensor) and is_differentiable(value)
 
 
 def _on_a_copy(function, first, *args, **kwargs):

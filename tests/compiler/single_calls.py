@@ -14,6 +14,7 @@ from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import errors
+from revstep.core.tensors import as_real, is_differentiable
 
 # Other values for a call's tensors.
 VALUES = {
@@ -30,10 +31,18 @@ def tensors_of(tree):
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def with_values(name, tensor):
+    """A tensor with the named `VALUES`. Each part of a complex one gets its own."""
+    if tensor.is_complex():
+        return torch.view_as_complex(VALUES[name](as_real(tensor)).contiguous())
+    return VALUES[name](tensor)
+
+
 def assert_call_fuses(function, *tensors, values=()):
     """It fuses whole and is right, on these tensors and on the named `VALUES` made from them."""
     faults = []
-    cases = {name: tuple(map(VALUES[name], tensors)) for name in values} | {"as given": tensors}
+    cases = {name: tuple(with_values(name, t) for t in tensors) for name in values}
+    cases["as given"] = tensors
     for name, case in cases.items():
         assert check_call(function, (case, {}), torch.float64, name, faults), (name, faults)
     assert not faults
@@ -48,9 +57,10 @@ def check_call(function, arguments, dtype, label="", faults=None):
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
     if any(tensor.layout != torch.strided for tensor in tensors.values()):
         return None
-    # Indices and masks are constants in float64, and part of the state in the other dtypes.
-    varying = [i for i, t in tensors.items() if dtype != torch.float64 or t.is_floating_point()]
-    kernel_dtype = dtype if dtype.is_floating_point else torch.float64
+    # Indices and masks are constants in double precision, and part of the state in other dtypes.
+    is_double = dtype.to_real() == torch.float64
+    varying = [i for i, t in tensors.items() if not is_double or is_differentiable(t)]
+    kernel_dtype = torch.float64 if dtype == torch.int64 else dtype.to_real()
 
     def step(state, _):
         given = dict(zip(varying, state[1:], strict=True))
@@ -76,12 +86,18 @@ def check_call(function, arguments, dtype, label="", faults=None):
         if faults is not None:
             faults.append(f"{label}: {type(error).__name__}: {error}")
         return False
+    # Which parts a complex infinity turns into NaN depends on the formula.
+    has_complex = any(tensor.is_complex() for tensor in (*state, *ys))
     for (kind, number), wanted in expected.items():
-        found = actual.get((kind, number), torch.zeros_like(wanted))
+        found = actual.get((kind, number), torch.zeros_like(as_real(wanted)))
+        if has_complex:
+            found, wanted = _where_finite(found, wanted)
+            if kind is Kind.STATE_GRAD and not all(leaf.isfinite().all() for leaf in state):
+                found = found.where(found.isfinite() & wanted.isfinite(), wanted)
         if kind is Kind.STATE_GRAD:
             # The order of a sum decides between infinity and NaN. At an input that is NaN,
             # PyTorch's own kernels differ, and at one that is infinite, `prod` divides by it.
-            leaf = state[number]
+            leaf = as_real(state[number])
             counts = leaf.isfinite() | (leaf.isinf() & ~wanted.isnan())
             found = found.reshape(wanted.shape)
             found, wanted = (g.where(g.isfinite() & counts, math.nan) for g in (found, wanted))
@@ -92,9 +108,17 @@ def check_call(function, arguments, dtype, label="", faults=None):
     return True
 
 
+def _where_finite(found, wanted):
+    """Both as real tensors, which are NaN in the cells of which any part is not finite."""
+    found = found.reshape(as_real(wanted).shape)
+    if not wanted.is_complex():
+        return (t.where(t.isfinite(), math.nan) for t in (found, wanted))
+    return (t.where(t.isfinite().all(-1, True), math.nan) for t in (found, as_real(wanted)))
+
+
 def _in_pytorch(step, state):
     """The step's y, and the state's gradient if PyTorch has one, by the kernels' names for them."""
-    state = [leaf.detach().clone().requires_grad_(leaf.is_floating_point()) for leaf in state]
+    state = [leaf.detach().clone().requires_grad_(is_differentiable(leaf)) for leaf in state]
     _, ys = step(state, None)
     results = {(Kind.Y, i): y for i, y in enumerate(ys)}
     sources = {(Kind.STATE_GRAD, i): leaf for i, leaf in enumerate(state) if leaf.requires_grad}

@@ -103,7 +103,7 @@ def test_long_sums(fused, shape):
 
 def test_leaves_of_other_kinds_ride_along(fused):
     u, z = leaf(2, 5, 7, device=fused.device), leaf(7, dtype=torch.cdouble, device=fused.device)
-    count = torch.tensor(0, device=fused.device)
+    count = torch.tensor(0, dtype=torch.int16, device=fused.device)
 
     def step(s):
         u, z, count, hot = s

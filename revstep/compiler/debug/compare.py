@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from revstep.core.tensors import as_real
+
 _K = TypeVar("_K")
 
 # As a share of a result's largest finite magnitude, or of 1 if that is larger.
@@ -17,6 +19,7 @@ def difference(actual: Tensor, expected: Tensor) -> str | None:
     """The first cell in which two tensors of one size differ, with both its values."""
     if expected.numel() == 0:
         return None
+    actual, expected = as_real(actual), as_real(expected)
     tolerance = _FLOAT64_TOLERANCE if expected.dtype == torch.float64 else _TOLERANCE
     expected = expected.detach().cpu().double()
     actual = actual.detach().cpu().double().reshape(expected.shape)
@@ -43,6 +46,8 @@ def first_difference(
 
 def random_like(tensor: Tensor) -> Tensor:
     """A cotangent for a tensor: the same for any of its size, and drawn by no user's generator."""
+    if tensor.is_complex():
+        return torch.view_as_complex(random_like(as_real(tensor.detach())))
     generator = torch.Generator().manual_seed(tensor.numel())
     values = torch.randn(tensor.numel(), dtype=torch.float64, device="cpu", generator=generator)
     return values.view(tensor.shape).to(tensor)

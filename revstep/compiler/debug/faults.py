@@ -22,6 +22,7 @@ from revstep.compiler.pipeline import lay_out
 from revstep.core.backends import Backend
 from revstep.core.nested import tensors_in
 from revstep.core.specs import Leaves
+from revstep.core.tensors import is_differentiable
 
 
 def find_fault(
@@ -52,7 +53,7 @@ def find_fault(
 def _as_sources(tensors: Leaves) -> Leaves:
     """Copies at which autograd's graph starts."""
     copies = (tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
-    return tuple(copy.requires_grad_(copy.is_floating_point()) for copy in copies)
+    return tuple(copy.requires_grad_(is_differentiable(copy)) for copy in copies)
 
 
 def _run(traced: TraceResult, state: Leaves, x: Leaves) -> list[Any]:

@@ -6,19 +6,21 @@ from typing import Any, NamedTuple
 import torch
 
 from revstep.compiler.executor.compiled import CompiledLoop
+from revstep.compiler.executor.complex_leaves import ComplexLeaves, real_specs
 from revstep.compiler.executor.fallback import Fallback, run_trace
 from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.compiler.executor.parts import CompiledTrace, compile_trace
 from revstep.compiler.executor.transposed import Transposer
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.rules.registry import integer_rules, rules
+from revstep.compiler.frontend.rules.registry import has_rule
 from revstep.compiler.frontend.tracing import TraceResult
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec
+from revstep.core.tensors import as_real
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import context, transforms
 from revstep.tape.options import Tape
@@ -32,6 +34,7 @@ class CompiledCall(NamedTuple):
         code: The trace as one compiled step, or as parts.
         backend: The one that the kernels are for.
         inputs: The loop's: the state, the generators' states, xs, and the trace's parameters.
+        complex_leaves: Which of those, and of its outputs, are real views of the user's, if any.
         transposer: What took those to the kernels' layout, if that is not the user's.
         unfused: The user's calls that stay in PyTorch, if any do.
         no_kernels: Why all of the step runs in PyTorch, if it does.
@@ -41,6 +44,7 @@ class CompiledCall(NamedTuple):
     code: CompiledTrace
     backend: Backend
     inputs: Leaves
+    complex_leaves: ComplexLeaves | None
     transposer: Transposer | None
     unfused: str | None
     no_kernels: str | None
@@ -61,7 +65,10 @@ class CompiledCall(NamedTuple):
             "progress": progress,
         }
         step = functools.partial(run_trace, trace, constants, xs_count)
-        state_specs = call.state.specs
+        state_specs, y_specs = call.state.specs, call.y.specs if call.y else ()
+        if self.complex_leaves is not None:
+            step = functools.partial(self.complex_leaves.step, step)
+            state_specs, y_specs = real_specs(state_specs), real_specs(y_specs)
         if self.transposer is not None:
             step = functools.partial(self.transposer.step, step)
             state_specs = self.transposer.state_specs()
@@ -73,7 +80,7 @@ class CompiledCall(NamedTuple):
         required = self.backend if self.traced.strong_zero else requested
         settings["fallback"] = Fallback(in_pytorch, required)
         settings["constants"] = constants
-        settings["y_specs"] = call.y.specs if call.y else ()
+        settings["y_specs"] = y_specs
         if self.code.whole is not None:
             return CompiledLoop(**settings, code=self.code.whole, state_specs=state_specs)
         assert self.code.program is not None
@@ -84,6 +91,8 @@ class CompiledCall(NamedTuple):
         outputs = transforms.run(self.loop(requested, tape=tape, progress=progress), self.inputs)
         if self.transposer is not None:
             outputs = self.transposer.outputs(outputs)
+        if self.complex_leaves is not None:
+            outputs = self.complex_leaves.restored(outputs)
         generators = self.traced.rng_states
         if not generators:
             return outputs
@@ -120,12 +129,18 @@ def compile_call(
     for part in fused_parts:
         part.code.forward(True).load()
     inputs = (*state, *traced.rng_states.values(), *xs, *traced.params)
+    complex_leaves = None if code.whole is None else ComplexLeaves.of(trace, inputs)
+    if complex_leaves is not None:
+        inputs = tuple(map(as_real, inputs))
     transposer = None
     if code.transposition is not None:
-        params = tuple(map(Spec.of, traced.params))
-        transposer = Transposer(code.transposition, traced.call.state.specs, len(xs), params)
+        state_specs = real_specs(traced.call.state.specs)
+        params = real_specs(tuple(map(Spec.of, traced.params)))
+        transposer = Transposer(code.transposition, state_specs, len(xs), params)
         inputs = transposer.inputs(inputs)
-    return CompiledCall(traced, code, backend, inputs, transposer, unfused, no_kernels)
+    return CompiledCall(
+        traced, code, backend, inputs, complex_leaves, transposer, unfused, no_kernels
+    )
 
 
 def _check_determinism(steps: list[CompiledStep], trace: Trace) -> None:
@@ -150,9 +165,7 @@ def _describe_unfused(traced: TraceResult, unfused: dict[int, Unsupported]) -> s
         site = traced.sites[number]
         if site is None:
             continue
-        if (
-            traced.trace.instructions[number].func in rules() | integer_rules()
-        ):  # other forms of it do fuse
+        if has_rule(traced.trace.instructions[number].func):  # other forms of it do fuse
             descriptions.append(f"{site.describe()} ({refusal})")
         else:
             descriptions.append(site.describe())

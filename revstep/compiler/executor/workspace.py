@@ -15,7 +15,7 @@ from revstep.compiler.pipeline import CompiledStep, Kernel
 from revstep.core import torch_private
 from revstep.core.host_memory import with_huge_pages
 from revstep.core.specs import Leaves
-from revstep.core.tensors import aligned, dense
+from revstep.core.tensors import aligned, as_real, dense
 from revstep.kernels import routine
 from revstep.kernels.accumulators import Accumulators
 from revstep.kernels.routine import Job, Launcher
@@ -57,7 +57,12 @@ class Workspace:
         return with_huge_pages(torch.empty(shape, dtype=dtype, device=self._device))
 
     def native(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """A tensor as kernels read it: contiguous, aligned, on their device and in this dtype."""
+        """A tensor as kernels read it: contiguous, aligned, on their device and in this dtype.
+
+        A complex one is viewed as real, unless `dtype` is complex too.
+        """
+        if not dtype.is_complex:
+            tensor = as_real(tensor)
         return aligned(dense(upload(tensor, self._device).to(dtype)))
 
     def native_input(self, name: Name, tensor: Tensor) -> Tensor:
@@ -116,7 +121,10 @@ class Workspace:
                 continue
             number = accumulator.array.number
             param = self._params[number]
-            term = accumulator.gradient(total).reshape(param.shape).to(param)
+            term = accumulator.gradient(total)
+            if param.is_complex():
+                term = torch.complex(term[..., 0], term[..., 1])
+            term = term.reshape(param.shape).to(param)
             gradients[number] = gradients[number] + term if number in gradients else term
         return gradients
 

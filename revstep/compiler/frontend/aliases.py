@@ -21,9 +21,10 @@ from revstep.compiler.frontend.instructions import Constant, Instruction
 from revstep.compiler.frontend.primitives import Window
 from revstep.compiler.frontend.sites import CallSite
 from revstep.core import functorch, torch_private
+from revstep.core.errors import Unsupported
 from revstep.core.nested import tensors_in
 from revstep.core.specs import Spec
-from revstep.core.tensors import version
+from revstep.core.tensors import is_differentiable, version
 
 # Their results may be taken to be zeros, and then need not be parameters.
 _ZEROS = frozenset({"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"})
@@ -34,6 +35,9 @@ _BORROWING = frozenset(
 )
 
 _DETACHING = frozenset({"detach", "data"})
+
+# The number of a base whose memory has been written through another.
+_STALE = -2
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +50,7 @@ class _Base:
     offset: int = 0
     writable: bool = True  # by the step: every tensor that shares this memory is known
     aliased_by: CallSite | None = None  # a call that views or copies it, depending on the layout
+    reinterpreted: bool = False  # other bases read its memory, as `z.real` and `z.conj()` do
     version: int | None = None  # after the last recorded call, if that has been noted
 
 
@@ -115,6 +120,12 @@ class AliasTracker:
             return self._read_zeros(tensor)
         if found.read_from != found.base.number:
             number = found.base.number
+            if number == _STALE:
+                raise Unsupported(
+                    "it reads a part or the conjugate of a complex tensor that it has since "
+                    "written in place",
+                    "take that view again after the write, or write into a clone()",
+                )
             if found.window is not None:
                 args = (number, Constant(Window, found.window))
                 view = Instruction(primitives.view, args, spec=Spec.of(tensor))
@@ -134,6 +145,8 @@ class AliasTracker:
             args = (base.number, number, Constant(Window, found.window))
             number = self._code.append(Instruction(primitives.assign, args, spec=base.spec))
         base.number = number
+        if base.reinterpreted:
+            self._mark_stale(tensor, base)
         self.layout_dependence = self.layout_dependence or base.aliased_by
 
     def has_moved(self, tensor: Tensor) -> bool:
@@ -205,7 +218,7 @@ class AliasTracker:
     def note_views(self, name: str, operands: list[Tensor], results: list[Tensor]) -> bool:
         """If a call's results are plain views of its first operand, note that and return True."""
         first, *others = operands
-        if any(other in self and not other.is_floating_point() for other in others):
+        if any(other in self and not is_differentiable(other) for other in others):
             return False  # an index that varies picks another view at each step
         if not all(_is_plain_view(result, first) for result in results):
             return False
@@ -224,14 +237,19 @@ class AliasTracker:
         return True
 
     def note_sharing(self, operands: list[Tensor], results: list[Tensor]) -> bool:
-        """Whether results that are no plain views share memory. Then none of it may be written."""
+        """Whether results that are no plain views share memory. Then none of it may be written.
+
+        The exception is a complex operand. Its results just cannot be read after such a write.
+        """
         shared = False
         for i, result in enumerate(results):
             for other in operands + results[:i]:
                 if torch_private.is_alias(result, other):
                     shared = True
                     self.pin(other)
-                    if other in self:
+                    if other in self and other.is_complex():
+                        self._varying[id(other)].base.reinterpreted = True
+                    elif other in self:
                         self._varying[id(other)].base.writable = False
         return shared
 
@@ -270,6 +288,15 @@ class AliasTracker:
             base.number = self._code.append(detach, found.site)
             for other in alive:
                 other.detached = None
+
+    def _mark_stale(self, written: Tensor, base: _Base) -> None:
+        """Mark each other base that shares the memory of a tensor that has been written."""
+        for found in self._varying.values():
+            tensor = None if found.base is base else found.tensor()
+            if tensor is not None and torch_private.is_alias(tensor, written):
+                found.base.number = _STALE
+                found.base.version = None
+        base.reinterpreted = False
 
     def _alive_on(self, base: _Base) -> list[_Varying]:
         return [v for v in self._varying.values() if v.base is base and v.tensor() is not None]
@@ -332,6 +359,6 @@ def _is_plain_view(tensor: Tensor, of: Tensor) -> bool:
     """Whether `tensor` shares the memory of `of`, and reads the same numbers from it."""
     if tensor.dtype != of.dtype:
         return False
-    if tensor.is_conj() or tensor.is_neg() or of.is_conj() or of.is_neg():
+    if tensor.is_conj() != of.is_conj() or tensor.is_neg() != of.is_neg():
         return False
     return torch_private.is_alias(tensor, of)

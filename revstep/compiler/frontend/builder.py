@@ -1,16 +1,19 @@
 """Builds a graph from a trace's instructions, by applying each call's rule."""
 
+import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from revstep.compiler.frontend import complex_calls
 from revstep.compiler.frontend.expansion import expand
 from revstep.compiler.frontend.instructions import Constant, Instruction, Trace
 from revstep.compiler.frontend.promotion import Operands, compute_dtype
-from revstep.compiler.frontend.rules import decomposed
-from revstep.compiler.frontend.rules.registry import integer_rules, rules
+from revstep.compiler.frontend.rules import complex_values, decomposed
+from revstep.compiler.frontend.rules.complex_numbers import Complex, one_part
+from revstep.compiler.frontend.rules.registry import complex_rules, has_rule, integer_rules, rules
 from revstep.compiler.frontend.rules.rule import Field, Result, Rule
 from revstep.compiler.ir import leaves
 from revstep.compiler.ir.arrays import Access, Array, Kind, Name
@@ -56,6 +59,8 @@ class GraphBuilder:
         outputs = []
         for (kind, number), instruction in results.items():
             field = self._fields[instruction]
+            if field.imag is not None:
+                field = complex_values.as_real(field)
             array = Array(kind, number, squeezed(field.shape), field.node.dtype)
             outputs.append(Output(Access.whole(array), field.node))
         return Graph(tuple(outputs), self._origins)
@@ -76,7 +81,11 @@ class GraphBuilder:
 
     def _add_array(self, number: int, name: Name) -> None:
         spec = self._trace.instructions[number].spec
-        if spec is not None:  # or else it is several tensors, which only unfused calls read
+        if spec is None:  # it is several tensors, which only unfused calls read
+            return
+        if spec.dtype.is_complex:
+            self._fields[number] = complex_calls.read(name, spec)
+        else:
             node = leaves.array(Array(*name, squeezed(spec.shape), spec.dtype))
             self._fields[number] = Field(node, tuple(spec.shape), spec.dtype)
 
@@ -87,39 +96,43 @@ class GraphBuilder:
             self.unfused[number] = refusal.copy()
             self._add_array(number, (Kind.UNFUSED, number))
             return
-        self._origins.assign(field.node, Origin(number))
-        self._origins.results.setdefault(field.node, Origin(number))
+        for node in field.nodes():
+            self._origins.assign(node, Origin(number))
+            self._origins.results.setdefault(node, Origin(number))
 
     def _build(self, instruction: Instruction) -> Field:
         if decomposed.is_listed(instruction):
             return self._build_expanded(instruction)
         spec = instruction.spec
-        if instruction.func not in rules() and instruction.func not in integer_rules():
+        if not has_rule(instruction.func):
             raise Unsupported("there is no rule for it")
         if spec is None:
             raise Unsupported("it has several results")
         operands = self._operands(instruction)
         self._check_circumstances(instruction, spec, operands.tensors)
         dtype = compute_dtype(spec, operands, self._trace.dtype, in_place=instruction.in_place)
-        rule = (rules() if dtype.is_floating_point else integer_rules()).get(instruction.func)
-        if rule is None:
-            raise Unsupported(f"there is no rule for it in {dtype}")
+        is_complex = operands.has_complex or spec.dtype.is_complex
+        rule = _find_rule(instruction, spec, dtype, is_complex=is_complex)
 
         result = Result(tuple(spec.shape), dtype)
         if 0 in result.shape:  # nothing reads its value
-            return Field(constant(0, spec.dtype), result.shape, spec.dtype)
+            return _as_field(constant(0, spec.dtype.to_real()), spec)
         if not rule.takes_empty and any(0 in tensor.shape for tensor in operands.tensors):
             raise Unsupported("one of its operands is empty")
-        args, kwargs = instruction.arguments(lambda number: self._operand(number, dtype))
-        if rule.pointwise:
-            node = _apply_pointwise(rule, result, args, kwargs, len(operands.tensors))
+        lookup = functools.partial(self._operand, dtype=dtype)
+        args, kwargs = instruction.arguments(lookup, complex_calls.number)
+        if is_complex:
+            value = complex_calls.build(instruction, rule, result, args, kwargs)
+        elif rule.pointwise:
+            value = _apply_pointwise(rule, result, args, kwargs, len(operands.tensors))
         else:
             rule.check_arguments([result, *args], kwargs)
-            node = rule.build(result, *args, **kwargs)
+            value = rule.build(result, *args, **kwargs)
+        field = _as_field(value, spec)
         if dtype != self._trace.dtype:
-            for made in topological([node], self._origins.calls):
+            for made in topological(field.nodes(), self._origins.calls):
                 require_legal(made, self._trace.dtype)
-        return Field(cast(node, spec.dtype), result.shape, spec.dtype)
+        return field
 
     def _build_expanded(self, call: Instruction) -> Field:
         operands = list(dict.fromkeys(call.operands()))
@@ -136,14 +149,18 @@ class GraphBuilder:
         given = (*instruction.args, *(argument for _, argument in instruction.kwargs))
         floats = [a.value for a in given if isinstance(a, Constant) and a.type is float]
         floats += [None for source in sources if source.scalar_type is float]
-        return Operands([source.spec for source in sources if source.spec is not None], floats)
+        tensors = [source.spec for source in sources if source.spec is not None]
+        if instruction.has_complex_number():
+            return Operands(tensors, [None], has_complex=True)
+        return Operands(tensors, floats, any(spec.dtype.is_complex for spec in tensors))
 
     def _operand(self, number: int, dtype: torch.dtype) -> Field | int:
         """An instruction's value, in its reader's dtype, or else an object's number."""
         instruction = self._trace.instructions[number]
         if number in self._fields:
             field = self._fields[number]
-            return replace(field, node=cast(field.node, dtype), source=field.node)
+            imag = None if field.imag is None else cast(field.imag, dtype)
+            return replace(field, node=cast(field.node, dtype), source=field.node, imag=imag)
         assert instruction.input is not None
         if instruction.input.kind == "object":
             return instruction.input.number
@@ -168,6 +185,37 @@ class GraphBuilder:
             raise Unsupported("strong_zero cannot guard a product with weights")
 
 
+def _find_rule(call: Instruction, result: Spec, dtype: torch.dtype, *, is_complex: bool) -> Rule:
+    """The rule of a call that computes in this dtype, or in pairs of it."""
+    if not is_complex:
+        rule = (rules() if dtype.is_floating_point else integer_rules()).get(call.func)
+        if rule is None:
+            raise Unsupported(f"there is no rule for it in {dtype}")
+        return rule
+    rule = complex_rules().get(call.func)
+    if rule is None:
+        raise Unsupported(
+            "there is no rule for it on complex values", "apply it to .real and .imag"
+        )
+    if not rule.pointwise and not result.dtype.to_real().is_floating_point:
+        raise Unsupported(f"it turns complex values into {result.dtype}", "take .real first")
+    return rule
+
+
+def _as_field(value: Complex | Node, spec: Spec) -> Field:
+    """What a rule has built, in the dtype of its call's result."""
+    dtype = spec.dtype.to_real()
+    imag = None
+    if isinstance(value, Node):
+        node = value
+        imag = constant(0, dtype) if spec.dtype.is_complex else None
+    elif spec.dtype.is_complex:
+        node, imag = value.real, cast(value.imag, dtype)
+    else:
+        node = one_part(value.real, value.imag)
+    return Field(cast(node, dtype), tuple(spec.shape), spec.dtype, imag=imag)
+
+
 def _apply_pointwise(
     rule: Rule, result: Result, args: list[Any], kwargs: dict[str, Any], tensor_count: int
 ) -> Node:
@@ -179,4 +227,5 @@ def _apply_pointwise(
     rule.check_arguments(args, given | extra)
     operands = [None if value is None else result.broadcast(value) for value in args]
     named = {k: v if isinstance(v, str) else result.broadcast(v) for k, v in given.items()}
-    return rule.build(*operands, **named, **extra)
+    node: Node = rule.build(*operands, **named, **extra)
+    return node

@@ -134,6 +134,8 @@ class _Recorder(torch_private.TorchDispatchMode):
             return [self._record_views(base, view) for view in views]
         if views.dtype != base.dtype:
             raise Unsupported("its decomposition views memory as another dtype")
+        if views.is_conj() or views.is_neg():
+            raise Unsupported("its decomposition makes a lazy conjugate")
         offset = int(views.storage_offset())
         window = primitives.Window(base.stride(), tuple(views.shape), views.stride(), offset)
         args = (self.number(base), Constant.of(window))

@@ -28,8 +28,8 @@ class Input(NamedTuple):
 class Constant(NamedTuple):
     """An argument that is part of the trace.
 
-    Its type keeps 1, 1.0 and True apart. A float is held as its `repr`, so that 0.0 differs from
-    -0.0 and NaN equals itself.
+    Its type keeps 1, 1.0 and True apart. A float or a complex number is held as its `repr`, so that
+    0.0 differs from -0.0 and NaN equals itself.
     """
 
     type: type
@@ -38,19 +38,19 @@ class Constant(NamedTuple):
     @classmethod
     def of(cls, value: object) -> "Constant":
         """The constant that stands for a hashable value."""
-        return cls(type(value), repr(value) if type(value) is float else value)
+        return cls(type(value), repr(value) if type(value) in (float, complex) else value)
 
     @property
     def value(self) -> Any:
         """The value that it stands for."""
-        return float(self.content) if self.type is float else self.content
+        return self.type(self.content) if self.type in (float, complex) else self.content
 
 
 INTEGER = (Constant(type, int),)
 
 
 class Container(NamedTuple):
-    """An argument that is a tuple, a list or a slice of other arguments."""
+    """An argument that is a tuple, a list, a slice or a complex number, made of other arguments."""
 
     type: type
     items: tuple["Argument", ...]
@@ -108,11 +108,21 @@ class Instruction(NamedTuple):
         for _, argument in self.kwargs:
             yield from _operands(argument)
 
-    def arguments(self, lookup: Lookup) -> tuple[list[Any], dict[str, Any]]:
-        """The call's args and kwargs, with `lookup(number)` in the place of each operand."""
-        args = [_resolve(argument, lookup) for argument in self.args]
-        kwargs = {key: _resolve(argument, lookup) for key, argument in self.kwargs}
+    def arguments(
+        self, lookup: Lookup, join: Callable[[Any, Any], Any] = complex
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The call's args and kwargs, with `lookup(number)` in the place of each operand.
+
+        `join` makes a complex number of two such values.
+        """
+        args = [_resolve(argument, lookup, join) for argument in self.args]
+        kwargs = {key: _resolve(argument, lookup, join) for key, argument in self.kwargs}
         return args, kwargs
+
+    def has_complex_number(self) -> bool:
+        """Whether one of its arguments is a Python complex number."""
+        given = (*self.args, *(argument for _, argument in self.kwargs))
+        return any(not isinstance(a, int) and a.type is complex for a in given)
 
     def run(self, lookup: Lookup) -> Any:
         """Make the call in PyTorch, and return its value. No operand is changed."""
@@ -132,7 +142,8 @@ class Trace(NamedTuple):
         instructions: The leaves of the state come first, and then those of x.
         results: The numbers of the leaves of the next state, and then those of y.
         leaves: How many leaves the state has.
-        dtype: Of the state's largest float32 or float64 leaf. Kernels compute in it.
+        dtype: Of the state's largest float32 or float64 leaf, or of the parts of a complex one.
+            Kernels compute in it.
         device: Of that leaf. Kernels run there.
     """
 
@@ -157,10 +168,12 @@ def _operands(argument: Argument) -> Iterator[int]:
             yield from _operands(item)
 
 
-def _resolve(argument: Argument, lookup: Lookup) -> Any:
+def _resolve(argument: Argument, lookup: Lookup, join: Callable[[Any, Any], Any]) -> Any:
     if isinstance(argument, int):
         return lookup(argument)
     if isinstance(argument, Constant):
         return argument.value
-    items = [_resolve(item, lookup) for item in argument.items]
+    items = [_resolve(item, lookup, join) for item in argument.items]
+    if argument.type is complex:
+        return join(*items)
     return slice(*items) if argument.type is slice else argument.type(items)

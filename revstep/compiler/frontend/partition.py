@@ -120,7 +120,9 @@ def _empty_work_left_to_pytorch(trace: Trace, live: list[int]) -> dict[int, Unsu
     if not empty:
         return {}
     read = set(_ancestors(trace, trace.results, through=set(live) - empty)) - empty
-    inputs = {n for n, spec in specs.items() if code[n].input and spec.dtype.is_floating_point}
+    inputs = {
+        n for n, spec in specs.items() if code[n].input and spec.dtype.to_real().is_floating_point
+    }
     if inputs <= read:
         return {}
     calls = (n for n in live if code[n].input is None)
@@ -133,7 +135,7 @@ def _kernels_can_write_results(trace: Trace) -> bool:
     specs = (trace.instructions[number].spec for number in trace.results)
     return all(
         spec is not None
-        and spec.dtype in (*COMPUTE_DTYPES, torch.bool)
+        and spec.dtype.to_real() in (*COMPUTE_DTYPES, torch.bool)
         and spec.device == trace.device
         and spec.nbytes > 0
         for spec in specs

@@ -56,7 +56,7 @@ def _argument(argument: Argument) -> str:
     items = ", ".join(map(_argument, argument.items))
     if argument.type is list:
         return f"[{items}]"
-    return f"slice({items})" if argument.type is slice else f"({items})"
+    return f"({items})" if argument.type is tuple else f"{argument.type.__name__}({items})"
 
 
 def _spec(spec: Spec) -> str:

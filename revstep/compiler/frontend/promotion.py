@@ -20,17 +20,24 @@ class Operands(NamedTuple):
 
     Attributes:
         tensors: Its tensors.
-        floats: Its Python floats. None stands for one that is read at run time.
+        floats: Its Python floats. None stands for one that is read at run time, or is complex.
+        has_complex: Whether any of its tensors or numbers is complex.
     """
 
     tensors: Sequence[Spec]
     floats: Sequence[float | None]
+    has_complex: bool
 
 
 def compute_dtype(
     result: Spec, operands: Operands, working: torch.dtype, *, in_place: bool
 ) -> torch.dtype:
-    """The dtype to convert a call's operands to. Raises Unsupported if kernels lack it."""
+    """The dtype to convert a call's operands to. Raises Unsupported if kernels lack it.
+
+    For complex values it is the dtype of their parts, which promote as real values do.
+    """
+    result = _of_parts(result)
+    operands = operands._replace(tensors=list(map(_of_parts, operands.tensors)))
     hint = f"convert its operands to {working}"
     for spec in operands.tensors:
         if spec.dtype != torch.bool and spec.dtype not in NUMBERS:
@@ -45,6 +52,10 @@ def compute_dtype(
         if in_place and spec.shape and same_kind and spec.dtype.itemsize > dtype.itemsize:
             raise Unsupported(f"it computes in {spec.dtype}, and then narrows the result", hint)
     return dtype
+
+
+def _of_parts(spec: Spec) -> Spec:
+    return spec._replace(dtype=spec.dtype.to_real()) if spec.dtype.is_complex else spec
 
 
 def _compared_in(operands: Operands, working: torch.dtype) -> torch.dtype:

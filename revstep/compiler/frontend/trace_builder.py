@@ -1,8 +1,9 @@
 """Turns the arguments of a step's calls into instructions, and collects the inputs that they need.
 
 A number that is written in the step's text is a constant of the trace. Any other float is a
-run-time scalar, so that a new `dt` meets the same kernels. So is any other integer that a pointwise
-call computes with. Integers elsewhere are sizes, axes and offsets, which decide the kernel.
+run-time scalar, so that a new `dt` meets the same kernels. So is each part of any other complex
+number, and any other integer that a pointwise call computes with. Integers elsewhere are sizes,
+axes and offsets, which decide the kernel.
 """
 
 import numbers
@@ -248,6 +249,8 @@ class TraceBuilder:
         """Floats are constants here: a scale factor or a decomposition's branch depends on them."""
         if isinstance(value, float):
             return Constant.of(float(value))
+        if isinstance(value, complex):
+            return Constant.of(complex(value))
         if isinstance(value, (tuple, list)):
             kind = list if isinstance(value, list) else tuple
             return Container(kind, tuple(map(self._fixed_argument, value)))
@@ -261,8 +264,13 @@ class TraceBuilder:
             if not arithmetic or self._is_literal(value):
                 return Constant(int, int(value))
         elif not isinstance(value, numbers.Real):
-            return Constant(complex, complex(value))
+            return self._complex_number(value)
         return self._input(value, self._add_scalar)
+
+    def _complex_number(self, value: Any) -> Argument:
+        if self._is_literal(value):
+            return Constant.of(value)
+        return Container(complex, (self._add_scalar(value.real), self._add_scalar(value.imag)))
 
     def _is_literal(self, value: object) -> bool:
         """Whether `value` is one of the constants of the function that makes the current call."""

@@ -92,7 +92,7 @@ class Tracer(CallObserver, Interceptor):
         self._aliases = self.builder.aliases
         self._rules = registry.rules()
         self._leaves = len(state)
-        floats = (leaf for leaf in state if leaf.dtype in checks.FLOATS)
+        floats = (leaf for leaf in state if leaf.dtype in checks.FLOATS_AND_COMPLEX)
         self._largest = Spec.of(max(floats, key=torch.numel))
         self.draws = draws.Draws(self.builder, len(state), self._largest.device)
         self._device_type = self._largest.device.type
@@ -128,8 +128,9 @@ class Tracer(CallObserver, Interceptor):
         if self.layout_query is not None:  # a result's layout follows its operands'
             builder.digests += [hash(param.stride()) for param in builder.params]
         code = tuple(builder.code.instructions)
+        dtype = self._largest.dtype.to_real()
         leaves = self._leaves + len(self.draws.streams)
-        return Trace(code, tuple(numbers), leaves, self._largest.dtype, self._largest.device)
+        return Trace(code, tuple(numbers), leaves, dtype, self._largest.device)
 
     def raise_failure(self) -> None:
         """Raise whatever stopped the recording, if anything did."""

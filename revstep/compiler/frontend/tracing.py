@@ -117,8 +117,8 @@ def trace_step(recorder: Recorder) -> TraceResult:
 
 
 def _check_inputs(state: Leaves, xs: Leaves) -> None:
-    if not any(leaf.dtype in checks.FLOATS and leaf.numel() for leaf in state):
-        raise Unsupported("the state has no float32 or float64 values")
+    if not any(leaf.dtype in checks.FLOATS_AND_COMPLEX and leaf.numel() for leaf in state):
+        raise Unsupported("the state has no float32, float64 or complex values")
     limits.check_leaves(len(state) + len(xs))
     for cls in map(type, state + xs):
         if overrides.overrides_calls(cls):

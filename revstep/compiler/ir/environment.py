@@ -9,6 +9,7 @@ from torch import Tensor
 from revstep.compiler.ir import tables
 from revstep.compiler.ir.arrays import Array, Kind, Name
 from revstep.compiler.ir.tables import Table
+from revstep.core.tensors import as_real
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Environment:
             assert array.variant is not None
             weights = self.array(array._replace(kind=Kind.PARAM, variant=None))
             return tables.in_transposed_order(weights, self.objects, array.variant)
-        return self.tensors[array.name].reshape(array.shape).to(array.dtype)
+        return as_real(self.tensors[array.name]).reshape(array.shape).to(array.dtype)
 
     def table(self, table: Table, number: int) -> Tensor:
         """A table of one of the objects, as indices."""

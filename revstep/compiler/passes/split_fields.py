@@ -4,10 +4,13 @@ Whole, each cell would compute every field and keep one. Split, the fields share
 their common grid, and the stack itself is never computed.
 """
 
+import itertools
+from collections.abc import Iterator
+
 from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.arrays import Access, Kind
 from revstep.compiler.ir.graph import Graph, Output
-from revstep.compiler.ir.index_map import IndexMap
+from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.node import Node, Pointwise
 
 
@@ -22,12 +25,22 @@ def split_fields(graph: Graph) -> Graph:
         if not axes:
             outputs.append(output)
             continue
-        for index in range(array.shape[axes[0]]):
-            selection = index_map.select(array.shape, axes[0], index)
+        # The parts of a complex stack are split too.
+        is_pair = axes[-1] == len(array.shape) - 1 and array.shape[-1] == 2
+        for selection in _selections(array.shape, {axes[0], axes[-1]} if is_pair else {axes[0]}):
             field = movement.reindex(output.value, selection)
             origins.assign(field, origins.calls.get(output.value))
             outputs.append(Output(Access(array, selection), field))
     return Graph(tuple(outputs), origins)
+
+
+def _selections(shape: Shape, axes: set[int]) -> Iterator[IndexMap]:
+    """A map for each way to choose one index along each of these axes."""
+    choices = ([(axis, (index, 1)) for index in range(shape[axis])] for axis in sorted(axes))
+    for ranges in itertools.product(*choices):
+        selection = index_map.window(shape, dict(ranges))
+        assert selection is not None
+        yield selection
 
 
 def _may_split(target: Access, axis: int) -> bool:

@@ -3,7 +3,7 @@
 Its derivative follows from theirs, and is the same scan in the other direction.
 """
 
-from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer
+from revstep.compiler.frontend.rules.rule import Field, Result, any_dtype_rule, integer
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.index_map import Segment, Shape, resized
 from revstep.compiler.ir.movement import reindex
@@ -49,4 +49,4 @@ def _scan_by_pairs(value: Node, shape: Shape, axis: int) -> Node:
     return before + reindex(value, index_map.along_axes(shape, {axis: (length, even_cells)}))
 
 
-RULES = [Rule(_cumsum, ("cumsum",), may_alias=False)]
+RULES = [any_dtype_rule(_cumsum, ("cumsum",), may_alias=False)]

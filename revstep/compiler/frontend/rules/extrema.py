@@ -87,10 +87,15 @@ def _all(result: Result, input: Field, dim: object = None, keepdim: bool = False
 RULES = [
     Rule(_amax, ("amax",), may_alias=False),
     Rule(_minimum_by(_amax), ("amin",), may_alias=False),
-    Rule(_whole_or_pairwise(_whole_max, "maximum"), ("max",), may_alias=False),
-    Rule(_whole_or_pairwise(_minimum_by(_whole_max), "minimum"), ("min",), may_alias=False),
+    Rule(_whole_or_pairwise(_whole_max, "maximum"), ("max",), may_alias=False, on_integers=True),
+    Rule(
+        _whole_or_pairwise(_minimum_by(_whole_max), "minimum"),
+        ("min",),
+        may_alias=False,
+        on_integers=True,
+    ),
     Rule(_first_max, functions=(primitives.max_values,)),
     Rule(_minimum_by(_first_max), functions=(primitives.min_values,)),
-    Rule(_any, ("any",), may_alias=False),
-    Rule(_all, ("all",), may_alias=False),
+    Rule(_any, ("any",), may_alias=False, on_integers=True),
+    Rule(_all, ("all",), may_alias=False, on_integers=True),
 ]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer
+from revstep.compiler.frontend.rules.rule import Field, Result, Rule, any_dtype_rule, integer
 from revstep.compiler.ir import index_map, indexed, movement
 from revstep.compiler.ir.index_map import Shape, squeezed
 from revstep.compiler.ir.node import Node, constant, is_zero
@@ -182,7 +182,7 @@ def _setitem(result: Result, input: Field, key: object, value: object) -> Node:
             "add to zeros with index_add or index_put(accumulate=True)",
         )
     cells = _select(input, key, wraps=True)
-    values = Result(cells.shape, result.dtype).broadcast(value)
+    values = result._replace(shape=cells.shape).broadcast(value)
     is_hit = cast(cells.sums(constant(1, result.dtype), input), torch.bool)
     return where(is_hit, cells.sums(values, input), input.node)
 
@@ -225,13 +225,17 @@ def _embedding(result: Result, input: Field, weight: Field, **options: object) -
 
 
 RULES = [
-    Rule(_getitem, functions=(Tensor.__getitem__,)),
-    Rule(_setitem, functions=(Tensor.__setitem__,)),
-    Rule(_index_put, ("index_put",)),
-    Rule(lambda _, input, dim, index: _slabs(input, dim, index).read(input), ("index_select",)),
-    Rule(_index_add, ("index_add",)),
-    Rule(lambda _, input, dim, index: _along_axis(input, dim, index).read(input), ("gather",)),
-    Rule(_scatter_add, ("scatter_add",)),
-    Rule(_take, ("take",)),
+    any_dtype_rule(_getitem, functions=(Tensor.__getitem__,)),
+    any_dtype_rule(_setitem, functions=(Tensor.__setitem__,)),
+    any_dtype_rule(_index_put, ("index_put",)),
+    any_dtype_rule(
+        lambda _, input, dim, index: _slabs(input, dim, index).read(input), ("index_select",)
+    ),
+    any_dtype_rule(_index_add, ("index_add",)),
+    any_dtype_rule(
+        lambda _, input, dim, index: _along_axis(input, dim, index).read(input), ("gather",)
+    ),
+    any_dtype_rule(_scatter_add, ("scatter_add",)),
+    any_dtype_rule(_take, ("take",)),
     Rule(_embedding, functions=(torch.nn.functional.embedding,)),
 ]

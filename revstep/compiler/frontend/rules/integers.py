@@ -1,104 +1,10 @@
-"""The rules of calls that compute in an integer dtype. No call fuses there unless it is listed."""
+"""The rules of calls that compute in an integer dtype, where their usual rules do not hold."""
 
 from collections.abc import Callable
 
-from torch import Tensor
-
-from revstep.compiler.frontend import primitives
 from revstep.compiler.frontend.rules.rule import Rule
 from revstep.compiler.ir.node import Constant, Node, apply
 from revstep.core.errors import Unsupported
-
-# The calls whose usual rules hold for integers too.
-SHARED_CALLS = [
-    "add",
-    "sub",
-    "subtract",
-    "rsub",
-    "mul",
-    "multiply",
-    "neg",
-    "negative",
-    "abs",
-    "absolute",
-    "square",
-    "relu",
-    "detach",
-    "maximum",
-    "max",
-    "minimum",
-    "min",
-    "where",
-    "masked_fill",
-    "gt",
-    "greater",
-    "ge",
-    "greater_equal",
-    "lt",
-    "less",
-    "le",
-    "less_equal",
-    "eq",
-    "ne",
-    "not_equal",
-    "logical_and",
-    "logical_or",
-    "logical_xor",
-    "logical_not",
-    "roll",
-    "flip",
-    "pad",
-    "cat",
-    "concat",
-    "concatenate",
-    "stack",
-    "diff",
-    "sum",
-    "cumsum",
-    "any",
-    "all",
-    "reshape",
-    "reshape_as",
-    "flatten",
-    "ravel",
-    "repeat",
-    "tile",
-    "repeat_interleave",
-    "index_put",
-    "index_select",
-    "index_add",
-    "gather",
-    "scatter_add",
-    "take",
-    "to",
-    "type_as",
-    "long",
-    "int",
-    "bool",
-    "clone",
-    "contiguous",
-    "positive",
-    "pos",
-    "copy",
-    "fill",
-    "full_like",
-    "new_full",
-    "zeros_like",
-    "new_zeros",
-    "zero",
-    "ones_like",
-    "new_ones",
-]
-SHARED_FUNCTIONS = (
-    Tensor.where,
-    Tensor.__getitem__,
-    Tensor.__setitem__,
-    primitives.view,
-    primitives.assign,
-    primitives.fill_where,
-    primitives.converted,
-    primitives.full,
-)
 
 
 def _floor_divide(input: Node, other: Node) -> Node:

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 import torch
 
 from revstep.compiler.frontend import primitives
-from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer, integers
+from revstep.compiler.frontend.rules.rule import (
+    Field,
+    OnComplex,
+    Result,
+    Rule,
+    any_dtype_rule,
+    integer,
+    integers,
+)
 from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.index_map import Segment, Shape, resized, squeezed
 from revstep.compiler.ir.leaves import in_bounds
@@ -174,40 +182,27 @@ def _convert(result: Result, input: object, *args: object, **options: object) ->
     return result.broadcast(input)
 
 
+_CONVERSIONS = """to type_as float double long int bool cfloat cdouble clone contiguous positive pos
+    resolve_conj resolve_neg"""
+
 RULES = [
-    Rule(_roll, ("roll",), may_alias=False),
-    Rule(_flip, ("flip",)),
-    Rule(_pad, ("pad",), may_alias=False),
-    Rule(_cat, ("cat", "concat", "concatenate"), may_alias=False, takes_empty=True),
-    Rule(_stack, ("stack",), may_alias=False),
-    Rule(_diff, ("diff",)),
-    Rule(_fill_where, functions=(primitives.fill_where,)),
-    Rule(_take, functions=(primitives.take,)),
-    Rule(_put, functions=(primitives.put,), takes_empty=True),
+    any_dtype_rule(_roll, ("roll",), may_alias=False),
+    any_dtype_rule(_flip, ("flip",)),
+    any_dtype_rule(_pad, ("pad",), may_alias=False),
+    any_dtype_rule(_cat, ("cat", "concat", "concatenate"), may_alias=False, takes_empty=True),
+    any_dtype_rule(_stack, ("stack",), may_alias=False),
+    any_dtype_rule(_diff, ("diff",)),
+    any_dtype_rule(_fill_where, functions=(primitives.fill_where,)),
+    Rule(_take, functions=(primitives.take,), on_complex=OnComplex.BY_PARTS),
+    Rule(_put, functions=(primitives.put,), takes_empty=True, on_complex=OnComplex.BY_PARTS),
     Rule(_csr, functions=(csr_function.csr,), may_alias=False),
-    Rule(
-        _convert,
-        (
-            "to",
-            "type_as",
-            "float",
-            "double",
-            "long",
-            "int",
-            "bool",
-            "clone",
-            "contiguous",
-            "positive",
-            "pos",
-        ),
-        functions=(primitives.converted,),
-    ),
-    Rule(lambda result, input, src, non_blocking=False: result.broadcast(src), ("copy",)),
-    Rule(lambda result, input, value: result.broadcast(value), ("fill",)),
-    Rule(_full, ("full_like", "new_full", "new_tensor"), functions=(primitives.full,)),
-    Rule(
+    any_dtype_rule(_convert, tuple(_CONVERSIONS.split()), functions=(primitives.converted,)),
+    any_dtype_rule(lambda result, input, src, non_blocking=False: result.broadcast(src), ("copy",)),
+    any_dtype_rule(lambda result, input, value: result.broadcast(value), ("fill",)),
+    any_dtype_rule(_full, ("full_like", "new_full", "new_tensor"), functions=(primitives.full,)),
+    any_dtype_rule(
         lambda result, *args, **options: result.broadcast(0),
         ("zeros_like", "new_zeros", "empty_like", "new_empty", "zero"),
     ),
-    Rule(lambda result, *args, **options: result.broadcast(1), ("ones_like", "new_ones")),
+    any_dtype_rule(lambda result, *args, **options: result.broadcast(1), ("ones_like", "new_ones")),
 ]

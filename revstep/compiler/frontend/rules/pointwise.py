@@ -30,6 +30,7 @@ def _rule_of_row(operation: Pointwise) -> Rule:
         operation.calls,
         pointwise=True,
         may_alias=operation.name == "detach",
+        on_integers=operation.conditions > 0 or torch.int64 in operation.dtypes,
     )
 
 
@@ -124,11 +125,18 @@ def _where(condition: Node, input: Node, other: Node) -> Node:
     return where(cast(condition, torch.bool), input, other)
 
 
-# The builder gives a rule that has the parameter `tensor_operands` the count of the call's tensors.
-_COMPOSITES: dict[tuple[str, ...], Callable[..., Node]] = {
+# These hold for integers too.
+_ON_ALL_NUMBERS: dict[tuple[str, ...], Callable[..., Node]] = {
     ("add",): _add,
     ("sub", "subtract"): _sub,
     ("rsub",): lambda input, other: other - input,
+    ("relu",): lambda input, inplace=None: apply("relu", input),
+    ("where",): _where,
+    ("masked_fill",): lambda input, mask, value: _where(mask, value, input),
+}
+
+# The builder gives a rule that has the parameter `tensor_operands` the count of the call's tensors.
+_ON_FLOATS: dict[tuple[str, ...], Callable[..., Node]] = {
     ("rdiv", "rtruediv"): lambda input, other: 1 / input * other,
     ("div", "divide"): _div,
     ("floor_divide", "floordiv"): _floor_divide,
@@ -140,11 +148,8 @@ _COMPOSITES: dict[tuple[str, ...], Callable[..., Node]] = {
     ("reciprocal",): lambda input: 1 / input,
     ("rsqrt",): lambda input: 1 / apply("sqrt", input),
     ("sign", "sgn"): lambda input: apply("zero_grad", input, sign(input)),
-    ("relu",): lambda input, inplace=None: apply("relu", input),
     ("clamp", "clip", "clamp_min"): _clamp,
     ("clamp_max",): _clamp_max,
-    ("where",): _where,
-    ("masked_fill",): lambda input, mask, value: _where(mask, value, input),
     ("isnan",): lambda input: apply("ne", input, input),
     ("isfinite",): lambda input: apply("abs", input) < math.inf,
     ("lerp",): _lerp,
@@ -154,11 +159,16 @@ _COMPOSITES: dict[tuple[str, ...], Callable[..., Node]] = {
 
 RULES = [
     *(_rule_of_row(op) for op in OPERATIONS.values() if isinstance(op, Pointwise) and op.calls),
-    *(Rule(build, calls, pointwise=True, may_alias=False) for calls, build in _COMPOSITES.items()),
+    *(Rule(build, calls, pointwise=True, may_alias=False) for calls, build in _ON_FLOATS.items()),
+    *(
+        Rule(build, calls, pointwise=True, may_alias=False, on_integers=True)
+        for calls, build in _ON_ALL_NUMBERS.items()
+    ),
     Rule(
         lambda input, condition, other: _where(condition, input, other),
         functions=(Tensor.where,),
         pointwise=True,
         may_alias=False,
+        on_integers=True,
     ),
 ]

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from revstep.compiler.frontend.rules.contraction import Factor, Labels, contract
-from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integers
+from revstep.compiler.frontend.rules.rule import Field, OnComplex, Result, Rule, integers
 from revstep.compiler.ir.node import Node, apply
 from revstep.core.errors import Unsupported
 
@@ -88,16 +88,23 @@ def _tensordot(result: Result, a: Field, b: Field, dims: object = 2, out: None =
 
 
 RULES = [
-    Rule(_einsum, ("einsum",)),
-    Rule(_outer, ("outer", "ger"), may_alias=False),
+    Rule(_einsum, ("einsum",), on_complex=OnComplex.AS_PRODUCT),
+    Rule(_outer, ("outer", "ger"), may_alias=False, on_complex=OnComplex.AS_PRODUCT),
     Rule(
         _matmul,
         ("matmul", "mm", "mv", "bmm", "dot", "vdot"),
         functions=(torch.linalg.matmul,),
         may_alias=False,
         only_whole=True,
+        on_complex=OnComplex.AS_PRODUCT,
     ),
     Rule(_linear, ("linear",), may_alias=False, only_whole=True),
     Rule(_addmm, ("addmm", "addmv", "baddbmm"), may_alias=False, only_whole=True),
-    Rule(_tensordot, ("tensordot",), may_alias=False, only_whole=True),
+    Rule(
+        _tensordot,
+        ("tensordot",),
+        may_alias=False,
+        only_whole=True,
+        on_complex=OnComplex.AS_PRODUCT,
+    ),
 ]

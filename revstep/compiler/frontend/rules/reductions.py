@@ -6,7 +6,14 @@ import math
 import torch
 
 from revstep.compiler.frontend.rules.movement import concatenate
-from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer
+from revstep.compiler.frontend.rules.rule import (
+    Field,
+    OnComplex,
+    Result,
+    Rule,
+    any_dtype_rule,
+    integer,
+)
 from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.index_map import resized
 from revstep.compiler.ir.leaves import in_bounds
@@ -106,11 +113,13 @@ def _cross(result: Result, input: Field, other: Field, dim: object = -1) -> Node
 
 
 RULES = [
-    Rule(_sum, ("sum",), takes_empty=True),
-    Rule(_mean, ("mean",)),
+    any_dtype_rule(_sum, ("sum",), takes_empty=True),
+    Rule(_mean, ("mean",), on_complex=OnComplex.BY_PARTS),
     Rule(_prod, ("prod",)),
-    Rule(_norm, ("norm",), functions=(torch.linalg.vector_norm,)),
-    Rule(_linalg_norm, functions=(torch.linalg.norm,)),
+    Rule(
+        _norm, ("norm",), functions=(torch.linalg.vector_norm,), on_complex=OnComplex.BY_MAGNITUDE
+    ),
+    Rule(_linalg_norm, functions=(torch.linalg.norm,), on_complex=OnComplex.BY_MAGNITUDE),
     Rule(_normalize, ("normalize",)),
     Rule(_cross, functions=(torch.linalg.cross,)),
 ]

@@ -1,13 +1,14 @@
 """Finds the rule of a PyTorch call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from revstep.compiler.frontend.rules import (
     activations,
+    complex_values,
     convolution,
     cumulative,
     extrema,
@@ -50,17 +51,31 @@ def rules() -> dict[object, Rule]:
     every_rule += [*extrema.RULES, *views.RULES, *pooling.RULES, *indexed.RULES, *sampling.RULES]
     every_rule += [*activations.RULES, *losses.RULES, *normalization.RULES, *products.RULES]
     every_rule += cumulative.RULES
-    by_name = {f: rule for rule in every_rule for name in rule.calls for f in functions_named(name)}
-    return by_name | {function: rule for rule in every_rule for function in rule.functions}
+    return _by_function(every_rule)
 
 
 @functools.cache
 def integer_rules() -> dict[object, Rule]:
     """The same, for calls that compute in an integer dtype."""
-    named = (function for name in integers.SHARED_CALLS for function in functions_named(name))
-    shared = {function: rules()[function] for function in (*named, *integers.SHARED_FUNCTIONS)}
-    own = {f: rule for rule in integers.RULES for name in rule.calls for f in functions_named(name)}
-    return dict([*shared.items(), *own.items()])
+    shared = {function: rule for function, rule in rules().items() if rule.on_integers}
+    return shared | _by_function(integers.RULES)
+
+
+@functools.cache
+def complex_rules() -> dict[object, Rule]:
+    """The same, for calls that take or give complex values."""
+    shared = {function: rule for function, rule in rules().items() if rule.on_complex}
+    return shared | _by_function(complex_values.RULES)
+
+
+def has_rule(function: object) -> bool:
+    """Whether a call has a rule in any dtype."""
+    return function in rules() or function in integer_rules() or function in complex_rules()
+
+
+def _by_function(listed: Sequence[Rule]) -> dict[object, Rule]:
+    by_name = {f: rule for rule in listed for name in rule.calls for f in functions_named(name)}
+    return by_name | {function: rule for rule in listed for function in rule.functions}
 
 
 def functions_named(name: str) -> list[Callable[..., object]]:

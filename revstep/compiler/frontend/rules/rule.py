@@ -1,11 +1,12 @@
 """What a rule is, and the checks of a call's arguments that rules share."""
 
+import enum
 import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -13,6 +14,16 @@ from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.node import Node, constant
 from revstep.core.errors import Unsupported
+
+Part: TypeAlias = Literal["real", "imag"]
+
+
+class OnComplex(enum.Enum):
+    """How a rule for real values serves complex ones too."""
+
+    BY_PARTS = enum.auto()  # the call only moves and adds, so each part is built on its own
+    AS_PRODUCT = enum.auto()  # it is linear in each of its tensors
+    BY_MAGNITUDE = enum.auto()  # it reads only absolute values
 
 
 @dataclass(frozen=True)
@@ -29,15 +40,19 @@ class Rule:
         may_alias: Whether the call can return a view of an argument.
         takes_empty: Whether it can be given a tensor with no cells. No rule is asked to make one.
         only_whole: Whether the call is worth fusing only in a step that then fuses whole.
+        on_integers: Whether it holds for a call that computes in an integer dtype.
+        on_complex: How it is applied to complex values, if it can be.
     """
 
-    build: Callable[..., Node]
+    build: Callable[..., Any]
     calls: tuple[str, ...] = ()
     functions: tuple[Callable[..., object], ...] = ()
     pointwise: bool = False
     may_alias: bool = True
     takes_empty: bool = False
     only_whole: bool = False
+    on_integers: bool = False
+    on_complex: OnComplex | None = None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -62,6 +77,11 @@ class Field:
     shape: Shape
     dtype: torch.dtype | None = None  # None for a run-time number, or a rule's own intermediate
     source: Node | None = None  # its node in that dtype, for a rule that takes it as an index
+    imag: Node | None = None  # if it is complex, its imaginary part; `node` is then the real one
+
+    def nodes(self) -> list[Node]:
+        """Its node, and then its imaginary part if it has one."""
+        return [self.node] if self.imag is None else [self.node, self.imag]
 
     def window(self, ranges: Mapping[int, tuple[int, int]]) -> Node:
         """A slice, given a first index and a length along some axes. It is zero past the ends."""
@@ -78,10 +98,14 @@ class Field:
 
 
 class Result(NamedTuple):
-    """The shape that PyTorch gives a call's result, and the dtype in which to compute it."""
+    """The shape that PyTorch gives a call's result, and the dtype in which to compute it.
+
+    `part` is set if only that part of a complex result is being built.
+    """
 
     shape: Shape
     dtype: torch.dtype
+    part: Part | None = None
 
     def broadcast(self, value: object) -> Node:
         """A tensor or a number, as a node of this shape."""
@@ -91,6 +115,8 @@ class Result(NamedTuple):
             surplus = max(0, len(value.shape) - len(self.shape))  # an assignment drops such axes
             mapping = index_map.broadcast(value.shape[surplus:], self.shape)
             return movement.reindex(value.node, mapping)
+        if self.part is not None and isinstance(value, numbers.Complex):
+            value = value.real if self.part == "real" else value.imag
         if not isinstance(value, numbers.Real):
             raise Unsupported(
                 f"it has a {type(value).__name__} in the place of a tensor or a real number"
@@ -100,6 +126,11 @@ class Result(NamedTuple):
         if not abs(float(value)) < torch.iinfo(self.dtype).max:
             raise Unsupported(f"the number {value} does not fit {self.dtype}")
         return constant(int(value), self.dtype)  # type: ignore[call-overload]
+
+
+def any_dtype_rule(build: Callable[..., Node], calls: tuple[str, ...] = (), **fields: Any) -> Rule:
+    """The rule of a call that only moves, adds or makes cells, and so holds in any dtype."""
+    return Rule(build, calls, on_integers=True, on_complex=OnComplex.BY_PARTS, **fields)
 
 
 def integer(value: object) -> int:

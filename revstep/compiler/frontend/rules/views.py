@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from revstep.compiler.frontend import primitives
 from revstep.compiler.frontend.primitives import Window
-from revstep.compiler.frontend.rules.rule import Field, Result, Rule, integer
+from revstep.compiler.frontend.rules.rule import Field, Result, Rule, any_dtype_rule, integer
 from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.index_map import IndexMap, Segment, Shape, resized, squeezed
 from revstep.compiler.ir.movement import reindex, reshape
@@ -128,10 +128,10 @@ def _interpolate(
 
 
 RULES = [
-    Rule(_view, functions=(primitives.view,)),
-    Rule(_assign, functions=(primitives.assign,), takes_empty=True),
-    Rule(_reshape, ("reshape", "reshape_as", "flatten", "ravel")),
-    Rule(_tile, ("repeat", "tile")),
-    Rule(_repeat_interleave, ("repeat_interleave",)),
+    any_dtype_rule(_view, functions=(primitives.view,)),
+    any_dtype_rule(_assign, functions=(primitives.assign,), takes_empty=True),
+    any_dtype_rule(_reshape, ("reshape", "reshape_as", "flatten", "ravel")),
+    any_dtype_rule(_tile, ("repeat", "tile")),
+    any_dtype_rule(_repeat_interleave, ("repeat_interleave",)),
     Rule(_interpolate, ("interpolate",)),
 ]
