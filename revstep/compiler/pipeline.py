@@ -18,6 +18,7 @@ import torch
 from revstep.compiler.codegen import c, triton
 from revstep.compiler.codegen.code import Code
 from revstep.compiler.ir.arrays import Kind, Name, Names
+from revstep.compiler.ir.custom_gradient import has_custom
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.labels import Labels
@@ -28,6 +29,7 @@ from revstep.compiler.passes.activity import active_arrays, result_name
 from revstep.compiler.passes.barriers import place_barriers
 from revstep.compiler.passes.buffers import allocate_buffers
 from revstep.compiler.passes.differentiate import differentiate
+from revstep.compiler.passes.drop_custom_gradients import drop_custom_gradients
 from revstep.compiler.passes.expand import (
     expand_reductions,
     expand_scatter_adds,
@@ -234,7 +236,7 @@ class CompiledStep:
         with_y = with_y and self._has_y
         if with_y not in self._stages:
             graph = self.graph.only(lambda result: with_y or result.kind is Kind.NEXT)
-            self._stages[with_y] = self._run(fuse, self._expanded(graph))
+            self._stages[with_y] = self._run(fuse, self._expanded(self._without_custom(graph)))
         return self._stages[with_y]
 
     def adjoint(self, needs_grad: Names, seeded: Names) -> Graph:
@@ -242,7 +244,8 @@ class CompiledStep:
         key = (needs_grad, seeded)
         if key not in self._adjoints:
             settings = (needs_grad, seeded, self.accumulators, self.strong_zero)
-            self._adjoints[key] = self._run(differentiate, self.graph, *settings)
+            adjoint = self._run(differentiate, self.graph, *settings)
+            self._adjoints[key] = self._without_custom(adjoint)
         return self._adjoints[key]
 
     def jvp(self, tangent_names: Mapping[Name, Name]) -> "CompiledStep":
@@ -268,6 +271,9 @@ class CompiledStep:
         for graph_pass in GRAPH_PASSES:
             graph = self._run(graph_pass, graph)
         return graph
+
+    def _without_custom(self, graph: Graph) -> Graph:
+        return self._run(drop_custom_gradients, graph) if has_custom(graph) else graph
 
     def _expanded(self, graph: Graph) -> Graph:
         for graph_pass in self._target.expand:

@@ -10,7 +10,7 @@ from revstep.compiler.debug.compare import difference, first_difference, random_
 from revstep.compiler.debug.layout import check_layout, laid_out_inputs
 from revstep.compiler.debug.passes import Fault, check_passes, check_target
 from revstep.compiler.debug.transforms import check_transforms
-from revstep.compiler.frontend import tracing
+from revstep.compiler.frontend import primitives, tracing
 from revstep.compiler.frontend.builder import GraphBuilder
 from revstep.compiler.frontend.labels import of_part
 from revstep.compiler.frontend.partition import FusedPart, partition
@@ -106,20 +106,26 @@ def _check_rules(traced: TraceResult, values: list[Any]) -> Fault | None:
 
 def _check_rule(traced: TraceResult, number: int, values: list[Any]) -> str | None:
     instruction = traced.trace.instructions[number]
-    operands = sorted(set(instruction.operands()))
+    if instruction.spec is None:
+        return None  # its results are checked where they are picked
+    calls = [number]
+    if instruction.func is primitives.item:
+        calls.insert(0, next(instruction.operands()))
+    operands = sorted(set(traced.trace.instructions[calls[0]].operands()))
     tensors = {n: values[n].detach() for n in operands if isinstance(values[n], Tensor)}
-    if any(isinstance(values[n], tuple | list) for n in operands):
-        return None  # it picks one result of a call that runs in PyTorch
-    if instruction.spec is not None and 0 in instruction.spec.shape:
+    if 0 in instruction.spec.shape:
         return None  # no rule builds an empty result
     given = {n: (Kind.X, n) for n in tensors}
-    builder = GraphBuilder(traced.trace, [*operands, number], given, strong_zero=False)
+    builder = GraphBuilder(traced.trace, operands + calls, given, strong_zero=False)
     if builder.unfused:
         return None
     sources = {n: t.requires_grad_() for n, t in tensors.items() if values[n].requires_grad}
     inputs = _environment(traced, {given[n]: tensor for n, tensor in tensors.items()})
     (actual,) = evaluate(builder.graph({(Kind.Y, 0): number}), inputs).values()
-    expected = instruction.run(lambda n: tensors.get(n, values[n]))
+    known = {n: tensors.get(n, values[n]) for n in operands}
+    for call in calls:
+        known[call] = traced.trace.instructions[call].run(known.__getitem__)
+    expected = known[number]
     if found := difference(actual, expected):
         return f"its result {found}"
     gradients = (vjp([result], sources, [random_like(result)]) for result in (actual, expected))
@@ -134,14 +140,13 @@ def _check_graphs(
     trace = traced.trace
     labels = traced.labels()
     found = partition(trace, strong_zero=False)
-    params = {(Kind.PARAM, number): param for number, param in enumerate(traced.params)}
     graphs = []
     if found.whole is not None:
         sources = [
             i.input for i in trace.instructions if i.input and i.input.kind in ("state", "x")
         ]
         tensors = {(Kind(kind), leaf): values[n] for n, (kind, leaf) in enumerate(sources)}
-        inputs = _environment(traced, tensors | params)
+        inputs = _environment(traced, tensors)
         laid = lay_out(found.whole, backend)
         if fault := check_layout(found.whole, laid, inputs):
             return fault
@@ -149,7 +154,7 @@ def _check_graphs(
     for part in found.parts:
         if isinstance(part, FusedPart):
             tensors = {(Kind.X, number): values[number] for number in part.inputs}
-            inputs = _environment(traced, tensors | params)
+            inputs = _environment(traced, tensors)
             graphs.append((part.step, inputs, of_part(labels, trace)))
     device = trace.device if run_kernels else None
     for graph, inputs, names in graphs:
@@ -161,4 +166,5 @@ def _check_graphs(
 
 
 def _environment(traced: TraceResult, tensors: Mapping[Name, Tensor]) -> Environment:
-    return Environment(tensors, traced.scalars, traced.objects)
+    params = {(Kind.PARAM, number): param for number, param in enumerate(traced.params)}
+    return Environment({**params, **tensors}, traced.scalars, traced.objects)

@@ -11,6 +11,7 @@ from revstep.compiler.debug.compare import difference, first_difference, random_
 from revstep.compiler.executor.workspace import Constants, Workspace
 from revstep.compiler.ir import leaves
 from revstep.compiler.ir.arrays import GRAD_KINDS, Array, Kind, Name
+from revstep.compiler.ir.custom_gradient import is_custom
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.graph import Graph
@@ -195,7 +196,7 @@ class _Checker:
         active = active_nodes(nodes, {array.name for array in graph.inputs()})
         with torch.no_grad():
             values = evaluate_nodes(nodes, self._inputs)
-        for node in filter(active.__contains__, nodes):
+        for node in (node for node in nodes if node in active and not is_custom(node)):
             for position, arg in enumerate(node.args):
                 found = self._check_derivative(node, position, values) if arg in active else None
                 if found is not None:

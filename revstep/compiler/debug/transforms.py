@@ -9,6 +9,7 @@ from torch import Tensor
 from revstep.compiler.debug.compare import first_difference, random_like
 from revstep.compiler.debug.passes import Fault
 from revstep.compiler.ir.arrays import Kind, Name
+from revstep.compiler.ir.custom_gradient import has_custom
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.graph import Graph
@@ -41,6 +42,8 @@ def _tangents(step: Graph, inputs: Environment) -> tuple[_Tensors, _Tensors]:
     primals = {name: t for name, t in inputs.tensors.items() if t.is_floating_point()}
     if not primals or not all(primal.isfinite().all() for primal in primals.values()):
         return {}, {}  # at a NaN, the tangents of PyTorch's own spellings of a call differ
+    if has_custom(step):
+        return {}, {}  # PyTorch takes its tangents
     tangents = {name: random_like(primal) for name, primal in primals.items()}
     first_free = 1 + max(number for _, number in inputs.tensors)
     names = {(kind, number): (kind, first_free + number) for kind, number in primals}

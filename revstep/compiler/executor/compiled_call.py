@@ -165,7 +165,8 @@ def _describe_unfused(traced: TraceResult, unfused: dict[int, Unsupported]) -> s
         site = traced.sites[number]
         if site is None:
             continue
-        if has_rule(traced.trace.instructions[number].func):  # other forms of it do fuse
+        call = traced.trace.instructions[number]
+        if call.body is not None or has_rule(call.func):  # other forms do fuse
             descriptions.append(f"{site.describe()} ({refusal})")
         else:
             descriptions.append(site.describe())

@@ -7,9 +7,16 @@ from typing import Any
 
 import torch
 
-from revstep.compiler.frontend import complex_calls
+from revstep.compiler.frontend import complex_calls, primitives
 from revstep.compiler.frontend.expansion import expand
-from revstep.compiler.frontend.instructions import Constant, Instruction, Trace
+from revstep.compiler.frontend.function_graphs import build_function
+from revstep.compiler.frontend.instructions import (
+    Constant,
+    FunctionBody,
+    Instruction,
+    Trace,
+    ancestors,
+)
 from revstep.compiler.frontend.promotion import Operands, compute_dtype
 from revstep.compiler.frontend.rules import complex_values, decomposed
 from revstep.compiler.frontend.rules.complex_numbers import Complex, one_part
@@ -31,7 +38,7 @@ from revstep.kernels.csr import function as csr_function
 class GraphBuilder:
     """The nodes of the instructions `numbers`, of which those in `given` are arrays instead.
 
-    The inputs of an expanded call's trace are the `fields` of the step that makes the call.
+    An expanded call or a custom Function has a trace of its own, of which some `fields` are known.
 
     Attributes:
         unfused: The calls that cannot be fused, with the reasons. Their results are arrays too.
@@ -44,13 +51,14 @@ class GraphBuilder:
         given: Mapping[int, Name],
         *,
         strong_zero: bool,
-        fields: Sequence[Field] = (),
+        fields: Mapping[int, Field] | None = None,
     ) -> None:
         self.unfused: dict[int, Unsupported] = {}
         self._trace = trace
         self._strong_zero = strong_zero
         self._origins = Origins()
-        self._fields = dict(enumerate(fields))
+        self._fields = dict(fields or {})
+        self._tuples: dict[int, list[Field]] = {}  # the results of Functions that have several
         for number in numbers:
             self._add(number, given.get(number))
 
@@ -91,7 +99,10 @@ class GraphBuilder:
 
     def _add_call(self, number: int, instruction: Instruction) -> None:
         try:
-            field = self._fields[number] = self._build(instruction)
+            if instruction.body is not None and instruction.spec is None:
+                self._tuples[number] = self._build_function(number, instruction)
+                return
+            field = self._fields[number] = self._build(number, instruction)
         except Unsupported as refusal:
             self.unfused[number] = refusal.copy()
             self._add_array(number, (Kind.UNFUSED, number))
@@ -100,7 +111,12 @@ class GraphBuilder:
             self._origins.assign(node, Origin(number))
             self._origins.results.setdefault(node, Origin(number))
 
-    def _build(self, instruction: Instruction) -> Field:
+    def _build(self, number: int, instruction: Instruction) -> Field:
+        if instruction.body is not None:
+            return self._build_function(number, instruction)[0]
+        if instruction.func is primitives.item and instruction.args[0] in self._tuples:
+            field: Field = instruction.run(self._tuples.__getitem__)
+            return field
         if decomposed.is_listed(instruction):
             return self._build_expanded(instruction)
         spec = instruction.spec
@@ -137,12 +153,29 @@ class GraphBuilder:
     def _build_expanded(self, call: Instruction) -> Field:
         operands = list(dict.fromkeys(call.operands()))
         trace = expand(self._trace, call, operands)
-        numbers = range(len(operands), len(trace.instructions))
-        fields = [self._fields[number] for number in operands]
+        fields = {i: self._fields[number] for i, number in enumerate(operands)}
+        return self._build_inner(trace, fields, trace.results)[trace.results[0]]
+
+    def _build_function(self, number: int, call: Instruction) -> list[Field]:
+        body = call.body
+        if not isinstance(body, FunctionBody):
+            raise Unsupported(str(body))
+        if self._strong_zero:
+            raise Unsupported("strong_zero cannot guard a Function's own backward")
+        args, _ = call.arguments(self._fields.get)
+        operands = [args[1 + position] for position in body.operands]
+        return build_function(body, number, operands, self._build_inner)
+
+    def _build_inner(
+        self, trace: Trace, fields: Mapping[int, Field], wanted: Iterable[int]
+    ) -> dict[int, Field]:
+        """The `fields` of another trace, with those of the instructions `wanted`."""
+        needed = ancestors(trace, wanted, through=range(len(trace.instructions)) - fields.keys())
+        numbers = (number for number in needed if number not in fields)
         inner = GraphBuilder(trace, numbers, {}, strong_zero=self._strong_zero, fields=fields)
         for number, refusal in inner.unfused.items():
             raise Unsupported(f"it needs `{trace.instructions[number].name}`, and {refusal}")
-        return inner._fields[trace.results[0]]
+        return inner._fields
 
     def _operands(self, instruction: Instruction) -> Operands:
         sources = [self._trace.instructions[number] for number in instruction.operands()]

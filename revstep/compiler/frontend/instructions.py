@@ -5,7 +5,7 @@ No view or write in place is left implicit, so any instruction can be run again 
 A trace is hashable and holds no tensor: it is the key of the compiler's caches.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -74,6 +74,7 @@ class Instruction(NamedTuple):
         spec: Of its result. None unless that is one tensor.
         in_place: Whether the call changes its first argument. The instruction's value is then the
             changed tensor, and the operand keeps its old value.
+        body: For a custom Function, its own trace, or as a clause, why it has none.
     """
 
     func: Callable[..., Any] | Input
@@ -81,6 +82,7 @@ class Instruction(NamedTuple):
     kwargs: Keywords = ()
     spec: Spec | None = None
     in_place: bool = False
+    body: "FunctionBody | str | None" = None
 
     @property
     def input(self) -> Input | None:
@@ -152,6 +154,35 @@ class Trace(NamedTuple):
     leaves: int
     dtype: torch.dtype
     device: torch.device
+
+
+class FunctionBody(NamedTuple):
+    """What a custom Function computes, forward and backward.
+
+    Attributes:
+        trace: Its state is the operands, its x the cotangents, and its results the Function's.
+        operands: Their positions among the Function's arguments. The others are constants.
+        cotangents: By result, the number of its cotangent, if it is differentiable.
+        gradients: By operand, the number of its gradient, if it is given one.
+    """
+
+    trace: Trace
+    operands: tuple[int, ...]
+    cotangents: tuple[int | None, ...]
+    gradients: tuple[int | None, ...]
+
+
+def ancestors(trace: Trace, roots: Iterable[int], through: Collection[int]) -> list[int]:
+    """`roots` and what they read, in order, following only the operands of those in `through`."""
+    found: set[int] = set()
+    pending = list(roots)
+    while pending:
+        number = pending.pop()
+        if number not in found:
+            found.add(number)
+            if number in through:
+                pending += trace.instructions[number].operands()
+    return sorted(found)
 
 
 def function_name(func: Any) -> str:

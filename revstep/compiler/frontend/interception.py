@@ -83,4 +83,7 @@ def _is_wanted(func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     if not has_torch_function(args[:1]):  # no mode is open, or they are disabled
         return False
     modes = torch_private.function_modes()
-    return bool(modes) and isinstance(modes[-1], Interceptor) and modes[-1].intercepts(func, args)
+    if not modes or not isinstance(modes[-1], Interceptor):
+        return False
+    with torch_private.disable_torch_function():
+        return modes[-1].intercepts(func, args)

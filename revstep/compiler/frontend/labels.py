@@ -180,6 +180,8 @@ class _NameSearch:
         if "__wrapped__" in vars(function):
             yield function.__name__, vars(function)["__wrapped__"]
             return
+        if _is_library(function.__globals__.get("__name__")):
+            return
         code = function.__code__
         mentioned = _names_in(code)
         self._mentioned.update(mentioned)

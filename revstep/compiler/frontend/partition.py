@@ -17,7 +17,8 @@ import torch
 
 from revstep.compiler.frontend import limits, primitives
 from revstep.compiler.frontend.builder import GraphBuilder
-from revstep.compiler.frontend.instructions import Instruction, Trace
+from revstep.compiler.frontend.function_graphs import with_several_results
+from revstep.compiler.frontend.instructions import Instruction, Trace, ancestors
 from revstep.compiler.frontend.rules.registry import rules
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
 from revstep.compiler.ir.graph import Graph
@@ -82,7 +83,7 @@ class _Group(NamedTuple):
 
 def partition(trace: Trace, *, strong_zero: bool) -> Partition:
     """Build the graphs of a trace. Raises Unsupported if there would be too many."""
-    live = _ancestors(trace, trace.results, through=range(len(trace.instructions)))
+    live = ancestors(trace, trace.results, through=range(len(trace.instructions)))
     builder = GraphBuilder(trace, live, {}, strong_zero=strong_zero)
     unfused = builder.unfused | _products_left_to_pytorch(trace, live, builder)
     unfused |= _empty_work_left_to_pytorch(trace, live)
@@ -90,6 +91,7 @@ def partition(trace: Trace, *, strong_zero: bool) -> Partition:
         names = [(Kind.NEXT, i) for i in range(trace.leaves)]
         names += [(Kind.Y, i) for i in range(len(trace.results) - trace.leaves)]
         return Partition(builder.graph(dict(zip(names, trace.results, strict=True))), [], {})
+    unfused = with_several_results(trace, live) | unfused
     parts = _parts(trace, live, unfused, strong_zero=strong_zero)
     return Partition(None, parts, dict(sorted(unfused.items())))
 
@@ -119,7 +121,7 @@ def _empty_work_left_to_pytorch(trace: Trace, live: list[int]) -> dict[int, Unsu
     empty = {n for n, spec in specs.items() if 0 in spec.shape}
     if not empty:
         return {}
-    read = set(_ancestors(trace, trace.results, through=set(live) - empty)) - empty
+    read = set(ancestors(trace, trace.results, through=set(live) - empty)) - empty
     inputs = {
         n for n, spec in specs.items() if code[n].input and spec.dtype.to_real().is_floating_point
     }
@@ -231,7 +233,7 @@ def _is_worth_a_kernel(trace: Trace, numbers: list[int]) -> bool:
 
 def _eager_part(trace: Trace, available: set[int], outputs: list[int]) -> EagerPart:
     """Those of the `available` instructions that `outputs` need."""
-    needed = _ancestors(trace, outputs, through=available)
+    needed = ancestors(trace, outputs, through=available)
     numbers = [n for n in needed if n in available]
     inputs = [n for n in needed if n not in available]
     return EagerPart(numbers, inputs, outputs)
@@ -251,19 +253,6 @@ def _is_same_at_every_step(instruction: Instruction) -> bool:
     return instruction.input is not None and instruction.input.kind not in ("state", "x")
 
 
-def _ancestors(trace: Trace, roots: Iterable[int], through: Collection[int]) -> list[int]:
-    """`roots` and what they read, in order, following only the operands of those in `through`."""
-    found: set[int] = set()
-    pending = list(roots)
-    while pending:
-        number = pending.pop()
-        if number not in found:
-            found.add(number)
-            if number in through:
-                pending += trace.instructions[number].operands()
-    return sorted(found)
-
-
 def _sources(trace: Trace, operands: Iterable[int], free: set[int]) -> set[int]:
     """`operands`, with each free instruction replaced by what it reads."""
-    return set(_ancestors(trace, operands, through=free)) - free
+    return set(ancestors(trace, operands, through=free)) - free

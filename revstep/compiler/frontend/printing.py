@@ -11,6 +11,7 @@ from pathlib import Path
 from revstep.compiler.frontend.instructions import (
     Argument,
     Constant,
+    FunctionBody,
     Instruction,
     Trace,
     function_name,
@@ -35,9 +36,19 @@ def dump(trace: Trace, labels: Labels | None = None) -> str:
         if comment := _comment(number, instruction, labels):
             line += f"  # {comment}"
         lines.append(line)
+        if isinstance(instruction.body, FunctionBody):
+            lines += ["    " + inner for inner in _body(instruction.body)]
     results = [f"state[{i}] = %{n}" for i, n in enumerate(trace.results[: trace.leaves])]
     results += [f"y[{i}] = %{n}" for i, n in enumerate(trace.results[trace.leaves :])]
     return "\n".join([*lines, f"return {', '.join(results)}"])
+
+
+def _body(body: FunctionBody) -> list[str]:
+    """A Function's own trace, whose state is its operands and whose x is its cotangents."""
+    *lines, _ = dump(body.trace).splitlines()
+    results = ", ".join(f"%{number}" for number in body.trace.results)
+    gradients = ", ".join("None" if number is None else f"%{number}" for number in body.gradients)
+    return [*lines, f"return {results}, with the gradients {gradients}"]
 
 
 def _call(instruction: Instruction) -> str:

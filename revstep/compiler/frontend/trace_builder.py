@@ -82,6 +82,7 @@ class TraceBuilder:
         unversioned: Watches for writes to outside tensors that no version would show.
         strides: By instruction, the strides of each result that is a new tensor.
         reads: As in `CachedTrace`.
+        fixed_calls: The names of calls whose floats are all constants.
     """
 
     def __init__(self, observer: CallObserver, cached: CachedTrace | None) -> None:
@@ -97,6 +98,7 @@ class TraceBuilder:
         self.unversioned = UnversionedWrites()
         self.strides: dict[int, tuple[int, ...]] = {}
         self.reads: list[int] = []
+        self.fixed_calls = frozenset({"interpolate"})
         self._allocations = cached.allocations if cached else {}
         self._inputs: dict[int, _KnownInput] = {}  # by the id of the value
         self._literals_of: types.CodeType | None = None
@@ -144,7 +146,7 @@ class TraceBuilder:
         """The args and kwargs of an instruction for `call`."""
         if call.name in _NORMS:
             return self._norm_arguments(call)
-        if call.name == "interpolate" or call.func in decomposed.CALLS:
+        if call.name in self.fixed_calls or call.func in decomposed.CALLS:
             named = tuple((key, self._fixed_argument(value)) for key, value in call.kwargs.items())
             return tuple(map(self._fixed_argument, call.args)), named
         arithmetic = pointwise and not _DECIDED_BY_INTEGERS.search(call.name)

@@ -359,7 +359,7 @@ class Tracer(CallObserver, Interceptor):
         builder = self.builder
         limits.check_calls(len(builder.code.instructions) + 1)
         builder.code.site = sites.find(call.callee, sys._getframe(3))
-        call_checks.check_function(self.builder, call)
+        call_checks.check_function(builder, call)
         call_checks.check_classes(builder, call)
         self._check_context()
         self._check_for_unseen_writes(call.tensors)

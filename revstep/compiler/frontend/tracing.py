@@ -14,6 +14,7 @@ from typing import Any
 from torch import Generator, Tensor
 
 from revstep.compiler.frontend import guards, labels, limits, overrides, printing
+from revstep.compiler.frontend.function_bodies import Inputs, with_bodies
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.recording import Recorder, Recording, locate
 from revstep.compiler.frontend.sites import CallSite
@@ -39,7 +40,7 @@ class TraceResult:
         call: The step and its arguments.
         sites: By instruction, the user's call that it comes from. None for the state and x. Unless
             `all_sites` was asked for, also for most calls of a known step that is wholly fused.
-        given_scalars: The objects that `scalars` were converted from.
+        given_scalars: The objects that the step's own `scalars` were converted from.
         cache_entry: For `guards.remember`, once the trace has compiled. None if it is cached.
         rng_states: The first states of the generators that the step draws from. They are the last
             leaves of the trace's state.
@@ -102,11 +103,15 @@ def trace_step(recorder: Recorder) -> TraceResult:
         entry = guards.Candidate(
             recording.behaviour, key if pure else None, builder.strides, builder.reads, written
         )
+    step = recording.behaviour.trace
+    inputs = Inputs(
+        [*recording.tracer.parameters()], [*recording.behaviour.scalars], builder.objects
+    )
     return TraceResult(
-        trace=recording.behaviour.trace,
-        params=recording.tracer.parameters(),
-        scalars=recording.behaviour.scalars,
-        objects=builder.objects,
+        trace=with_bodies(step, inputs) if recording.tracer.functions.applied else step,
+        params=inputs.param,
+        scalars=inputs.scalar,
+        objects=inputs.object,
         strong_zero=recorder.strong_zero,
         call=recorder.call,
         sites=builder.code.sites,

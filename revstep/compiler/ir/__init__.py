@@ -3,6 +3,24 @@
 Importing the package fills the table, `node.OPERATIONS`, from the modules that hold its rows.
 """
 
-from revstep.compiler.ir import indexed, leaves, loads, maxima, movement, pointwise, stacks
+from revstep.compiler.ir import (
+    custom_gradient,
+    indexed,
+    leaves,
+    loads,
+    maxima,
+    movement,
+    pointwise,
+    stacks,
+)
 
-__all__ = ["indexed", "leaves", "loads", "maxima", "movement", "pointwise", "stacks"]
+__all__ = [
+    "custom_gradient",
+    "indexed",
+    "leaves",
+    "loads",
+    "maxima",
+    "movement",
+    "pointwise",
+    "stacks",
+]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.custom_autograd import evaluate_with_custom_gradients
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import Shape
@@ -26,7 +27,7 @@ def evaluate(ir: Graph | StagedGraph | Schedule, inputs: Environment) -> dict[Ar
     """The arrays that one step writes. Accumulators start at zero, and other floats as NaN."""
     memory = replace(inputs, written={})
     if isinstance(ir, Graph):
-        values = evaluate_nodes((output.value for output in ir.outputs), memory)
+        values = evaluate_with_custom_gradients([output.value for output in ir.outputs], memory)
         for target, value in ir.outputs:
             _write(memory, target, values[value])
     elif isinstance(ir, StagedGraph):

@@ -6,13 +6,14 @@ the same object, so common subexpressions need no pass of their own.
 
 One row of `OPERATIONS` holds all that the passes ask about an operation. The rows are in:
 
-    leaves.py      arrays, run-time numbers and masks
-    pointwise.py   arithmetic, comparisons and casts
-    movement.py    index maps, sums, gathers and scatters
-    maxima.py      maxima along axes
-    indexed.py     gathers and scatters at computed indices
-    stacks.py      fields that are stored side by side
-    loads.py       the reads of memory that lowering turns those into
+    leaves.py           arrays, run-time numbers and masks
+    pointwise.py        arithmetic, comparisons and casts
+    movement.py         index maps, sums, gathers and scatters
+    maxima.py           maxima along axes
+    indexed.py          gathers and scatters at computed indices
+    stacks.py           fields that are stored side by side
+    custom_gradient.py  the values and gradients of custom Functions
+    loads.py            the reads of memory that lowering turns those into
 """
 
 import threading

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable
 
 from revstep.compiler.ir.arrays import Array, Kind, Name, Names
+from revstep.compiler.ir.custom_gradient import differentiable_operands, is_custom
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.node import Node, Pointwise
 
@@ -19,7 +20,8 @@ def active_nodes(nodes: Iterable[Node], needs_grad: Container[Name]) -> set[Node
     active: set[Node] = set()
     for node in nodes:
         is_source = node.op == "array" and node.attribute(Array).name in needs_grad
-        if (is_source or not active.isdisjoint(node.args)) and is_differentiable(node):
+        operands = differentiable_operands(node) if is_custom(node) else node.args
+        if (is_source or not active.isdisjoint(operands)) and is_differentiable(node):
             active.add(node)
     return active
 

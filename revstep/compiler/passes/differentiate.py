@@ -7,7 +7,7 @@ It shares the step's own nodes, so the intermediates that it needs are computed 
 
 from collections.abc import Mapping
 
-from revstep.compiler.ir import leaves, movement
+from revstep.compiler.ir import custom_gradient, leaves, movement
 from revstep.compiler.ir.arrays import GRAD_KINDS, Access, Array, Kind, Names
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.node import (
@@ -95,13 +95,23 @@ def _backpropagate(
             cotangents[value] = accumulate(cotangents.get(value), seed)
 
     reached: dict[Node, Node] = {}
+    arrived: dict[Node, dict[Node, Node]] = {}  # at each `custom_backward`, by placeholder
     for node in reversed(nodes):
+        if node in arrived:
+            for source, gradient in custom_gradient.pull_back(node, arrived[node]):
+                if source in active:
+                    cotangents[source] = accumulate(cotangents.get(source), gradient)
+                    origins.assign_derivative(cotangents[source], node, Role.COTANGENT)
         cotangent = cotangents.get(node)
         if cotangent is None:
             continue
         origins.name_derivative(cotangent, node, Role.COTANGENT)
         if node.op == "array" or node in accumulators:
             reached[node] = cotangent
+            continue
+        if node.op == "custom_result":
+            _, placeholder, rule = node.args
+            arrived.setdefault(rule, {})[placeholder] = cotangent
             continue
         for position, arg in enumerate(node.args):
             term = pull_back(node, cotangent, position, strong_zero) if arg in active else None

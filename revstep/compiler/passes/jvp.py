@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 from revstep.compiler.ir import leaves, movement
 from revstep.compiler.ir.arrays import Access, Array, Kind, Name
+from revstep.compiler.ir.custom_gradient import has_custom
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.node import Node, Nonlinear, Pointwise, apply, constant
 from revstep.compiler.ir.origins import Role
 from revstep.compiler.ir.pointwise import equal, where
 from revstep.compiler.passes.activity import is_differentiable
 from revstep.compiler.passes.differentiate import accumulate, times_derivative
+from revstep.core.errors import Unsupported
 
 
 def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = False) -> Graph:
@@ -17,6 +19,8 @@ def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = Fal
 
     `tangent_names` gives the new input that holds the tangent of each input that has one.
     """
+    if has_custom(step):
+        raise Unsupported("a custom Function's tangent is up to its own jvp, which is not fused")
     origins = step.origins.copy()
     tangents: dict[Node, Node] = {}
     for node in step.nodes():

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from revstep.compiler.ir import index_map, leaves, movement
+from revstep.compiler.ir import custom_gradient, index_map, leaves, movement
 from revstep.compiler.ir.arrays import Access, Array, Name
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.node import Movement, Node, apply
@@ -24,6 +24,8 @@ def vmap(step: Graph, mapped: Container[Name], size: int) -> Graph:
             return leaves.array(batched_array(node.attribute(Array)))
         if args == node.args:
             return node
+        if custom_gradient.is_custom(node):
+            return custom_gradient.batch(node, args, size)
         if isinstance(node.operation, Movement):
             assert node.operation.batch is not None, f"{node} has no batching rule"
             return node.operation.batch(node, args, size)

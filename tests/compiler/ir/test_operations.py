@@ -10,6 +10,7 @@ from revstep.compiler.debug.passes import check_passes, run_kernel
 from revstep.compiler.frontend.rules.registry import rules
 from revstep.compiler.ir import index_map, indexed, leaves, movement
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
+from revstep.compiler.ir.custom_gradient import Custom
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.maxima import reduce_max
@@ -279,7 +280,8 @@ def test_the_movements_above_use_every_other_row():
 
     for (node, _), backend in itertools.product(MOVEMENTS.values(), TARGETS):
         CompiledStep(step(ys=[node]), F64, backend, False, observe).forward(True)
-    assert set(OPERATIONS) - set(POINTWISE) <= used
+    custom = {name for name, row in OPERATIONS.items() if isinstance(row, Custom)}
+    assert set(OPERATIONS) - set(POINTWISE) - custom <= used
 
 
 def test_a_movement_that_a_step_can_hold_has_its_rules():
