@@ -36,7 +36,7 @@ def written(z, w, u):
 
 def written_after_a_read_of_its_parts(z, w, u):
     new = z * w
-    size = new.real.square() + new.conj().imag[0]
+    size = 2 * new.real + new.conj().imag[0]
     new[0] *= 2
     return new * size + new.imag
 
@@ -54,7 +54,7 @@ FORMS = {
     "branch cuts": lambda z, w, u: (z.sqrt(), z.conj().log(), w.conj() ** 0.5, (-2 * w).angle()),
     "choices": lambda z, w, u: (
         torch.where(u > 0, z, 1j),
-        z.where(z != w, u),
+        z.where(z != w, w),
         z.masked_fill(z == 0, 2),
         z.isnan() | (w == u) | ~z.isfinite(),
     ),
@@ -104,7 +104,10 @@ def test_a_form_fuses_and_is_right(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.atomics if name == "points" else ()) for name in FORMS],
+)
 def test_kernels_compute_each_form(fused, name):
     z, w = (leaf(3, 7, dtype=C128, device=fused.device) for _ in range(2))
     state = z, w, leaf(3, 7, device=fused.device)
@@ -212,6 +215,18 @@ def test_work_between_ffts_fuses(fused):
     assert_same_with_gradients(((), actual), ((), expected), (w, k))
 
 
+@pytest.mark.long
+def test_transforms_of_work_between_ffts():
+    batch, tangents = (tuple(torch.randn(2, 3, 6, 11, dtype=C128)) for _ in range(2))
+
+    def transformed(solve, **options):
+        loss = lambda w, k: solve(spectral, w, k, steps=2, **options).abs().sum()  # noqa: E731
+        gradient = torch.func.grad(loss, argnums=(0, 1))
+        return torch.vmap(lambda u, t: torch.func.jvp(gradient, u, t))(batch, tangents)
+
+    torch.testing.assert_close(transformed(revstep.loop, backend="c"), transformed(plain_loop))
+
+
 @pytest.mark.parametrize(
     "step", [spectral, lambda w, k: torch.stack([w[1] * k[0], *(w[0].roll(1) + w[1:])])]
 )
@@ -262,3 +277,17 @@ def test_a_write_that_another_dtype_sees_is_refused(step):
 def test_other_forms_stay_in_pytorch(form, reason):
     found = partition(tracing.trace(form, leaf(5, dtype=C128)).trace, strong_zero=False)
     assert reason in " ".join(map(str, found.unfused.values()))
+
+
+def run_complex_and_cumsum():
+    (z, heat), ys = solved(scan, *problem(torch.complex64), backend="triton")
+    step = lambda z: (z.sqrt() / z.log()).cumsum(1) + z.angle()  # noqa: E731
+    (loop(step, z, steps=1, backend="triton").real.sum() + heat.sum() + ys.imag.sum()).backward()
+
+
+@pytest.mark.long
+@pytest.mark.compiles
+def test_complex_steps_compile_for_every_target():
+    from tests.harness.compiled import TARGETS, compile_launches
+
+    assert {binary.target for binary in compile_launches(run_complex_and_cumsum)} == set(TARGETS)

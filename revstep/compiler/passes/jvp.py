@@ -8,7 +8,7 @@ from revstep.compiler.ir.custom_gradient import has_custom
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.node import Node, Nonlinear, Pointwise, apply, constant
 from revstep.compiler.ir.origins import Role
-from revstep.compiler.ir.pointwise import equal, where
+from revstep.compiler.ir.pointwise import cast, equal, where
 from revstep.compiler.passes.activity import is_differentiable
 from revstep.compiler.passes.differentiate import accumulate, times_derivative
 from revstep.core.errors import Unsupported
@@ -67,7 +67,9 @@ def _push_forward(node: Node, position: int, tangent: Node, strong_zero: bool) -
         return operation.push_forward(node, tangent, strong_zero)
     if not isinstance(operation, Pointwise):  # then it is linear
         return movement.with_operand(node, position, tangent)
-    # A pointwise derivative is its own transpose.
+    if node.op == "cast":
+        return cast(tangent, node.dtype)
+    # Any other pointwise derivative is its own transpose.
     term = times_derivative(node, tangent, position, strong_zero=False)
     if term is None or not (strong_zero or operation.singular):
         return term

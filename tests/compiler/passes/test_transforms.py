@@ -10,7 +10,7 @@ from revstep.compiler.ir.arrays import Kind
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.node import apply
-from revstep.compiler.ir.pointwise import where
+from revstep.compiler.ir.pointwise import cast, where
 from revstep.compiler.ir.verify import verify
 from revstep.compiler.passes.jvp import jvp
 from revstep.compiler.passes.vmap import vmap
@@ -67,3 +67,15 @@ def test_a_batch_is_a_loop(mapped):
 def test_work_on_unmapped_inputs_is_done_once_for_the_batch():
     batched = vmap(step(U * apply("exp", param(11))), [S0], 3)
     assert [node.shape for node in batched.nodes() if node.op == "exp"] == [(11,)]
+
+
+def test_a_tangent_is_cast_as_its_value_is():
+    narrowed = cast(U, torch.float32)
+    tangent_step = jvp(
+        step(cast(narrowed * narrowed, U.dtype), ys=[narrowed]), {S0: (Kind.STATE, 1)}
+    )
+    verify(tangent_step)
+    u, tangent = torch.randn(2, 11, dtype=U.dtype)
+    results = by_name(evaluate(tangent_step, Environment({S0: u, (Kind.STATE, 1): tangent})))
+    torch.testing.assert_close(results[Kind.NEXT, 1].float(), 2 * u.float() * tangent.float())
+    torch.testing.assert_close(results[Kind.Y, 1], tangent.float())
