@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES
-from revstep.compiler.ir.pointwise import NUMBERS
+from revstep.compiler.ir.rows import NUMBERS
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Spec
 

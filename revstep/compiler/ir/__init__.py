@@ -4,23 +4,29 @@ Importing the package fills the table, `node.OPERATIONS`, from the modules that 
 """
 
 from revstep.compiler.ir import (
+    clamps,
     custom_gradient,
+    elementary,
     indexed,
     leaves,
     loads,
     maxima,
     movement,
     pointwise,
+    rounding,
     stacks,
 )
 
 __all__ = [
+    "clamps",
     "custom_gradient",
+    "elementary",
     "indexed",
     "leaves",
     "loads",
     "maxima",
     "movement",
     "pointwise",
+    "rounding",
     "stacks",
 ]

@@ -39,8 +39,8 @@ from revstep.compiler.ir.pointwise import cast, where
 
 BAD_INDEX = Array(Kind.BAD_INDEX, 0, (), torch.int32)
 
-# A load at a computed index is not vectorised, and checks its bounds. In additions:
-_COST = 16
+# A load at a listed or computed index is not vectorised, and often misses the cache. In additions:
+INDEXED_LOAD_COST = 16
 
 
 class ScatterAdd(NamedTuple):
@@ -222,6 +222,6 @@ define(
         attributes=IndexedLoad,
         infer=lambda attrs, index: Type(attrs.field.dtype, _index_shape(index)),
         evaluate=lambda attrs, memory, index: evaluate_take(memory.array(attrs.field), index),
-        cost=_COST,
+        cost=INDEXED_LOAD_COST,
     )
 )

@@ -13,12 +13,9 @@ from revstep.compiler.ir import index_map, movement
 from revstep.compiler.ir.arrays import Access, Array
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.index_map import Shape
-from revstep.compiler.ir.indexed import IndexedLoad
+from revstep.compiler.ir.indexed import INDEXED_LOAD_COST, IndexedLoad
 from revstep.compiler.ir.movement import PartialReduction, by_entry
 from revstep.compiler.ir.node import Node, Operation, Type, define, evaluate_nodes, require
-
-# An indexed load is not vectorised, and often misses the cache. In additions:
-INDEXED_LOAD_COST = 16
 
 
 class PartialReductionLoad(NamedTuple):

@@ -8,6 +8,9 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
 
     leaves.py           arrays, run-time numbers and masks
     pointwise.py        arithmetic, comparisons and casts
+    clamps.py           pointwise maxima, minima and clamps
+    rounding.py         rounding and remainders
+    elementary.py       powers, roots and elementary functions
     movement.py         index maps, sums, gathers and scatters
     maxima.py           maxima along axes
     indexed.py          gathers and scatters at computed indices

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from revstep.compiler.ir.arrays import Array
-from revstep.compiler.ir.loads import INDEXED_LOAD_COST, PartialReductionLoad, SegmentSumLoad
+from revstep.compiler.ir.indexed import INDEXED_LOAD_COST
+from revstep.compiler.ir.loads import PartialReductionLoad, SegmentSumLoad
 from revstep.compiler.ir.node import Node
 from revstep.compiler.ir.schedule import Schedule
 

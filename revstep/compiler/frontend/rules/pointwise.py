@@ -9,7 +9,8 @@ from torch import Tensor
 
 from revstep.compiler.frontend.rules.rule import Rule
 from revstep.compiler.ir.node import OPERATIONS, Constant, Node, Pointwise, apply
-from revstep.compiler.ir.pointwise import cast, floor_quotient, sign, where
+from revstep.compiler.ir.pointwise import cast, sign, where
+from revstep.compiler.ir.rounding import floor_quotient
 from revstep.core import functorch
 
 
