@@ -1,6 +1,7 @@
 """Partly fused steps: their gradients, what they tape and repeat, and their transforms."""
 
 import collections
+import functools
 
 import pytest
 import torch
@@ -246,3 +247,30 @@ def test_a_function_that_changes_before_backward_is_an_error(tape, monkeypatch):
     monkeypatch.setattr(Scaled, "factor", 2.001)
     with pytest.raises(RuntimeError, match="gave another result"):
         torch.autograd.grad(result.sum(), u)
+
+
+def spectral(w, k):
+    a, b, again, c = (torch.fft.irfft2(f, (3, 5)) for f in (w * k, w * 1j, w, w))
+    along = [torch.fft.fft(f, dim=0).imag for f in (a + 1, b + 2)]
+    return 0.5 * w + 0.1 * torch.fft.rfft2(a * b + c * again + along[0] * along[1])
+
+
+@TAPES
+def test_batched_ffts(tape):
+    w, k = leaf(3, 3, dtype=torch.complex128), leaf(3, 3)
+
+    def run(solve):
+        return solve(lambda w, _: (spectral(w, k), None), w, None, steps=7)[0]
+
+    cotangent = torch.randn_like(w)
+    expected = torch.autograd.grad(run(plain_scan), (w, k), cotangent)
+    result = run(functools.partial(fused_scan, tape=tape))
+    torch.testing.assert_close(torch.autograd.grad(result, (w, k), cotangent), expected)
+
+
+def test_equal_ffts_are_one_call():
+    def step(u):
+        a, b, c = (torch.fft.irfft(f, 5) for f in (u.sin(), u.cos(), u.exp()))
+        return a * b + c * u
+
+    assert calls_in_reverse(step, leaf(3, 5))["_fft_r2c"] == 7

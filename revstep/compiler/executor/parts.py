@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from revstep.compiler.executor.partial.batching import batch_ffts
 from revstep.compiler.executor.partial.program import Program, from_trace
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.partition import partition
@@ -59,4 +60,4 @@ def _compile(
     )
     steps = [part.code.stages(with_y=True) for part in program.compiled_parts()]
     limits.check_limits([stage for staged in steps for stage in staged.stages()])
-    return CompiledTrace(None, program, found.unfused)
+    return CompiledTrace(None, batch_ffts(program, trace), found.unfused)

@@ -136,6 +136,22 @@ class Instruction(NamedTuple):
         self.func(*args, **kwargs)
         return args[0]
 
+    def prepared(self) -> Callable[[Lookup], Any]:
+        """`run`, made quicker for many calls: its constant arguments are worked out only once."""
+        func = self.func
+        places = [(i, number) for i, number in enumerate(self.args) if isinstance(number, int)]
+        if isinstance(func, Input) or self.in_place or len(places) < len(list(self.operands())):
+            return self.run
+        template, kwargs = self.arguments(lambda number: None)
+
+        def run(lookup: Lookup) -> Any:
+            args = template.copy()
+            for place, number in places:
+                args[place] = lookup(number)
+            return func(*args, **kwargs)
+
+        return run
+
 
 class Trace(NamedTuple):
     """A whole step.

@@ -26,7 +26,7 @@ from revstep.core.errors import Unsupported
 
 # Fewer calls than this are not worth building a kernel for, unless they make this many cells or the
 # step would otherwise have no kernel. A single call never is.
-_FEWEST_FUSED_CALLS = 4
+_FEWEST_FUSED_CALLS = 3
 _MANY_CELLS = 2**15
 
 # In all of a step's matrix products. About 1,000 took 12 s to build, forward and in reverse.

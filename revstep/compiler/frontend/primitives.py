@@ -105,18 +105,24 @@ def draw(
 
     The generator is left as it was. Under vmap every entry of the batch has the same state.
     """
-    if torch_private.is_wrapped(state):
-        state = functorch.example_value(state)
-    args = tuple(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args)
-    with functorch.outside_transforms():
-        own = source.get_state()
-        source.set_state(state.clone() if state.storage_offset() else state)
+    args = tuple([arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args])
+    own = _exchange_state(source, state)
     try:
         result = func(*args, **kwargs)
-        with functorch.outside_transforms():
-            return result, source.get_state()
     finally:
-        source.set_state(own)
+        after = _exchange_state(source, own)
+    return result, after
+
+
+def _exchange_state(generator: torch.Generator, state: Tensor) -> Tensor:
+    """Give a generator a state, and return the one that it had."""
+    if torch_private.in_transform():
+        state = functorch.example_value(state)
+        with functorch.outside_transforms():
+            return _exchange_state(generator, state)
+    before = generator.get_state()
+    generator.set_state(state.clone() if state.storage_offset() else state)  # it misreads an offset
+    return before
 
 
 def max_values(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """A PyTorch call and its backward, captured once as two lists of operators that need no autograd.
 
     outputs, residuals = forward(*inputs)
-    gradients = backward(cotangent, *those inputs, outputs and residuals that it reads)
+    gradients = backward(*cotangents, *those inputs, outputs and residuals that it reads)
 
 That shows what the backward really reads: nothing for an FFT, the input for a convolution, the
 indices for a sort. So a reverse step can often leave the call out.
@@ -22,11 +22,12 @@ from revstep.core import torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.nested import map_call, tensors_in
 from revstep.core.specs import Leaves, Spec, Specs
+from revstep.core.tensors import dense
 
 _ATEN: Any = torch.ops.aten
 
 # Some formulas are a loop over cells when a mode watches, as that of `cumprod` is.
-_MOST_BACKWARD_OPERATORS = 64
+_MOST_BACKWARD_OPERATORS = 100
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _UNREPEATABLE = _READS_VALUES | {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
@@ -43,59 +44,65 @@ class JointGraph(NamedTuple):
 
     Attributes:
         forward: From its inputs to its outputs, then its residuals.
-        backward: From the cotangent of one output, then what it `reads`, to a gradient or None for
-            each input that needs one.
-        seeded: The place of that output.
+        backward: From the cotangents of some outputs, then what it `reads`, to a gradient or None
+            for each input that needs one.
+        seeded: The places of those outputs.
         residuals: Their specs.
         reads: Places among the inputs, then the outputs, then the residuals.
     """
 
     forward: Callable[..., Leaves]
     backward: Callable[..., tuple[Tensor | None, ...]]
-    seeded: int
+    seeded: tuple[int, ...]
     residuals: Specs
     reads: tuple[int, ...]
 
 
 def capture(
-    function: Callable[[Leaves], Leaves], inputs: Leaves, needs_grad: Sequence[bool]
+    function: Callable[[Leaves], Leaves],
+    inputs: Leaves,
+    needs_grad: Sequence[bool],
+    *,
+    is_linear: bool = False,
 ) -> JointGraph | None:
     """Run a function and its backward on contiguous inputs. None if they cannot be captured.
 
-    Only one output may have a derivative, since a zero cotangent is not the same as none.
+    Unless it `is_linear`, only one output may have a derivative: a cotangent of zeros in the place
+    of none could give NaN.
     """
     with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
         pairs = zip(inputs, needs_grad, strict=True)
         leaves = tuple(tensor.detach().clone().requires_grad_(flag) for tensor, flag in pairs)
         try:
-            return _capture(function, leaves)
+            return _capture(function, leaves, is_linear)
         except (Unsupported, RuntimeError):  # autograd raises again if that backward is needed
             return None
 
 
-def _capture(function: Callable[[Leaves], Leaves], leaves: Leaves) -> JointGraph:
+def _capture(function: Callable[[Leaves], Leaves], leaves: Leaves, is_linear: bool) -> JointGraph:
     forward = _Recorder()
     sources = list(map(forward.placeholder, leaves))
     with forward:
-        outputs = tuple(output.resolve_conj().contiguous() for output in function(leaves))
-    differentiable = [i for i, output in enumerate(outputs) if output.requires_grad]
-    if len(differentiable) != 1:
+        outputs = tuple(map(dense, function(leaves)))
+    seeded = {i: output for i, output in enumerate(outputs) if output.requires_grad}
+    if not seeded or (len(seeded) > 1 and not is_linear):
         raise Unsupported("it has not just one result with a derivative")
     sources += map(forward.node_of, outputs)
 
     backward = _Recorder(forward, sources)
-    output = outputs[differentiable[0]]
-    cotangent = torch.ones_like(output, memory_format=torch.contiguous_format)
-    backward.placeholder(cotangent)
+    cotangents = [output.new_ones(output.shape) for output in seeded.values()]
+    for cotangent in cotangents:
+        backward.placeholder(cotangent)
     with backward:
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
-        gradients = torch.autograd.grad(output, wanted, cotangent, allow_unused=True)
+        found = torch.autograd.grad(list(seeded.values()), wanted, cotangents, allow_unused=True)
+        gradients = [g if g is None else dense(g.to_dense()) for g in found]
     if len(backward.graph.nodes) > _MOST_BACKWARD_OPERATORS:
         raise Unsupported("its backward is too long")
     return JointGraph(
         backward=backward.finish([g if g is None else backward.node_of(g) for g in gradients]),
         forward=forward.finish(sources[len(leaves) :]),
-        seeded=differentiable[0],
+        seeded=tuple(seeded),
         residuals=tuple(backward.residuals),
         reads=tuple(backward.reads),
     )
@@ -108,7 +115,7 @@ class _Recorder(torch_private.TorchDispatchMode):
     and outputs. It adds to those `sources` each residual that it finds.
 
     Attributes:
-        reads: For each placeholder but the first, its place among the sources.
+        reads: For each placeholder after the cotangents', its place among the sources.
         residuals: The specs of the sources that it has added.
     """
 
@@ -150,6 +157,9 @@ class _Recorder(torch_private.TorchDispatchMode):
     def finish(self, results: Sequence[fx.Node | None]) -> Any:
         """The graph as a function that returns `results`."""
         self.graph.output(tuple(results))
+        for node in reversed(self.graph.nodes):
+            if node in self._views and not node.users:  # as one that changes nothing is
+                self.graph.erase_node(node)
         return fx.GraphModule(torch.nn.Module(), self.graph).forward
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -210,8 +220,12 @@ class _Recorder(torch_private.TorchDispatchMode):
         if not stored.is_contiguous() or stored.is_conj() or stored.is_neg():
             raise Unsupported("a residual is not dense")
         self.reads.append(len(self._sources))
-        self._sources.append(forward.graph.call_method("permute", (node, order)))
+        self._sources.append(
+            forward.graph.call_method("permute", (node, order)) if order != sorted(order) else node
+        )
         self.residuals.append(Spec.of(stored))
+        if order == sorted(order):
+            return self.placeholder()
         geometry = (tuple(tensor.shape), tensor.stride(), 0)
         return self.graph.call_function(_strided_view, (self.placeholder(), *geometry))
 

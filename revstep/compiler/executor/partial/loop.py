@@ -29,6 +29,10 @@ from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.stepper import Outcome, Stepper
 from revstep.tape.plan import Intermediates
 
+# A run has up to this many steps. Its part of xs may have to be copied, and is kept this small.
+_RUN_STEPS = 64
+_RUN_X_BYTES = 2**22
+
 _plans: cache.Table[Plan] = cache.Table(64)
 
 
@@ -113,6 +117,7 @@ class PartialLoop(TracedLoop):
                 functools.partial(part.function, self.constants),
                 tuple(values[number] for number in part.inputs),
                 [number in plan.activity.values for number in part.inputs],
+                is_linear=part.is_linear,
             )
             if joint is not None:
                 joints[part] = joint
@@ -142,8 +147,6 @@ class PartialStepper(Stepper):
         plan: The one that it follows.
     """
 
-    run_length = 64
-
     def __init__(
         self,
         loop: PartialLoop,
@@ -155,6 +158,8 @@ class PartialStepper(Stepper):
         y_cotangents: Cotangents = (),
     ) -> None:
         self.plan = plan
+        x_bytes = sum(x.nbytes for x in params[: loop.xs_count]) // loop.steps
+        self.run_length = max(1, min(_RUN_STEPS, _RUN_X_BYTES // max(1, x_bytes)))
         self._loop = loop
         self._ys = ys
         self._y_cotangents = y_cotangents
@@ -192,7 +197,8 @@ class PartialStepper(Stepper):
 
     def first_values(self, state: Leaves) -> Values:
         """All the values of the loop's first step."""
-        values = self._inputs(0, dict(zip(self._program.state, map(dense, state), strict=True)))
+        values = self._params | dict(zip(self._program.state, map(dense, state), strict=True))
+        values |= {number: entries[0] for number, entries in self._x_entries(0, 1).items()}
         self._forward(0, self._program.parts, values)
         return values
 
@@ -214,17 +220,23 @@ class PartialStepper(Stepper):
             self._residuals = (self._result_sums.table,)
             if self._loop.tape.dtype is not None:
                 self._residuals += tuple(leaf.clone() for leaf in state)
+        xs = self._x_entries(start, steps)
+        next_state, y = program.results[: len(state)], program.results[len(state) :]
+        ys = [iter(stack[start // every : (start + steps) // every]) for stack in self._ys]
         with context.for_steps(self._no_autocast), torch.no_grad():
             for t in range(start, start + steps):
-                values = self._inputs(t, dict(zip(program.state, state, strict=True)))
+                values = self._params.copy()
+                values.update(zip(program.state, state, strict=True))
+                for number, entries in xs.items():
+                    values[number] = entries[t - start]
                 keeps_y = self._ys and (t + 1) % every == 0
                 self._forward(t, program.parts if keeps_y else self._state_parts, values)
                 for number, entries in slots.items():
                     entries[t - start].copy_(values[number])
                 if keeps_y:
-                    for stack, number in zip(self._ys, program.results[len(state) :], strict=True):
-                        stack[t // every] = values[number]
-                state = tuple([values[number] for number in program.results[: len(state)]])
+                    for stack, number in zip(ys, y, strict=True):
+                        next(stack).copy_(values[number])
+                state = tuple([values[number] for number in next_state])
         return state
 
     def finish(self, state: Leaves) -> Outcome:
@@ -239,10 +251,12 @@ class PartialStepper(Stepper):
         """For each step, repeat the parts whose results are needed, and then differentiate."""
         slots = self._slots(record)
         taped = tuple(slots)
+        slots |= self._x_entries(start, len(record[0]))
         with context.for_steps(self._no_autocast), torch.no_grad():
             for offset in reversed(range(len(record[0]))):
-                given = {number: entries[offset] for number, entries in slots.items()}
-                values = self._inputs(start + offset, given)
+                values = self._params.copy()
+                for number, entries in slots.items():
+                    values[number] = entries[offset]
                 cotangent = self._reverse_step(start + offset, values, cotangent, taped)
         # A gradient may be a view of the tape, whose slots are about to be written again.
         return tuple(None if leaf is None else leaf.clone() for leaf in cotangent)
@@ -275,17 +289,16 @@ class PartialStepper(Stepper):
         pairs = zip(numbers, record, strict=True)
         return {n: stack.unbind() for n, stack in pairs if stack.shape[1:] == specs[n].shape}
 
-    def _inputs(self, t: int, values: Values) -> Values:
-        """`values`, with the parameters and step t's x added."""
-        values.update(self._params)
-        for number, leaf in zip(self._program.x, self._xs, strict=True):
-            values[number] = dense(leaf[t])
-        return values
+    def _x_entries(self, start: int, steps: int) -> dict[int, tuple[Tensor, ...]]:
+        """By each value that is a leaf of x, its entries for a run."""
+        pairs = zip(self._program.x, self._xs, strict=True)
+        return {number: dense(leaf[start : start + steps]).unbind() for number, leaf in pairs}
 
     def _reverse_step(
         self, t: int, values: Values, cotangent: Cotangents, taped: tuple[int, ...]
     ) -> Cotangents:
-        cotangent += y_cotangents_at(t, self._y_cotangents, self._loop.every)
+        if self._y_cotangents:
+            cotangent += y_cotangents_at(t, self._y_cotangents, self._loop.every)
         cotangents: Values = {}
         for number, seed in zip(self._program.results, cotangent, strict=True):
             if seed is not None and number in self.plan.activity.values:

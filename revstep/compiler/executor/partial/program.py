@@ -54,6 +54,7 @@ class TorchPart:
         is_differentiable: Whether a derivative can pass through it.
         is_costly: Whether its results are better taped than computed again.
         is_native: Whether it calls only PyTorch's own operators, on tensors and numbers.
+        is_linear: Whether it is linear, so that a cotangent of zeros does as well as none.
         is_opaque: Whether it runs code of the user's, which may not do the same a second time.
     """
 
@@ -65,6 +66,7 @@ class TorchPart:
     is_differentiable: bool = True
     is_costly: bool = False
     is_native: bool = True
+    is_linear: bool = False
     is_opaque: bool = False
 
 
@@ -150,14 +152,15 @@ def _torch_part(trace: Trace, part: EagerPart, *, is_costly: bool) -> TorchPart:
     code = trace.instructions
     tensors = tuple(n for n in part.inputs if code[n].spec is not None)
     others = {n: source for n in part.inputs if n not in tensors and (source := code[n].input)}
+    prepared = [(number, code[number].prepared()) for number in part.numbers]
 
     def function(constants: Constants, inputs: Leaves) -> Leaves:
         values: dict[int, Any] = dict(zip(tensors, inputs, strict=True))
         for number, (kind, place) in others.items():
             values[number] = (constants.scalars if kind == "scalar" else constants.objects)[place]
-        for number in part.numbers:
-            values[number] = code[number].run(values.__getitem__)
-        return tuple(values[number] for number in part.outputs)
+        for number, run in prepared:
+            values[number] = run(values.__getitem__)
+        return tuple([values[number] for number in part.outputs])
 
     calls = [code[number] for number in part.numbers]
     main = next(call for call in reversed(calls) if call.func is not primitives.item)

@@ -4,6 +4,7 @@ Every value and cotangent that a runner hands on is dense and has its spec, so k
 address. None is ever written again.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -16,6 +17,7 @@ from revstep.compiler.executor.partial.joint_graph import JointGraph
 from revstep.compiler.executor.partial.plan import Plan
 from revstep.compiler.executor.partial.program import CompiledPart, Part, TorchPart
 from revstep.compiler.executor.workspace import Constants, Workspace
+from revstep.compiler.frontend import primitives
 from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.pipeline import Kernel
 from revstep.core.specs import Leaves, Spec
@@ -26,6 +28,8 @@ from revstep.runtime import context
 
 # Values, or their cotangents, by number.
 Values: TypeAlias = dict[int, Tensor]
+
+_SMALL_BYTES = 2**17
 
 
 def accumulate(cotangents: Values, number: int, term: Tensor) -> None:
@@ -67,13 +71,13 @@ class _Launch(NamedTuple):
     Attributes:
         values: Their numbers, each with the dtype to convert it to, or None.
         cotangents: Their numbers.
-        results: Their numbers, each with its shape and dtype as the kernel writes it.
+        results: Their numbers, each with a function that allocates it.
     """
 
     launch: Launcher
     values: list[tuple[int, torch.dtype | None]]
     cotangents: list[int]
-    results: list[tuple[int, Spec]]
+    results: list[tuple[int, Callable[[], Tensor]]]
 
 
 class FusedRunner(Runner):
@@ -124,9 +128,10 @@ class FusedRunner(Runner):
         ]
         tensors += [cotangents[number] for number in launch.cotangents]
         results = []
-        for number, (shape, dtype, device) in launch.results:
-            tensors.append(torch.empty(shape, dtype=dtype, device=device))
-            results.append((number, tensors[-1]))
+        for number, allocate in launch.results:
+            result = allocate()
+            tensors.append(result)
+            results.append((number, result))
         launch.launch(tensors)
         return results
 
@@ -143,7 +148,8 @@ class FusedRunner(Runner):
         results = [(n, self._specs[n]) for n in map(self._outputs.__getitem__, numbers(Kind.Y))]
         results += [(number, self._as_bound(number)) for number in numbers(Kind.X_GRAD)]
         cotangents = [self._outputs[array] for array in numbers(Kind.Y_GRAD)]
-        return _Launch(self.workspace.launcher(kernel, names), values, cotangents, results)
+        allocators = [(number, _allocator(spec)) for number, spec in results]
+        return _Launch(self.workspace.launcher(kernel, names), values, cotangents, allocators)
 
     def _as_bound(self, number: int) -> Spec:
         """An input's spec as kernels read it."""
@@ -154,13 +160,20 @@ class FusedRunner(Runner):
         )
 
 
+def _allocator(spec: Spec) -> Callable[[], Tensor]:
+    """`empty_like` takes a third of the time of `empty`, which matters for a small tensor."""
+    empty = functools.partial(torch.empty, spec.shape, dtype=spec.dtype, device=spec.device)
+    return functools.partial(torch.empty_like, empty()) if spec.nbytes <= _SMALL_BYTES else empty
+
+
 class _JointRunner(Runner):
-    """Runs a part's captured operators."""
+    """Runs a part's captured operators. Their results' shapes and dtypes cannot change."""
 
     def __init__(self, plan: Plan, part: TorchPart, joint: JointGraph) -> None:
         self._part = part
         self._joint = joint
         self._specs = plan.specs
+        self._seeded = [part.outputs[place] for place in joint.seeded]
         self._made = plan.made_by(part)
         self._reads = plan.derivatives[part].reads
         self._active_inputs = [n for n in part.inputs if n in plan.activity.values]
@@ -168,16 +181,20 @@ class _JointRunner(Runner):
     def forward(self, values: Values) -> None:
         results = self._joint.forward(*[values[number] for number in self._part.inputs])
         for number, result in zip(self._made, results, strict=True):
-            values[number] = _checked(result, self._specs[number], self._part)
+            values[number] = result.contiguous()
 
     def reverse(self, values: Values, cotangents: Values) -> None:
-        seeds = [cotangents.pop(number, None) for number in self._part.outputs]
-        if (seed := seeds[self._joint.seeded]) is None:
+        if cotangents.keys().isdisjoint(self._seeded):
             return
-        terms = self._joint.backward(seed, *[values[number] for number in self._reads])
+        operands = [
+            cotangents.pop(n) if n in cotangents else primitives.full(self._specs[n], 0)
+            for n in self._seeded
+        ]
+        operands += [values[number] for number in self._reads]
+        terms = self._joint.backward(*operands)
         for number, term in zip(self._active_inputs, terms, strict=True):
             if term is not None:
-                accumulate(cotangents, number, _checked(term, self._specs[number], self._part))
+                accumulate(cotangents, number, term.contiguous())
 
 
 class _AutogradRunner(Runner):

@@ -95,7 +95,7 @@ class _Tangents:
         has_tangent = [self._specs[n].is_differentiable for n in part.outputs]
         if not (varied and part.is_differentiable and any(has_tangent)):
             return part
-        places = list(map(part.inputs.index, varied))
+        places = [place for place, number in enumerate(part.inputs) if number in varied]
 
         def function(constants: Constants, inputs: Leaves) -> Leaves:
             primals = inputs[: len(part.inputs)]
