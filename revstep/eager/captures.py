@@ -34,6 +34,7 @@ class CaptureFinder:
         self._first_number = torch_private.next_sequence_nr()
         self._candidates: dict[Edge, Tensor] = {}
         self._has_searched = False
+        self._needs_substitutes = False
 
     def add_candidates(self, tensors: Iterable[Tensor | None]) -> None:
         """Note outside tensors that the step was seen to use, which spares a search for them."""
@@ -48,6 +49,23 @@ class CaptureFinder:
             self._log.captured_versions.append(TensorVersion(weakref.ref(tensor), version(tensor)))
             self._guard.add_inputs((tensor,))
         return self.indices[edge]
+
+    def complete(self, reachable: Leaves) -> bool:
+        """Take all of `reachable` as captured, so that no more graphs need be read, if that can be.
+
+        One that no step has used yet must be a leaf, or a backward pass would go on through its
+        history. And none may need a substitute, whose use is checked in each graph.
+        """
+        captured = set(map(id, self._log.captured))
+        unused = tuple(tensor for tensor in reachable if id(tensor) not in captured)
+        if len(captured) + len(unused) > len(reachable) or not all(t.is_leaf for t in unused):
+            return False
+        self._needs_substitutes = self._needs_substitutes or bool(needing_substitutes(reachable))
+        if self._needs_substitutes:
+            return False
+        self._log.captured += unused
+        self._guard.add_inputs(unused)
+        return True
 
     def tensor_at(self, edge: Edge) -> Tensor:
         """The captured tensor at an exit that does not end at a leaf."""
@@ -88,9 +106,12 @@ def needing_substitutes(captured: Leaves) -> set[int]:
     """
     found = set()
     for i, tensor in enumerate(captured):
-        if torch_private.has_backward_hooks(tensor) or tensor.retains_grad:
+        if tensor.requires_grad and (
+            torch_private.has_backward_hooks(tensor) or tensor.retains_grad
+        ):
             found.add(i)
-    indices = {graph.edge_of(tensor): i for i, tensor in enumerate(captured)}
+    # One may have been frozen since the forward pass.
+    indices = {graph.edge_of(t): i for i, t in enumerate(captured) if t.requires_grad}
     if len(indices) == 1:
         return found
     for (root, _), i in indices.items():

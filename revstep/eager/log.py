@@ -2,20 +2,29 @@
 
 import array
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
 
 from revstep.core.specs import Spec
 from revstep.eager.observer import TensorVersion
+from revstep.eager.purity import Purity
 from revstep.runtime.bindings import Bindings
 from revstep.runtime.call import Call, describe
 from revstep.runtime.context import Autocast
-from revstep.runtime.rng import Generators, RngStates
+from revstep.runtime.rng import Generators, RngStates, drew
 
 # None stands for contiguous.
 Strides: TypeAlias = tuple[int, ...] | None
+
+# A call of autograd costs as much as 30 small operations, so light steps share one. Their results
+# may come to this many bytes, of which autograd saves only some. More would leave the CPU's caches.
+_LIGHT_BYTES = 8 * 2**20
+_MOST_LIGHT_STEPS = 64
+
+# A node of a graph takes about this much besides the values that it saves.
+_NODE_BYTES = 1024
 
 
 class StepSummary(NamedTuple):
@@ -25,15 +34,17 @@ class StepSummary(NamedTuple):
         needs_grad: For each leaf of the incoming state, whether it required a gradient.
         strides: The layout of each such leaf. It decides rounding, and what `rand_like` gives.
         written: Whether the step changed it in place.
-        node_count: The size of the step's autograd graph.
+        node_count: The size of the step's autograd graph, or None if that was not read.
         captures: The tensors that the graph reached, as indices of `ForwardLog.captured`.
+        has_graph: Whether the step built one.
     """
 
     needs_grad: tuple[bool, ...]
     strides: tuple[Strides, ...]
     written: tuple[bool, ...]
-    node_count: int
-    captures: frozenset[int]
+    node_count: int | None = None
+    captures: frozenset[int] = frozenset()
+    has_graph: bool = True
 
 
 def strides_of(leaf: Tensor) -> Strides:
@@ -60,7 +71,12 @@ class ForwardLog:
         rng_by_step: Otherwise their states are kept here, for just the steps that draw.
         captured: The outside tensors that need a gradient, in the order that they were found.
         captured_versions: Those, and every other outside tensor that an observed step used.
-        last_digest: The observer's digest of the last step's results.
+        observed: The steps that ran under a `CallObserver`, which is too slow for every step.
+        digests: By step, the observer's digest of the results, for one or two of those.
+        first_calls: How many PyTorch calls the first step made.
+        first_bytes: The size of their results.
+        purity: What the step can reach, if it is pure and some graphs were therefore not read.
+        writes_state: Whether any step on the tape changed its state in place.
         lossy: Whether the tape gives back rounded states.
     """
 
@@ -75,31 +91,60 @@ class ForwardLog:
     rng_by_step: dict[int, RngStates] = field(default_factory=dict)
     captured: list[Tensor] = field(default_factory=list)
     captured_versions: list[TensorVersion] = field(default_factory=list)
-    last_digest: int = 0
+    observed: set[int] = field(default_factory=set)
+    digests: dict[int, int] = field(default_factory=dict)
+    first_calls: int = 0
+    first_bytes: int = 0
+    purity: Purity | None = None
+    writes_state: bool = False
     lossy: bool = False
     _summaries: list[StepSummary] = field(default_factory=list)  # each one once
     _summary_numbers: dict[StepSummary, int] = field(default_factory=dict)
     _number_by_step: "array.array[int]" = field(default_factory=lambda: array.array("I"))
 
-    def append(self, summary: StepSummary) -> None:
-        """Add the summary of the next step on the tape."""
+    def append(self, summary: StepSummary, steps: int = 1) -> None:
+        """Add the summary of the next step on the tape, or of each of several."""
         number = self._summary_numbers.setdefault(summary, len(self._summaries))
         if number == len(self._summaries):
             self._summaries.append(summary)
-        self._number_by_step.append(number)
+            self.writes_state = self.writes_state or any(summary.written)
+        self._number_by_step.extend([number] * steps)
+
+    def note_draws(self, t: int, before: RngStates, after: RngStates) -> RngStates:
+        """Take in the generators' states around step t. Returns those that go on the tape."""
+        if self.rng_on_tape:
+            return after
+        if drew(before, after):
+            self.rng_by_step[t] = before
+        return ()
+
+    def light_steps(self) -> int:
+        """How many steps like the first have graphs that can be held at once, at little cost."""
+        graph_bytes = self.first_bytes + (1 + self.first_calls) * _NODE_BYTES
+        return max(1, min(_LIGHT_BYTES // graph_bytes, _MOST_LIGHT_STEPS))
 
     def summary(self, t: int) -> StepSummary:
         """The summary of step t."""
         return self._summaries[self._number_by_step[t - self.tape_start]]
-
-    def observes(self, t: int) -> bool:
-        """Whether step t runs under a `CallObserver`, which is too slow for every step."""
-        return t in (self.first_step, self.call.steps - 1)
 
     def modified_capture(self) -> str | None:
         """Describe an outside tensor that was changed in place after the step first used it."""
         for seen in self.captured_versions:
             tensor = seen.changed()
             if tensor is not None:
-                return f"a captured tensor ({describe(Spec.of(tensor))})"
+                return describe_capture(tensor)
         return None
+
+
+def describe_capture(tensor: Tensor) -> str:
+    """A captured tensor, as messages show it."""
+    return f"a captured tensor ({describe(Spec.of(tensor))})"
+
+
+def refuse_modification(name: str) -> NoReturn:
+    """Raise for a step that has changed the tensor `name` in the forward pass."""
+    raise RuntimeError(
+        f"step changes {name} in place, so it cannot be run again for the backward pass. Change a "
+        "clone instead, carry what changes in the state, put norm layers in eval mode, and call a "
+        "lazy module once beforehand."
+    )

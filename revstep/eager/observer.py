@@ -33,6 +33,9 @@ _UNREAD = -2
 # No tensor has this version, so one that is listed with it counts as changed.
 _CHANGED = -1
 
+# The names of the calls that give a tensor, and may have an effect too.
+_NOTED = frozenset({"batch_norm", "__get__"})
+
 _GET_DATA = vars(torch_private.TensorBase)["data"].__get__
 
 
@@ -67,6 +70,7 @@ class CallObserver(TorchFunctionMode):
         effect: What it has changed where no version would show it, as a noun phrase.
         aliases: The `.data` of captured tensors. Each has its own version, which dies with it.
         calls: How many of its calls gave a tensor.
+        result_bytes: The size of those that gave just one, views included.
     """
 
     def __init__(self, inputs: Leaves, *, contents: bool = False, grad_mode: bool = False) -> None:
@@ -78,6 +82,7 @@ class CallObserver(TorchFunctionMode):
         self.effect: str | None = None
         self.aliases: list[Tensor] = []
         self.calls = 0
+        self.result_bytes = 0
         self._digests = {id(leaf): (weakref.ref(leaf), i) for i, leaf in enumerate(inputs)}
 
     def __torch_function__(
@@ -92,19 +97,26 @@ class CallObserver(TorchFunctionMode):
         digest = self.before_call(func, args, kwargs)
         result = func(*args, **kwargs)
         self.after_call(func, args, kwargs, result, digest)
+        if isinstance(result, Tensor):
+            self.result_bytes += result.numel() * result.element_size()
         return result
 
     def before_call(self, func: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """Note what a call is about to use, and return the call's digest."""
         name = getattr(func, "__name__", "")
         with_grad = self._grad_mode and torch.is_grad_enabled()
-        return self.digest((name, args, tuple(kwargs.items()), with_grad))
+        keywords = self.digest(tuple(kwargs.items())) if kwargs else 0
+        return hash((name, with_grad, keywords, *map(self.digest, args)))
 
     def after_call(
         self, func: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, digest: int
     ) -> None:
         """Note what the call with this `digest` has made or changed."""
         name = getattr(func, "__name__", "")
+        if type(result) is Tensor and name not in _NOTED:  # most calls
+            self._digests[id(result)] = (weakref.ref(result), digest)
+            self.calls += 1
+            return
         if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
             # It updates its running statistics without counting a new version.
             self.captured_versions.append(TensorVersion(weakref.ref(args[1]), _CHANGED))
@@ -125,10 +137,12 @@ class CallObserver(TorchFunctionMode):
 
     def digest(self, value: object) -> int:
         """Equal for values computed by the same calls, with the same constants, from the inputs."""
+        known = self._digests.get(id(value))
+        if known is not None and known[0]() is value:
+            return known[1]
+        if type(value) in (int, float):
+            return hash(repr(value))
         if isinstance(value, Tensor) and not is_lazy(value):  # a lazy module is about to fill it
-            known = self._digests.get(id(value))
-            if known is not None and known[0]() is value:
-                return known[1]
             return self._capture(value)
         if isinstance(value, (tuple, list)):
             return hash(tuple(map(self.digest, value)))
@@ -149,12 +163,12 @@ class CallObserver(TorchFunctionMode):
 
     def _capture(self, tensor: Tensor) -> int:
         self.captured_versions.append(TensorVersion.of(tensor))
-        digest = _digest_of_values(tensor) if self._contents else _UNREAD
+        digest = digest_of_values(tensor) if self._contents else _UNREAD
         self._digests[id(tensor)] = (weakref.ref(tensor), digest)
         return digest
 
 
-def _digest_of_values(tensor: Tensor) -> int:
+def digest_of_values(tensor: Tensor) -> int:
     """A checksum of a plain constant's values, or of an even sample of a large one's."""
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
     if not plain or tensor.requires_grad or not tensor.numel() or torch_private.is_wrapped(tensor):

@@ -32,7 +32,7 @@ class OutputStacks:
 def run(call: Call, state: Leaves, xs: Leaves, first_step: int, tick: progress.Tick) -> Leaves:
     """The loop's outputs where no graph is built. The ys before `first_step` are left unwritten."""
     ys = OutputStacks(call)
-    state = _take_steps(call, state, xs, first_step, ys.put, tick)
+    state = take_steps(call, state, xs, first_step, ys.put, tick)
     return state + ys.stacks
 
 
@@ -48,13 +48,13 @@ def unrolled(call: Call, state: Leaves, xs: Leaves, *, show_progress: bool) -> L
             kept.append(tuple(leaf.clone() for leaf in y))  # a later step may write its state
 
     with progress.bar(show_progress, "forward", call.steps) as tick:
-        state = _take_steps(call, state, xs, 0, keep, tick)
+        state = take_steps(call, state, xs, 0, keep, tick)
     if not kept:
         return state + call.empty_outputs()
     return state + tuple(map(torch.stack, zip(*kept, strict=True)))
 
 
-def _take_steps(
+def take_steps(
     call: Call,
     state: Leaves,
     xs: Leaves,
@@ -62,6 +62,7 @@ def _take_steps(
     keep: Callable[[int, Leaves], None],
     tick: progress.Tick,
 ) -> Leaves:
+    """The last state. `keep` is given each step's number and y."""
     for t in range(first_step, call.steps):
         x = tuple(leaf[t] for leaf in xs)
         if t == first_step:

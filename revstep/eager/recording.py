@@ -1,14 +1,15 @@
 """The eager executor's forward pass.
 
 Each step builds its autograd graph, as it would in a plain loop. The graph is read for what the
-step captured, and dropped. What the replay must match goes into a `ForwardLog`.
+step captured, and dropped. What the replay must match goes into a `ForwardLog`. A pure step
+needs that only until all that it can capture is known, and `pure_forward` takes it from there.
 """
 
 import itertools
 import operator
 import weakref
 from collections.abc import Container
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,16 +17,21 @@ from revstep.core import torch_private
 from revstep.core.progress import Tick
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
-from revstep.eager import graph
+from revstep.eager import graph, plain
 from revstep.eager.captures import CaptureFinder
 from revstep.eager.escapes import EscapeGuard
-from revstep.eager.log import ForwardLog, StepSummary, strides_of
+from revstep.eager.log import ForwardLog, StepSummary, refuse_modification, strides_of
 from revstep.eager.observer import CallObserver, under
-from revstep.eager.plain import OutputStacks
+from revstep.eager.pure_forward import PureForward, SharedInputs
+from revstep.eager.purity import Purity
+from revstep.eager.results import Results
 from revstep.runtime import context, rng, state_writes
 from revstep.runtime.bindings import Bindings
 from revstep.runtime.call import Call, CallInputs
 from revstep.runtime.stepper import Outcome, Stepper, advance_stepwise
+
+# With fewer steps, showing that the step is pure costs more than it saves.
+_FEWEST_PURE_STEPS = 3
 
 
 class _TakenStep(NamedTuple):
@@ -65,12 +71,11 @@ class RecordingStepper(Stepper):
             first_step=first_step,
             tape_start=first_step,
         )
-        self.ys = OutputStacks(call)
+        self._results = Results(call, inputs.state)
+        self.ys = self._results.ys
         self._call = call
         self._xs = tuple(leaf.detach() for leaf in inputs.xs)
         self._xs_need_grad = tuple(leaf.requires_grad for leaf in inputs.xs)
-        self._state_needs_grad = tuple(leaf.requires_grad for leaf in inputs.state)
-        self._ys_needing_grad: set[int] = set()
 
         self._guard = EscapeGuard(inputs.flat())
         self._args = self._guard.aliases(inputs.args, [leaf.requires_grad for leaf in inputs.args])
@@ -82,8 +87,12 @@ class RecordingStepper(Stepper):
         self._captures = CaptureFinder(self.log, self._guard)
         self._graph_forms: set[tuple[int, int, int]] = set()
         self._taken_early: _TakenStep | None = None  # the first on the tape
-        self._last_y: Leaves = ()
         self._last_input: Leaves = ()
+
+        self._purity = None
+        if call.steps - first_step >= _FEWEST_PURE_STEPS:
+            self._purity = Purity.of(call, inputs.flat())
+        self._pure_forward: PureForward | None = None
 
     def advance_to_tape(self, state: Leaves, tick: Tick) -> Leaves:
         """Step with no tape while no result needs a gradient, and set `log.tape_start`.
@@ -102,10 +111,11 @@ class RecordingStepper(Stepper):
                 written = taken.summary.written
                 if copying:
                     state_writes.refuse_shared(self._call.state.names, state, written)
-                if any(self._state_needs_grad) or self._ys_needing_grad:
+                if any(self._results.state_needs_grad) or self._results.ys_needing_grad:
                     if any(written) and not copying:
-                        _refuse_modification(self._call.state.names[written.index(True)])
+                        refuse_modification(self._call.state.names[written.index(True)])
                     self._taken_early = taken
+                    self.run_length = max(self.run_length, 4 * log.light_steps())
                     log.rng_at_tape_start = taken.rng_before
                     # A tape must have a leaf, and with no state these are the only ones.
                     log.rng_on_tape = rng.drew(taken.rng_before, taken.rng_after) or not state
@@ -114,6 +124,10 @@ class RecordingStepper(Stepper):
                 copying = any(written)
                 log.tape_start += 1
                 tick(1)
+                if self._has_no_source_of_gradients():
+                    start, log.tape_start = log.tape_start, self._call.steps
+                    return plain.take_steps(self._call, state, self._xs, start, self.ys.put, tick)
+                self._purity = None  # the step whose digest stands for the rest is not on the tape
         return state
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
@@ -122,27 +136,41 @@ class RecordingStepper(Stepper):
         The step may write into `state`, which after `advance_to_tape` is this stepper's own.
         """
         state = tuple(leaf.detach() for leaf in state)
+        stop = start + steps
         with context.for_steps(self.log.autocast):
-            return advance_stepwise(self._step, state, start, steps, record)
+            while start < stop and self._pure_forward is None:
+                state = advance_stepwise(self._step, state, start, 1, record)
+                start += 1
+                record = record and tuple(stack[1:] for stack in record)
+            if self._pure_forward is not None:
+                state = self._pure_forward.advance(state, range(start, stop), record or ())
+        return state
 
     def finish(self, state: Leaves) -> Outcome:
         """The residuals are the last state, the last kept y, and a lossy tape's last input."""
         log = self.log
         if modified := log.modified_capture():
-            _refuse_modification(modified)
+            refuse_modification(modified)
+        if self._pure_forward is not None:
+            self._pure_forward.finish()
         if self._args and self._arguments_were_modified():
-            _refuse_modification("a list or dict among args")
+            refuse_modification("a list or dict among args")
         log.bindings.settle({id(seen.tensor()) for seen in log.captured_versions})
 
         # The caller may change the outputs, and the replay is checked against the originals.
         last = tuple(leaf.clone() for leaf in state)
         ys = self.ys.stacks
-        count = len(self._state_needs_grad)
-        constant = [last[i] for i in range(count) if not self._state_needs_grad[i]]
+        count = len(self._results.state_needs_grad)
+        constant = [last[i] for i in range(count) if not self._results.state_needs_grad[i]]
         constant += last[count:]  # the generators' states
-        constant += [stack for i, stack in enumerate(ys) if i not in self._ys_needing_grad]
-        residuals = (*state[:count], *self._last_y, *self._last_input)
+        constant += [stack for i, stack in enumerate(ys) if i not in self._results.ys_needing_grad]
+        residuals = (*state[:count], *self._results.last_y, *self._last_input)
         return Outcome(last + ys, tuple(constant), tuple(log.captured), residuals)
+
+    def _has_no_source_of_gradients(self) -> bool:
+        if self._purity is None or self._purity.differentiable:
+            return False
+        return not any(self._xs_need_grad) and not self._arg_nodes
 
     def _arguments_were_modified(self) -> bool:
         now = torch_private.tree_leaves(self._arguments)
@@ -155,22 +183,28 @@ class RecordingStepper(Stepper):
         taken = self._taken_early
         self._taken_early = None
         if taken is None:
-            state = state[: len(self._state_needs_grad)]
+            state = state[: len(self._results.state_needs_grad)]
             taken = self._take(t, state)
             state_writes.refuse_shared(self._call.state.names, state, taken.summary.written)
         if taken.modified is not None:
-            _refuse_modification(taken.modified)
+            refuse_modification(taken.modified)
         log.append(taken.summary)
-        if log.rng_on_tape:
-            return taken.state + taken.rng_after
-        if rng.drew(taken.rng_before, taken.rng_after):
-            log.rng_by_step[t] = taken.rng_before
-        return taken.state
+        if self._purity is not None and not log.lossy:  # a rounded tape can check no values
+            self._try_pure_steps(self._purity)
+        return taken.state + log.note_draws(t, taken.rng_before, taken.rng_after)
+
+    def _try_pure_steps(self, purity: Purity) -> None:
+        """Hand the remaining steps to a `PureForward`, if all that they can capture is known."""
+        if self._captures.complete(purity.differentiable):
+            purity.note_values(self.log.captured_versions)
+            self.log.purity = purity
+            inputs = SharedInputs(self._xs, self._xs_need_grad, self._args, self._arguments)
+            self._pure_forward = PureForward(self.log, inputs, self._guard, self._results)
 
     def _take(self, t: int, state: Leaves) -> _TakenStep:
         """Take step t, and find what it captured and changed."""
         log = self.log
-        needs_grad = self._state_needs_grad
+        needs_grad = self._results.state_needs_grad
         inputs = (*(leaf.detach() for leaf in state), *(leaf[t] for leaf in self._xs))
         inputs = self._guard.aliases(inputs, needs_grad + self._xs_need_grad)
         versions = list(map(version, inputs + self._args))
@@ -205,7 +239,7 @@ class RecordingStepper(Stepper):
     def _writes(self, inputs: Leaves, versions: list[int]) -> tuple[tuple[bool, ...], str | None]:
         """Which leaves of the state have been written, and the name of any other input that has."""
         written = tuple(map(operator.ne, map(version, inputs + self._args), versions))
-        count = len(self._state_needs_grad)
+        count = len(self._results.state_needs_grad)
         names = self._call.xs.names + self._call.arg_names
         return written[:count], next(itertools.compress(names, written[count:]), None)
 
@@ -220,15 +254,23 @@ class RecordingStepper(Stepper):
 
         The graph lives only in this function's variables.
         """
-        count = len(self._state_needs_grad)
+        count = len(self._results.state_needs_grad)
         input_nodes = self._arg_nodes | {leaf.grad_fn for leaf in inputs}
         first_number = torch_private.next_sequence_nr()
         observer = None
-        if self.log.observes(t):
-            observer = CallObserver(inputs + self._args, contents=t == self._call.steps - 1)
+        log = self.log
+        if t in (log.first_step, self._call.steps - 1):
+            # The last step of a pure one may not come here, so its first is digested too.
+            is_digested = t == self._call.steps - 1 or self._purity is not None
+            observer = CallObserver(inputs + self._args, contents=is_digested)
             with under(observer):
                 state, y = self._call(t, inputs[:count], inputs[count:], self._arguments)
-            self.log.last_digest = observer.digest(state + y)
+            log.observed.add(t)
+            if is_digested:
+                log.digests[t] = observer.digest(state + y)
+            if t == log.first_step:
+                log.first_calls = observer.calls
+                log.first_bytes = observer.result_bytes
             self._captures.add_candidates(seen.tensor() for seen in observer.captured_versions)
         else:
             state, y = self._call(t, inputs[:count], inputs[count:], self._arguments)
@@ -247,20 +289,10 @@ class RecordingStepper(Stepper):
             self._graph_forms.add(form)
             survivors = graph.Survivors(nodes, exits, input_nodes)
 
-        self._state_needs_grad = tuple(leaf.requires_grad for leaf in state)
-        self._keep_y(t, y)
+        self._results.state_needs_grad = tuple(leaf.requires_grad for leaf in state)
+        self._results.keep_y(t, y)
         next_state = tuple(leaf.detach() for leaf in state)
         return _DroppedGraph(next_state, len(nodes), leaves, exits, observer, survivors)
-
-    def _keep_y(self, t: int, y: Leaves) -> None:
-        values = []
-        for i, leaf in enumerate(y):
-            values.append(leaf.detach())
-            if leaf.requires_grad:
-                self._ys_needing_grad.add(i)
-        self.ys.put(t, tuple(values))
-        if y and t + self._call.every >= self._call.steps:
-            self._last_y = tuple(leaf.clone() for leaf in values)
 
 
 class _Union:
@@ -289,11 +321,3 @@ def _may_be_foreign(dropped: _DroppedGraph) -> bool:
         return False
     used = graph.by_edge(seen.tensor() for seen in dropped.observer.captured_versions)
     return any(survivors.is_tagged(node) for node, _ in used)
-
-
-def _refuse_modification(name: str) -> NoReturn:
-    raise RuntimeError(
-        f"step changes {name} in place, so it cannot be run again for the backward pass. Change a "
-        "clone instead, carry what changes in the state, put norm layers in eval mode, and call a "
-        "lazy module once beforehand."
-    )

@@ -3,10 +3,18 @@
 A step that does something else the second time would give a wrong gradient with no sign of it. So
 each replay must match the forward pass in its graph's size, its captures and the state it gives,
 and the last step also in its calls and their constants.
+
+A pure step that reaches just what it did in the forward pass can only do the same again. Its graphs
+are not read, and a few light steps make one *chain*, which is compared and differentiated at once.
+
+Where chains end depends on the tape, and the gradient's last bits must not. So autograd is made to
+add the terms of every sum in the same order, whether or not a chain ends between them.
 """
 
 import contextlib
 import itertools
+import math
+from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -17,13 +25,13 @@ from revstep.core.specs import Cotangents, Leaves
 from revstep.core.tensors import is_differentiable
 from revstep.eager import graph
 from revstep.eager.captures import needing_substitutes
-from revstep.eager.log import ForwardLog, Strides
-from revstep.eager.observer import CallObserver, under
+from revstep.eager.log import ForwardLog, Strides, describe_capture
+from revstep.eager.observer import CallObserver, uncompiled, under
 from revstep.eager.substitution import Substitution
 from revstep.runtime import context
 from revstep.runtime.gradients import GradientSums, y_cotangents_at
 from revstep.runtime.loop import Mask
-from revstep.runtime.stepper import Stepper, advance_stepwise, reverse_stepwise
+from revstep.runtime.stepper import Stepper, advance_stepwise, by_step, reverse_stepwise
 
 # Sums may be ordered differently in a replay: by a GPU's atomics, or by another count of threads.
 # So a result may differ by this many roundings of its largest value, though by no more than the
@@ -32,13 +40,14 @@ _ROUNDINGS = 64
 _LARGEST_SHARE = 1 / 64
 
 
-class _ReplayedStep(NamedTuple):
-    """One step's tensors, joined by its graph."""
+class _Replayed(NamedTuple):
+    """The tensors of one step or of a chain, joined by its graph."""
 
-    inputs: Leaves  # the state, then x
-    state: Leaves  # the next one
-    y: Leaves
-    captures: frozenset[int]  # indices of `ForwardLog.captured`
+    inputs: Leaves  # the first state, then x or a slice of xs
+    state: Leaves  # the last one
+    y: Leaves  # or the stacks of the kept ones; empty if there is none
+    y_cotangents: Cotangents
+    captures: Iterable[int]  # indices of `ForwardLog.captured`
 
 
 class ReplayStepper(Stepper):
@@ -58,10 +67,7 @@ class ReplayStepper(Stepper):
         y_cotangents: Cotangents,
     ) -> None:
         if modified := log.modified_capture():
-            raise RuntimeError(
-                f"{modified} that step uses has been modified by an inplace operation since the "
-                "forward pass; change it after backward, or let the step use a clone"
-            )
+            _refuse_modified(modified)
         call = log.call
         self._log = log
         self._call = call
@@ -88,12 +94,22 @@ class ReplayStepper(Stepper):
             for i, tensor in enumerate(self._captured)
             if tensor.requires_grad
         }
+        self._param_ids = frozenset(map(id, (*self._args, *self._captured)))
         self._outside = self._replaced_edges.union(self._indices)
 
         y_count = len(y_cotangents) if call.steps >= call.every else 0
         y_end = self._state_count + y_count
         self._expected_state = residuals[: self._state_count]  # of the next step to be replayed
         self._last_y = residuals[self._state_count : y_end]
+
+        # No step was seen to use these in the forward pass, and none may turn out to.
+        self._written = [] if log.purity is None else log.purity.written()
+        self._chain_length = 0  # with none, each step is taken and checked by itself
+        if log.purity is not None and not substitutes:
+            with log.bindings.restored():
+                if log.purity.holds():
+                    self._chain_length = log.light_steps()
+        self.run_length = max(self.run_length, 4 * self._chain_length)
         if log.lossy:  # only the last step can be checked, from an exact copy of its input
             with self._preserving_rng():
                 self._replay(call.steps - 1, residuals[y_end:], is_exact=True)
@@ -104,10 +120,23 @@ class ReplayStepper(Stepper):
             return advance_stepwise(self._recompute, state, start, steps, record)
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
-        """Replay, check and differentiate each step."""
+        """Replay, check and differentiate each chain or step."""
         count = self._state_count
+        before = cotangent[:count]
+        left = len(record[0])
         with self._preserving_rng():
-            before = reverse_stepwise(self._reverse_step, cotangent[:count], start, record)
+            while left and self._chain_length:
+                chains = math.ceil(left / self._chain_length)
+                first = left - left // chains
+                steps = range(start + first, start + left)
+                chain = self._replay_chain(steps, tuple(stack[first] for stack in record))
+                if chain is not None:
+                    before = self._differentiate(chain, slice(steps.start, steps.stop), before)
+                    left = first
+                del chain  # or its graph's nodes would still be there beside the next one's
+            if left:
+                record = tuple(stack[:left] for stack in record)
+                before = reverse_stepwise(self._reverse_step, before, start, record)
         return before + cotangent[count:]
 
     def gradients(self) -> Cotangents:
@@ -119,15 +148,15 @@ class ReplayStepper(Stepper):
             return self._log.generators.preserved()
         return contextlib.nullcontext()
 
-    def _prepare(self, t: int, state: Leaves) -> Leaves:
-        """Set the generators for step t. Returns new leaves for its state and x, as they were."""
+    def _prepare(self, t: int, state: Leaves, entries: int | slice) -> Leaves:
+        """Set the generators for step t. Returns new leaves for its state and `entries` of xs."""
         log = self._log
         rng_states = state[self._state_count :] or log.rng_by_step.get(t)
         if rng_states:
             log.generators.set_states(rng_states)
         summary = log.summary(t)
         copies = map(_copy_with_strides, state, summary.strides)
-        x = [leaf[t] for leaf in self._xs]
+        x = [leaf[entries] for leaf in self._xs]
         return (
             *map(Tensor.requires_grad_, copies, summary.needs_grad),
             *map(_fresh_leaf, x, self._xs_need_grad),
@@ -146,48 +175,102 @@ class ReplayStepper(Stepper):
     ) -> tuple[Leaves, Leaves]:
         state = inputs[: self._state_count]
         x = inputs[self._state_count :]
-        if observer is None and self._log.observes(t):
-            # Under an observer, a step that uses torch.compile ran uncompiled. So it must again.
-            observer = CallObserver(())
         with self._log.bindings.restored():
             if observer is None and self._substitution is None:
-                return self._call(t, state, x, self._arguments)
+                return self._call_as_before(t, state, x)
             with under(self._substitution, observer):
                 return self._call(t, state, x, self._arguments)
 
+    def _call_as_before(self, t: int, state: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+        """Under an observer, a step that uses torch.compile ran uncompiled. So it must again."""
+        if t not in self._log.observed:
+            return self._call(t, state, x, self._arguments)
+        with uncompiled:
+            return self._call(t, state, x, self._arguments)
+
     def _recompute(self, t: int, state: Leaves) -> Leaves:
-        with context.for_steps(self._log.autocast):
-            state, _ = self._call_step(t, self._writable(t, self._prepare(t, state)), None)
+        has_graph = self._log.summary(t).has_graph
+        with context.for_steps(self._log.autocast), torch.set_grad_enabled(has_graph):
+            state, _ = self._call_step(t, self._writable(t, self._prepare(t, state, t)), None)
         state = tuple(leaf.detach() for leaf in state)
         if self._log.rng_on_tape:
             return state + self._log.generators.get_states()
         return state
 
-    def _replay(self, t: int, state: Leaves, *, is_exact: bool) -> _ReplayedStep:
+    def _replay_chain(self, steps: range, state: Leaves) -> _Replayed | None:
+        """Take `steps` with one graph. None, with chains made shorter or ended, if that fails."""
+        log = self._log
+        count = self._state_count
+        # The first step's size chose the length, and a later step may do far more.
+        nodes_per_step = 1 + max(log.first_calls, log.summary(log.tape_start).node_count or 0)
+        last_number = torch_private.next_sequence_nr() + 4 * self._chain_length * nodes_per_step
+        ys = []
+        with context.for_steps(log.autocast), log.bindings.restored():
+            inputs = self._prepare(steps.start, state, slice(steps.start, steps.stop))
+            state = inputs[:count]
+            xs = by_step(inputs[count:], len(steps))
+            for t, x in zip(steps, xs, strict=True):
+                if t > steps.start and torch_private.next_sequence_nr() > last_number:
+                    self._chain_length = 1
+                    return None
+                if t in log.rng_by_step:
+                    log.generators.set_states(log.rng_by_step[t])
+                if log.writes_state:
+                    state = self._writable(t, state)
+                if t in log.observed:
+                    state, y = self._call_as_before(t, state, x)
+                else:
+                    state, y = self._call.again(t, state, x, self._arguments)
+                if len(self._param_ids.union(map(id, state))) < len(self._param_ids) + count:
+                    state = _aliases(state)  # each leaf has a sum of its own, as it has on the tape
+                if y:
+                    ys.append(_aliases(y))  # so that its cotangent is added after later steps'
+            stacks = tuple(map(torch.stack, zip(*ys, strict=True)))
+        results = state
+        expected = self._expected_state
+        every = self._call.every
+        kept = slice(steps.start // every, steps.stop // every)
+        if ys and kept.stop == self._call.steps // every:
+            results += ys[-1]
+            expected += self._last_y
+        if not all(map(_are_equal, results, expected)):  # rounding errors could grow along a chain
+            self._chain_length = 0
+            return None
+        self._expected_state = inputs[:count]
+        seeds = tuple(None if stack is None else stack[kept] for stack in self._y_cotangents)
+        return _Replayed(inputs, state, stacks, seeds, range(len(self._captured)))
+
+    def _replay(self, t: int, state: Leaves, *, is_exact: bool) -> _Replayed:
         """Take step t with its graph. If `state` is exact, hold the step to the forward pass."""
         log = self._log
         with context.for_steps(log.autocast):
-            inputs = self._prepare(t, state)
+            inputs = self._prepare(t, state, t)
             given = self._writable(t, inputs)
             clones = {graph.edge_of(leaf) for leaf in given if leaf.grad_fn is not None}
             first_number = torch_private.next_sequence_nr()
+            digest = log.digests.get(t) if is_exact else None
             observer = None
-            if is_exact and t == self._call.steps - 1:
-                observer = CallObserver(given + self._args, contents=True)
+            if digest is not None or self._written:
+                observer = CallObserver(given + self._args, contents=digest is not None)
             next_state, y = self._call_step(t, given, observer)
             nodes, exits = graph.step_graph(next_state + y, first_number, self._outside)
         captures = self._captures_at(t, exits - clones)
+        if observer is not None:
+            for tensor in filter(observer.is_captured, self._written):
+                _refuse_modified(describe_capture(tensor))
         if is_exact:
             summary = log.summary(t)
-            if len(nodes) != summary.node_count or captures != summary.captures:
+            was_read = summary.node_count is not None
+            if was_read and (len(nodes), captures) != (summary.node_count, summary.captures):
                 _refuse(t, "used other tensors or operations")
-            if observer is not None and observer.digest(next_state + y) != log.last_digest:
+            if observer and digest is not None and observer.digest(next_state + y) != digest:
                 _refuse(t, "used other constants or operations")
             _compare(t, self._call.state.names, next_state, self._expected_state)
             if y and self._call.y and t + self._call.every >= self._call.steps:
                 _compare(t, self._call.y.names, y, self._last_y)
         self._expected_state = inputs[: self._state_count]
-        return _ReplayedStep(inputs, next_state, y, captures)
+        seeds = y_cotangents_at(t, self._y_cotangents, self._call.every)
+        return _Replayed(inputs, next_state, y, seeds, captures)
 
     def _captures_at(self, t: int, exits: set[graph.Edge]) -> frozenset[int]:
         """The captured tensors that a graph's exits lead to. Any other must lead to a leaf."""
@@ -206,29 +289,46 @@ class ReplayStepper(Stepper):
 
     def _reverse_step(self, t: int, state: Leaves, cotangent: Cotangents) -> Cotangents:
         step = self._replay(t, state, is_exact=not self._log.lossy)
-        if step.y:
-            cotangent += y_cotangents_at(t, self._y_cotangents, self._call.every)
+        return self._differentiate(step, t, cotangent)
+
+    def _differentiate(
+        self, replayed: _Replayed, entries: int | slice, cotangent: Cotangents
+    ) -> Cotangents:
+        """The cotangent of the first state of a step or a chain, which read `entries` of xs."""
+        if replayed.y:
+            cotangent += replayed.y_cotangents
         outputs = []
         seeds = []
-        for output, seed in zip(step.state + step.y, cotangent, strict=True):
+        for output, seed in zip(replayed.state + replayed.y, cotangent, strict=True):
             if seed is not None and output.requires_grad:
                 outputs.append(output)
                 seeds.append(seed)
 
         # By their places among the state, x, args and the captured tensors.
-        own = step.inputs + self._args
+        own = replayed.inputs + self._args
         sources = {i: leaf for i, leaf in enumerate(own) if leaf.requires_grad}
-        sources |= {len(own) + i: self._captured[i] for i in step.captures}
+        sources |= {len(own) + i: self._captured[i] for i in replayed.captures}
         before: list[Tensor | None] = [None] * self._state_count
         if not outputs or not sources:
             return tuple(before)
+        if isinstance(entries, slice):  # a chain goes on with each sum, term by term
+            for i, source in sources.items():
+                if i >= len(replayed.inputs):
+                    total = self._sums.take_dense(i - self._state_count)
+                    if total is not None:
+                        outputs.append(source)
+                        seeds.append(total)
         gradients = torch.autograd.grad(outputs, list(sources.values()), seeds, allow_unused=True)
         for i, gradient in zip(sources, gradients, strict=True):
             if i < self._state_count:
                 before[i] = gradient
             elif gradient is not None:
-                self._sums.add_from_step(i - self._state_count, t, gradient)
+                self._sums.add_from_step(i - self._state_count, entries, gradient)
         return tuple(before)
+
+
+def _aliases(leaves: Leaves) -> Leaves:
+    return tuple([leaf.view_as(leaf) if leaf.requires_grad else leaf for leaf in leaves])
 
 
 def _fresh_leaf(tensor: Tensor, needs_grad: bool) -> Tensor:
@@ -239,6 +339,12 @@ def _copy_with_strides(leaf: Tensor, strides: Strides) -> Tensor:
     if strides is None:
         return leaf.clone(memory_format=torch.contiguous_format)
     return leaf.new_empty_strided(leaf.shape, strides).copy_(leaf)
+
+
+def _are_equal(replayed: Tensor, expected: Tensor) -> bool:
+    if torch.equal(replayed, expected):
+        return True
+    return bool(((replayed == expected) | (replayed.isnan() & expected.isnan())).all())
 
 
 def _compare(t: int, names: list[str], replayed: Leaves, expected: Leaves) -> None:
@@ -253,6 +359,13 @@ def _differs_by_rounding(replayed: Tensor, expected: Tensor) -> bool:
     largest = float(expected.abs().nan_to_num(0, posinf=0).max())
     share = min(_ROUNDINGS * torch.finfo(expected.dtype).eps, _LARGEST_SHARE)
     return torch.allclose(replayed, expected, rtol=0, atol=share * largest, equal_nan=True)
+
+
+def _refuse_modified(name: str) -> NoReturn:
+    raise RuntimeError(
+        f"{name} that step uses has been modified by an inplace operation since the forward pass; "
+        "change it after backward, or let the step use a clone"
+    )
 
 
 def _refuse(t: int, what: str) -> NoReturn:

@@ -28,6 +28,7 @@ class Tree:
         structure: Its containers.
         names: What messages call each tensor, such as `state['u']`.
         specs: The shape, dtype and device of each tensor.
+        is_nested: Whether it is anything but a tensor, a tuple of tensors or None.
     """
 
     def __init__(self, name: str, value: object) -> None:
@@ -40,20 +41,37 @@ class Tree:
                 self.names.append(name + path)
                 specs.append(Spec.of(checks.dense_tensor(self.names[-1], leaf)))
         self.specs = tuple(specs)
-        self._is_tensor = isinstance(value, Tensor)  # the usual case, which needs no pytree
+        # The usual forms need no pytree, which takes as long as a small operation.
+        self._is_tensor = isinstance(value, Tensor)
+        self._is_none = value is None
+        self._is_tuple = type(value) is tuple and all(isinstance(item, Tensor) for item in value)
+        self.is_nested = not (self._is_tensor or self._is_none or self._is_tuple)
         self._present = [leaf is not None for _, leaf in paths]
 
     def unflatten(self, leaves: Leaves) -> Any:
         """The value of this form that has these tensors."""
         if self._is_tensor:
             return leaves[0]
+        if self._is_none:
+            return None
+        if self._is_tuple:
+            return tuple(leaves)
         tensors = iter(leaves)
         return self.structure.unflatten([next(tensors) if flag else None for flag in self._present])
+
+    def unchecked(self, value: Any) -> Leaves:
+        """The tensors of a value that is known to have this form, which is not nested."""
+        return (value,) if self._is_tensor else value or ()
 
     def flatten(self, value: Any, step: int = 0) -> Leaves:
         """The tensors of a value, which must have this form. An error names `step`."""
         if self._is_tensor and _matches(value, self.specs[0]):
             return (value,)
+        if self._is_none and value is None:
+            return ()
+        is_alike = self._is_tuple and type(value) is tuple and len(value) == len(self.specs)
+        if is_alike and all(map(_matches, value, self.specs)):
+            return tuple(value)
         try:
             found: list[Any] = [value] if self._is_tensor else self.structure.flatten_up_to(value)
             if [leaf is not None for leaf in found] != self._present:
@@ -190,7 +208,7 @@ class Call:
         if not self.scanning:
             return self._flatten_state(t, self._invoke(self._unflatten_state(t, state), *args)), ()
         result = self._invoke(self._unflatten_state(t, state), self.xs.unflatten(x), *args)
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(
                 f"step must return a pair (state, y), got {type(result).__name__}; return "
                 "(state, None) for no output, or use revstep.loop"
@@ -201,6 +219,15 @@ class Call:
             self.y = Tree("y", result[1])
         next_state = self._flatten_state(t, result[0])
         return next_state, self.y.flatten(result[1], t) if is_kept else ()
+
+    def again(self, t: int, state: Leaves, x: Leaves, args: list[object]) -> tuple[Leaves, Leaves]:
+        """Repeat a step whose results are known to have the right form. That saves some time."""
+        if self.state.is_nested or (self.y is not None and self.y.is_nested):
+            return self(t, state, x, args)
+        if self.y is None:
+            return self.state.unchecked(self._invoke(self.state.unflatten(state), *args)), ()
+        state, y = self._invoke(self.state.unflatten(state), self.xs.unflatten(x), *args)
+        return self.state.unchecked(state), () if (t + 1) % self.every else self.y.unchecked(y)
 
     def empty_outputs(self) -> Leaves:
         """An unwritten stack for each leaf of y, with an entry for each step that keeps it."""

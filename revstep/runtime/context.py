@@ -45,13 +45,20 @@ def autocast_as(autocast: Autocast) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def for_steps(autocast: Autocast) -> Iterator[None]:
+def for_steps(autocast: Autocast) -> contextlib.AbstractContextManager[object]:
     """A context in which steps build their autograd graphs, under `autocast`.
 
     The graphs are short-lived, so nothing else may keep them: autocast's cache of weights is off,
     and a caller's saved-tensor hooks are covered by ones that do nothing.
     """
+    casts = any(on or torch.is_autocast_enabled(kind) for kind, (on, _) in autocast.items())
+    if casts or torch_private.has_saved_tensor_hooks():
+        return _covering(autocast)
+    return torch.enable_grad()
+
+
+@contextlib.contextmanager
+def _covering(autocast: Autocast) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(autocast_as(autocast))

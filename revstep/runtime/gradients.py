@@ -36,18 +36,26 @@ class GradientSums:
                 total = total.coalesce()
         self._totals[index] = total
 
-    def add_from_step(self, index: int, t: int, term: Tensor) -> None:
-        """Add step t's term to the gradient of any parameter, a leaf of xs included."""
+    def add_from_step(self, index: int, t: int | slice, term: Tensor) -> None:
+        """Add the term of step t, or of a slice of steps, to any gradient, those of xs included."""
         if index < len(self._xs):
             self._set_entry(index, t, term)
         else:
             self.add(index, term)
 
+    def take_dense(self, index: int) -> Tensor | None:
+        """Remove the sum so far of a parameter that every step reads, if it is dense."""
+        total = self._totals[index]
+        if total is None or total.layout != torch.strided:
+            return None
+        self._totals[index] = None
+        return total
+
     def totals(self) -> Cotangents:
         """The gradients so far."""
         return tuple(self._totals)
 
-    def _set_entry(self, index: int, t: int, term: Tensor) -> None:
+    def _set_entry(self, index: int, t: int | slice, term: Tensor) -> None:
         """Set entry t of the gradient of a leaf of xs, which only step t reads."""
         total = self._totals[index]
         if total is None:

@@ -52,7 +52,9 @@ class Generators:
             # A default generator that was also adopted is listed twice. Its first entry has the
             # older state, so that one is set last.
             for generator, state in reversed(pairs):
-                generator.set_state(state.clone())  # it misreads a view that has an offset
+                # It misreads a view that has an offset. Other states are not cloned, as a mode of
+                # fake tensors would refuse that.
+                generator.set_state(state.clone() if state.storage_offset() else state)
 
     def drew_since(self, states: RngStates) -> bool:
         """Whether random numbers have been drawn since `get_states` gave `states`."""

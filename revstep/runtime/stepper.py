@@ -91,6 +91,13 @@ class Stepper(ABC):
         raise NotImplementedError(f"{type(self).__name__} takes forward passes only")
 
 
+def by_step(stacks: Leaves, steps: int) -> list[Leaves]:
+    """For each of `steps` steps, its entry of each stack. That is faster than indexing."""
+    if not stacks:
+        return [()] * steps
+    return list(zip(*(stack.unbind() for stack in stacks), strict=True))
+
+
 def advance_stepwise(
     step: Callable[[int, Leaves], Leaves],
     state: Leaves,

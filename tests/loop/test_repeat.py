@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import revstep
@@ -359,3 +360,15 @@ def test_an_error_leaves_the_model_as_it_was():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         revstep.repeat(lambda *x: None, **options)
+
+
+def test_under_fake_tensors():
+    def run(repeat, u, k):
+        fields = {"u": u}
+        repeat(lambda: fields.update(u=fields["u"].sin() * k))
+        return fields["u"]
+
+    u, k = torch.rand(5), torch.rand(())
+    ours = functools.partial(revstep.repeat, steps=3, backend="torch")
+    graph = make_fx(lambda u, k: run(ours, u, k), tracing_mode="fake")(u, k)
+    assert torch.equal(graph(u, k), run(lambda step: [step() for _ in range(3)], u, k))

@@ -60,8 +60,9 @@ def try_compile(
         return Compilation(None, str(error))
 
     recorder = Recorder(call, inputs, strong_zero=strong_zero, all_sites=explaining)
+    may_recall = backend == "auto" and not strong_zero and not explaining
     try:
-        outcome = _compile(recorder, target, may_transpose)
+        outcome = _compile(recorder, target, may_transpose=may_transpose, may_recall=may_recall)
     except Exception as error:
         if recorder.step_raised or isinstance(error, NOT_BUGS):
             raise
@@ -73,10 +74,12 @@ def try_compile(
     return outcome
 
 
-def _compile(recorder: Recorder, target: Backend, may_transpose: bool) -> Compilation:
+def _compile(
+    recorder: Recorder, target: Backend, *, may_transpose: bool, may_recall: bool
+) -> Compilation:
     """Trace, partition, generate and load. The step or the toolchain may not allow that."""
     try:
-        traced = tracing.trace_step(recorder)
+        traced = tracing.trace_step(recorder, may_recall=may_recall)
         fused = compile_call(
             traced, recorder.state, recorder.xs, target, may_transpose=may_transpose
         )

@@ -6,18 +6,24 @@ to the step can meet a stale kernel. Guards only decide how cheaply it is called
 - If the step's guard key is that of an entry, it had no side effects when it could read just the
   same. So it is safe to call on placeholders, and to abandon halfway.
 - If a real call behaves as an entry did, the step is known to repeat itself, and needs no second.
+- If the key is that of a refusal, and no tensor's values led up to that, the step would be refused
+  again. So it goes straight to the eager executor, which can take any step.
 """
 
-from typing import NamedTuple
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
+from typing import NamedTuple, cast
 
 import torch
 
 from revstep.compiler.frontend import outer_modes
 from revstep.compiler.frontend.instruction_list import Allocation, CachedTrace
 from revstep.compiler.frontend.recording import Behaviour, Recorder, Recording
-from revstep.core import cache
+from revstep.core import cache, functorch
+from revstep.core.errors import Unsupported
 from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime import context
+
+_NAMED_CALLABLES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
 
 
 class GuardKey(NamedTuple):
@@ -52,8 +58,17 @@ class Candidate(NamedTuple):
     written: frozenset[int]
 
 
+class _Refusal(NamedTuple):
+    """Why a step had no trace, under `key` and on inputs of this form."""
+
+    key: GuardKey
+    form: list[object]
+    refusal: Unsupported
+
+
 # Keys hold lists, and several entries can have one key. So entries are searched, newest first.
 _entries: cache.Table[CacheEntry] = cache.Table(16)
+_refusals: cache.Table[_Refusal] = cache.Table(16)
 
 
 def guard_key(recorder: Recorder, snapshot: Snapshot) -> GuardKey:
@@ -82,6 +97,45 @@ def verify(recorder: Recorder, key: GuardKey, snapshot: Snapshot) -> Recording |
             ):
                 return recording
     return None
+
+
+def recall_refusal(recorder: Recorder, key: GuardKey, snapshot: Snapshot) -> Unsupported | None:
+    """The refusal that a call of the step is known to end in, if there is one."""
+    for known in _refusals.values():
+        alike = known.key == key and _key_tells_all(snapshot)
+        if alike and known.form == _form(recorder, snapshot):
+            return known.refusal.copy()
+    return None
+
+
+def remember_refusal(
+    recorder: Recorder, key: GuardKey, snapshot: Snapshot, refusal: Unsupported
+) -> None:
+    """Note how the step's first call ended, if any other with this key must end likewise."""
+    if recorder.is_refused_for_certain and not recorder.taken and _key_tells_all(snapshot):
+        form = _form(recorder, snapshot)
+        if recall_refusal(recorder, key, snapshot) is None:
+            _refusals.put(object(), _Refusal(key, form, refusal.copy()))
+
+
+def _key_tells_all(snapshot: Snapshot) -> bool:
+    if snapshot.opaque or functorch.in_transform_or_forward_ad():
+        return False
+    return not outer_modes.foreign_modes()
+
+
+def _form(recorder: Recorder, snapshot: Snapshot) -> list[object]:
+    """What a verified call would find out for itself. A key does not name a library's calls."""
+    call = recorder.call
+    form: list[object] = [call.state.names, call.state.specs, call.xs.names, call.scanning]
+    form += [(leaf.shape[1:], leaf.dtype) for leaf in recorder.xs]
+    form += [(leaf.requires_grad, leaf.stride()) for leaf in recorder.state + recorder.xs]
+    for value in snapshot.reached.values():
+        if issubclass(type(value), torch.Tensor):
+            form.append(cast(torch.Tensor, value).requires_grad)
+        elif type(value) in _NAMED_CALLABLES:
+            form.append(cast(FunctionType, value).__qualname__)
+    return form
 
 
 def is_known(behaviour: Behaviour) -> bool:

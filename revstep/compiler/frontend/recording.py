@@ -123,6 +123,7 @@ class Recorder:
         taken: The calls that count as the loop's first steps.
         side_effect: What the step changed under a transform, as a noun phrase.
         step_raised: Whether the exception in flight came from the step, and so is the user's.
+        is_refused_for_certain: Whether a call met an obstacle before it had read any values.
     """
 
     def __init__(
@@ -137,6 +138,7 @@ class Recorder:
         self.taken: list[TakenStep] = []
         self.side_effect: str | None = None
         self.step_raised = False
+        self.is_refused_for_certain = False
         self._filled_cache = False  # under a transform
         self._generators = rng.Generators(self.devices)
         self._rng_states = self._generators.get_states()  # after the calls that count
@@ -158,6 +160,7 @@ class Recorder:
             if is_next and traced.results is not None:
                 self.taken.append(traced.results)  # until it is known to have changed nothing
                 self._rng_states = self._generators.get_states()
+        self.is_refused_for_certain = traced.tracer.reads_before_refusal == 0
         changed = snapshot.change()
         # A later call follows one that counts, so it counts too.
         if is_next and t == 0 and not changed and self._can_be_repeated(traced):

@@ -64,6 +64,7 @@ class Tracer(CallObserver, Interceptor):
         internal_error: An exception from the tracer's own code, which is a bug.
         layout_query: A call whose result depends on how a varying tensor lies in memory.
         from_numpy: The places in `captured_versions` of tensors that the step made from arrays.
+        reads_before_refusal: How many values the step had read into Python at its first obstacle.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class Tracer(CallObserver, Interceptor):
         self.internal_error: Exception | None = None
         self.layout_query: sites.CallSite | None = None
         self.from_numpy: set[int] = set()
+        self.reads_before_refusal: int | None = None
         self._reached = snapshot.reached
         self._stopped = False
         self._verifying = cached is not None
@@ -269,6 +271,8 @@ class Tracer(CallObserver, Interceptor):
 
     def _refuse(self, refusal: Unsupported, site: sites.CallSite | None = None) -> None:
         """Stop recording."""
+        if not self._stopped:
+            self.reads_before_refusal = len(self.builder.reads)
         self.obstacles.add(refusal, site)
         self._stop()
 

@@ -78,13 +78,22 @@ def trace(
     return trace_step(Recorder(call, inputs, strong_zero=False, all_sites=True))
 
 
-def trace_step(recorder: Recorder) -> TraceResult:
-    """The trace that stands for every step of a loop. Raises Unsupported if there is none."""
+def trace_step(recorder: Recorder, *, may_recall: bool = False) -> TraceResult:
+    """The trace that stands for every step of a loop. Raises Unsupported if there is none.
+
+    With `may_recall`, a step that is sure to be refused as it was before is not called.
+    """
     _check_inputs(recorder.state, recorder.xs)
     snapshot = recorder.snapshot()
     key = guards.guard_key(recorder, snapshot)
+    if may_recall and (refusal := guards.recall_refusal(recorder, key, snapshot)):
+        raise refusal
     verified = guards.verify(recorder, key, snapshot)
-    recording = verified or recorder.record(0, recorder.state, snapshot)
+    try:
+        recording = verified or recorder.record(0, recorder.state, snapshot)
+    except Unsupported as refusal:
+        guards.remember_refusal(recorder, key, snapshot, refusal)
+        raise
     streams = recording.tracer.draws.streams
     if streams and functorch.vmap_randomness_differs():
         raise Unsupported(

@@ -63,6 +63,11 @@ def is_trusted_class(cls: type) -> bool:
     return is_trusted(cls.__module__)
 
 
+def is_pytorch_class(cls: type) -> bool:
+    """Whether PyTorch defines `cls`."""
+    return str(cls.__module__).partition(".")[0] == "torch"
+
+
 def takes_a_seed(function: object) -> bool:
     """Whether a function or class draws a seed from the system if it is given none."""
     return getattr(function, "__name__", None) in _SEEDED

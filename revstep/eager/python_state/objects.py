@@ -192,8 +192,6 @@ class Walk:
         self, label: str, cls: type, dicts: list[dict[str, Any]], *, library: bool
     ) -> None:
         keys: set[str] = set().union(*dicts)
-        if cls.__module__.startswith("revstep."):  # its caches decide nothing
-            keys.discard("_derived")
         self.findings.read_attributes(label, dicts)
         if not keys:
             return

@@ -154,8 +154,8 @@ def test_explain_has_every_line_of_a_known_step(monkeypatch):
     revstep.loop(diffuse, leaf(5), leaf(5), steps=2, backend="c")
     results, trace_step = [], tracing.trace_step
 
-    def kept(recorder):
-        results.append(trace_step(recorder))
+    def kept(recorder, **options):
+        results.append(trace_step(recorder, **options))
         return results[-1]
 
     monkeypatch.setattr(tracing, "trace_step", kept)
