@@ -31,10 +31,12 @@ from revstep.compiler.passes.buffers import allocate_buffers
 from revstep.compiler.passes.differentiate import differentiate
 from revstep.compiler.passes.drop_custom_gradients import drop_custom_gradients
 from revstep.compiler.passes.expand import (
+    expand_cumsums,
     expand_reductions,
     expand_scatter_adds,
     expand_scatters,
     inline_points,
+    store_cumsums,
     sum_by_cell,
 )
 from revstep.compiler.passes.extents import find_halo, find_recurrence, find_streamed
@@ -90,7 +92,14 @@ TARGETS: dict[Backend, Target] = {
     "c": Target(
         needs_long_rows=True,
         accumulator_shape=c.accumulator_shape,
-        expand=(store_stacks, expand_reductions, sum_by_cell, expand_scatters, expand_scatter_adds),
+        expand=(
+            store_stacks,
+            expand_reductions,
+            sum_by_cell,
+            expand_scatters,
+            expand_scatter_adds,
+            store_cumsums,
+        ),
         order=order_for_locality,
         padded_bytes=c.padded_bytes,
         plan=(place_barriers, find_halo, find_streamed),
@@ -101,6 +110,7 @@ TARGETS: dict[Backend, Target] = {
         accumulator_shape=triton.accumulator_shape,
         expand=(
             store_stacks,
+            expand_cumsums,
             inline_points,
             expand_reductions,
             expand_scatters,

@@ -108,6 +108,8 @@ class _File:
         includes = ['#include "dtypes.h"'] if dtypes else []
         if BAD_INDEX in self._schedule.arguments:
             includes.append('#include "indexed.h"')
+        if any(body.cumsums for body in self._schedule.bodies()):
+            includes.append('#include "cumsum.h"')
         return [*includes, *sorted(dtypes), *sorted(functions)]
 
     def _call(self, body: Body) -> str:

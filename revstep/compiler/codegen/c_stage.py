@@ -17,6 +17,7 @@ from revstep.compiler.codegen.c_types import c_type, pointer_type
 from revstep.compiler.codegen.code import axis_index, indented, plus, times
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.cumulative import LoweredCumsum
 from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX, IndexedLoad, IndexedStore
 from revstep.compiler.ir.leaves import Scalar
@@ -108,6 +109,7 @@ class CStage:
 
         self._cell_code = [*self._prefetches(), *self._values_and_stores()]
         self._cell_code += map(self._copy_to_tape, streamed)
+        self._row_epilogue += map(self._cumsum, body.cumsums)
 
     def function(self, name: str) -> str:
         """The function's definition."""
@@ -343,6 +345,17 @@ class CStage:
         self._row_prologue.append(f"vec {name} = load({sums});")
         self._row_epilogue.append(f"store({sums}, {name});")
         return f"{name} += zero_overhang(EDGE, y, NY, {value});"
+
+    def _cumsum(self, cumsum: LoweredCumsum) -> str:
+        """The statement that sums all the lines which start in a row."""
+        sums, terms = cumsum.starts(cumsum.sums), cumsum.starts(cumsum.terms)
+        (segment,) = _last_axis(sums.map).segments
+        _, stride = _along_row(sums, segment)
+        apart = index_map.strides(sums.array.shape)[cumsum.along.axis]
+        wide = "double" if sums.array.dtype.is_floating_point else "uint64_t"
+        rows = f"{self._row_pointer(sums)}, {self._row_pointer(terms)}"
+        line = f"{-apart if cumsum.along.backward else apart}, {cumsum.length}"
+        return f"CUMSUM({wide}, {rows}, {stride}, {line})"
 
     def _copy_to_tape(self, leaf: Array) -> str:
         tape = self._pointer(leaf._replace(kind=Kind.TAPE))

@@ -5,6 +5,7 @@ Importing the package fills the table, `node.OPERATIONS`, from the modules that 
 
 from revstep.compiler.ir import (
     clamps,
+    cumulative,
     custom_gradient,
     elementary,
     indexed,
@@ -19,6 +20,7 @@ from revstep.compiler.ir import (
 
 __all__ = [
     "clamps",
+    "cumulative",
     "custom_gradient",
     "elementary",
     "indexed",

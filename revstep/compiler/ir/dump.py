@@ -16,6 +16,7 @@ from collections.abc import Container, Iterable, Iterator
 import torch
 
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.cumulative import LoweredCumsum
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment
 from revstep.compiler.ir.indexed import Cleared, IndexedStore
@@ -81,6 +82,7 @@ def _schedule(schedule: Schedule, namer: Namer) -> Iterator[str]:
             printer = _Printer(namer, body.origins)
             lines = list(printer.definitions(body.values))
             lines += [printer.store(*store) for store in body.stores]
+            lines += map(printer.cumsum, body.cumsums)
             yield from (_INDENT + line for line in lines)
         yield "barrier"
 
@@ -132,6 +134,10 @@ class _Printer:
         assign = "+=" if target.array.kind is Kind.PARAM_GRAD else "="
         summed = f", summed to {list(target.array.shape)}" if target.is_reducing() else ""
         return f"{_access(target, self._namer)} {assign} {self.name(value)}{summed}"
+
+    def cumsum(self, cumsum: LoweredCumsum) -> str:
+        sums, terms, along = map(self._attribute, cumsum)
+        return f"{sums} = cumsum({terms}, {along})"
 
     def _attribute(self, value: object) -> str:
         match value:

@@ -57,6 +57,8 @@ def _run_schedule(schedule: Schedule, memory: Environment) -> None:
         memory.written[array] = _full(array, fill)
     for body in schedule.bodies():
         values = evaluate_nodes(body.values, memory)
+        for sums, terms_array, along in body.cumsums:
+            memory.written[sums] = along.evaluate(memory.array(terms_array))
         for target, value in body.stores:
             if isinstance(target, SlotStore):
                 _write_slots(memory, target, values[value].expand(body.shape))

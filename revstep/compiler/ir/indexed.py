@@ -22,6 +22,7 @@ from torch import Tensor
 
 from revstep.compiler.ir import index_map, leaves
 from revstep.compiler.ir.arrays import Array, Kind
+from revstep.compiler.ir.cumulative import Cumulative
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.movement import materialize, reindex, with_batch_axis
@@ -90,6 +91,8 @@ def scatter_add(values: Node, index: Node, index_shape: Shape, shape: Shape) -> 
 
 def grid_of(value: Node) -> Shape:
     """The grid over which a stage loops to store a value."""
+    if value.op == "cumsum":
+        return value.attribute(Cumulative).starts(value.field_shape).shape
     return value.args[-1].field_shape if value.op in ("add_at", "stack") else value.field_shape
 
 

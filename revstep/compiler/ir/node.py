@@ -13,6 +13,7 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
     elementary.py       powers, roots and elementary functions
     movement.py         index maps, sums, gathers and scatters
     maxima.py           maxima along axes
+    cumulative.py       cumulative sums
     indexed.py          gathers and scatters at computed indices
     stacks.py           fields that are stored side by side
     custom_gradient.py  the values and gradients of custom Functions

@@ -16,6 +16,7 @@ import torch
 
 from revstep.compiler.ir import loads
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.cumulative import LoweredCumsum
 from revstep.compiler.ir.graph import Output
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX, IndexedStore
@@ -106,21 +107,25 @@ class Division(NamedTuple):
 class Body:
     """A lowered stage: straight-line code for one cell of a grid of this shape.
 
-    Its `values` are in order, and are numbers, masks, loads and pointwise operations.
+    Its `values` are in order, and are numbers, masks, loads and pointwise operations. Each
+    of its `cumsums` adds up the line of terms that starts at that cell.
     """
 
     shape: Shape
     values: tuple[Node, ...]
     stores: tuple[Store, ...]
     origins: Origins = field(default_factory=Origins)
+    cumsums: tuple[LoweredCumsum, ...] = ()
 
     def reads(self) -> list[Use]:
         """Its reads of memory."""
-        return [use for value in self.values for use in _reads_of(value)]
+        terms = [Use(cumsum.terms, None) for cumsum in self.cumsums]
+        return terms + [use for value in self.values for use in _reads_of(value)]
 
     def writes(self) -> list[Use]:
         """Its writes to memory."""
-        return [
+        sums = [Use(cumsum.sums, None) for cumsum in self.cumsums]
+        return sums + [
             Use(*target) if isinstance(target, Access) else Use(target.field, None)
             for target, _ in self.stores
         ]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from revstep.compiler.ir import index_map, movement
+from revstep.compiler.ir.cumulative import Cumulative, parallel_scan
 from revstep.compiler.ir.graph import Graph, rebuilt
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.indexed import Cleared
@@ -120,6 +121,27 @@ def expand_scatter_adds(graph: Graph) -> Graph:
             return rebuilt(node, args)
         zeros = make("cleared", (constant(0, node.dtype),), Cleared(node.field_shape, node))
         return make("read_back", (make("add_at", (zeros, *args)),))
+
+    return graph.rewrite(expand)
+
+
+def store_cumsums(graph: Graph) -> Graph:
+    """Each `cumsum` is read back from memory, since its stage does not loop over all its cells."""
+
+    def store(node: Node, args: tuple[Node, ...]) -> Node:
+        same = rebuilt(node, args)
+        return make("read_back", (same,)) if node.op == "cumsum" else same
+
+    return graph.rewrite(store)
+
+
+def expand_cumsums(graph: Graph) -> Graph:
+    """Each `cumsum` becomes a parallel scan, as one thread for each line would leave a GPU idle."""
+
+    def expand(node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op != "cumsum":
+            return rebuilt(node, args)
+        return parallel_scan(args[0], node.field_shape, node.attribute(Cumulative))
 
     return graph.rewrite(expand)
 

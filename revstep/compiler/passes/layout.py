@@ -14,6 +14,7 @@ import torch
 
 from revstep.compiler.ir import index_map, leaves, movement, stacks
 from revstep.compiler.ir.arrays import Access, Array, Kind, Names
+from revstep.compiler.ir.cumulative import Cumulative
 from revstep.compiler.ir.graph import Graph, Output, rebuilt
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.layout import Layout, inverse
@@ -171,6 +172,9 @@ class _Rewriter:
         attrs = node.attrs
         if isinstance(attrs, Reduction | Maximum):
             return self._reduced(node, args[0], attrs)
+        if isinstance(attrs, Cumulative):
+            axis = self._layout.order(shape).index(attrs.axis)
+            return make(node.op, args, attrs._replace(axis=axis))
         if isinstance(attrs, Gather | Scatter) and attrs.number in self.points:
             return make(node.op, args, attrs._replace(shape=self._layout.shape(shape)))
         if node.op == "scatter_add":  # its points may come in any order

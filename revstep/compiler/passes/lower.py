@@ -11,6 +11,7 @@ import torch
 
 from revstep.compiler.ir import index_map, stacks
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.cumulative import Cumulative, LoweredCumsum
 from revstep.compiler.ir.graph import rebuilt
 from revstep.compiler.ir.index_map import IndexMap
 from revstep.compiler.ir.indexed import IndexedLoad, IndexedStore
@@ -67,10 +68,14 @@ class _StageLowering:
         stage = self._stage
         here = index_map.identity(stage.shape)
         stores = []
+        cumsums = []
         for value in stage.stores:
             if value.op == "add_at":
                 terms, index = (self._through(arg, here) for arg in value.args[1:])
                 stores.append(Store(IndexedStore(self._buffers.arrays[value], index), terms))
+            elif value.op == "cumsum":
+                arrays = self._buffers.arrays[value], self._array(value.args[0])
+                cumsums.append(LoweredCumsum(*arrays, value.attribute(Cumulative)))
             elif value.op == "stack":
                 for place, field in zip(stacks.places(value), value.args, strict=True):
                     target = Access(self._buffers.arrays[value], place)
@@ -80,7 +85,7 @@ class _StageLowering:
         stores += [Store(target, self._through(value, here)) for target, value in stage.outputs]
         indices = [target.indices for target, _ in stores if isinstance(target, IndexedStore)]
         values = topological([*indices, *(store.value for store in stores)])
-        return Body(stage.shape, tuple(values), tuple(stores), self._origins)
+        return Body(stage.shape, tuple(values), tuple(stores), self._origins, tuple(cumsums))
 
     def _scratch_target(self, value: Node) -> Access | SlotStore:
         array = self._buffers.arrays[value]

@@ -34,6 +34,7 @@ def estimate_work(schedule: Schedule) -> Work:
     table_reads = []
     for body in schedule.bodies():
         fixed += math.prod(body.shape) * sum(map(_cost, body.values))
+        fixed += sum(math.prod(cumsum.sums.shape) for cumsum in body.cumsums)
         for value in body.values:
             if isinstance(value.attrs, SegmentSumLoad):
                 batch = math.prod(body.shape[: value.attrs.batch_axes])

@@ -10,6 +10,7 @@ from revstep.compiler.debug.passes import check_passes, run_kernel
 from revstep.compiler.frontend.rules.registry import rules
 from revstep.compiler.ir import index_map, indexed, leaves, movement
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Kind
+from revstep.compiler.ir.cumulative import cumsum
 from revstep.compiler.ir.custom_gradient import Custom
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.evaluate import evaluate
@@ -202,6 +203,7 @@ MOVEMENTS = {
         movement.reduce_sum(leaves.scalar(0, F64), (3, 11), [1]) * state(3),
         lambda u: 11 * 0.3 * u,
     ),
+    "cumsum": (cumsum(state(3, 11), (3, 11), 1), lambda u: u.cumsum(1)),
     "reshape": (movement.reshape(U * U, (5, 3)), lambda u: (u * u).view(5, 3)),
     "step": (
         movement.reindex(U, index_map.window(U.shape, {1: (1, 2)}, {1: 2})),

@@ -15,6 +15,7 @@ from revstep.compiler.frontend.rules.rule import (
     integer,
 )
 from revstep.compiler.ir import index_map, movement
+from revstep.compiler.ir.cumulative import cumsum
 from revstep.compiler.ir.index_map import resized
 from revstep.compiler.ir.leaves import in_bounds
 from revstep.compiler.ir.maxima import reduce_max
@@ -37,6 +38,14 @@ def _mean(
     result: Result, input: Field, dim: object = None, keepdim: bool = False, *, dtype: object = None
 ) -> Node:
     return _summed(input, dim) / (math.prod(input.shape) // math.prod(result.shape))
+
+
+def _cumsum(
+    result: Result, input: Field, dim: object = None, *, axis: object = None, dtype: object = None
+) -> Node:
+    if not input.shape:
+        return input.node
+    return cumsum(input.node, input.shape, integer(axis if dim is None else dim) % len(input.shape))
 
 
 def _prod(
@@ -115,6 +124,7 @@ def _cross(result: Result, input: Field, other: Field, dim: object = -1) -> Node
 RULES = [
     any_dtype_rule(_sum, ("sum",), takes_empty=True),
     Rule(_mean, ("mean",), on_complex=OnComplex.BY_PARTS),
+    any_dtype_rule(_cumsum, ("cumsum",), may_alias=False),
     Rule(_prod, ("prod",)),
     Rule(
         _norm, ("norm",), functions=(torch.linalg.vector_norm,), on_complex=OnComplex.BY_MAGNITUDE

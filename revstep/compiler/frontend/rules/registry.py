@@ -10,7 +10,6 @@ from revstep.compiler.frontend.rules import (
     activations,
     complex_values,
     convolution,
-    cumulative,
     extrema,
     indexed,
     integers,
@@ -50,7 +49,6 @@ def rules() -> dict[object, Rule]:
     every_rule = [*pointwise.RULES, *movement.RULES, *convolution.RULES, *reductions.RULES]
     every_rule += [*extrema.RULES, *views.RULES, *pooling.RULES, *indexed.RULES, *sampling.RULES]
     every_rule += [*activations.RULES, *losses.RULES, *normalization.RULES, *products.RULES]
-    every_rule += cumulative.RULES
     return _by_function(every_rule)
 
 
