@@ -555,6 +555,12 @@ def decomposition(operator: Any, /) -> Callable[..., Any] | None:
     refuse("the fusing of calls through their decompositions")
 
 
+@binds("torch._C.parse_schema")
+def parse_schema(text: str, /) -> Any:
+    """An operator's name, parameters and results, as a script's graph writes them."""
+    refuse("the fusing of TorchScript functions")
+
+
 # Serialization
 
 _LEGACY_LOAD = find("torch.serialization._legacy_load.__code__")

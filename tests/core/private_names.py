@@ -292,6 +292,14 @@ def a_wrapped_function_gives_its_results():
     assert Doubling.apply(leaf(1)).requires_grad
 
 
+@checks("parse_schema")
+def a_schema_has_its_parameters():
+    schema = private.parse_schema("aten::add_.Tensor(Tensor(a!) self, *, int alpha=1) -> Tensor")
+    assert (schema.name, schema.overload_name, schema.is_mutable) == ("aten::add_", "Tensor", True)
+    alpha = schema.arguments[1]
+    assert (alpha.name, alpha.kwarg_only, alpha.default_value) == ("alpha", True, 1)
+
+
 @checks("disable_torch_function")
 def calls_are_hidden_from_function_modes():
     with CallLog() as log, private.disable_torch_function():

@@ -1,76 +1,109 @@
-"""Traces the forward and the backward of one custom Function, on stand-ins for its operands."""
+"""The tracer for the inside of a custom Function or a script, which runs on stand-ins."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 
-from revstep.compiler.frontend import draws, hoisting, interception, primitives
+from revstep.compiler.frontend import draws, hoisting, interception, primitives, scripts
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import TraceMismatch
-from revstep.compiler.frontend.instructions import FunctionBody
+from revstep.compiler.frontend.instructions import Body
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.compiler.frontend.tracer import Tracer
 from revstep.core import torch_private
 from revstep.core.errors import Unsupported
+from revstep.core.nested import map_args
 from revstep.core.specs import Leaves, Spec
-from revstep.eager.observer import CallObserver, uncompiled
+from revstep.eager.observer import uncompiled
 from revstep.eager.python_state.snapshot import Snapshot
 
 # In a backward, their bounds decide whether a cotangent of zero stays zero.
 _CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "clip", "hardtanh"})
 
 
-class Application(NamedTuple):
-    """A Function and its arguments. One that varies or may need a gradient is only a `Spec`."""
+class StandIn(NamedTuple):
+    """An argument that varies or may have a derivative, so that only its spec is known."""
 
-    function: Any
-    args: list[object]
+    operand: int  # its place among the operands of the call's instruction
+    spec: Spec
 
 
 class TracedBody(NamedTuple):
-    """A Function's trace, the builder that has its inputs, and its results' specs."""
+    """A body, the builder that has its inputs, and its results' specs."""
 
-    body: FunctionBody
+    body: Body
     builder: TraceBuilder
     specs: list[Spec]
 
 
-class _Context(FunctionCtx):
-    """What a Function is given as `ctx`. Every stand-in of floats needs a gradient, or none."""
+def with_stand_ins(args: Any, *, need_grad: bool) -> tuple[Any, dict[StandIn, Tensor]]:
+    """Nested arguments with zeros for each `StandIn`, and those tensors."""
+    made: dict[StandIn, Tensor] = {}
 
-    def __init__(self, args: Sequence[object]) -> None:
-        self.to_save = ()
-        self.non_differentiable = ()
-        self.materialize_grads = True
-        self.was_asked_for_needs = False
-        self._needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    def fill(value: object) -> object:
+        if type(value) is not StandIn:
+            return value
+        is_float = value.spec.dtype.is_floating_point
+        made[value] = zeros(value.spec).requires_grad_(need_grad and is_float)
+        return made[value]
 
-    @property
-    def needs_input_grad(self) -> tuple[bool, ...]:
-        self.was_asked_for_needs = True
-        return self._needs
-
-    @property
-    def saved_tensors(self) -> Leaves:
-        return tuple(self.to_save)
+    return map_args(fill, args), made
 
 
-class _BodyTracer(Tracer):
+def zeros(spec: Spec) -> Tensor:
+    """A contiguous tensor of zeros."""
+    return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
+
+
+class BodyTracer(Tracer):
     """A tracer whose `state` is the stand-ins. It must leave no mark, so a refusal ends the call.
 
     Attributes:
         was_asked_for_needs: Whether the Function has read a `requires_grad`.
     """
 
-    def __init__(self, stand_ins: Leaves, snapshot: Snapshot) -> None:
-        super().__init__(stand_ins, (), snapshot, strong_zero=False)
+    def __init__(self, stand_ins: dict[StandIn, Tensor], snapshot: Snapshot) -> None:
+        super().__init__(tuple(stand_ins.values()), (), snapshot, strong_zero=False)
         self.was_asked_for_needs = False
         self._results_are_real = False
-        for number, stand_in in enumerate(stand_ins):
-            self._aliases.bind(stand_in, number, writable=False)
+        self._operands = tuple(stand_in.operand for stand_in in stand_ins)
+        self._results: list[tuple[int, Spec]] = []
+        for number, tensor in enumerate(stand_ins.values()):
+            self._aliases.bind(tensor, number, writable=False)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The context for the user's code. Whatever that raises becomes Unsupported."""
+        try:
+            with uncompiled, interception.wrappers, self:
+                yield
+        except Unsupported:
+            raise
+        except (TraceMismatch, Exception) as error:
+            self.raise_failure()
+            raise Unsupported(f"tracing it raised {type(error).__name__}: {error!s:.80}") from None
+        finally:
+            for generator, state in self.generators.items():
+                generator.set_state(state)
+
+    def note_results(self, results: Leaves) -> None:
+        """Note the body's results, with the values that they have now."""
+        self._results = [(self.builder.tensor(result), Spec.of(result)) for result in results]
+
+    def body(self) -> TracedBody:
+        """What it has traced. Raises Unsupported if that holds only for these stand-ins."""
+        trace = self.finish(())._replace(results=tuple(number for number, _ in self._results))
+        if self.generators:
+            raise Unsupported("it draws random numbers")
+        if self.layout_query is not None or self._aliases.layout_dependence is not None:
+            raise Unsupported("what it does depends on how its operands lie in memory")
+        if any(map(torch_private.is_wrapped, self.parameters())):
+            raise Unsupported("it uses an outside tensor that a transform has wrapped")
+        specs = [spec for _, spec in self._results]
+        return TracedBody(Body(trace, self._operands), self.builder, specs)
 
     def intercepts(self, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
         """Only scripts. Of a Function inside a Function, nothing but the forward runs."""
@@ -86,6 +119,10 @@ class _BodyTracer(Tracer):
         if call.name == "requires_grad":
             self.was_asked_for_needs = True
             return call.run()
+        if call.func is primitives.call_script:
+            call.func = scripts.interpret
+            with self:
+                return call.run()
         if draws.is_draw(call):
             self._refuse(Unsupported("it draws random numbers"))
         return super()._handle(call)
@@ -103,139 +140,11 @@ class _BodyTracer(Tracer):
             raise self.builder.unsupported("under autocast or enable_grad")
 
 
-def trace_body(application: Application, snapshot: Snapshot) -> TracedBody:
-    """Raises Unsupported if there is no trace. `snapshot` is of all that the Function reaches."""
-    args = _with_stand_ins(application.args, need_grad=True)
-    positions = [i for i, arg in enumerate(application.args) if type(arg) is Spec]
-    tracer = _BodyTracer(tuple(args[i] for i in positions), snapshot)
-    context = _Context(args)
-    try:
-        with uncompiled, interception.wrappers, tracer:
-            outputs = _forward(application.function, context, args)
-            asked = context.was_asked_for_needs or tracer.was_asked_for_needs
-            seeds, differentiable = _seeds(context, outputs)
-            with torch_private.disable_torch_function():
-                results = tuple(map(tracer.builder.tensor, outputs))
-                cotangents = tracer.begin_backward(differentiable)
-            gradients = _backward(application.function, context, args, seeds)
-        if asked:
-            _check_needs_do_not_matter(application)
-    except Unsupported:
-        raise
-    except (TraceMismatch, Exception) as error:
-        tracer.raise_failure()
-        raise Unsupported(f"tracing it raised {type(error).__name__}: {error!s:.80}") from None
-    finally:
-        for generator, state in tracer.generators.items():
-            generator.set_state(state)
-
-    trace = tracer.finish(tuple(gradients.values()))
-    _check_repeatable(tracer, snapshot)
-    numbers = dict(zip(gradients, trace.results, strict=True))
-    body = FunctionBody(
-        trace._replace(results=results),
-        operands=tuple(positions),
-        cotangents=tuple(map(cotangents.get, range(len(outputs)))),
-        gradients=tuple(map(numbers.get, positions)),
-    )
-    return TracedBody(body, tracer.builder, list(map(Spec.of, outputs)))
-
-
-def _with_stand_ins(args: Sequence[object], *, need_grad: bool) -> list[Any]:
-    def stand_in(spec: Spec) -> Tensor:
-        return _zeros(spec).requires_grad_(need_grad and spec.dtype.is_floating_point)
-
-    return [stand_in(arg) if type(arg) is Spec else arg for arg in args]
-
-
-def _zeros(spec: Spec) -> Tensor:
-    return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
-
-
-def _forward(function: Any, context: _Context, args: list[Any]) -> Leaves:
-    if function.setup_context is torch.autograd.Function.setup_context:
-        result = function.forward(context, *args)
-    else:
-        result = function.forward(*args)
-        function.setup_context(context, tuple(args), result)
-    outputs = result if isinstance(result, tuple) else (result,)
-    if not all(isinstance(output, Tensor) for output in outputs):
-        raise Unsupported("it returns something that is no tensor")
-    if len(set(map(id, outputs))) < len(outputs):
-        raise Unsupported("it returns one tensor twice")
-    return outputs
-
-
-def _seeds(context: _Context, outputs: Leaves) -> tuple[list[Tensor | None], dict[int, Tensor]]:
-    """What the backward is given for each output, and by position, those that are cotangents."""
-    seeds: list[Tensor | None] = []
-    cotangents = {}
-    for i, output in enumerate(outputs):
-        zeros = _zeros(Spec.of(output))
-        is_marked = any(output is marked for marked in context.non_differentiable)
-        if output.is_floating_point() and not is_marked:
-            cotangents[i] = zeros
-        seeds.append(zeros if i in cotangents or context.materialize_grads else None)
-    if len(cotangents) > 1 and not context.materialize_grads:
-        raise Unsupported("its backward can tell which of its results are unused")
-    return seeds, cotangents
-
-
-def _backward(
-    function: Any, context: _Context, args: list[Any], seeds: list[Tensor | None]
-) -> dict[int, Tensor]:
-    """By position, the gradient of each argument that needs one and is given one."""
-    if getattr(function, "boxed_grads_call", False):
-        raise Unsupported("its backward takes a list")
-    has_vjp = function.vjp is not torch.autograd.Function.vjp
-    result = (function.vjp if has_vjp else function.backward)(context, *seeds)
-    given = result if isinstance(result, tuple) else (result,)
-    if len(given) < len(args) or any(extra is not None for extra in given[len(args) :]):
-        raise Unsupported("its backward does not give one gradient for each argument")
-    gradients = {}
-    for i, (arg, gradient) in enumerate(zip(args, given, strict=False)):
-        if gradient is not None and not isinstance(arg, Tensor):
-            raise Unsupported("its backward gives a gradient to something that is no tensor")
-        if gradient is not None and arg.requires_grad:
-            gradients[i] = _conformed(gradient, arg)
-    return gradients
-
-
-def _conformed(gradient: Tensor, source: Tensor) -> Tensor:
-    """A gradient in its source's shape and dtype, as autograd would make it."""
-    if gradient.shape != source.shape:
-        new_axes = gradient.ndim - source.ndim
-        lengths = (1,) * new_axes + tuple(source.shape)
-        pairs = list(zip(lengths, gradient.shape, strict=False))
-        if new_axes < 0 or any(length not in (1, found) for length, found in pairs):
-            raise Unsupported("its backward gives a gradient of the wrong shape")
-        axes = [axis for axis, length in enumerate(lengths) if length == 1]
-        gradient = gradient.sum(axes).reshape(source.shape)
-    return gradient if gradient.dtype == source.dtype else gradient.to(source.dtype)
-
-
-def _check_needs_do_not_matter(application: Application) -> None:
-    """One trace serves every step, though what needs a gradient may differ from step to step."""
-    digests = []
-    for need_grad in (False, True):
-        args = _with_stand_ins(application.args, need_grad=need_grad)
-        context = _Context(args)
-        observer = CallObserver(tuple(arg for arg in args if isinstance(arg, Tensor)))
-        with observer:
-            outputs = _forward(application.function, context, args)
-        digests.append(observer.digest(outputs))
-    if digests[0] != digests[1]:
-        raise Unsupported("its results depend on which of its arguments need a gradient")
-
-
-def _check_repeatable(tracer: _BodyTracer, snapshot: Snapshot) -> None:
-    """Refuse a trace that holds only for these stand-ins."""
-    if tracer.generators:
-        raise Unsupported("it draws random numbers")
-    if tracer.layout_query is not None or tracer.builder.aliases.layout_dependence is not None:
-        raise Unsupported("what it does depends on how its operands lie in memory")
-    for place, seen in enumerate(tracer.captured_versions):
-        if place not in tracer.from_numpy and id(seen.tensor()) not in snapshot.reached:
-            raise Unsupported("it uses a tensor made outside PyTorch's own calls")
-    if any(map(torch_private.is_wrapped, tracer.parameters())):
-        raise Unsupported("it uses an outside tensor that a transform has wrapped")
+def trace_script(script: Any, args: list[object], kwargs: dict[str, object]) -> TracedBody:
+    """A script's body, for arguments among which are `StandIn`s. Or else it raises Unsupported."""
+    (args, values), stand_ins = with_stand_ins((args, list(kwargs.values())), need_grad=False)
+    tracer = BodyTracer(stand_ins, Snapshot([script]))
+    with tracer.running():
+        result = scripts.interpret(script, *args, **dict(zip(kwargs, values, strict=True)))
+    tracer.note_results(tuple(result) if isinstance(result, tuple | list) else (result,))
+    return tracer.body()

@@ -11,8 +11,8 @@ from revstep.compiler.frontend import complex_calls, primitives
 from revstep.compiler.frontend.expansion import expand
 from revstep.compiler.frontend.function_graphs import build_function
 from revstep.compiler.frontend.instructions import (
+    Body,
     Constant,
-    FunctionBody,
     Instruction,
     Trace,
     ancestors,
@@ -38,7 +38,7 @@ from revstep.kernels.csr import function as csr_function
 class GraphBuilder:
     """The nodes of the instructions `numbers`, of which those in `given` are arrays instead.
 
-    An expanded call or a custom Function has a trace of its own, of which some `fields` are known.
+    An expanded call or a body is a trace of its own, of which some `fields` are known.
 
     Attributes:
         unfused: The calls that cannot be fused, with the reasons. Their results are arrays too.
@@ -58,7 +58,7 @@ class GraphBuilder:
         self._strong_zero = strong_zero
         self._origins = Origins()
         self._fields = dict(fields or {})
-        self._tuples: dict[int, list[Field]] = {}  # the results of Functions that have several
+        self._tuples: dict[int, list[Field]] = {}  # the results of bodies that have several
         for number in numbers:
             self._add(number, given.get(number))
 
@@ -100,7 +100,7 @@ class GraphBuilder:
     def _add_call(self, number: int, instruction: Instruction) -> None:
         try:
             if instruction.body is not None and instruction.spec is None:
-                self._tuples[number] = self._build_function(number, instruction)
+                self._tuples[number] = self._build_body(number, instruction)
                 return
             field = self._fields[number] = self._build(number, instruction)
         except Unsupported as refusal:
@@ -113,7 +113,7 @@ class GraphBuilder:
 
     def _build(self, number: int, instruction: Instruction) -> Field:
         if instruction.body is not None:
-            return self._build_function(number, instruction)[0]
+            return self._build_body(number, instruction)[0]
         if instruction.func is primitives.item and instruction.args[0] in self._tuples:
             field: Field = instruction.run(self._tuples.__getitem__)
             return field
@@ -156,14 +156,17 @@ class GraphBuilder:
         fields = {i: self._fields[number] for i, number in enumerate(operands)}
         return self._build_inner(trace, fields, trace.results)[trace.results[0]]
 
-    def _build_function(self, number: int, call: Instruction) -> list[Field]:
+    def _build_body(self, number: int, call: Instruction) -> list[Field]:
         body = call.body
-        if not isinstance(body, FunctionBody):
+        if not isinstance(body, Body):
             raise Unsupported(str(body))
+        numbers = list(call.operands())
+        operands = [self._fields[numbers[place]] for place in body.operands]
+        if call.func is primitives.call_script:
+            fields = self._build_inner(body.trace, dict(enumerate(operands)), body.trace.results)
+            return [fields[result] for result in body.trace.results]
         if self._strong_zero:
             raise Unsupported("strong_zero cannot guard a Function's own backward")
-        args, _ = call.arguments(self._fields.get)
-        operands = [args[1 + position] for position in body.operands]
         return build_function(body, number, operands, self._build_inner)
 
     def _build_inner(

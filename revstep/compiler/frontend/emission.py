@@ -26,6 +26,7 @@ def record_slicing(builder: TraceBuilder, call: TorchCall) -> None:
 
 def record_script(builder: TraceBuilder, call: TorchCall) -> None:
     """Record a call of a TorchScript function that has run."""
+    builder.has_bodies = True
     script, *given = call.args
     args = (Constant.of(script), *map(builder.argument, given))
     kwargs = tuple((name, builder.argument(value)) for name, value in call.kwargs.items())

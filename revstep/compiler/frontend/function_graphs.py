@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.frontend import primitives
-from revstep.compiler.frontend.instructions import FunctionBody, Trace
+from revstep.compiler.frontend.instructions import Body, Trace
 from revstep.compiler.frontend.rules.rule import Field
 from revstep.compiler.ir import custom_gradient
 from revstep.compiler.ir.environment import Environment
@@ -26,7 +26,7 @@ _NO_INPUTS = Environment({}, (), ())
 
 
 def build_function(
-    body: FunctionBody, application: int, operands: Sequence[Field], build: Build
+    body: Body, application: int, operands: Sequence[Field], build: Build
 ) -> list[Field]:
     """The results of the instruction numbered `application`, from the fields of `body.operands`."""
     fields = build(body.trace, dict(enumerate(operands)), body.trace.results)
@@ -64,14 +64,14 @@ def build_function(
 
 
 def with_several_results(trace: Trace, live: Iterable[int]) -> dict[int, Unsupported]:
-    """The traced Functions that return tuples, and the picking of their results.
+    """The traced Functions and scripts that return tuples, and the picking of their results.
 
     They stay in PyTorch unless the step fuses whole, as a tuple cannot pass from part to part.
     """
     found: dict[int, Unsupported] = {}
     for number in live:
         instruction = trace.instructions[number]
-        returns_tuple = isinstance(instruction.body, FunctionBody) and instruction.spec is None
+        returns_tuple = isinstance(instruction.body, Body) and instruction.spec is None
         if returns_tuple or (instruction.func is primitives.item and instruction.args[0] in found):
             found[number] = Unsupported("with several results, it needs a step that fuses whole")
     return found

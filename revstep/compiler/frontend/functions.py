@@ -40,14 +40,12 @@ class Functions:
     """The Functions that one call of a step applies. `snapshot` is of the step's Python state.
 
     Attributes:
-        applied: Whether any has been recorded.
         given: The ids of their classes and of objects among their arguments, unless the step made
             those.
     """
 
     def __init__(self, observer: CallObserver, builder: TraceBuilder, snapshot: Snapshot) -> None:
         self._observer: CallObserver = weakref.proxy(observer)  # which owns this
-        self.applied = False
         self.given: list[int] = []
         self._builder = builder
         self._snapshot = snapshot
@@ -83,8 +81,8 @@ class Functions:
             self._note_captured(tensor, results)
         args = tuple(map(self._argument, call.args))
         kwargs = tuple((name, self._argument(value)) for name, value in call.kwargs.items())
+        builder.has_bodies = True
         emission.emit(builder, call, results, (args, kwargs))
-        self.applied = True
 
     def check_finished(self) -> None:
         """Once the step has returned, refuse it unless its Functions would do the same again."""

@@ -74,7 +74,7 @@ class Instruction(NamedTuple):
         spec: Of its result. None unless that is one tensor.
         in_place: Whether the call changes its first argument. The instruction's value is then the
             changed tensor, and the operand keeps its old value.
-        body: For a custom Function, its own trace, or as a clause, why it has none.
+        body: For a custom Function or a script, its own trace, or as a clause, why it has none.
     """
 
     func: Callable[..., Any] | Input
@@ -82,7 +82,7 @@ class Instruction(NamedTuple):
     kwargs: Keywords = ()
     spec: Spec | None = None
     in_place: bool = False
-    body: "FunctionBody | str | None" = None
+    body: "Body | str | None" = None
 
     @property
     def input(self) -> Input | None:
@@ -172,20 +172,20 @@ class Trace(NamedTuple):
     device: torch.device
 
 
-class FunctionBody(NamedTuple):
-    """What a custom Function computes, forward and backward.
+class Body(NamedTuple):
+    """What a script computes, or a custom Function, forward and backward.
 
     Attributes:
-        trace: Its state is the operands, its x the cotangents, and its results the Function's.
-        operands: Their positions among the Function's arguments. The others are constants.
-        cotangents: By result, the number of its cotangent, if it is differentiable.
-        gradients: By operand, the number of its gradient, if it is given one.
+        trace: Its state is the operands, its x any cotangents, and its results the call's.
+        operands: Their places among the instruction's operands. The others are constants.
+        cotangents: By a Function's result, the number of its cotangent, if it is differentiable.
+        gradients: By a Function's operand, the number of its gradient, if it is given one.
     """
 
     trace: Trace
     operands: tuple[int, ...]
-    cotangents: tuple[int | None, ...]
-    gradients: tuple[int | None, ...]
+    cotangents: tuple[int | None, ...] = ()
+    gradients: tuple[int | None, ...] = ()
 
 
 def ancestors(trace: Trace, roots: Iterable[int], through: Collection[int]) -> list[int]:

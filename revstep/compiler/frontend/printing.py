@@ -10,8 +10,8 @@ from pathlib import Path
 
 from revstep.compiler.frontend.instructions import (
     Argument,
+    Body,
     Constant,
-    FunctionBody,
     Instruction,
     Trace,
     function_name,
@@ -36,17 +36,19 @@ def dump(trace: Trace, labels: Labels | None = None) -> str:
         if comment := _comment(number, instruction, labels):
             line += f"  # {comment}"
         lines.append(line)
-        if isinstance(instruction.body, FunctionBody):
+        if isinstance(instruction.body, Body):
             lines += ["    " + inner for inner in _body(instruction.body)]
     results = [f"state[{i}] = %{n}" for i, n in enumerate(trace.results[: trace.leaves])]
     results += [f"y[{i}] = %{n}" for i, n in enumerate(trace.results[trace.leaves :])]
     return "\n".join([*lines, f"return {', '.join(results)}"])
 
 
-def _body(body: FunctionBody) -> list[str]:
-    """A Function's own trace, whose state is its operands and whose x is its cotangents."""
+def _body(body: Body) -> list[str]:
+    """Its state is the call's operands, and its x a Function's cotangents."""
     *lines, _ = dump(body.trace).splitlines()
     results = ", ".join(f"%{number}" for number in body.trace.results)
+    if not body.gradients:
+        return [*lines, f"return {results}"]
     gradients = ", ".join("None" if number is None else f"%{number}" for number in body.gradients)
     return [*lines, f"return {results}, with the gradients {gradients}"]
 

@@ -82,6 +82,7 @@ class TraceBuilder:
         unversioned: Watches for writes to outside tensors that no version would show.
         strides: By instruction, the strides of each result that is a new tensor.
         reads: As in `CachedTrace`.
+        has_bodies: Whether an instruction is a custom Function's or a script's.
         fixed_calls: The names of calls whose floats are all constants.
     """
 
@@ -98,6 +99,7 @@ class TraceBuilder:
         self.unversioned = UnversionedWrites()
         self.strides: dict[int, tuple[int, ...]] = {}
         self.reads: list[int] = []
+        self.has_bodies = False
         self.fixed_calls = frozenset({"interpolate"})
         self._allocations = cached.allocations if cached else {}
         self._inputs: dict[int, _KnownInput] = {}  # by the id of the value

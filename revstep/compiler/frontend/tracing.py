@@ -14,7 +14,7 @@ from typing import Any
 from torch import Generator, Tensor
 
 from revstep.compiler.frontend import guards, labels, limits, overrides, printing
-from revstep.compiler.frontend.function_bodies import Inputs, with_bodies
+from revstep.compiler.frontend.bodies import Inputs, with_bodies
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.recording import Recorder, Recording, locate
 from revstep.compiler.frontend.sites import CallSite
@@ -117,7 +117,7 @@ def trace_step(recorder: Recorder, *, may_recall: bool = False) -> TraceResult:
         [*recording.tracer.parameters()], [*recording.behaviour.scalars], builder.objects
     )
     return TraceResult(
-        trace=with_bodies(step, inputs) if recording.tracer.functions.applied else step,
+        trace=with_bodies(step, inputs) if builder.has_bodies else step,
         params=inputs.param,
         scalars=inputs.scalar,
         objects=inputs.object,
