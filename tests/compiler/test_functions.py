@@ -186,6 +186,25 @@ def test_a_spiking_network_follows_its_class_attribute(fused, monkeypatch):
     assert len(traces) == 1
 
 
+def test_a_model_that_keeps_its_state_in_attributes():
+    class Layer:
+        def __init__(self):
+            self.v = start
+
+        def advance(self):
+            spikes = spike(self.v)
+            self.v = leak * self.v - spikes + 0.3
+            return spikes
+
+    start, leak = leaf(5), leaf(5)
+    plain = Layer()
+    expected = torch.stack([plain.advance() for _ in range(4)])
+    actual = revstep.repeat(Layer().advance, steps=4, backend="c")
+    seed = leaf(4, 5).detach()
+    results = ((r, torch.autograd.grad(r, (start, leak), seed)) for r in (actual, expected))
+    torch.testing.assert_close(*results)
+
+
 def test_listings_show_the_body():
     listing = dump_passes(FORMS["class attribute"], leaf(3, 5), leaf(3, 5))
     assert "with the gradients" in listing

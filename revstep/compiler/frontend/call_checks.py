@@ -21,8 +21,7 @@ def check_function(builder: TraceBuilder, call: TorchCall) -> None:
     """Refuse a call that a trace cannot repeat, whatever its operands are."""
     name = call.name
     refusal = builder.unsupported
-    lone_where = name == "where" and len(call.args) + len(call.kwargs) == 1
-    if name in _DYNAMIC_SHAPES or lone_where or call.repeats_by_tensor():
+    if has_dynamic_shape(call):
         raise refusal(
             why="the shape of its result depends on values",
             hint="keep shapes fixed, and select with torch.where(mask, a, b)",
@@ -35,6 +34,12 @@ def check_function(builder: TraceBuilder, call: TorchCall) -> None:
         raise refusal(why="it writes into `out`", hint="use the result that it returns")
     if name.startswith("_foreach"):
         raise refusal(why="it takes lists of tensors", hint="make one call for each tensor")
+
+
+def has_dynamic_shape(call: TorchCall) -> bool:
+    """Whether the values of any operands decide the shape of a call's result."""
+    lone_where = call.name == "where" and len(call.args) + len(call.kwargs) == 1
+    return call.name in _DYNAMIC_SHAPES or lone_where or call.repeats_by_tensor()
 
 
 def check_classes(builder: TraceBuilder, call: TorchCall) -> None:

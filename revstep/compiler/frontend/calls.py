@@ -85,6 +85,10 @@ class TorchCall:
         counts = self.args[1] if len(self.args) > 1 else self.kwargs.get("repeats")
         return not isinstance(counts, int)
 
+    def reads_by_mask(self) -> bool:
+        """Whether it is like `u[mask]`."""
+        return self.name == "__getitem__" and any(t.dtype == torch.bool for t in self.tensors[1:])
+
     def is_query(self) -> bool:
         """Whether it reads no values, though other forms of it do or a layout decides it."""
         if self.name in ("__eq__", "__ne__"):  # as in `u == None`

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.frontend import emission, hoisting
-from revstep.compiler.frontend.call_checks import checked_results
+from revstep.compiler.frontend.call_checks import checked_results, has_dynamic_shape
 from revstep.compiler.frontend.calls import TorchCall
-from revstep.compiler.frontend.instructions import Argument, function_name
+from revstep.compiler.frontend.instructions import Argument
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.core import functorch, torch_private
 from revstep.core.errors import Unsupported
@@ -52,15 +52,14 @@ class Functions:
         self._in_vmap = functorch.in_vmap()
         self._in_forward_mode = torch_private.in_dual_level()
         self._made: list[Snapshot] = []  # of the classes and arguments that the step made itself
-        self._changed: str | None = None  # Python state that had changed by some application
-        self._used: list[Tensor] = []  # by the last `run`, beside its arguments
+        self._altered: list[Snapshot] = []  # of the others, if it had changed anything by then
+        self._watcher = _Watcher(())  # of the last `run`
 
     def run(self, call: TorchCall) -> Any:
         """Apply a Function, and tell the observer what that did to anything outside."""
-        watcher = _Watcher((*call.tensors, *call.stand_ins.values()))
+        watcher = self._watcher = _Watcher((*call.tensors, *call.stand_ins.values()))
         with watcher:
             result = call.run()
-        self._used = watcher.captured()
         for generator, state in watcher.generators.items():
             self._observer.generators.setdefault(generator, state)
         self._observer.effect = self._observer.effect or watcher.effect
@@ -71,13 +70,18 @@ class Functions:
     def record(self, call: TorchCall, run: Callable[[TorchCall], object]) -> None:
         """Record an application, which `run` makes."""
         self._check_transforms(call.args[0])
-        self._changed = self._changed or self._snapshot.change()
         for value in (*call.args, *call.kwargs.values()):
             self._note_argument(value)
         run(call)
         builder = self._builder
         results = checked_results(builder, call)
-        for tensor in filter(self._is_outside, self._used):
+        shapes = {(), *(tensor.shape for tensor in call.tensors)}
+        if self._watcher.saw_dynamic_shape and any(r.shape not in shapes for r in results):
+            raise builder.unsupported(
+                why="the shape of its result may depend on values",
+                hint="keep shapes fixed, and select with torch.where(mask, a, b)",
+            )
+        for tensor in filter(self._is_outside, self._watcher.captured()):
             self._note_captured(tensor, results)
         args = tuple(map(self._argument, call.args))
         kwargs = tuple((name, self._argument(value)) for name, value in call.kwargs.items())
@@ -86,14 +90,14 @@ class Functions:
 
     def check_finished(self) -> None:
         """Once the step has returned, refuse it unless its Functions would do the same again."""
-        changed = None if self._changed and self._snapshot.change() else self._changed
-        for made in self._made:
-            changed = changed or made.change()
-        if changed is not None:
-            raise Unsupported(
-                f"it changes `{changed}` in or around a custom Function",
-                "pass the Function numbers and tensors, and have it return what it finds",
-            )
+        # What it has changed for good, as by filling a cache, is judged by its next call.
+        is_restored = self._altered and self._snapshot.change() is None
+        for snapshot in self._made + self._altered if is_restored else self._made:
+            if (changed := snapshot.change()) is not None:
+                raise Unsupported(
+                    f"it changes `{changed}` in or around a custom Function",
+                    "pass the Function numbers and tensors, and have it return what it finds",
+                )
 
     def _check_transforms(self, function: Any) -> None:
         """The plain loop would use rules of the Function's own, which a trace does not have."""
@@ -109,6 +113,8 @@ class Functions:
         builder = self._builder
         if id(value) in self._snapshot.reached:
             self.given.append(id(value))
+            if self._snapshot.change() is not None:
+                self._altered.append(Snapshot([value]))
             return
         made = Snapshot([value])
         if not made.is_whole():
@@ -155,19 +161,26 @@ def _is_value(value: object) -> bool:
 
 
 class _Watcher(CallObserver):
-    """Observes the calls of a Function that is given the tensors `arguments`."""
+    """Observes the calls of a Function that is given the tensors `arguments`.
+
+    Attributes:
+        saw_dynamic_shape: Whether one of them made a shape from values.
+    """
 
     def __init__(self, arguments: tuple[Tensor, ...]) -> None:
         super().__init__(arguments)
+        self.saw_dynamic_shape = False
         self._arguments = arguments
         self._unversioned: dict[Tensor, hoisting.UnversionedWrites] = {}  # by the tensor at risk
 
     def after_call(
-        self, func: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, digest: int
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, digest: int
     ) -> None:
         """Also watch any memory that the call has made writable behind a version's back."""
         super().after_call(func, args, kwargs, result, digest)
-        name = function_name(func)
+        call = TorchCall(func, args, kwargs)
+        self.saw_dynamic_shape |= has_dynamic_shape(call) or call.reads_by_mask()
+        name = call.name
         if name not in hoisting.UNVERSIONED_ACCESS or not args or not isinstance(args[0], Tensor):
             return
         for tensor in (*self._arguments, *self.captured()):

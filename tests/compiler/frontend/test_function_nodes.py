@@ -162,6 +162,10 @@ def refused_steps():
         "data": (applying(through_data), "not its own"),
         "counter": (applying(lambda ctx, u: u * counter.add_(1)), "not its own"),
         "parameter": (applying(lambda ctx, u: u * outside), "needs a gradient"),
+        "selection": (
+            lambda u: u + applying(lambda ctx, u: u[u > 0])(u).sum(),
+            "may depend on values",
+        ),
         "number": (lambda u: u * function(lambda ctx, u: (u * 1, 3)).apply(u)[1], "gives Python"),
         "local": (uses_a_local_in_backward, "a tensor that varies"),
         "report": (reads_a_report, "in or around"),
