@@ -5,7 +5,7 @@ import importlib
 import pytest
 
 
-@pytest.mark.parametrize("example", ["waves", "shallow_water", "closure", "heat_mesh"])
+@pytest.mark.parametrize("example", ["waves", "shallow_water", "closure", "heat_mesh", "particles"])
 def test_the_error_falls_and_a_picture_is_saved(example, tmp_path, capsys):
     """Warnings are errors, so each step also fuses as far as it should."""
     pytest.importorskip("matplotlib")

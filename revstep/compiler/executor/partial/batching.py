@@ -36,10 +36,10 @@ def batch_ffts(program: Program, trace: Trace) -> Program:
 
     groups: dict[Hashable, list[TorchPart]] = defaultdict(list)
     for part in program.parts:
-        if isinstance(part, TorchPart) and (key := _key(part, trace, readers)) is not None:
-            # No part may read a value twice.
-            if all(part.inputs != other.inputs for other in groups[key]):
-                groups[key].append(part)
+        if not isinstance(part, TorchPart) or (key := _key(part, trace, readers)) is None:
+            continue
+        if all(part.inputs != other.inputs for other in groups[key]):  # none reads a value twice
+            groups[key].append(part)
     # All of a group's inputs exist where its last member runs, and its one reader comes later.
     merged: dict[Part, Part] = {g[-1]: _batched(g) for g in groups.values() if len(g) > 1}
     dropped = {part for group in groups.values() for part in group[:-1]}
