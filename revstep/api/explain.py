@@ -94,10 +94,16 @@ def explain(
         kernels = f"{calls} PyTorch calls per step; in reverse, those again and their derivatives"
         planned = _plan_tape(call, options.checked(tape), specs)
         return Explanation("torch", compilation.reason, kernels, *planned, source="")
-    kernels, source, taped, intermediates = description.describe(fused)
-    specs = call.state.specs + tuple(map(Spec.of, fused.traced.rng_states.values()))
-    planned = _plan_tape(call, options.checked(tape), specs, taped, intermediates)
-    return Explanation(fused.backend, fused.unfused, kernels, *planned, source=source)
+    tape = options.checked(tape)
+    found = description.describe(fused, tape)
+    specs = call.state.specs
+    if fused.code.program is not None:
+        specs += tuple(map(Spec.of, fused.traced.rng_states.values()))
+    planned = _plan_tape(call, tape, specs, found.taped_leaves, found.intermediates)
+    if found.noise_bytes and torch.is_grad_enabled():
+        contents = f"{planned.contents}; {format_bytes(found.noise_bytes)} of random numbers"
+        planned = planned._replace(contents=contents, nbytes=planned.nbytes + found.noise_bytes)
+    return Explanation(fused.backend, fused.unfused, found.summary, *planned, source=found.source)
 
 
 class _PlannedTape(NamedTuple):

@@ -44,12 +44,13 @@ class Binding(NamedTuple):
     """An array of a step: the entry of `stack` or of `pair` that a row names in its `column`.
 
     With no column it is `stack` itself at every step, or a null pointer if there is no stack
-    either. The tensors are contiguous.
+    either. The tensors are contiguous. The stack's entries are numbered from `first`.
     """
 
     stack: Tensor | None
     column: int | None = None
     pair: tuple[Tensor, ...] = ()
+    first: int = 0
 
     def tensors(self) -> tuple[Tensor, ...]:
         """All that it refers to."""
@@ -64,12 +65,13 @@ class Binding(NamedTuple):
 
     def words(self) -> tuple[int, int, int, int, int]:
         """The stack's address and stride in bytes, the column, and the pair's addresses."""
-        stack, column, pair = self
+        stack, column, pair, first = self
         start = stride = even = odd = 0
         if stack is not None:
             start = address(stack)
             if column is not None:
                 stride = stack.nbytes // stack.shape[0]
+                start -= first * stride
         if pair:
             even = address(pair[0])
             odd = address(pair[1])

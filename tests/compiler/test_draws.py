@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import revstep
+from revstep.compiler.executor import noise
+from revstep.compiler.pipeline import CompiledStep
+from revstep.core.errors import BackendUnavailableError
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import TAPES, leaf, plain_loop, value_and_gradients
 
@@ -22,7 +25,7 @@ def noisy(draw):
 
 def with_an_unused_draw(u):
     torch.rand(3)
-    return torch.randn_like(u) + 0 * torch.rand(7, dtype=u.dtype).sort().values[0]
+    return torch.randn_like(u) + torch.rand(7, dtype=u.dtype)
 
 
 DRAWS = {
@@ -36,6 +39,17 @@ DRAWS = {
     "with a derivative": lambda u: F.gumbel_softmax(u),
     "a distribution": lambda u: torch.distributions.Normal(u, 0.5, validate_args=False).rsample(),
     "unused": with_an_unused_draw,
+    "integers": lambda u: torch.randint(3, (7,)) * (torch.rand(5, 1) > 0.5),
+    "beside a sort": lambda u: with_an_unused_draw(u).sort().values,
+}
+AHEAD = {
+    "randn_like",
+    "by a shape",
+    "in place",
+    "dropout",
+    "dropout in place",
+    "unused",
+    "integers",
 }
 LONG = {"normal", "dropout in place", "a distribution"}
 
@@ -54,14 +68,69 @@ def assert_as_plain(run, inputs, **options):
 def test_it_draws_as_the_plain_loop_does(name, tape):
     u, rate = leaf(5, 7), leaf()
     step = noisy(DRAWS[name])
-    assert "fused" in revstep.explain(step, u, rate, steps=7).kernels
+    report = revstep.explain(step, u, rate, steps=7)
+    assert report.backend == "c"
+    assert (report.unfused is None) == (name in AHEAD)
     assert_as_plain(lambda solve: solve(step, u, rate, steps=7), (u, rate), tape=tape)
 
 
-def test_on_each_back_end(target):
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Three steps' noise, of which two blocks are kept."""
+    monkeypatch.setattr(noise, "_MOST_BLOCK_STEPS", 3)
+    monkeypatch.setattr(noise, "_MOST_KEPT_BYTES", 2 * 3 * 35 * 8)
+
+
+BOTH_WAYS = pytest.mark.parametrize("name", ["randn_like", "beside a sort"])
+
+
+@BOTH_WAYS
+@pytest.mark.usefixtures("small_blocks")
+def test_on_each_back_end(name, fused):
     u, rate = leaf(5, 7), leaf()
-    run = lambda solve: solve(noisy(torch.randn_like), u, rate, steps=3)  # noqa: E731
-    assert_fused_matches(run, (u, rate), target, whole=False)
+    run = lambda solve: solve(noisy(DRAWS[name]), u, rate, steps=5)  # noqa: E731
+    assert_fused_matches(run, (u, rate), fused, whole=name in AHEAD)
+
+
+@BOTH_WAYS
+@pytest.mark.usefixtures("small_blocks")
+def test_every_tape_gives_the_same_bits_every_time(name):
+    u, rate = leaf(5, 7), leaf()
+    found = []
+    for tape in (None, revstep.Tape(slots=1), revstep.Tape(slots=4), revstep.Tape(offload="cpu")):
+        torch.manual_seed(1)
+        result = fused_loop(noisy(DRAWS[name]), u, rate, steps=23, tape=tape).sum()
+        after = torch.get_rng_state()
+        found += [torch.autograd.grad(result, (u, rate), retain_graph=True) for _ in range(2)]
+        assert torch.equal(torch.get_rng_state(), after)
+    torch.testing.assert_close(found, found[:1] * 8, rtol=0, atol=0)
+    run = lambda solve: solve(noisy(DRAWS[name]), u, rate, steps=23)  # noqa: E731
+    assert_as_plain(run, (u, rate))
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_noise_that_nothing_reads_still_moves_the_generator():
+    u = leaf(5)
+    step = lambda u: (torch.rand(3), u.sin().cos())[1]  # noqa: E731
+    assert_as_plain(lambda solve: solve(step, u, steps=7), (u,))
+
+
+def test_complex_noise_on_a_short_last_axis():
+    u = leaf(67, 2, dtype=torch.complex128)
+    step = lambda u: 0.5 * u * torch.randn_like(u) + u.roll(1, 0)  # noqa: E731
+    assert revstep.explain(step, u, steps=5).unfused is None
+    assert_as_plain(lambda solve: solve(step, u, steps=5), (u,))
+
+
+def test_pytorch_draws_alike_if_the_reverse_kernel_fails(monkeypatch):
+    def fault(*args):
+        raise BackendUnavailableError("injected")
+
+    u, rate = leaf(5, 7), leaf()
+    run = lambda solve: solve(noisy(torch.rand_like), u, rate, steps=5)  # noqa: E731
+    monkeypatch.setattr(CompiledStep, "reverse", fault)
+    with pytest.warns(RuntimeWarning, match="injected"):
+        assert_as_plain(run, (u, rate), backend="auto")
 
 
 @TAPES
@@ -79,30 +148,31 @@ def test_a_generator_of_its_own(tape):
     assert torch.equal(generator.get_state(), before)
 
 
-def test_the_noise_is_drawn_once_unless_steps_are_recomputed():
-    report = functools.partial(
-        revstep.explain, noisy(torch.randn_like), leaf(5, 7), leaf(), steps=7
-    )
+@pytest.mark.parametrize("draw", [torch.randn_like, lambda u: torch.poisson(u.detach().abs())])
+def test_the_default_tape_holds_the_noise(draw):
+    report = functools.partial(revstep.explain, noisy(draw), leaf(5, 7), leaf(), steps=7)
     assert report().tape_bytes == 7 * 2 * 35 * 8
-    assert "random generators" in report(tape=revstep.Tape(slots=2)).tape
+    generator_bytes = 0 if draw is torch.randn_like else len(torch.get_rng_state())
+    assert report(tape=revstep.Tape(slots=2)).tape_bytes == 3 * (35 * 8 + generator_bytes)
 
 
-def second_derivative(solve, u, rate):
-    result = solve(noisy(torch.randn_like), u, rate, steps=3)
+def second_derivative(solve, step, u, rate):
+    result = solve(step, u, rate, steps=3)
     (first,) = torch.autograd.grad(result.sum(), rate, create_graph=True)
     return torch.autograd.grad(first, (u, rate))
 
 
-def batched_gradient(solve, u, rate):
+def batched_gradient(solve, step, u, rate):
     def loss(rate):
-        return solve(noisy(torch.randn_like), u.detach(), rate, steps=3).sum()
+        return solve(step, u.detach(), rate, steps=3).sum()
 
     return torch.vmap(torch.func.grad(loss), randomness="same")(torch.stack([rate, -rate]))
 
 
+@BOTH_WAYS
 @pytest.mark.parametrize("transform", [second_derivative, batched_gradient])
-def test_transforms_see_the_same_numbers(transform):
-    inputs = leaf(5, 7), leaf()
+def test_transforms_see_the_same_numbers(transform, name):
+    inputs = noisy(DRAWS[name]), leaf(5, 7), leaf()
     outcomes = []
     for solve in (fused_loop, plain_loop):
         torch.manual_seed(1)

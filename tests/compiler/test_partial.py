@@ -93,10 +93,10 @@ def test_what_could_differ_at_another_step_is_not_captured(call):
 
 @TAPES
 @pytest.mark.parametrize("every", [1, 3])
-def test_gradients(tape, every, target):
+def test_gradients(tape, every, fused):
     inputs = mixed_inputs()
     run = lambda solve: solve_mixed(solve, *inputs, every=every)  # noqa: E731
-    assert_fused_matches(run, inputs, target, scan, whole=False, tape=tape)
+    assert_fused_matches(run, inputs, fused, scan, whole=False, tape=tape)
 
 
 @pytest.mark.parametrize("output", [0, 1])

@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from revstep.compiler.executor.fallback import forward_kernel, reverse_kernel
+from revstep.compiler.executor.noise import Noise
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
 from revstep.compiler.ir.arrays import Kind, Name, Names
 from revstep.compiler.pipeline import CompiledStep, Kernel, Reverse
 from revstep.core.specs import Cotangents, Leaves, Specs
+from revstep.core.tensors import as_real
 from revstep.kernels import step_table
 from revstep.kernels.step_table import (
     AFTER,
@@ -74,10 +76,12 @@ class CompiledLoop(TracedLoop):
     Attributes:
         code: The step.
         state_specs: The leaves of the state.
+        noise: The random numbers that it reads, if any.
     """
 
     code: CompiledStep
     state_specs: Specs
+    noise: Noise | None = None
 
     def forward(self, inputs: Leaves, needs_grad: Mask) -> "CompiledStepper":
         """Its stepper owns the stacks of ys."""
@@ -212,7 +216,7 @@ class CompiledStepper(Stepper):
                 if stack is not None:
                     arrays[Kind.TAPE, i] = Binding(stack, SOURCE)
                 _fill(pair[start % 2], leaf)
-        self._workspace.execute(kernels, arrays, rows, np.zeros(steps, bool))
+        self._execute(kernels, arrays, rows, np.zeros(steps, bool))
         return tuple(self._pair(Kind.STATE, i)[(start + steps) % 2] for i in range(len(state)))
 
     def finish(self, state: Leaves) -> Outcome:
@@ -241,12 +245,33 @@ class CompiledStepper(Stepper):
 
     def gradients(self) -> Cotangents:
         """Those of xs, then of the trace's parameters, each in its own dtype and on its device."""
+        if self._loop.noise is not None:
+            self._loop.noise.release()
         found: list[Tensor | None] = [None] * len(self._params)
         for i, gradient in self._xs_gradients.items():
             found[i] = gradient.to(self._params[i])
         for i, gradient in self._workspace.gradients().items():
             found[len(self._xs) + i] = gradient
         return tuple(found)
+
+    def _execute(
+        self,
+        kernels: dict[int, Kernel],
+        arrays: dict[Name, Binding],
+        rows: Rows,
+        reverses: NDArray[np.bool_],
+    ) -> None:
+        """Run a step table. If the kernels read noise, that is done one block of it at a time."""
+        noise = self._loop.noise
+        arguments = (array for kernel in kernels.values() for array in kernel.arguments)
+        if noise is None or not (read := {a for a in arguments if a.kind is Kind.NOISE}):
+            self._workspace.execute(kernels, arrays, rows, reverses)
+            return
+        for stretch, first, stacks in noise.stretches(rows, keep=bool(self._active)):
+            for array in read:
+                stack = self._workspace.native(as_real(stacks[array.number]), array.dtype)
+                arrays[array.name] = Binding(stack, TIME, first=first)
+            self._workspace.execute(kernels, arrays, rows[stretch], reverses[stretch])
 
     def _forward_kernels(self, rows: Rows) -> dict[int, Kernel]:
         """Give the rows whose y is kept their own code. Returns the kernel for each code."""
@@ -275,7 +300,7 @@ class CompiledStepper(Stepper):
         is_reverse = rows[:, CODE] == REVERSE
         if not is_reverse.any():
             kernels = {FORWARD: forward_kernel(self._code, with_y=False)}
-            self._workspace.execute(kernels, arrays, rows, is_reverse)
+            self._execute(kernels, arrays, rows, is_reverse)
             return cotangent
         times = rows[:, TIME][is_reverse]
 
@@ -304,7 +329,7 @@ class CompiledStepper(Stepper):
                     self._xs_gradients[i] = torch.zeros_like(self._xs[i])
                 arrays[Kind.X_GRAD, i] = Binding(self._xs_gradients[i], TIME)
         if kernels:
-            self._workspace.execute(kernels, arrays, rows, is_reverse)
+            self._execute(kernels, arrays, rows, is_reverse)
         return tuple(result)
 
     def _seeds_by_code(

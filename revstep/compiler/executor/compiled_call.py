@@ -8,6 +8,7 @@ import torch
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.complex_leaves import ComplexLeaves, real_specs
 from revstep.compiler.executor.fallback import Fallback, run_trace
+from revstep.compiler.executor.noise import Noise, drawing_step
 from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.compiler.executor.parts import CompiledTrace, compile_trace
 from revstep.compiler.executor.transposed import Transposer
@@ -33,7 +34,8 @@ class CompiledCall(NamedTuple):
         traced: The trace, and the values that this call gives its inputs.
         code: The trace as one compiled step, or as parts.
         backend: The one that the kernels are for.
-        inputs: The loop's: the state, the generators' states, xs, and the trace's parameters.
+        inputs: The loop's: the state, the generators' states if the step draws between its parts,
+            xs, and the trace's parameters.
         complex_leaves: Which of those, and of its outputs, are real views of the user's, if any.
         transposer: What took those to the kernels' layout, if that is not the user's.
         unfused: The user's calls that stay in PyTorch, if any do.
@@ -54,10 +56,11 @@ class CompiledCall(NamedTuple):
         call = self.traced.call
         trace = self.traced.trace
         xs_count = len(call.xs.specs)
+        split = self.code.split
         constants = Constants(self.traced.scalars, self.traced.objects)
         autocast = context.current_autocast({"cpu", trace.device.type})
         settings: dict[str, Any] = {
-            "state_count": trace.leaves,
+            "state_count": (split.rest if split else trace).leaves,
             "xs_count": xs_count,
             "steps": call.steps,
             "every": call.every,
@@ -65,6 +68,11 @@ class CompiledCall(NamedTuple):
             "progress": progress,
         }
         step = functools.partial(run_trace, trace, constants, xs_count)
+        noise = None
+        if split is not None:
+            states = self.traced.rng_states
+            noise = Noise(trace, split, constants, states, steps=call.steps, tape=tape)
+            step = functools.partial(drawing_step, step, split.rest.leaves, list(states))
         state_specs, y_specs = call.state.specs, call.y.specs if call.y else ()
         if self.complex_leaves is not None:
             step = functools.partial(self.complex_leaves.step, step)
@@ -76,26 +84,33 @@ class CompiledCall(NamedTuple):
                 objects = self.transposer.transposition.objects(constants.objects)
             constants = constants._replace(objects=objects)
         in_pytorch = functools.partial(EagerLoop, **settings, step=step, autocast=autocast)
+        if noise is not None:
+            in_pytorch = functools.partial(in_pytorch, rng_replay=noise.replay(trace.device))
         # Only kernels implement strong_zero, so it binds as a named back end does.
         required = self.backend if self.traced.strong_zero else requested
         settings["fallback"] = Fallback(in_pytorch, required)
         settings["constants"] = constants
         settings["y_specs"] = y_specs
         if self.code.whole is not None:
-            return CompiledLoop(**settings, code=self.code.whole, state_specs=state_specs)
+            return CompiledLoop(
+                **settings, code=self.code.whole, state_specs=state_specs, noise=noise
+            )
         assert self.code.program is not None
         return PartialLoop(**settings, program=self.code.program, autocast=autocast)
 
     def run(self, requested: Backend, *, tape: Tape, progress: bool) -> Leaves:
         """The last state and the ys. The generators are left as the plain loop leaves them."""
-        outputs = transforms.run(self.loop(requested, tape=tape, progress=progress), self.inputs)
+        loop = self.loop(requested, tape=tape, progress=progress)
+        outputs = transforms.run(loop, self.inputs)
         if self.transposer is not None:
             outputs = self.transposer.outputs(outputs)
         if self.complex_leaves is not None:
             outputs = self.complex_leaves.restored(outputs)
-        generators = self.traced.rng_states
-        if not generators:
+        if isinstance(loop, CompiledLoop):
+            if loop.noise is not None:
+                loop.noise.advance_generators()
             return outputs
+        generators = self.traced.rng_states
         own, end = len(self.traced.call.state.specs), self.traced.trace.leaves
         with functorch.outside_transforms():
             for generator, state in zip(generators, outputs[own:end], strict=True):
@@ -113,6 +128,8 @@ def compile_call(
     """
     trace = traced.trace
     code = compile_trace(trace, backend, traced.strong_zero, may_transpose)
+    if code.split is not None:
+        trace = code.split.rest
     unfused = _describe_unfused(traced, code.unfused)
     fused_parts = code.program.compiled_parts() if code.program else []
     _check_determinism([code.whole] if code.whole else [p.code for p in fused_parts], trace)
@@ -128,7 +145,8 @@ def compile_call(
             raise Unsupported(no_kernels)
     for part in fused_parts:
         part.code.forward(True).load()
-    inputs = (*state, *traced.rng_states.values(), *xs, *traced.params)
+    rng_states = () if code.split else traced.rng_states.values()
+    inputs = (*state, *rng_states, *xs, *traced.params)
     complex_leaves = None if code.whole is None else ComplexLeaves.of(trace, inputs)
     if complex_leaves is not None:
         inputs = tuple(map(as_real, inputs))

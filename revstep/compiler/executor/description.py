@@ -24,23 +24,30 @@ class Description(NamedTuple):
         source: Their generated code.
         taped_leaves: As `Stepper.taped_leaves` would give them.
         intermediates: As `Stepper.intermediates` would.
+        noise_bytes: The size of the random numbers that are kept beside the tape.
     """
 
     summary: str
     source: str
     taped_leaves: list[bool] | None = None
     intermediates: Intermediates | None = None
+    noise_bytes: int = 0
 
 
-def describe(compiled: CompiledCall) -> Description:
+def describe(compiled: CompiledCall, tape: Tape) -> Description:
     """Generate the kernels for a loss that uses every output."""
-    loop = compiled.loop(compiled.backend, tape=Tape(), progress=False)
+    loop = compiled.loop(compiled.backend, tape=tape, progress=False)
     needs_grad = _needs_grad(compiled, loop.state_count)
     labels = compiled.traced.labels()
     if isinstance(loop, CompiledLoop):
         active = loop.active(needs_grad)
         whole = _describe_step(loop.code, active, labels)
-        return Description(f"{whole.summary} per step", whole.source, loop.taped_leaves(active))
+        summary = f"{whole.summary} per step"
+        if loop.noise is None:
+            return Description(summary, whole.source, loop.taped_leaves(active))
+        summary += ", on random numbers that are drawn ahead"
+        taped = loop.taped_leaves(active)
+        return Description(summary, whole.source, taped, noise_bytes=loop.noise.kept_bytes)
 
     plan = loop.make_plan(tuple(map(functorch.example_value, compiled.inputs)), needs_grad)
     part_labels = of_part(labels, compiled.traced.trace)

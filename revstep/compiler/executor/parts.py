@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from revstep.compiler.executor.partial.batching import batch_ffts
 from revstep.compiler.executor.partial.program import Program, from_trace
+from revstep.compiler.frontend import noise
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.partition import partition
 from revstep.compiler.passes import limits
@@ -15,12 +16,16 @@ from revstep.core.errors import Unsupported
 
 
 class CompiledTrace(NamedTuple):
-    """A `Partition` with kernels in the place of its graphs. `whole` may have a `transposition`."""
+    """A `Partition` with kernels in the place of its graphs.
+
+    `whole` may have a `transposition`, and may be the rest of a step whose noise is `split` off.
+    """
 
     whole: CompiledStep | None
     program: Program | None
     unfused: dict[int, Unsupported]
     transposition: Transposition | None = None
+    split: noise.Split | None = None
 
 
 def compile_trace(
@@ -47,14 +52,17 @@ def _compiled_or_refused(
 def _compile(
     trace: Trace, backend: Backend, strong_zero: bool, may_transpose: bool
 ) -> CompiledTrace:
-    found = partition(trace, strong_zero=strong_zero)
+    split = noise.split(trace)
+    found = partition(split.rest if split else trace, strong_zero=strong_zero)
     if found.whole is not None:
         step, transposition = (
             lay_out(found.whole, backend) if may_transpose else (found.whole, None)
         )
         whole = CompiledStep(step, trace.dtype, backend, strong_zero)
         limits.check_limits(whole.stages(with_y=True).stages())
-        return CompiledTrace(whole, None, found.unfused, transposition)
+        return CompiledTrace(whole, None, found.unfused, transposition, split)
+    if split is not None:
+        found = partition(trace, strong_zero=strong_zero)
     program = from_trace(
         trace, found, lambda graph: CompiledStep(graph, trace.dtype, backend, strong_zero)
     )

@@ -153,6 +153,9 @@ class Draws:
             (name, source if value is generator else builder.argument(value))
             for name, value in call.kwargs.items()
         )
+        if not call.tensors:  # the defaults may have changed by the time that it draws again
+            settled = {"dtype": Constant.of(spec.dtype), "device": Constant.of(spec.device)}
+            kwargs = tuple((dict(kwargs) | settled).items())
         given = (Constant.of(call.func), source, stream.number, *args)
         pair = builder.code.append(Instruction(primitives.draw, given, kwargs))
         stream.number = builder.emit(primitives.item, Spec.of(stream.after), pair, Constant.of(1))

@@ -15,7 +15,8 @@ from revstep.core.specs import Spec
 
 # "param" is a tensor that is the same at every step, and "scalar" a Python number that kernels read
 # at run time. An "object" is other run-time data: listed points, or the pattern of a sparse matrix.
-InputKind: TypeAlias = Literal["state", "x", "param", "scalar", "object"]
+# "noise" is the result of a draw that has been taken out of the trace.
+InputKind: TypeAlias = Literal["state", "x", "param", "scalar", "object", "noise"]
 
 
 class Input(NamedTuple):

@@ -250,7 +250,7 @@ def _fuse(trace: Trace, part: EagerPart, *, strong_zero: bool) -> FusedPart:
 
 
 def _is_same_at_every_step(instruction: Instruction) -> bool:
-    return instruction.input is not None and instruction.input.kind not in ("state", "x")
+    return instruction.input is not None and instruction.input.kind not in ("state", "x", "noise")
 
 
 def _sources(trace: Trace, operands: Iterable[int], free: set[int]) -> set[int]:

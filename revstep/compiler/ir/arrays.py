@@ -17,6 +17,7 @@ class Kind(enum.StrEnum):
     STATE = enum.auto()
     X = enum.auto()
     PARAM = enum.auto()
+    NOISE = enum.auto()  # random numbers that were drawn ahead; like x, but with no derivative
     NEXT = enum.auto()
     Y = enum.auto()
 

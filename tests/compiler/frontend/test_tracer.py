@@ -1,5 +1,6 @@
 """What a trace holds, and what the user is told about a step that has none."""
 
+import functools
 import gc
 import math
 import warnings
@@ -186,5 +187,5 @@ def test_tracing_under_a_transform_leaves_a_named_generator_as_it_was():
         step = lambda u: u * torch.rand(5, generator=generator)  # noqa: E731
         return torch.func.jvp(lambda u: solve(step, u, steps=3), (torch.ones(5),), (torch.ones(5),))
 
-    with pytest.warns(RuntimeWarning, match="`rand`"):
-        torch.testing.assert_close(tangent(revstep.loop), tangent(plain_loop))
+    fused = functools.partial(revstep.loop, backend="c")
+    torch.testing.assert_close(tangent(fused), tangent(plain_loop))
