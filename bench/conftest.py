@@ -53,4 +53,4 @@ def pytest_terminal_summary(terminalreporter):
             if "bytes" in figures:
                 figures["GB/s"] = figures.pop("bytes") / best / 1e9
             details = "".join(f"  {value:8.4g} {name}" for name, value in figures.items())
-            terminalreporter.line(f"{system:<42}{best * 1e3:11.3f} ms {best / ours:8.2f}x{details}")
+            terminalreporter.line(f"{system:<46}{best * 1e3:11.3f} ms {best / ours:8.2f}x{details}")

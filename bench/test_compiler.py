@@ -53,14 +53,17 @@ def fused(c, u, kappa, dt, steps):
 
 
 @pytest.mark.parametrize(
-    "solve", [revstep.advection_diffusion, fused], ids=["hand-written", "loop"]
+    "solve",
+    [revstep.advection_diffusion, fused, workload.plain_loop],
+    ids=["hand-written", "loop", "plain loop"],
 )
 @pytest.mark.parametrize(("n", "steps"), SIZES)
 def test_advection(compare, n, steps, solve):
     inputs = workload.inputs(n, torch.float64, "cpu")
     run = functools.partial(workload.value_and_gradient, solve, *inputs, steps)
     assert run().summary() == pytest.approx(workload.EXPECTED[n, steps, 0.5], rel=1e-11)
-    compare(f"advection-diffusion through loop, {n} x {n}", solve.__name__, run)
+    rounds = 3 if solve is workload.plain_loop else None
+    compare(f"advection-diffusion through loop, {n} x {n}", solve.__name__, run, rounds)
 
 
 def laplacian(f, roll):

@@ -1,4 +1,4 @@
-"""The eager stepper beside per-step torch.utils.checkpoint."""
+"""The eager stepper beside the plain loop and per-step torch.utils.checkpoint."""
 
 import functools
 
@@ -22,6 +22,7 @@ def checkpointed(reentrant):
 
 SYSTEMS = {
     "revstep, eager stepper": eager,
+    "plain loop": workload.plain_loop,
     "checkpoint": checkpointed(False),
     "checkpoint, reentrant": checkpointed(True),
 }
@@ -52,4 +53,10 @@ def test_eager_stepper(compare, n, steps, system):
     run = prepare(system, n, steps)
     assert run() == pytest.approx(workload.EXPECTED[n, steps, 0.5], rel=1e-11)
     figures = {"added MiB": added, "tape MiB": steps * n * n * 8 / 2**20}
-    compare(f"a plain PyTorch step, {n} x {n}, {steps} steps", system, run, 7, **figures)
+    compare(
+        f"a plain PyTorch step, {n} x {n}, {steps} steps",
+        system,
+        run,
+        7 if n == 64 else 3,
+        **figures,
+    )

@@ -11,7 +11,7 @@ import closure
 import heat_mesh
 import revstep
 import shallow_water
-from tests.loop.support import plain_loop
+from tests.loop.support import plain_loop, plain_scan
 
 SYSTEMS = ["revstep", "eager", "torch.compile", "jax scan", "jax scan, checkpoint"]
 
@@ -126,25 +126,33 @@ BOUNDARIES = {"periodic": periodic, "interior assigned": fixed_boundary}
 BOUNDARIES |= {f"{mode} pad": padded(mode) for mode in ("constant", "replicate", "reflect")}
 
 
+@pytest.mark.parametrize("system", ["revstep", "eager"])
 @pytest.mark.parametrize("boundary", BOUNDARIES)
-def test_boundary_conditions(compare, boundary):
+def test_boundary_conditions(compare, boundary, system):
     u = torch.rand(256, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     step = lambda state, k: (BOUNDARIES[boundary](*state, k),)  # noqa: E731
     problem = (step, (u,), (u.new_tensor(0.1),), 500)
-    side_by_side(compare, "boundary conditions, 256^2", "revstep", *problem, label=boundary)
+    label = boundary if system == "revstep" else f"{boundary}, plain loop"
+    side_by_side(compare, "boundary conditions, 256^2", system, *problem, label=label)
 
 
-@pytest.mark.parametrize("backend", ["c", "torch"])
+SCANS = {
+    "fused": functools.partial(revstep.scan, backend="c"),
+    "eager stepper": functools.partial(revstep.scan, backend="torch"),
+    "plain loop": plain_scan,
+}
+
+
+@pytest.mark.parametrize("system", SCANS)
 @pytest.mark.parametrize("batch", [1, 32, 1024])
-def test_closure(compare, batch, backend):
+def test_closure(compare, batch, system):
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(4, 24), torch.nn.Tanh(), torch.nn.Linear(24, 1))
     start = 0.1 * torch.randn(batch, closure.COARSE)
 
-    def run(backend):
-        last, _ = revstep.scan(closure.coarse_step, start, None, network, steps=60, backend=backend)
+    def run(system):
+        last, _ = SCANS[system](closure.coarse_step, start, None, network, steps=60)
         return torch.autograd.grad(last.square().sum(), network[0].weight)
 
-    torch.testing.assert_close(run(backend), run("torch"), rtol=1e-3, atol=1e-4)
-    system = "fused" if backend == "c" else "eager stepper"
-    compare(f"closure, batch {batch}", system, functools.partial(run, backend), 9)
+    torch.testing.assert_close(run(system), run("plain loop"), rtol=1e-3, atol=1e-4)
+    compare(f"closure, batch {batch}", system, functools.partial(run, system), 9)

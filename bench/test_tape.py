@@ -44,6 +44,13 @@ def test_tape(compare, name):
     )
 
 
+def test_no_tape(compare):
+    inputs = workload.inputs(256, torch.float64, "cpu")
+    run = functools.partial(workload.value_and_gradient, workload.plain_loop, *inputs, 500)
+    assert run().summary() == pytest.approx(workload.EXPECTED[256, 500, 0.5], rel=1e-11)
+    compare("tapes, per 1,000 steps", "plain loop, 500 steps", run, 3, per=0.5)
+
+
 def drift(u, x, k):
     return u + k * (u.roll(1) - u) + 0.01 * x * (1 - u), u
 

@@ -57,3 +57,12 @@ def test_transform(compare, name, way):
     assert (actual - expected).norm() < 1e-3 * expected.norm()
     case = problem(loop, 300)
     compare(f"{name}, 256^2 x 300", way, lambda: WAYS[way](*case), 9)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", ["its step through loop", "shallow water"])
+def test_plain_loop(compare, name, way):
+    """A tenth of the steps, as the graphs of a second derivative would not fit in memory."""
+    case = PROBLEMS[name][0](plain_loop, 30)
+    label = f"{way}, plain loop (10 x 30 steps)"
+    compare(f"{name}, 256^2 x 300", label, lambda: WAYS[way](*case), 3, per=0.1)
