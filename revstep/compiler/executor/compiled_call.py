@@ -13,8 +13,8 @@ from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.compiler.executor.parts import CompiledTrace, compile_trace
 from revstep.compiler.executor.transposed import Transposer
 from revstep.compiler.executor.workspace import Constants
+from revstep.compiler.frontend import obstacles, rewrites
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.rules.registry import has_rule
 from revstep.compiler.frontend.tracing import TraceResult
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import functorch
@@ -171,21 +171,12 @@ def _check_determinism(steps: list[CompiledStep], trace: Trace) -> None:
 
 
 def _why_not_whole(unfused: str | None) -> str:
-    if unfused:
-        return f"{unfused}, cannot be fused"
-    return "a leaf of the state or y is empty, or has a device or dtype that kernels lack"
+    return (
+        unfused or "a leaf of the state or y is empty, or has a device or dtype that kernels lack"
+    )
 
 
 def _describe_unfused(traced: TraceResult, unfused: dict[int, Unsupported]) -> str | None:
-    """The user's calls behind the instructions that cannot be fused, each named once."""
-    descriptions = []
-    for number, refusal in unfused.items():
-        site = traced.sites[number]
-        if site is None:
-            continue
-        call = traced.trace.instructions[number]
-        if call.body is not None or has_rule(call.func):  # other forms do fuse
-            descriptions.append(f"{site.describe()} ({refusal})")
-        else:
-            descriptions.append(site.describe())
-    return "; ".join(dict.fromkeys(descriptions)) or None
+    """A line for each of the user's calls behind the instructions that cannot be fused."""
+    refusals = rewrites.for_calls(traced.trace, traced.sites, unfused)
+    return str(obstacles.joined(refusals)) if refusals else None

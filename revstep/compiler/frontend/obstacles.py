@@ -13,7 +13,7 @@ from revstep.compiler.frontend.sites import CallSite
 from revstep.core.errors import Unsupported
 
 # More than this would bury the first.
-_MOST_LISTED = 8
+_MOST_LISTED = 16
 
 
 class Obstacles:
@@ -27,6 +27,7 @@ class Obstacles:
         self.wants_more = True
         self._by_line: dict[object, Unsupported] = {}
         self._varying: dict[int, weakref.ref[Tensor]] = {}  # made since the first, by id
+        self._calls: set[object] = set()
 
     def __bool__(self) -> bool:
         """Whether there are any."""
@@ -49,6 +50,13 @@ class Obstacles:
         """Whether `tensor` is one of those."""
         found = self._varying.get(id(tensor))
         return found is not None and found() is tensor
+
+    def is_first_such_call(self, site: CallSite, result: object) -> bool:
+        """Whether no call at `site` has had such a result yet. A network's layers share a site."""
+        key = (id(site.code), site.offset, site.func, getattr(result, "shape", None))
+        is_first = key not in self._calls
+        self._calls.add(key)
+        return is_first
 
     def refusal(self) -> Unsupported:
         """All of them as one."""

@@ -124,6 +124,7 @@ class Recorder:
         side_effect: What the step changed under a transform, as a noun phrase.
         step_raised: Whether the exception in flight came from the step, and so is the user's.
         is_refused_for_certain: Whether a call met an obstacle before it had read any values.
+        last_call: The tracer of the last call on real values, and the snapshot from before it.
     """
 
     def __init__(
@@ -139,6 +140,7 @@ class Recorder:
         self.side_effect: str | None = None
         self.step_raised = False
         self.is_refused_for_certain = False
+        self.last_call: tuple[Tracer, Snapshot] | None = None
         self._filled_cache = False  # under a transform
         self._generators = rng.Generators(self.devices)
         self._rng_states = self._generators.get_states()  # after the calls that count
@@ -160,6 +162,7 @@ class Recorder:
             if is_next and traced.results is not None:
                 self.taken.append(traced.results)  # until it is known to have changed nothing
                 self._rng_states = self._generators.get_states()
+        self.last_call = traced.tracer, snapshot
         self.is_refused_for_certain = traced.tracer.reads_before_refusal == 0
         changed = snapshot.change()
         # A later call follows one that counts, so it counts too.
@@ -212,7 +215,7 @@ class Recorder:
             self._run(traced, t, Allowed.READABLE)
         except Interrupted:
             self._note_side_effects(traced)
-            raise self._uses_opaque(snapshot) from None
+            raise self.uses_opaque(snapshot) from None
         except (TraceMismatch, Exception) as error:
             ended_early = self.step_raised or isinstance(error, TraceMismatch)
             if not (ended_early and torch_private.in_transform()):
@@ -239,7 +242,7 @@ class Recorder:
     ) -> _TracedCall:
         """Step t's inputs and tracer. With `contiguous` the inputs are made so."""
         if snapshot.opaque:
-            raise self._uses_opaque(snapshot)
+            raise self.uses_opaque(snapshot)
         originals = state
         xs = self.xs
         tracer_class = Tracer
@@ -327,7 +330,7 @@ class Recorder:
         state, y = traced.results
         trace = traced.tracer.finish(state + y)
         if traced.snapshot.opaque and not opaque_allowed:
-            raise self._uses_opaque(traced.snapshot)
+            raise self.uses_opaque(traced.snapshot)
         with functorch.outside_transforms():
             traced.tracer.draws.check_complete(
                 [*traced.moved_generators, *traced.tracer.generators]
@@ -369,7 +372,8 @@ class Recorder:
                     "return a clone() of it",
                 )
 
-    def _uses_opaque(self, snapshot: Snapshot) -> Unsupported:
+    def uses_opaque(self, snapshot: Snapshot) -> Unsupported:
+        """The refusal of a step for what `snapshot` could not read."""
         if str(snapshot.opaque).endswith("(a ScriptModule)"):
             return Unsupported(
                 f"it calls a scripted module, whose work is hidden{locate(self.call)}",

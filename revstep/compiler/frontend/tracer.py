@@ -5,6 +5,7 @@ recorded: PyTorch runs it once, whatever it is, and its result becomes a paramet
 autograd history.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -133,6 +134,11 @@ class Tracer(CallObserver, Interceptor):
         dtype = self._largest.dtype.to_real()
         leaves = self._leaves + len(self.draws.streams)
         return Trace(code, tuple(numbers), leaves, dtype, self._largest.device)
+
+    def unfinished(self) -> Trace:
+        """The calls that have been recorded, also after an obstacle. It has no results."""
+        code = tuple(self.builder.code.instructions)
+        return Trace(code, (), self._leaves, self._largest.dtype.to_real(), self._largest.device)
 
     def raise_failure(self) -> None:
         """Raise whatever stopped the recording, if anything did."""
@@ -264,7 +270,27 @@ class Tracer(CallObserver, Interceptor):
                 call_checks.checked_results(self.builder, call)
             except Unsupported as refusal:
                 self.obstacles.add(refusal, site)
+            else:
+                if self.obstacles.is_first_such_call(site, result):
+                    self._record_form(call)
         return result
+
+    def _record_form(self, call: TorchCall) -> None:
+        """Record a call that has run after an obstacle, only to find out if it would fuse."""
+        is_special = call.func in (primitives.apply_function, primitives.call_script)
+        if is_special or call.in_place or draws.is_draw(call) or indexing.is_slicing(call):
+            return
+        for tensor in call.tensors:
+            if tensor not in self._aliases and self.obstacles.varies(tensor):
+                source = Input("x", len(self.builder.code.instructions))
+                number = self.builder.code.append(Instruction(source, spec=Spec.of(tensor)))
+                self._aliases.bind(tensor, number, writable=False)
+        rule = None if call.gives_values_and_indices() else self._rules.get(call.func)
+        with contextlib.suppress(Unsupported):  # the calls that were left out may be the cause
+            if rule is not None and rule.pointwise and not rule.may_alias:
+                emission.record_pointwise(self.builder, call)
+            else:
+                emission.record_general(self.builder, call)
 
     def _varies(self, tensor: Tensor) -> bool:
         return tensor in self._aliases or self.obstacles.varies(tensor)

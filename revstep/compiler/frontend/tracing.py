@@ -13,8 +13,9 @@ from typing import Any
 
 from torch import Generator, Tensor
 
-from revstep.compiler.frontend import guards, labels, limits, overrides, printing
+from revstep.compiler.frontend import diagnosis, guards, labels, limits, overrides, printing
 from revstep.compiler.frontend.bodies import Inputs, with_bodies
+from revstep.compiler.frontend.diagnosis import CARRY_HINT
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.recording import Recorder, Recording, locate
 from revstep.compiler.frontend.sites import CallSite
@@ -22,9 +23,8 @@ from revstep.compiler.ir.labels import Labels
 from revstep.core import checks, functorch, host_memory, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves
+from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime.call import Call
-
-_CARRY_HINT = "carry what changes in the state, or compute it before the loop and pass it as xs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +88,17 @@ def trace_step(recorder: Recorder, *, may_recall: bool = False) -> TraceResult:
     key = guards.guard_key(recorder, snapshot)
     if may_recall and (refusal := guards.recall_refusal(recorder, key, snapshot)):
         raise refusal
-    verified = guards.verify(recorder, key, snapshot)
     try:
-        recording = verified or recorder.record(0, recorder.state, snapshot)
-    except Unsupported as refusal:
+        return _trace(recorder, key, snapshot)
+    except Unsupported as first:
+        refusal = diagnosis.completed(first, recorder)
         guards.remember_refusal(recorder, key, snapshot, refusal)
-        raise
+        raise refusal.copy() from None
+
+
+def _trace(recorder: Recorder, key: guards.GuardKey, snapshot: Snapshot) -> TraceResult:
+    verified = guards.verify(recorder, key, snapshot)
+    recording = verified or recorder.record(0, recorder.state, snapshot)
     streams = recording.tracer.draws.streams
     if streams and functorch.vmap_randomness_differs():
         raise Unsupported(
@@ -158,9 +163,9 @@ def _repeatable(recorder: Recorder, first: Recording) -> Recording:
     state = recorder.taken[-1].state if recorder.taken else recorder.state
     second = recorder.record(t, state, recorder.snapshot() if first.changed else first.snapshot)
     if second.changed:
+        place = diagnosis.written_at(second.changed, second.snapshot) or locate(recorder.call)
         raise Unsupported(
-            f"`{second.changed}` changes from one call to the next{locate(recorder.call)}",
-            _CARRY_HINT,
+            f"`{second.changed}` changes from one call to the next{place}", CARRY_HINT
         )
     second.tracer.draws.check_follows(first.tracer.draws)
     if first.contiguous:
@@ -177,7 +182,7 @@ def _check_only_filled_caches(recorder: Recorder, only: Recording) -> None:
     if only.tracer.draws.streams:
         raise Unsupported(f"it draws, and changes `{only.changed}`{locate(recorder.call)}")
     if not only.contiguous or not captures_persist or only.snapshot.change(caches=False):
-        raise Unsupported(f"it changes `{only.changed}`{locate(recorder.call)}", _CARRY_HINT)
+        raise Unsupported(f"it changes `{only.changed}`{locate(recorder.call)}", CARRY_HINT)
 
 
 def _check_alike(call: Call, first: Recording, second: Recording) -> None:
@@ -185,7 +190,7 @@ def _check_alike(call: Call, first: Recording, second: Recording) -> None:
     same_objects = second.tracer.functions.given == first.tracer.functions.given
     if second.behaviour != first.behaviour or not same_objects:
         raise Unsupported(
-            f"its Python behaviour changes from one call to the next{locate(call)}", _CARRY_HINT
+            f"its Python behaviour changes from one call to the next{locate(call)}", CARRY_HINT
         )
     for a, b in zip(first.captured(), second.captured(), strict=False):
         if a is None or a is not b:

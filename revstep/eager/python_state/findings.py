@@ -46,7 +46,7 @@ class Findings:
         self._attribute_readings: set[int] = set()  # and of attributes
 
     def read(self, label: str, read: Read, *, cache: bool = False) -> list[Any]:
-        """Read something now, and again in `change`. A `cache` is `functools`' or `sys.modules`."""
+        """Read something now, and in `changes`. A `cache` is `functools`' or `sys.modules`."""
         contents = read()
         if cache:
             self._cache_readings.add(len(self._readings))
@@ -69,20 +69,22 @@ class Findings:
         """`read` for `container[key]`. It gives UNSET if there is none."""
         return self.read(label, functools.partial(_item, container, key), cache=cache)[0]
 
-    def change(self, *, caches: bool, tensors: bool) -> str | None:
-        """The label of the first reading that has changed, as `Snapshot.change` gives it."""
+    def changes(self, *, caches: bool, tensors: bool) -> list[str]:
+        """The labels of the readings that have changed, as `Snapshot.changes` gives them."""
         ignored: set[int] = set()
         if not caches:
             ignored |= self._cache_readings
         if not tensors:
             ignored |= self._version_readings
+        labels = []
         with torch_private.disable_torch_function():
             for index, (label, read, before) in enumerate(self._readings):
                 if index not in ignored and not _same(before, read()):
                     if index in self._attribute_readings:
-                        return _changed_attribute(label, before, read())
-                    return label
-        return None
+                        labels += _changed_attributes(label, before, read())
+                    else:
+                        labels.append(label)
+        return list(dict.fromkeys(labels))
 
     def follow(self, label: str, values: list[Any], paths: Iterable[Path]) -> None:
         """Queue as much of `values` as code can get at along `paths`."""
@@ -127,13 +129,11 @@ def _size(container: Any) -> list[Any]:
     return list(container.shape) if type(container) is np.ndarray else [len(container)]
 
 
-def _changed_attribute(label: str, before: list[Any], now: list[Any]) -> str:
-    """`label.name`, for an attribute that differs in two readings of names and then values."""
+def _changed_attributes(label: str, before: list[Any], now: list[Any]) -> list[str]:
+    """`label.name`, for each attribute that differs in two readings of names and then values."""
     old, new = _by_name(before), _by_name(now)
-    for name in old | new:
-        if not _same(old.get(name, []), new.get(name, [])):
-            return f"{label}.{name}"
-    return label
+    names = [name for name in old | new if not _same(old.get(name, []), new.get(name, []))]
+    return [f"{label}.{name}" for name in names] or [label]
 
 
 def _by_name(reading: list[Any]) -> dict[str, list[Any]]:

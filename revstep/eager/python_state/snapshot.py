@@ -91,13 +91,17 @@ class Snapshot:
         return _tensors_among(self.reached)
 
     def change(self, *, caches: bool = True, tensors: bool = True) -> str | None:
-        """The name of something that is no longer as it was.
+        """The first of `changes`, if there are any."""
+        return next(iter(self.changes(caches=caches, tensors=tensors)), None)
+
+    def changes(self, *, caches: bool = True, tensors: bool = True) -> list[str]:
+        """The names of all that is no longer as it was.
 
         Without `caches`, new imports and new entries of `functools` caches are passed over. What
         the step did to those shows only in a second call, under a new snapshot. Without `tensors`,
         so are writes to tensors.
         """
-        return self._findings.change(caches=caches, tensors=tensors)
+        return self._findings.changes(caches=caches, tensors=tensors)
 
     def watching(
         self, allowed: Allowed = Allowed.ANYTHING

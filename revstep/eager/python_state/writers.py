@@ -8,13 +8,13 @@ import collections
 import dis
 import random
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from revstep.core import cache
-from revstep.eager.python_state import libraries
+from revstep.eager.python_state import bytecode, libraries
 
 _CONTAINERS = (list, dict, set, collections.deque, bytearray, np.ndarray)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
@@ -39,14 +39,38 @@ def may_write(reached: Collection[object], known_pure: Collection[object]) -> bo
         return True
     has_container = any(issubclass(cls, _CONTAINERS) for cls in classes)
     for value in reached:
-        if type(value) is not types.FunctionType or value in known_pure:
-            continue
-        if value.__name__ == "__init__" or libraries.is_trusted(value.__globals__.get("__name__")):
+        if type(value) is not types.FunctionType or value in known_pure or not _is_users(value):
             continue
         writes = _writes(value.__code__)
         if writes.names or (writes.items and has_container):
             return True
     return False
+
+
+def find_line(label: str, reached: Iterable[object]) -> str | None:
+    """As "model.py:12", where the functions among `reached` change what a snapshot calls `label`.
+
+    That is the first line that assigns to its last name, or else the first that uses the name.
+    """
+    name = label.partition("[")[0] if label.endswith("]") else label
+    name = name.rpartition(".")[2]
+    places = []
+    for value in reached:
+        if type(value) is types.FunctionType and _is_users(value):
+            for code in bytecode.nested(value.__code__):
+                for line, uses in bytecode.uses_by_line(code).items():
+                    scopes = (uses.attributes, uses.cells, uses.globals)
+                    paths = {path for scope in scopes for path in scope.get(name, ())}
+                    if line and paths:
+                        is_read = (bytecode.End.REBOUND,) not in paths
+                        places.append((is_read, f"{code.co_filename}:{line}"))
+    return min(places, key=lambda place: place[0])[1] if places else None
+
+
+def _is_users(function: types.FunctionType) -> bool:
+    """Whether it is the user's own, and does more than set up a new object."""
+    module = function.__globals__.get("__name__")
+    return function.__name__ != "__init__" and not libraries.is_trusted(module)
 
 
 @cache.memoized(256)

@@ -141,5 +141,5 @@ def test_a_write_that_no_mode_sees_is_not_left_out(own):
         double(u)
         return u * u
 
-    with pytest.raises(Unsupported, match="outside PyTorch's own calls"):
+    with pytest.raises(Unsupported, match="`lambda` in place"):
         tracing.trace(step, torch.ones(5))

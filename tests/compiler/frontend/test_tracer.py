@@ -156,7 +156,7 @@ def test_zeros_are_no_parameter():
 def test_a_refusal_has_a_reason_and_a_hint(step, reason, hint):
     with pytest.raises(Unsupported, match=reason) as caught:
         tracing.trace(step, leaf(5).detach())
-    assert hint in caught.value.hint
+    assert hint in str(caught.value).splitlines()[0].partition("; ")[2]
     assert str(caught.value) == f"{caught.value.reason}; {caught.value.hint}"
 
 

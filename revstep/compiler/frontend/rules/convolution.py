@@ -34,7 +34,7 @@ def _convolution(
     if channels > _MOST_CHANNELS or math.prod(weight.shape) > _MOST_WEIGHTS:
         raise Unsupported(f"it has more than {_MOST_CHANNELS} channels or {_MOST_WEIGHTS} weights")
     if set(integers(stride)) != {1}:
-        raise Unsupported("its stride is not 1")
+        raise Unsupported("its stride is not 1", "leave that out, and slice the result with a step")
     gaps = integers(dilation, rank)
     before = _padding_before(padding, kernel, gaps)
     one_channel = Result(resized(result.shape, [channel_axis], 1), result.dtype)
