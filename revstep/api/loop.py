@@ -8,7 +8,7 @@ from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.frontend import tracer
 from revstep.core import backends, checks, errors, functorch, tracing
 from revstep.core.backends import Backend, untraced
-from revstep.core.errors import BackendUnavailableError
+from revstep.core.errors import BackendUnavailableError, DynamicShapeError
 from revstep.core.specs import Leaves
 from revstep.eager import loop as eager_loop
 from revstep.eager import plain, transformed
@@ -150,7 +150,10 @@ def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: Settings) -> 
     fused = compilation.fused
     if fused is not None:
         _announce_unfused(fused, backend)
-        return fused.run(backend, tape=tape, progress=progress)
+        try:
+            return fused.run(backend, tape=tape, progress=progress)
+        except DynamicShapeError as error:  # a traced step has no side effects, so it can restart
+            backends.fall_back(backend, str(error))
     if not functorch.in_transform_or_forward_ad():
         return eager_loop.run(call, inputs, compilation.taken, tape=tape, show_progress=progress)
     if compilation.side_effect:

@@ -39,6 +39,10 @@ class BackendUnavailableError(RuntimeError):
     """A back end cannot run here. The message gives the reason and the cure."""
 
 
+class DynamicShapeError(RuntimeError):
+    """A call in a traced step has given a result of another shape or dtype than its trace has."""
+
+
 class InternalError(BaseException):
     """A bug in revstep, met in strict mode. Its cause is the exception that the bug raised.
 

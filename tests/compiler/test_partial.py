@@ -13,7 +13,7 @@ from revstep.compiler.executor.partial import joint_graph, plan
 from revstep.compiler.executor.partial.runners import FusedRunner
 from revstep.eager.loop import EagerLoop
 from tests.compiler.support import assert_fused_matches
-from tests.loop.support import TAPES, leaf, plain_scan, scan
+from tests.loop.support import TAPES, assert_drop_in, leaf, plain_scan, scan
 
 
 def smooth(u):
@@ -274,3 +274,28 @@ def test_equal_ffts_are_one_call():
         return a * b + c * u
 
     assert calls_in_reverse(step, leaf(3, 5))["_fft_r2c"] == 7
+
+
+class Positives(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, u):
+        values = u.detach().numpy()
+        ctx.chosen = values > 0
+        return torch.from_numpy(values[ctx.chosen])
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.new_zeros(len(ctx.chosen)).masked_scatter(torch.from_numpy(ctx.chosen), g)
+
+
+def test_a_shape_that_changes_at_a_later_step_restarts_the_loop_in_pytorch():
+    u = torch.linspace(0.1, 1, 7, dtype=torch.float64, requires_grad=True)
+
+    def step(u):
+        return u + 0.01 * Positives.apply(u).mean() - 0.1 * u.cos()
+
+    with pytest.warns(RuntimeWarning) as caught:
+        assert_drop_in(lambda solve: solve(step, u, steps=9), (u,), backend="auto")
+    assert "depends on the state" in str(caught[-1].message)
+    with pytest.raises(RuntimeError, match="depends on the state"):
+        revstep.loop(step, u, steps=9, backend="c")

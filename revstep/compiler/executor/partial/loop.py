@@ -188,6 +188,7 @@ class PartialStepper(Stepper):
 
         # With an opaque part: the forward pass's sums, then the first state if the tape rounds it.
         self._residuals = residuals
+        self._first_state: Leaves = ()
         self._result_sums = ResultSums(program, loop.steps) if opaque_parts(program) else None
         if len(residuals) > 1:  # only that step can be repeated exactly
             with context.for_steps(self._no_autocast), torch.no_grad():
@@ -216,10 +217,8 @@ class PartialStepper(Stepper):
         every = self._loop.every
         slots = self._slots(record) if record else {}
         state = tuple(dense(leaf.detach()) for leaf in state)
-        if self._result_sums is not None and not self._residuals:
-            self._residuals = (self._result_sums.table,)
-            if self._loop.tape.dtype is not None:
-                self._residuals += tuple(leaf.clone() for leaf in state)
+        if start == 0 and self._result_sums is not None and self._loop.tape.dtype is not None:
+            self._first_state = tuple(leaf.clone() for leaf in state)
         xs = self._x_entries(start, steps)
         next_state, y = program.results[: len(state)], program.results[len(state) :]
         ys = [iter(stack[start // every : (start + steps) // every]) for stack in self._ys]
@@ -245,7 +244,9 @@ class PartialStepper(Stepper):
         pairs = zip(outputs, self._program.results, strict=True)
         active = self.plan.activity.values
         constant = tuple(leaf for leaf, number in pairs if number not in active)
-        return Outcome(outputs, constant, residuals=self._residuals)
+        if self._result_sums is None:
+            return Outcome(outputs, constant)
+        return Outcome(outputs, constant, residuals=(self._result_sums.table(), *self._first_state))
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
         """For each step, repeat the parts whose results are needed, and then differentiate."""

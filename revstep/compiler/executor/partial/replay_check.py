@@ -2,6 +2,7 @@
 
 Its Python runs again, and may read a variable that has changed since, or draw at some steps only.
 So each pass notes two sums of its results at every step, and the passes are compared at the end.
+A result with a NaN or an infinity is not compared.
 """
 
 from collections.abc import Iterable
@@ -10,37 +11,52 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.executor.partial.program import Part, Program, TorchPart
+from revstep.core import checks
+from revstep.core.tensors import as_real
 
 # Sums may be ordered differently in a replay, by a GPU's atomics or by another count of threads.
 _ROUNDINGS = 64
 
+# Sums go into the table this many at a time, as each write costs more than the sum itself.
+_MOST_PENDING = 128
+
 
 class ResultSums:
-    """By step and by opaque part: the sum of its results, and that of their sizes.
-
-    Attributes:
-        table: Holds them. It is NaN where a part has not run.
-    """
+    """By step and by result of an opaque part: the sum of its cells, and that of their sizes."""
 
     def __init__(self, program: Program, steps: int) -> None:
-        parts = opaque_parts(program)
-        self._columns = {part: column for column, part in enumerate(parts)}
-        shape = (steps, len(parts), 2)
-        self.table = torch.full(shape, torch.nan, dtype=torch.float64, device=program.device)
-        specs = [program.specs[number] for part in parts for number in part.outputs]
+        self._results = {part: part.outputs for part in opaque_parts(program)}
+        numbers = [number for outputs in self._results.values() for number in outputs]
+        self._columns = {number: column for column, number in enumerate(numbers)}
+        shape = (steps, len(numbers), 2)
+        self._table = torch.full(shape, torch.nan, dtype=torch.float64, device=program.device)
+        specs = (program.specs[number] for number in numbers)
         epsilons = [torch.finfo(spec.dtype).eps for spec in specs if spec.is_differentiable]
         self._tolerance = _ROUNDINGS * max(epsilons, default=0)
+        self._places: list[tuple[int, int]] = []  # of the sums that are not yet in the table
+        self._sums: list[Tensor] = []
 
     def note(self, t: int, parts: Iterable[Part], values: dict[int, Tensor]) -> None:
         """Note the results of those of `parts` that are opaque, which have run at step t."""
-        for part in filter(self._columns.__contains__, parts):
-            cells = [_as_reals(values[number]).to(self.table) for number in part.outputs]
-            finite = torch.cat(cells).nan_to_num(0, 0, 0)
-            self.table[t, self._columns[part]] = torch.stack([finite.sum(), finite.abs().sum()])
+        for part in parts:
+            for number in self._results.get(part, ()):
+                cells = _as_floats(values[number]).to(self._table.device)
+                self._places.append((t, self._columns[number]))
+                self._sums += (cells.sum(), cells.abs().sum())
+        if len(self._places) >= _MOST_PENDING:
+            self.table()
+
+    def table(self) -> Tensor:
+        """All the sums so far. They are NaN where a part has not run."""
+        if self._places:
+            rows, columns = map(list, zip(*self._places, strict=True))
+            self._table[rows, columns] = torch.stack(self._sums).view(-1, 2).double()
+            self._places, self._sums = [], []
+        return self._table
 
     def compare(self, forward: Tensor) -> None:
         """Raise unless this pass agrees with the forward pass, whose table that is."""
-        differs = (self.table - forward).abs() > self._tolerance * forward[..., 1:]
+        differs = (self.table() - forward).abs() > self._tolerance * forward[..., 1:]
         if differs.any():
             t = int(differs.nonzero()[0, 0])
             raise RuntimeError(
@@ -55,5 +71,6 @@ def opaque_parts(program: Program) -> list[Part]:
     return [part for part in program.parts if isinstance(part, TorchPart) and part.is_opaque]
 
 
-def _as_reals(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
+def _as_floats(tensor: Tensor) -> Tensor:
+    real = as_real(tensor)
+    return real if real.dtype in checks.FLOATS else real.double()

@@ -20,6 +20,7 @@ from revstep.compiler.executor.workspace import Constants, Workspace
 from revstep.compiler.frontend import primitives
 from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.pipeline import Kernel
+from revstep.core.errors import DynamicShapeError
 from revstep.core.specs import Leaves, Spec
 from revstep.core.tensors import dense
 from revstep.kernels.routine import Launcher
@@ -254,8 +255,8 @@ class _AutogradRunner(Runner):
 def _checked(tensor: Tensor, spec: Spec, part: TorchPart) -> Tensor:
     """A tensor that PyTorch has made, in the form that kernels will assume."""
     if (tensor.shape, tensor.dtype, tensor.device) != spec:
-        raise RuntimeError(
-            f"the shape that {part.name} gives in this step depends on the state, or its dtype "
-            "does, which a traced step cannot follow; pass backend='torch'"
+        raise DynamicShapeError(
+            f"the shape or dtype that `{part.name}` gives depends on the state, which a trace "
+            "cannot follow; keep it fixed, or pass backend='torch'"
         )
     return dense(tensor)
