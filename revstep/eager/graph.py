@@ -99,8 +99,10 @@ class Survivors:
         self._tag = weakref.ref(tag)
         dependent = input_nodes - {None}
         for node in sorted(nodes, key=torch_private.sequence_nr):
-            if any(source in dependent for source, _ in node.next_functions):
-                dependent.add(node)
+            for source, _ in node.next_functions:
+                if source in dependent:
+                    dependent.add(node)
+                    break
             else:
                 node.metadata.setdefault(_TAGS, []).append(tag)
 

@@ -97,7 +97,7 @@ class CallObserver(TorchFunctionMode):
         digest = self.before_call(func, args, kwargs)
         result = func(*args, **kwargs)
         self.after_call(func, args, kwargs, result, digest)
-        if isinstance(result, Tensor):
+        if type(result) is Tensor:
             self.result_bytes += result.numel() * result.element_size()
         return result
 

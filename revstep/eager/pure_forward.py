@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.core import torch_private
+from revstep.core import cache, torch_private
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
 from revstep.eager.escapes import EscapeGuard
@@ -32,6 +32,10 @@ from revstep.runtime.loop import Mask
 from revstep.runtime.stepper import by_step
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+# The keys of the steps that gave the same values with a graph and without. They hold lists, so they
+# are searched.
+_needing_no_graph: cache.Table[list[object]] = cache.Table(16)
 
 
 class SharedInputs(NamedTuple):
@@ -62,7 +66,12 @@ class PureForward:
         self._guard = guard
         self._results = results
         self._versions = list(map(version, inputs.xs + inputs.args))
+        assert log.purity is not None
+        self._purity = log.purity
+        self._key: list[object] = [log.purity.key, log.autocast]
         self._needs_graph: bool | None = None  # to give its values; None until that is tried
+        if self._key in _needing_no_graph.values():
+            self._needs_graph = False
         self._has_guessed_wrong = False
 
     def advance(self, state: Leaves, steps: range, record: Leaves) -> Leaves:
@@ -84,15 +93,13 @@ class PureForward:
 
     def finish(self) -> None:
         """Refuse what no step was watched for."""
-        purity = self._log.purity
-        assert purity is not None
         versions = map(version, self._inputs.xs + self._inputs.args)
         names = self._call.xs.names + self._call.arg_names
         for name in itertools.compress(names, map(operator.ne, versions, self._versions)):
             refuse_modification(name)
-        for tensor in purity.written():
+        for tensor in self._purity.written():
             refuse_modification(describe_capture(tensor))
-        purity.check_nothing_escaped()
+        self._purity.check_nothing_escaped()
 
     # Runs
 
@@ -202,6 +209,8 @@ class PureForward:
         self._needs_graph = without is None or not all(
             map(torch.equal, without.state + without.y, called.state + called.y)
         )
+        if not self._needs_graph:
+            _needing_no_graph.put(object(), self._key)
         return called
 
     def _preferably_without_graph(

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from revstep.core import torch_private
-from revstep.core.specs import Leaves
+from revstep.core.specs import Leaves, Spec
 from revstep.core.tensors import is_differentiable
 from revstep.eager.observer import TensorVersion, digest_of_values
 from revstep.eager.python_state import bytecode, libraries, writers
@@ -46,9 +46,10 @@ class Purity:
 
     Attributes:
         differentiable: The tensors among that which require a gradient.
+        key: Equal for two calls whose steps run the same code on tensors of the same forms.
     """
 
-    def __init__(self, call: Call, snapshot: Snapshot) -> None:
+    def __init__(self, call: Call, inputs: Leaves, snapshot: Snapshot) -> None:
         # The snapshot is not kept, as it also holds attributes that the step does not name. One
         # may be the result of an earlier loop, which would keep the one before it, and so on.
         self._call = call
@@ -58,6 +59,9 @@ class Purity:
         self._versions = list(map(TensorVersion.of, self._tensors))
         self._digests: list[tuple[Tensor, int]] = []
         self.differentiable = self._requiring_grad()
+        self.key: list[object] = [self._guard_values, snapshot.library_calls()]
+        self.key += [tensor.requires_grad for tensor in self._tensors]
+        self.key += [(Spec.of(leaf), leaf.requires_grad) for leaf in inputs]
 
     @classmethod
     def of(cls, call: Call, inputs: Leaves) -> "Purity | None":
@@ -67,7 +71,7 @@ class Purity:
         snapshot = Snapshot(call.roots())
         if not snapshot.is_whole() or _may_have_effects(snapshot.reached):
             return None
-        return cls(call, snapshot)
+        return cls(call, inputs, snapshot)
 
     def note_values(self, used: list[TensorVersion]) -> None:
         """Note the values of the constants among `used`, as NumPy's writes leave no version."""

@@ -52,10 +52,15 @@ def test_one_graph_is_read_and_few_are_built(calls):
     u, a = leaf(5), leaf(5)
     walks, steps = calls(graph, "step_graph"), calls(Call, "_invoke")
     backward_passes = calls(ReplayStepper, "_differentiate")
-    last = loop(lambda u: diffuse(u, a) if u.max() > 0 else -u, u, steps=20)
+    run = functools.partial(loop, lambda u: diffuse(u, a) if u.max() > 0 else -u, u, steps=20)
+    revstep.release_memory()
+    last = run()
     assert steps == [True, False, True] + [False] * 18
     last.sum().backward()
     assert (len(walks), len(steps), len(backward_passes)) == (1, 41, 4)
+    steps.clear()
+    run()
+    assert steps == [True] + [False] * 19
 
 
 # What a step does to `u` at steps 9 and 17 alone, given a tensor that it uses nowhere else.

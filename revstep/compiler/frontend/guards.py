@@ -10,8 +10,7 @@ to the step can meet a stale kernel. Guards only decide how cheaply it is called
   again. So it goes straight to the eager executor, which can take any step.
 """
 
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -22,8 +21,6 @@ from revstep.core import cache, functorch
 from revstep.core.errors import Unsupported
 from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime import context
-
-_NAMED_CALLABLES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
 
 
 class GuardKey(NamedTuple):
@@ -130,11 +127,8 @@ def _form(recorder: Recorder, snapshot: Snapshot) -> list[object]:
     form: list[object] = [call.state.names, call.state.specs, call.xs.names, call.scanning]
     form += [(leaf.shape[1:], leaf.dtype) for leaf in recorder.xs]
     form += [(leaf.requires_grad, leaf.stride()) for leaf in recorder.state + recorder.xs]
-    for value in snapshot.reached.values():
-        if issubclass(type(value), torch.Tensor):
-            form.append(cast(torch.Tensor, value).requires_grad)
-        elif type(value) in _NAMED_CALLABLES:
-            form.append(cast(FunctionType, value).__qualname__)
+    form += [tensor.requires_grad for tensor in snapshot.tensors()]
+    form += snapshot.library_calls()
     return form
 
 

@@ -18,6 +18,8 @@ from revstep.eager.python_state.variables import Line
 _MOST_STATIC_ITEMS = 5000
 _MOST_SEARCHED_ITEMS = 100_000
 
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+
 # By the source of a step that needed a lazy snapshot: the lines that it ran last time.
 _last_lines: cache.Table[list[tuple[types.CodeType, Line]]] = cache.Table(256)
 
@@ -85,6 +87,11 @@ class Snapshot:
     def is_whole(self) -> bool:
         """Whether it has read all that it has reached."""
         return self._findings.complete and self.opaque is None
+
+    def library_calls(self) -> list[str]:
+        """The names of the functions that it has reached. `guard_values` has only users' code."""
+        reached = self.reached.values()
+        return [cast(Any, value).__qualname__ for value in reached if type(value) in _FUNCTIONS]
 
     def tensors(self) -> list[torch.Tensor]:
         """The tensors that it has reached."""
