@@ -211,7 +211,9 @@ def test_explain():
     )
     assert (report.backend, report.tape_bytes, report.recomputation) == ("torch", 4 * 160, 1.6)
     assert "4 of 10 states, each of state['u']: float64[4, 5]" in str(report)
-    noisy = revstep.explain(lambda u, x: (u * torch.rand(5), x), state["u"], xs=torch.ones(7))
+    noisy = revstep.explain(
+        lambda u, x: (u * torch.rand(5), x), state["u"], xs=torch.ones(7), backend="torch"
+    )
     assert "7 of 7 states" in noisy.tape
     assert "random generators" in noisy.tape
     assert torch.equal(torch.get_rng_state(), before)
