@@ -1,15 +1,18 @@
 """The public loop over a callable that keeps its state in variables."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from revstep.api.loop import Settings, run_call
-from revstep.core import backends, checks
+from revstep.core import backends, checks, functorch, tracing
 from revstep.core.backends import Backend, untraced
+from revstep.core.errors import BackendUnavailableError
 from revstep.eager.implicit_state import trial
 from revstep.eager.implicit_state.call import ImplicitCall
+from revstep.eager.implicit_state.counters import CarryingCall, ForcedCall
+from revstep.eager.implicit_state.tally import CounterInUse
 from revstep.runtime.call import Call, Tree
 from revstep.tape import options
 from revstep.tape.options import Tape
@@ -17,6 +20,11 @@ from revstep.tape.options import Tape
 # A model may set itself up in its first steps, as a multistep method fills its history. So many run
 # in plain PyTorch, each keeping its graph.
 _MOST_PLAIN_STEPS = 4
+
+_COUNTER_HINT = (
+    "work out what depends on it before the loop and pass that as xs, or start it as a tensor and "
+    "branch with torch.where"
+)
 
 
 def repeat(
@@ -33,8 +41,9 @@ def repeat(
     """`for _ in range(steps): y = step(*args)`, for a model that keeps its state in attributes.
 
     The state is whatever tensors `step` rebinds or writes in place, in the objects that it reaches.
-    Afterwards they hold the last values, differentiably. Nothing else may change from one step to
-    the next. To find the state, `step` is first called once on copies.
+    Afterwards they hold the last values, differentiably. Nothing else but Python numbers, such as
+    a count of steps, may change from one step to the next. To find the state, `step` is first
+    called once on copies.
 
     Args:
         step: A method, a module or any other callable.
@@ -87,13 +96,48 @@ def _run(
         period = every - t % every
         stop = whole.steps if period == every else min(t + period, whole.steps)
         part = all_xs if stop - t == whole.steps else tuple(leaf[t:stop] for leaf in all_xs)
-        call = ImplicitCall(step, arguments, found, period)
-        with call.started(whole.xs.unflatten(part), stop - t) as inputs:
-            state, ys = run_call(call, inputs, settings)
-        call.finish(state)
-        stacks.append(ys)
+        run = _Run(step, arguments, found, period, whole.xs.unflatten(part), stop - t)
+        stacks.append(
+            _follow_counters(run, settings) if found.counters else run.by(ImplicitCall, settings)
+        )
         t = stop
     return _joined(stacks)
+
+
+class _Run(NamedTuple):
+    """Consecutive steps that one loop takes."""
+
+    step: Callable[..., Any]
+    arguments: list[object]
+    found: trial.ImplicitState
+    every: int
+    xs: object
+    steps: int
+
+    def by(self, kind: type[ImplicitCall], settings: Settings) -> Any:
+        """Take them by this kind of call, and return their stacked results."""
+        call = kind(self.step, self.arguments, self.found, self.every)
+        with call.started(self.xs, self.steps) as inputs:
+            state, ys = run_call(call, inputs, settings)
+        call.finish(state)
+        return ys
+
+
+def _follow_counters(run: _Run, settings: Settings) -> Any:
+    """Take steps that change Python numbers. If they need those themselves, start again."""
+    rng_states = run.found.generators.get_states()
+    try:
+        return run.by(ForcedCall, settings)
+    except CounterInUse as use:
+        reason = str(use)
+    run.found.generators.set_states(rng_states)
+    if functorch.in_vmap() or tracing.is_recording():
+        trial.refuse(f"is under vmap or a tracer, when {reason}", _COUNTER_HINT)
+    if settings.strong_zero:
+        raise BackendUnavailableError(f"strong_zero=True needs a fused step, and {reason}")
+    if settings.backend != "torch":
+        backends.fall_back(settings.backend, f"{reason}; {_COUNTER_HINT}")
+    return run.by(CarryingCall, settings._replace(backend="torch"))
 
 
 def _check_plain_step(unsettled: str, t: int, settings: Settings) -> None:

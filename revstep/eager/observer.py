@@ -8,7 +8,7 @@ import contextlib
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from revstep.core import functorch, torch_private
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
+from revstep.eager.implicit_state.tally import Tally
 
 # Their `repr` tells their value.
 _PLAIN = (int, float, complex, str, slice, range, torch.dtype, np.generic)
@@ -88,11 +89,13 @@ class CallObserver(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
-        types: object,
+        types: Container[type],
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        """Make a call as it is, and observe it."""
+        """Make a call as it is, and observe it. A tally makes it again, with a tensor."""
+        if Tally in types:
+            return NotImplemented
         kwargs = kwargs or {}
         digest = self.before_call(func, args, kwargs)
         result = func(*args, **kwargs)

@@ -299,9 +299,10 @@ class Faulty:
         self.fault(self)
 
 
-def counts(self):
+def counts_later(self):
     self.u += 1
-    self.n += 1
+    if self.t > 2:
+        self.n += 1
 
 
 def counts_in_its_class(self):
@@ -320,7 +321,7 @@ def replaces_an_object(self):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (counts, r"changes `self\.n` from 0 to 1.*torch\.tensor\(0\)"),
+        (counts_later, r"changes `self\.n` from 0 to 1, but not at its first call"),
         (counts_in_its_class, r"changes `Faulty\.shared`"),
         (lambda m: m.array.__iadd__(1), "changes `array`"),
         (lambda m: next(m.count), "uses up `count`"),
@@ -340,11 +341,11 @@ def test_what_cannot_be_followed_is_named(fault, message):
 
 
 def test_an_error_leaves_the_model_as_it_was():
-    for fault in (counts, lambda m: (m.u.add_(1), 1 / 0)):
+    for fault in (counts_later, lambda m: (m.u.add_(1), 1 / 0)):
         model = Faulty(fault)
         u = model.u
         with pytest.raises((RuntimeError, ZeroDivisionError)):
-            revstep.repeat(model.advance, steps=9)
+            revstep.repeat(model.advance, steps=9, backend="torch")
         assert (model.u is u, model.u.tolist(), model.n, model.t) == (True, [1] * 3, 0, 0)
 
 

@@ -32,6 +32,8 @@ class ImplicitCall(Call):
         self._scopes = found.scopes
         self._fields = found.fields
         self._variables = {variable for field in found.fields for variable in field.variables}
+        self._variables |= found.counters.keys()
+        self._counters = found.counters
         self._constants = [(name, tensor, write_count(tensor)) for name, tensor in found.constants]
 
     @contextlib.contextmanager
@@ -50,9 +52,7 @@ class ImplicitCall(Call):
                     for variable in field.variables:
                         variable.set(tensors[0])
                 state += tensors
-            inputs = self.bind(tuple(state), xs, (), steps)
-            self.state.names = [name for field in self._fields for name in field.names()]
-            yield inputs
+            yield self._bind_state(tuple(state), xs, steps)
 
     def finish(self, state: Leaves) -> None:
         """Give the fields the last state. One that is never rebound stays the same tensor."""
@@ -74,15 +74,23 @@ class ImplicitCall(Call):
         """As for any call, with the callable's arguments."""
         return super().snapshot_roots() + self._given
 
+    def _bind_state(self, state: Leaves, xs: object, steps: int) -> CallInputs:
+        inputs = self.bind(state, xs, (), steps)
+        self.state.names = [name for field in self._fields for name in field.names()]
+        return inputs
+
     def _invoke(self, state: Any, *rest: object) -> tuple[Leaves, object]:
-        x = () if rest[0] is None else rest
         with self._scopes.preserved():
-            self._bind_fields(state)
-            before = self._scopes.read()
-            y = self.step(*x, *self._given)
-            after = self._scopes.read()
-            self._check_other_variables(before, after)
-            return tuple(t for field in self._fields for t in _tensors(field, after)), y
+            return self._call_step(state, rest[0])
+
+    def _call_step(self, state: Leaves, x: Any) -> tuple[Leaves, object]:
+        """The fields' next tensors, and y. It leaves the variables as the step does."""
+        self._bind_fields(state)
+        before = self._scopes.read()
+        y = self.step(*self._given) if x is None else self.step(x, *self._given)
+        after = self._scopes.read()
+        self._check_other_variables(before, after)
+        return tuple(t for field in self._fields for t in _tensors(field, after)), y
 
     def _bind_fields(self, state: Leaves) -> None:
         leaves = iter(state)

@@ -157,6 +157,10 @@ class Variable(NamedTuple):
             value = value[i]
         return value
 
+    def get(self) -> Any:
+        """Its present value, or UNSET."""
+        return self.value_in(self.scope.read())
+
     def set(self, value: object) -> None:
         """Bind it. That replaces any tuples that it lies in."""
         if self.path:

@@ -17,14 +17,15 @@ from revstep.core.overlap import overlap
 from revstep.eager.implicit_state import scopes
 from revstep.eager.implicit_state.fields import Contents, Field, containers_in, describe_change
 from revstep.eager.implicit_state.scopes import Scope, Scopes, Values, Variable
+from revstep.eager.implicit_state.tally import NUMBERS
 from revstep.eager.observer import CallObserver, under
 from revstep.eager.python_state.snapshot import Snapshot, objects_in_reach
 from revstep.runtime import rng
 from revstep.runtime.state_writes import writable_copy, write_count
 
 HINT = (
-    "between steps only the values of tensors may change, so keep a counter as torch.tensor(0), "
-    "return what you would append to a list, and pass what varies as xs"
+    "between steps only the tensors and numbers in its variables may change, so keep a counter in "
+    "an attribute, return what you would append to a list, and pass what varies as xs"
 )
 
 
@@ -35,12 +36,16 @@ class ImplicitState(NamedTuple):
         scopes: Where the callable's variables are.
         fields: The state.
         constants: The other tensors that it can name, each after its label.
+        counters: The variables whose Python numbers it changes, with their values.
+        generators: Those that it may draw from.
         unsettled: What this step does that a loop cannot repeat, though later ones may not.
     """
 
     scopes: Scopes
     fields: list[Field]
     constants: list[tuple[str, Tensor]]
+    counters: dict[Variable, Any]
+    generators: rng.Generators
     unsettled: str | None = None
 
 
@@ -83,7 +88,8 @@ def find_state(
             refuse(f"changes `{changed}`")
         written = _written(stand_ins, observer)
     trial = _Trial(found, stand_ins, written, observer)
-    return trial.state(originals, changes)
+    generators.adopt(observer.generators, ())
+    return trial.state(originals, changes, generators)
 
 
 def _bind_stand_ins(readings: dict[Scope, Values], reached: dict[int, object]) -> list[_StandIn]:
@@ -154,7 +160,10 @@ class _Trial:
         self._observer = observer
 
     def state(
-        self, originals: dict[Scope, Values], changes: dict[Variable, object]
+        self,
+        originals: dict[Scope, Values],
+        changes: dict[Variable, object],
+        generators: rng.Generators,
     ) -> ImplicitState:
         if self._observer.effect is not None:
             refuse(f"changes {self._observer.effect.rstrip(',')}", "do that outside the loop")
@@ -163,18 +172,19 @@ class _Trial:
         replaced = {id(inner) for value in old.values() for inner in containers_in(value)}
 
         fields = []
+        counters = {}
         results: list[Tensor] = []
         unsettled = None
         for variable, new in changes.items():
             if self._is_replaced(variable, replaced):
                 continue
+            if type(new) is type(old[variable]) and type(new) in NUMBERS:
+                counters[variable] = old[variable]
+                continue
             contents = Contents.of(old[variable])
             tensors = contents.tensors_of(new)
             if tensors is None:
-                change = describe_change(variable, old[variable], new)
-                if type(new) is type(old[variable]) and type(new) in (int, float):
-                    refuse(change)
-                unsettled = unsettled or change
+                unsettled = unsettled or describe_change(variable, old[variable], new)
                 continue
             written = [id(tensor) in self._written for tensor in contents.tensors()]
             fields.append(Field([variable], contents, written, is_rebound=True))
@@ -207,7 +217,7 @@ class _Trial:
             refuse(sharing, "keep that memory in one tensor, and take views of it in the step")
         unsettled = unsettled or _sharing(fields, _tensors(fields), named)
         unsettled = unsettled or _sharing(fields, results, copies)
-        return ImplicitState(self._scopes, fields, named, unsettled)
+        return ImplicitState(self._scopes, fields, named, counters, generators, unsettled)
 
     def _is_replaced(self, variable: Variable, replaced: set[int]) -> bool:
         """Whether a variable that has changed lies in one of the containers `replaced`."""
