@@ -96,7 +96,7 @@ def explain(
         return Explanation("torch", compilation.reason, kernels, *planned, source="")
     tape = options.checked(tape)
     found = description.describe(fused, tape)
-    specs = call.state.specs
+    specs = fused.traced.state_specs()
     if fused.code.program is not None:
         specs += tuple(map(Spec.of, fused.traced.rng_states.values()))
     planned = _plan_tape(call, tape, specs, found.taped_leaves, found.intermediates)
@@ -125,7 +125,8 @@ def _plan_tape(
     plan = planning.make(tape, specs, call.steps, taped, intermediates)
     named = zip(call.state.names, plan.specs, strict=False)
     held = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
-    if any(spec.nbytes for spec in plan.specs[len(call.state.specs) : plan.leaves]):
+    hidden = plan.specs[len(call.state.specs) : plan.leaves]
+    if any(spec.nbytes and spec.shape for spec in hidden):  # the leaf for checks has no axes
         held.append("random generators")
     if plan.intermediates:
         held.append(f"{plan.intermediates} of the results of PyTorch's calls")

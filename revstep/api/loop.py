@@ -151,9 +151,15 @@ def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: Settings) -> 
     if fused is not None:
         _announce_unfused(fused, backend)
         try:
-            return fused.run(backend, tape=tape, progress=progress)
+            outputs = fused.run(backend, tape=tape, progress=progress)
         except DynamicShapeError as error:  # a traced step has no side effects, so it can restart
             backends.fall_back(backend, str(error))
+        else:
+            if outputs is None:  # a check has failed, and the step itself should raise
+                outputs = eager_loop.run(call, inputs, (), tape=tape, show_progress=progress)
+                required = fused.backend if strong_zero else backend
+                backends.fall_back(required, "one of the step's checks failed, and it went on")
+            return outputs
     if not functorch.in_transform_or_forward_ad():
         return eager_loop.run(call, inputs, compilation.taken, tape=tape, show_progress=progress)
     if compilation.side_effect:

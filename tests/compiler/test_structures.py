@@ -175,7 +175,7 @@ def through_detach():
         buffer_kept,
         through_numpy,
         through_detach,
-        lambda: lambda u: stencil(u) + u[u > 0].sum(),
+        lambda: lambda u: stencil(u) + u[u > 0].prod(),
         lambda: lambda u: stencil(u) + u[:, : (u[0, 0] > 0).sum() % 5 + 1].sum(),
     ],
 )

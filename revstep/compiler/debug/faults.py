@@ -45,7 +45,7 @@ def find_fault(
         call = traced.call
         leaves = _as_sources(call.state.flatten(state))
         x = _as_sources(tuple(leaf[0] for leaf in call.xs.flatten(xs)))
-        values = _run(traced, (*leaves, *traced.rng_states.values()), x)
+        values = _run(traced, (*traced.with_checks(leaves), *traced.rng_states.values()), x)
         fault = _check_trace(traced, leaves, x, values) or _check_rules(traced, values)
     return fault or _check_graphs(traced, values, backend, run_kernels)
 
@@ -77,7 +77,7 @@ def _check_trace(traced: TraceResult, state: Leaves, x: Leaves, values: list[Any
         generator.set_state(first_state)
     after, y = call(0, state, x, call.args, keep=True)
     actual = [values[number] for number in traced.trace.results]
-    del actual[len(state) : traced.trace.leaves]  # the generators' states
+    del actual[len(state) : traced.trace.leaves]  # for checks and generators
     names = [*call.state.names, *(call.y.names if call.y else ())]
     named = zip([*call.state.names, *call.xs.names], state + x, strict=True)
     sources = {f"the gradient of {name}": leaf for name, leaf in named if leaf.requires_grad}
@@ -142,10 +142,12 @@ def _check_graphs(
     found = partition(trace, strong_zero=False)
     graphs = []
     if found.whole is not None:
-        sources = [
-            i.input for i in trace.instructions if i.input and i.input.kind in ("state", "x")
-        ]
-        tensors = {(Kind(kind), leaf): values[n] for n, (kind, leaf) in enumerate(sources)}
+        sources = [(i.input, value) for i, value in zip(trace.instructions, values, strict=True)]
+        tensors = {
+            (Kind(source.kind), source.number): value
+            for source, value in sources
+            if source is not None and source.kind in ("state", "x")
+        }
         inputs = _environment(traced, tensors)
         laid = lay_out(found.whole, backend)
         if fault := check_layout(found.whole, laid, inputs):

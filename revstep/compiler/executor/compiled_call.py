@@ -73,7 +73,7 @@ class CompiledCall(NamedTuple):
             states = self.traced.rng_states
             noise = Noise(trace, split, constants, states, steps=call.steps, tape=tape)
             step = functools.partial(drawing_step, step, split.rest.leaves, list(states))
-        state_specs, y_specs = call.state.specs, call.y.specs if call.y else ()
+        state_specs, y_specs = self.traced.state_specs(), call.y.specs if call.y else ()
         if self.complex_leaves is not None:
             step = functools.partial(self.complex_leaves.step, step)
             state_specs, y_specs = real_specs(state_specs), real_specs(y_specs)
@@ -98,20 +98,28 @@ class CompiledCall(NamedTuple):
         assert self.code.program is not None
         return PartialLoop(**settings, program=self.code.program, autocast=autocast)
 
-    def run(self, requested: Backend, *, tape: Tape, progress: bool) -> Leaves:
-        """The last state and the ys. The generators are left as the plain loop leaves them."""
+    def run(self, requested: Backend, *, tape: Tape, progress: bool) -> Leaves | None:
+        """The last state and the ys. The generators are left as the plain loop leaves them.
+
+        If one of the step's checks has failed it gives None, and leaves them as they were.
+        """
         loop = self.loop(requested, tape=tape, progress=progress)
         outputs = transforms.run(loop, self.inputs)
         if self.transposer is not None:
             outputs = self.transposer.outputs(outputs)
         if self.complex_leaves is not None:
             outputs = self.complex_leaves.restored(outputs)
+        own = len(self.traced.call.state.specs)
+        if self.traced.has_checks:
+            if not outputs[own]:
+                return None
+            outputs = outputs[:own] + outputs[own + 1 :]
         if isinstance(loop, CompiledLoop):
             if loop.noise is not None:
                 loop.noise.advance_generators()
             return outputs
         generators = self.traced.rng_states
-        own, end = len(self.traced.call.state.specs), self.traced.trace.leaves
+        end = own + len(generators)
         with functorch.outside_transforms():
             for generator, state in zip(generators, outputs[own:end], strict=True):
                 generator.set_state(functorch.example_value(state).clone())
@@ -146,13 +154,13 @@ def compile_call(
     for part in fused_parts:
         part.code.forward(True).load()
     rng_states = () if code.split else traced.rng_states.values()
-    inputs = (*state, *rng_states, *xs, *traced.params)
+    inputs = (*traced.with_checks(state), *rng_states, *xs, *traced.params)
     complex_leaves = None if code.whole is None else ComplexLeaves.of(trace, inputs)
     if complex_leaves is not None:
         inputs = tuple(map(as_real, inputs))
     transposer = None
     if code.transposition is not None:
-        state_specs = real_specs(traced.call.state.specs)
+        state_specs = real_specs(traced.state_specs())
         params = real_specs(tuple(map(Spec.of, traced.params)))
         transposer = Transposer(code.transposition, state_specs, len(xs), params)
         inputs = transposer.inputs(inputs)

@@ -39,6 +39,9 @@ _DETACHING = frozenset({"detach", "data"})
 # The number of a base whose memory has been written through another.
 _STALE = -2
 
+# The number of cells that a varying mask has selected. No instruction has their shape.
+_SELECTED = -3
+
 
 @dataclass(slots=True, eq=False)
 class _Base:
@@ -106,6 +109,10 @@ class AliasTracker:
         base = _Base(number, spec, strides)
         self._varying[id(tensor)] = _Varying(weakref.ref(tensor), base)
 
+    def bind_selection(self, tensor: Tensor) -> None:
+        """Note that `tensor` varies even in its length, so that `read` must refuse it."""
+        self.bind(tensor, _SELECTED)
+
     def base_number(self, value: object) -> int | None:
         """A quicker `read`, which gives None for anything but all of a varying base."""
         found = self._varying.get(id(value))
@@ -125,6 +132,11 @@ class AliasTracker:
                     "it reads a part or the conjugate of a complex tensor that it has since "
                     "written in place",
                     "take that view again after the write, or write into a clone()",
+                )
+            if number == _SELECTED:
+                raise Unsupported(
+                    "it returns or passes on cells that a varying mask selects",
+                    "keep shapes fixed, and select with torch.where(mask, a, b)",
                 )
             if found.window is not None:
                 args = (number, Constant(Window, found.window))

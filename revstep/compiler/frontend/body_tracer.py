@@ -69,6 +69,7 @@ class BodyTracer(Tracer):
         super().__init__(tuple(stand_ins.values()), (), snapshot, strong_zero=False)
         self.was_asked_for_needs = False
         self._results_are_real = False
+        self._defers_checks = False
         self._operands = tuple(stand_in.operand for stand_in in stand_ins)
         self._results: list[tuple[int, Spec]] = []
         for number, tensor in enumerate(stand_ins.values()):

@@ -62,7 +62,7 @@ def record(builder: TraceBuilder, call: TorchCall) -> bool:
         return True
     if varying or access.field.numel() > MOST_CELLS:
         return False
-    if assigns and _is_basic(access.key):
+    if assigns and is_basic(access.key):
         _record_assignment(builder, access)
         return True
     if reads and torch_private.is_alias(call.result, access.field):
@@ -86,7 +86,7 @@ def zero_indices(builder: TraceBuilder, call: TorchCall) -> None:
 
 def is_slicing(call: TorchCall) -> bool:
     """Whether a call is like `u[1:, 0]`, which gives a view and involves no other tensor."""
-    return call.name == "__getitem__" and len(call.tensors) == 1 and _is_basic(call.args[1])
+    return call.name == "__getitem__" and len(call.tensors) == 1 and is_basic(call.args[1])
 
 
 def _access(call: TorchCall) -> _Access | None:
@@ -122,7 +122,7 @@ def _fills_by_mask(access: _Access) -> bool:
     return by_mask and getattr(access.values, "ndim", 0) == 0
 
 
-def _is_basic(index: object) -> bool:
+def is_basic(index: object) -> bool:
     """Whether an index gives a view: it has only integers, slices, None and `...`."""
     for part in index if isinstance(index, tuple) else (index,):
         if type(part) is slice or part is None or part is ...:

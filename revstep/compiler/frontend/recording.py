@@ -272,6 +272,7 @@ class Recorder:
             cached=cached,
             all_sites=self._all_sites,
         )
+        tracer.may_count = t == len(self.taken)
         return _TracedCall(originals, state, x, snapshot, tracer, contiguous=contiguous)
 
     def _run(self, traced: _TracedCall, t: int, allowed: Allowed) -> None:

@@ -39,8 +39,8 @@ class CallSite:
     @property
     def line(self) -> int:
         """Its line in the file `code.co_filename`."""
-        listing = _listing(self.code)
-        positions = listing[self._index(listing)].positions
+        found = listing(self.code)
+        positions = found[index_at(found, self.offset)].positions
         if positions is None or positions.lineno is None:
             return self.code.co_firstlineno
         return positions.lineno
@@ -48,13 +48,13 @@ class CallSite:
     @property
     def variable(self) -> str | None:
         """The variable that the call's result goes straight into, if there is one."""
-        listing = _listing(self.code)
-        index = self._index(listing)
-        if listing[index].opname == "PRECALL":  # Python 3.11 can make the call from there
+        found = listing(self.code)
+        index = index_at(found, self.offset)
+        if found[index].opname == "PRECALL":  # Python 3.11 can make the call from there
             index += 1
-        if index + 1 == len(listing) or not listing[index + 1].opname.startswith(_STORES):
+        if index + 1 == len(found) or not found[index + 1].opname.startswith(_STORES):
             return None
-        name: str | tuple[str, str] = listing[index + 1].argval
+        name: str | tuple[str, str] = found[index + 1].argval
         return name if isinstance(name, str) else name[0]  # Python 3.13 pairs instructions
 
     def describe(self, circumstance: str = "") -> str:
@@ -68,10 +68,6 @@ class CallSite:
         reason = f"{self.describe(circumstance)}, cannot be fused"
         return Unsupported(f"{reason}, as {why}" if why else reason, hint)
 
-    def _index(self, listing: list[dis.Instruction]) -> int:
-        """`offset` may point into the inline cache that follows its instruction."""
-        return bisect.bisect_right(listing, self.offset, key=lambda found: found.offset) - 1
-
 
 def find(func: Callable[..., Any], frame: FrameType) -> CallSite:
     """The site in the innermost frame, from `frame` outwards, that is not PyTorch's or ours."""
@@ -80,8 +76,14 @@ def find(func: Callable[..., Any], frame: FrameType) -> CallSite:
     return CallSite(func, frame.f_code, frame.f_lasti)
 
 
-def _listing(code: CodeType) -> list[dis.Instruction]:
+def listing(code: CodeType) -> list[dis.Instruction]:
+    """Its instructions, without their prefixes."""
     return _disassembled(code, id(code))
+
+
+def index_at(instructions: list[dis.Instruction], offset: int) -> int:
+    """The index of the one at `offset`, which may point into the inline cache that follows it."""
+    return bisect.bisect_right(instructions, offset, key=lambda found: found.offset) - 1
 
 
 @cache.memoized(256)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.frontend import (
+    assertions,
     call_checks,
     draws,
     emission,
@@ -30,11 +31,13 @@ from revstep.compiler.frontend.instructions import Input, InputKind, Instruction
 from revstep.compiler.frontend.interception import Interceptor
 from revstep.compiler.frontend.obstacles import Obstacles
 from revstep.compiler.frontend.rules import registry
+from revstep.compiler.frontend.selections import Selections
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.core import checks, functorch, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.nested import tensors_in
 from revstep.core.specs import Leaves, Spec
+from revstep.eager.implicit_state.tally import Tally
 from revstep.eager.observer import CallObserver, TensorVersion
 from revstep.eager.python_state.snapshot import Snapshot
 
@@ -61,6 +64,8 @@ class Tracer(CallObserver, Interceptor):
         builder: The trace so far, with its inputs.
         functions: The custom Functions that it has applied.
         draws: The random numbers that it has drawn.
+        assertions: The checks that it has made on its values.
+        may_count: Whether the call may count as a step. If not, its checks are taken to pass.
         obstacles: Why the step cannot be fused, once that is known.
         internal_error: An exception from the tracer's own code, which is a bug.
         layout_query: A call whose result depends on how a varying tensor lies in memory.
@@ -98,6 +103,10 @@ class Tracer(CallObserver, Interceptor):
         floats = (leaf for leaf in state if leaf.dtype in checks.FLOATS_AND_COMPLEX)
         self._largest = Spec.of(max(floats, key=torch.numel))
         self.draws = draws.Draws(self.builder, len(state), self._largest.device)
+        self.assertions = assertions.Assertions(self.builder, self._largest.device)
+        self.may_count = True
+        self._defers_checks = not functorch.in_transform_or_forward_ad()
+        self._selections = Selections(self.builder)
         self._device_type = self._largest.device.type
         self._context = _context(self._device_type)
         # Tangents pass through no_grad, so only where there are none is it a `detach`.
@@ -118,7 +127,10 @@ class Tracer(CallObserver, Interceptor):
         builder.code.site = None
         self._check_for_unseen_writes(results)
         numbers = list(map(builder.tensor, results))
-        numbers[self._leaves : self._leaves] = [s.number for s in self.draws.streams.values()]
+        hidden = [stream.number for stream in self.draws.streams.values()]
+        if self.assertions.conditions:
+            hidden.insert(0, self.assertions.add_leaf(self._leaves))
+        numbers[self._leaves : self._leaves] = hidden
         if self.changed_outside() or any(seen.changed() is not None for seen in builder.versions):
             raise Unsupported(
                 "it changes a tensor in place that is not its own",
@@ -132,7 +144,7 @@ class Tracer(CallObserver, Interceptor):
             builder.digests += [hash(param.stride()) for param in builder.params]
         code = tuple(builder.code.instructions)
         dtype = self._largest.dtype.to_real()
-        leaves = self._leaves + len(self.draws.streams)
+        leaves = self._leaves + len(hidden)
         return Trace(code, tuple(numbers), leaves, dtype, self._largest.device)
 
     def unfinished(self) -> Trace:
@@ -193,13 +205,15 @@ class Tracer(CallObserver, Interceptor):
     def __torch_function__(
         self,
         func: Callable[..., Any],
-        types: object,
+        types: Container[type],
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         """Handle one call. It runs once, and only PyTorch's own exceptions reach the step."""
+        if Tally in types:
+            return NotImplemented
         kwargs = kwargs or {}
-        if func in registry.METADATA:
+        if func in registry.METADATA and not self._selections.is_length_query(func, args, kwargs):
             return func(*args, **kwargs)
         call = None
         try:
@@ -249,6 +263,8 @@ class Tracer(CallObserver, Interceptor):
                 return self._answer(call)
             if not self._must_record(call):
                 return self._hoist(call)
+            if (passing := self._passing_value(call)) is not None:
+                return self._record_check(call, passing)
             return self._record_detached(call) if self._in_no_grad else self._record(call)
         except Unsupported as refusal:
             self._refuse(refusal, sites.find(call.callee, sys._getframe(2)))
@@ -263,7 +279,7 @@ class Tracer(CallObserver, Interceptor):
         if not self.obstacles.wants_more or not any(map(self._varies, call.tensors)):
             return result
         self.obstacles.note_varying(tensors_in(call.args[:1] if call.in_place else result))
-        if not call.is_query():
+        if not call.is_query() and self._passing_value(call) is None:
             site = self.builder.code.site = sites.find(call.callee, sys._getframe(3))
             try:
                 call_checks.check_function(self.builder, call)
@@ -398,9 +414,15 @@ class Tracer(CallObserver, Interceptor):
         rule = None if call.gives_values_and_indices() else self._rules.get(call.func)
         allocates = rule is not None and not rule.may_alias  # so a placeholder can stand for it
         pointwise = allocates and rule is not None and rule.pointwise
-        if self._verifying and allocates and not call.in_place:
+        selects = self._selections.takes(call)
+        if self._verifying and allocates and not call.in_place and not selects:
             return builder.placeholder(call, pointwise=pointwise)
-        if draws.is_draw(call):
+        if selects:
+            if self._in_no_grad:
+                raise self._selections.refusal("it is under no_grad")
+            real = self._results_are_real
+            self._selections.record(call, pointwise=pointwise, on_real_values=real)
+        elif draws.is_draw(call):
             self._record_draw(call)
         elif pointwise:
             call.run()
@@ -419,6 +441,20 @@ class Tracer(CallObserver, Interceptor):
         if not self._verifying:
             self._aliases.note_versions(call.tensors + tensors_in(call.result))
         return call.result
+
+    def _passing_value(self, call: TorchCall) -> bool | None:
+        """What a call must give, if it is a check that can wait for the end of the loop."""
+        if not self._defers_checks or self._selections.takes(call):
+            return None
+        return assertions.passing_value(call, sys._getframe())
+
+    def _record_check(self, call: TorchCall, passing: bool) -> bool:
+        self.builder.code.site = sites.find(call.callee, sys._getframe(3))
+        self._check_for_unseen_writes(call.tensors)
+        if self._results_are_real and self.may_count and call.run() != passing:
+            call_checks.checked_results(self.builder, call)  # which refuses it
+        self.assertions.record(call, passing)
+        return passing
 
     def _check_for_unseen_writes(self, tensors: Iterable[Tensor]) -> None:
         if not self._verifying and any(map(self._aliases.has_unseen_write, tensors)):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Generator, Tensor
 
 from revstep.compiler.frontend import diagnosis, guards, labels, limits, overrides, printing
@@ -22,7 +23,7 @@ from revstep.compiler.frontend.sites import CallSite
 from revstep.compiler.ir.labels import Labels
 from revstep.core import checks, functorch, host_memory, torch_private
 from revstep.core.errors import Unsupported
-from revstep.core.specs import Leaves
+from revstep.core.specs import Leaves, Spec, Specs
 from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime.call import Call
 
@@ -44,6 +45,7 @@ class TraceResult:
         cache_entry: For `guards.remember`, once the trace has compiled. None if it is cached.
         rng_states: The first states of the generators that the step draws from. They are the last
             leaves of the trace's state.
+        has_checks: Whether the leaf before those says if the step's checks have all passed.
     """
 
     trace: Trace
@@ -56,6 +58,17 @@ class TraceResult:
     given_scalars: list[object]
     cache_entry: guards.Candidate | None
     rng_states: dict[Generator, Tensor]
+    has_checks: bool
+
+    def with_checks(self, state: Leaves) -> Leaves:
+        """The step's own first state, and then the leaf for its checks if it has any."""
+        if not self.has_checks:
+            return state
+        return (*state, torch.ones((), dtype=torch.bool, device=self.trace.device))
+
+    def state_specs(self) -> Specs:
+        """Those of the leaves that `with_checks` gives."""
+        return self.call.state.specs + tuple(map(Spec.of, self.with_checks(())))
 
     def labels(self) -> Labels:
         """The user's names and lines. They are worked out here, so only `explain` pays for them."""
@@ -132,6 +145,7 @@ def _trace(recorder: Recorder, key: guards.GuardKey, snapshot: Snapshot) -> Trac
         given_scalars=builder.scalars,
         cache_entry=entry,
         rng_states={generator: stream.before for generator, stream in streams.items()},
+        has_checks=bool(recording.tracer.assertions.conditions),
     )
 
 

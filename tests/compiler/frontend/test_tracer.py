@@ -142,7 +142,7 @@ def test_zeros_are_no_parameter():
     ("step", "reason", "hint"),
     [
         (lambda u: u + u.nonzero().sum(), "`nonzero`, at .* depends on values", "torch.where"),
-        (lambda u: u + u[u > 0].sum(), "`getitem` by a mask that depends on the", "torch.where"),
+        (lambda u: u + u[None, u > 0].sum(), "`getitem` by a mask that depends on", "torch.where"),
         (lambda u: u + u[: u.argmax()].sum(), "`getitem` with a slice that", "torch.where"),
         (lambda u: u * u.sum().item(), "`item`, at .* gives Python something", "in tensors"),
         (lambda u: OUTSIDE.mul_(u), "`mul` in place on x, or on a tensor that outlives", "clone"),

@@ -140,7 +140,7 @@ def from_trace(
     return Program(
         parts=tuple(built),
         specs=specs,
-        state=tuple(inputs["state"].values()),
+        state=tuple(value for _, value in sorted(inputs["state"].items())),
         x=tuple(inputs["x"].values()),
         params=inputs["param"],
         results=trace.results,
