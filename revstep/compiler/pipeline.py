@@ -47,6 +47,7 @@ from revstep.compiler.passes.legalize_types import legalize_types
 from revstep.compiler.passes.lower import lower
 from revstep.compiler.passes.order import order_for_launches, order_for_locality
 from revstep.compiler.passes.reshapes import cancel_reshapes
+from revstep.compiler.passes.rolled_stores import store_rolled
 from revstep.compiler.passes.slabs import forward_writes, store_stacks
 from revstep.compiler.passes.split_fields import split_fields
 from revstep.compiler.passes.vmap import vmap
@@ -73,7 +74,7 @@ class Target:
         needs_long_rows: It vectorises along the last axis only, so `lay_out` may transpose.
         accumulator_shape: The shape in which the cotangents of a parameter's read are summed.
         expand: The passes that leave only operations that its stages can carry out.
-        order: The pass that orders and groups the stages.
+        order: The passes that merge, order and group the stages.
         padded_bytes: The room that an array of scratch takes, given its size.
         plan: The passes that complete the schedule.
         emit: Its emitter.
@@ -82,7 +83,7 @@ class Target:
     needs_long_rows: bool
     accumulator_shape: Callable[[IndexMap], Shape]
     expand: tuple[Callable[[Graph], Graph], ...]
-    order: Callable[[StagedGraph], StagedGraph]
+    order: tuple[Callable[[StagedGraph], StagedGraph], ...]
     padded_bytes: Callable[[int], int]
     plan: tuple[Callable[[Schedule], Schedule], ...]
     emit: Callable[[Schedule, Labels | None], Code]
@@ -100,7 +101,7 @@ TARGETS: dict[Backend, Target] = {
             expand_scatter_adds,
             store_cumsums,
         ),
-        order=order_for_locality,
+        order=(store_rolled, order_for_locality),
         padded_bytes=c.padded_bytes,
         plan=(place_barriers, find_halo, find_streamed),
         emit=c.emit,
@@ -116,7 +117,7 @@ TARGETS: dict[Backend, Target] = {
             expand_scatters,
             expand_scatter_adds,
         ),
-        order=order_for_launches,
+        order=(order_for_launches,),
         padded_bytes=triton.padded_bytes,
         plan=(find_recurrence,),
         emit=triton.emit,
@@ -291,7 +292,8 @@ class CompiledStep:
         return graph
 
     def _kernel(self, staged: StagedGraph) -> Kernel:
-        staged = self._run(self._target.order, staged)
+        for staged_pass in self._target.order:
+            staged = self._run(staged_pass, staged)
         staged = self._run(allocate_buffers, staged, self._target.padded_bytes)
         schedule = self._run(lower, staged, self.dtype)
         for schedule_pass in self._target.plan:

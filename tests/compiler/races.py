@@ -16,13 +16,16 @@ from revstep.compiler.ir.arrays import Kind
 
 def cpu_owners(body, team, lanes):
     """The thread that takes each cell of a body, as `thread_part` in grid.h has it."""
-    rows, width, by_rows, serial = body.division()
+    rows, width, block, serial = body.division()
     if serial:
         return torch.zeros(body.shape, dtype=torch.int64)
     owners = torch.empty(rows, width, dtype=torch.int64)
     vectors = math.ceil(width / lanes)
     for thread in range(team):
-        if by_rows or rows >= 4 * team or rows % team == 0:
+        if block:
+            first, end = (rows // block * t // team * block for t in (thread, thread + 1))
+            owners[first:end] = thread
+        elif not body.division().wide and (rows >= 4 * team or rows % team == 0):
             owners[rows * thread // team : rows * (thread + 1) // team] = thread
         else:
             first, end = (vectors * t // team * lanes for t in (thread, thread + 1))

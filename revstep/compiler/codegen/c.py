@@ -26,6 +26,11 @@ _LINE_BYTES = 64
 _SUMS_PER_ROW = 16
 _FEWEST_ROWS = 32
 
+# Short rows share those sums in blocks of up to this many cells, while that leaves so many blocks.
+# A network's 82 weights on 16 x 32 x 32 cells then have 0.3 MB of sums, and not 2.7 MB.
+_MOST_BLOCK_CELLS = 512
+_FEWEST_BLOCKS = 64
+
 # A step of no more values than this can afford a copy of its code for each end of a row.
 _MOST_PEELED_VALUES = 400
 
@@ -35,9 +40,17 @@ def accumulator_shape(read: IndexMap) -> Shape:
     *outer, width = read.shape or (1,)
     if math.prod(outer) < _FEWEST_ROWS or width <= _SUMS_PER_ROW:
         return read.shape
-    last = read.axes[-1]
-    is_uniform_along_rows = last.source_axis is None and last.covered() == width
-    return (*outer, _SUMS_PER_ROW) if is_uniform_along_rows else read.shape
+    if not _is_uniform_along(read, -1):
+        return read.shape
+    # A block must lie within one index of the first axis, along which a wavefront divides the rows.
+    if len(outer) > 1 and _is_uniform_along(read, -2):
+        most = min(_MOST_BLOCK_CELLS // width, math.prod(outer) // _FEWEST_BLOCKS)
+        outer[-1] //= max((n for n in range(2, most + 1) if outer[-1] % n == 0), default=1)
+    return (*outer, _SUMS_PER_ROW)
+
+
+def _is_uniform_along(read: IndexMap, axis: int) -> bool:
+    return read.axes[axis].source_axis is None and read.axes[axis].covered() == read.shape[axis]
 
 
 def padded_bytes(size: int) -> int:
@@ -122,8 +135,11 @@ class _File:
                 CStage(body, self._schedule, self._peeled, self._namer).function(name)
             )
 
-        rows, width, by_rows, serial = body.division()
-        part = f"thread_part({rows}, {width}, {int(by_rows)}, thread, team)"
+        division = body.division()
+        rows, width, block, serial = division
+        part = f"thread_part({rows}, {width}, {block}, thread, team)"
+        if division.wide:
+            part = f"thread_columns({rows}, {width}, thread, team)"
         if serial:
             part = f"(Part){{0, thread == 0 ? {rows} : 0, 0, {width}}}"
         if self._schedule.halo is not None:  # a wavefront chooses the cells itself

@@ -9,6 +9,7 @@ interior. The rest run a second copy of the code, with `EDGE` set, that masks ea
 
 import itertools
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -30,10 +31,18 @@ from revstep.compiler.ir.loads import (
 )
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Constant, Node, Pointwise
-from revstep.compiler.ir.schedule import Body, Schedule
+from revstep.compiler.ir.schedule import Body, Schedule, Store
 
 # The share of an axis that a segment needs for the interior to be confined to it.
 _INTERIOR_SHARE = 0.75
+
+# As many as AVX2 has registers.
+_MOST_WAITING_STORES = 16
+
+# Rows of up to this many bytes are mostly edges. A stage of more than so many values then has no
+# copy for the interior, so that its code fits a core's cache of decoded instructions.
+_SHORT_ROW_BYTES = 128
+_MOST_COPIED_VALUES = 400
 
 _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
@@ -101,6 +110,7 @@ class CStage:
 
         # Spelling the cells' code fills these in.
         self._row_variables: dict[str, str] = {}  # by their value
+        self._prologue: list[str] = []  # before the first row
         self._row_prologue: list[str] = []
         self._row_epilogue: list[str] = []
         self._interior_rows: dict[str, None] = {}  # the tests that such a row passes
@@ -125,6 +135,10 @@ class CStage:
         ]
         macro = "FOR_EACH_VECTOR_PEELED" if self._peeled else "FOR_EACH_VECTOR"
         is_interior = " & ".join(self._interior_rows) or "1"
+        is_short = self._width * self._real.itemsize <= _SHORT_ROW_BYTES
+        has_edges = (self._interior_start, self._interior_stop) != (0, self._width)
+        if is_short and has_edges and len(self._body.values) > _MOST_COPIED_VALUES:
+            is_interior = "0"
         row = [
             *indices,
             *self._row_prologue,
@@ -135,6 +149,7 @@ class CStage:
         ]
         statements = [
             f"enum {{ NY = {self._width} }};",
+            *self._prologue,
             "for (uint64_t row = part.first_row; row < part.end_row; row++) {",
             *indented(row),
             "}",
@@ -143,24 +158,31 @@ class CStage:
         return "\n".join([heading, *indented(statements), "}"])
 
     def _values_and_stores(self) -> list[str]:
-        lines = []
+        lines: list[str] = []
+        invariants = _invariants(self._body) if self._body.shape else set()
         names: dict[Node, str] = {}
-        last_comment = None
+        last_comments: dict[bool, str | None] = {}  # by whether they are in the prologue
+        stores = self._stores_by_last_value()
         for value in self._body.values:
             comment = self._namer.comment(value, self._body.origins)
-            if comment not in (None, last_comment):
-                last_comment = comment
-                lines.append(f"// {comment}")
+            place = self._prologue if value in invariants else lines
+            if comment not in (None, last_comments.get(value in invariants)):
+                last_comments[value in invariants] = comment
+                place.append(f"// {comment}")
             names[value] = f"{self._namer.value_prefix(value, self._body.origins)}{len(names)}"
             vector = "mask" if value.dtype == torch.bool else f"vec{self._suffix(value.dtype)}"
-            lines.append(f"const {vector} {names[value]} = {self._expression(value, names)};")
-        for target, value in self._body.stores:
-            if isinstance(target, IndexedStore):
-                cells = self._indexed(target.field, names[target.indices])
-                lines.append(f"ADD_AT({cells}, {names[value]})")
-            else:
-                lines.append(self._store(target, names[value]))
+            place.append(f"const {vector} {names[value]} = {self._expression(value, names)};")
+            lines += [self._store(store, names) for store in stores[value]]
         return lines
+
+    def _stores_by_last_value(self) -> dict[Node, list[Store]]:
+        """By the value that each comes after. Many values that waited for the end would spill."""
+        stores = defaultdict(list)
+        has_many = len(self._body.stores) > _MOST_WAITING_STORES
+        for store in self._body.stores:
+            is_early = has_many and not isinstance(store.target, IndexedStore)
+            stores[store.value if is_early else self._body.values[-1]].append(store)
+        return stores
 
     def _expression(self, value: Node, names: dict[Node, str]) -> str:
         t = self._suffix(value.dtype)
@@ -196,9 +218,11 @@ class CStage:
     # Index maps
 
     def _load(self, access: Access) -> str:
+        t = self._suffix(access.array.dtype)
+        if access.map.reads_one_cell():
+            return f"splat{t}({self._pointer(access.array)}[{access.map.corner()}])"
         row = self._row_pointer(access)
         region = self._region(access.map)
-        t = self._suffix(access.array.dtype)
         edge = interior = f"splat{t}(0)"
         for segment in _last_axis(access.map).segments:
             offset, stride = _along_row(access, segment)
@@ -267,10 +291,9 @@ class CStage:
                 index = _source_index(axis, number, mapping.shape[number])
                 factor = index if index.isidentifier() else f"({index})"
                 terms.append(times(factor, strides[axis.source_axis]))
-        corner = sum(index * stride for index, stride in zip(mapping.fixed, strides, strict=True))
         name = f"{self._namer.array(array)}_row"
         pointer = f"{pointer_type(array, self._real)}const"
-        return self._per_row(pointer, name, plus(" + ".join(terms), corner))
+        return self._per_row(pointer, name, plus(" + ".join(terms), mapping.corner()))
 
     def _whole_vector(self, access: Access) -> str:
         """The arguments of `load_cells`, for an access that runs through the whole row."""
@@ -325,25 +348,53 @@ class CStage:
 
     # Stores
 
-    def _store(self, target: Access | SlotStore, value: str) -> str:
+    def _store(self, store: Store, names: dict[Node, str]) -> str:
+        target, value = store.target, names[store.value]
+        if isinstance(target, IndexedStore):
+            return f"ADD_AT({self._indexed(target.field, names[target.indices])}, {value})"
         if isinstance(target, SlotStore):
             lanes = self._lanes(target.field, target.batch_axes)
             places = f"{self._pointer(target.places)} + {lanes.position}"
             return f"scatter({lanes.field}, {places}, {lanes.step}, {_LANE_COUNT}, {value});"
         if target.is_reducing():
-            return self._add_to_row_sum(target.array, value)
+            return self._add_to_row_sum(target, value)
+        if len(_last_axis(target.map).segments) > 1:
+            return self._store_rolled(target, value)
         cells = self._whole_vector(target)
         t = self._suffix(target.array.dtype)
         if target.array.kind is Kind.PARAM_GRAD:
             value = f"load_cells{t}({cells}) + {value}"
         return f"store_cells{t}({cells}, {value});"
 
-    def _add_to_row_sum(self, accumulator: Array, value: str) -> str:
-        """The sum stays in a register for the length of the row."""
-        sums = f"{self._pointer(accumulator)} + row * {accumulator.shape[-1]}"
+    def _store_rolled(self, target: Access, value: str) -> str:
+        row = self._row_pointer(target)
+        region = self._region(target.map)
+        t = self._suffix(target.array.dtype)
+        edge = []
+        interior = None
+        for segment in _last_axis(target.map).segments:
+            offset, stride = _along_row(target, segment)
+            cells = f"{plus(row, offset)}, {stride}, y"
+            edge.append(f"STORE_BETWEEN({t}, {cells}, {region.bounds(segment)}, {value})")
+            if segment == region.segment:
+                interior = f"store_cells{t}(0, {cells}, NY, {value});"
+        if interior is None:
+            return " ".join(edge)
+        return f"if (EDGE) {{ {' '.join(edge)} }} else {interior}"
+
+    def _add_to_row_sum(self, target: Access, value: str) -> str:
+        """The sum stays in a register for as long as the rows share it."""
+        accumulator, block = target.array, target.rows_per_sum()
+        number = "row" if block == 1 else f"row / {block}"
+        sums = f"{self._pointer(accumulator)} + {number} * {accumulator.shape[-1]}"
         name = f"{self._namer.array(accumulator)}_sum"
-        self._row_prologue.append(f"vec {name} = load({sums});")
-        self._row_epilogue.append(f"store({sums}, {name});")
+        if block == 1:
+            self._row_prologue.append(f"vec {name} = load({sums});")
+            self._row_epilogue.append(f"store({sums}, {name});")
+        else:
+            self._prologue.append(f"vec {name} = {{0}};")
+            self._row_prologue.append(f"if (row % {block} == 0) {name} = load({sums});")
+            self._row_epilogue.append(f"if (row % {block} == {block - 1}) store({sums}, {name});")
         return f"{name} += zero_overhang(EDGE, y, NY, {value});"
 
     def _cumsum(self, cumsum: LoweredCumsum) -> str:
@@ -387,6 +438,21 @@ class CStage:
             name = self._row_variables[expression] = f"{prefix}{len(self._row_variables)}"
             self._row_prologue.append(f"{declared_as} {name} = {expression};")
         return self._row_variables[expression]
+
+
+def _invariants(body: Body) -> set[Node]:
+    """The values that are the same in every cell. A C compiler cannot move their loads itself."""
+    found: set[Node] = set()
+    for value in body.values:
+        if isinstance(value.attrs, Access):
+            is_invariant = value.attrs.map.reads_one_cell()
+        elif isinstance(value.operation, Pointwise):
+            is_invariant = found.issuperset(value.args)
+        else:
+            is_invariant = value.shape is None
+        if is_invariant:
+            found.add(value)
+    return found
 
 
 def _last_axis(mapping: IndexMap) -> AxisMap:

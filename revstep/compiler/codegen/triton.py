@@ -32,8 +32,7 @@ _LINE_BYTES = 128
 
 def accumulator_shape(read: IndexMap) -> Shape:
     """The shape in which the cotangents of one read of a parameter are summed."""
-    is_uniform = all(axis.source_axis is None for axis in read.axes) and not read.is_masked()
-    if is_uniform and tiling.sums_by_tile(read.shape):
+    if read.reads_one_cell() and tiling.sums_by_tile(read.shape):
         return (*(1,) * (len(read.shape) - 1), tiling.most_programs(read.shape))
     return read.shape
 

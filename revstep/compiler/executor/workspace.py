@@ -1,5 +1,6 @@
 """The memory of a compiled step, for one pass of a loop: parameters, tables, scratch and sums."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from revstep.compiler.ir import tables
 from revstep.compiler.ir.arrays import Array, Kind, Name
 from revstep.compiler.ir.indexed import BAD_INDEX
+from revstep.compiler.passes.accumulators import Accumulator, parameter_gradient
 from revstep.compiler.pipeline import CompiledStep, Kernel
 from revstep.core import torch_private
 from revstep.core.host_memory import with_huge_pages
@@ -114,18 +116,18 @@ class Workspace:
 
     def gradients(self) -> dict[int, Tensor]:
         """The gradient of each parameter that a reverse step has added to, by its number."""
-        gradients: dict[int, Tensor] = {}
+        totals: dict[int, list[tuple[Accumulator, Tensor]]] = defaultdict(list)
         for accumulator in self.code.accumulators.values():
             total = self._sums.total(accumulator.array)
-            if total is None:
-                continue
-            number = accumulator.array.number
+            if total is not None:
+                totals[accumulator.array.number].append((accumulator, total))
+        gradients = {}
+        for number, sums in totals.items():
             param = self._params[number]
-            term = accumulator.gradient(total)
+            gradient = parameter_gradient(sums)
             if param.is_complex():
-                term = torch.complex(term[..., 0], term[..., 1])
-            term = term.reshape(param.shape).to(param)
-            gradients[number] = gradients[number] + term if number in gradients else term
+                gradient = torch.complex(gradient[..., 0], gradient[..., 1])
+            gradients[number] = gradient.reshape(param.shape).to(param)
         return gradients
 
     def _check_indices(self, flag: Tensor) -> None:

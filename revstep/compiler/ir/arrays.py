@@ -122,3 +122,7 @@ class Access(NamedTuple):
         Such a one is shorter than the grid along some axes. Only its sum along those is defined.
         """
         return self.array.kind is Kind.PARAM_GRAD and self.array.shape != self.map.source
+
+    def rows_per_sum(self) -> int:
+        """How many consecutive rows of the grid add to each row of such an accumulator."""
+        return math.prod(self.map.source[:-1]) // math.prod(self.array.shape[:-1])

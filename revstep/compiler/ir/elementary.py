@@ -155,7 +155,9 @@ _elementary("log", lambda g, r, a: g / a)
 _elementary("log2", lambda g, r, a: g / (a * math.log(2)))
 _elementary("log10", lambda g, r, a: g / (a * math.log(10)))
 _elementary("log1p", lambda g, r, a: g / (a + 1))
-_elementary("erf", lambda g, r, a: apply("exp", -(a * a)) * (2 / math.pi**0.5) * g)
+_elementary(
+    "erf", lambda g, r, a: apply("exp", -(a * a)) * (2 / math.pi**0.5) * g, c_declaration=""
+)
 _elementary("erfc", lambda g, r, a: apply("exp", -(a * a)) * (-2 / math.pi**0.5) * g)
 _elementary("sin", lambda g, r, a: g * apply("cos", a))
 _elementary("cos", lambda g, r, a: g * -apply("sin", a))

@@ -95,6 +95,14 @@ class IndexMap(NamedTuple):
         """Whether any segment has a period, and so spreads its source's cells apart."""
         return any(segment.period > 1 for axis in self.axes for segment in axis.segments)
 
+    def reads_one_cell(self) -> bool:
+        """Whether every cell reads the same one, and none is masked."""
+        return all(axis.source_axis is None for axis in self.axes) and not self.is_masked()
+
+    def corner(self) -> int:
+        """The row-major number of the source's cell at the `fixed` indices."""
+        return sum(i * stride for i, stride in zip(self.fixed, strides(self.source), strict=True))
+
     def fixed_axes(self) -> list[int]:
         """The source's axes that are read at one index only."""
         followed = {axis.source_axis for axis in self.axes}
@@ -368,8 +376,7 @@ def _disjoint_layers(segments: Sequence[Segment]) -> list[list[Segment]]:
 def source_cells(index_map: IndexMap) -> Tensor:
     """For each cell, the row-major number of the source's cell that it reads, or −1 if masked."""
     source_strides = strides(index_map.source)
-    corner = sum(i * stride for i, stride in zip(index_map.fixed, source_strides, strict=True))
-    cells = torch.tensor(corner, device="cpu")
+    cells = torch.tensor(index_map.corner(), device="cpu")
     for axis, n in zip(index_map.axes, index_map.shape, strict=True):
         stride = 0 if axis.source_axis is None else source_strides[axis.source_axis]
         offsets = [-1] * n
@@ -393,16 +400,18 @@ def transpose(index_map: IndexMap, cotangent: Tensor) -> Tensor:
 
     Along a broadcast axis that is not masked, `cotangent` may be partial sums, of any count.
     """
-    for number, (axis, n) in enumerate(zip(index_map.axes, index_map.shape, strict=True)):
+    axes = index_map.axes
+    broadcasts = [number for number, axis in enumerate(axes) if axis.source_axis is None]
+    for number in broadcasts:
+        if axes[number].covered() < index_map.shape[number]:
+            parts = [_at_indices(cotangent, number, s.indices) for s in axes[number].segments]
+            cotangent = torch.cat(parts, number)
+    if broadcasts:
+        cotangent = cotangent.sum(broadcasts, keepdim=True)
+    for number, axis in enumerate(axes):
         if axis.source_axis is not None:
             length = index_map.source[axis.source_axis]
             cotangent = _transpose_along(cotangent, number, axis.segments, length)
-            continue
-        if axis.covered() < n:
-            parts = [_at_indices(cotangent, number, segment.indices) for segment in axis.segments]
-            cotangent = torch.cat(parts, number)
-        cotangent = cotangent.sum(number, keepdim=True)
-    axes = index_map.axes
     cotangent = cotangent.permute(sorted(range(len(axes)), key=lambda a: axes[a].source_axis or 0))
     fixed_axes = index_map.fixed_axes()
     if not fixed_axes:

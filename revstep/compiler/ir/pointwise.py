@@ -72,8 +72,9 @@ def _disjoint_add(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _divided(g: Node, b: Node) -> Node:
-    """g / b. Dividing by a number costs one division for the whole grid."""
-    return g * (1 / b) if b.op in ("constant", "scalar") else g / b
+    """g / b. Dividing by a number or a 0-d tensor costs one division for the whole grid."""
+    is_number = b.op in ("constant", "scalar") or (b.op == "reindex" and b.args[0].shape == ())
+    return g * (1 / b) if is_number else g / b
 
 
 _SUM: dict[str, Any] = {"routes_cotangent": True, "keeps_zero": True}

@@ -5,6 +5,8 @@ map is linear and the same at every step, so it can wait: the reverse steps add 
 the mapped cells to an accumulator, and the transpose is applied once, to their sum.
 """
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.node import Node
+from revstep.kernels.transfer import upload
 
 
 class Accumulator(NamedTuple):
@@ -25,11 +28,13 @@ class Accumulator(NamedTuple):
         array: Holds the sum.
         map: From the parameter to the grid over which the sum is kept.
         padding: From the read's own cells to that grid.
+        entry: The index of the one entry of the parameter that all those cells read, if they do.
     """
 
     array: Array
     map: IndexMap
     padding: IndexMap | None
+    entry: tuple[int, ...] | None
 
     @property
     def target(self) -> Access:
@@ -39,6 +44,27 @@ class Accumulator(NamedTuple):
     def gradient(self, total: Tensor) -> Tensor:
         """This read's share of the parameter's gradient, from the array's last values."""
         return index_map.transpose(self.map, total)
+
+
+def parameter_gradient(totals: Sequence[tuple[Accumulator, Tensor]]) -> Tensor:
+    """A parameter's gradient, from the last values of one or more of its accumulators.
+
+    A small matrix has one for each of its entries. Those of one shape are summed in one call.
+    """
+    terms = []
+    by_shape: dict[Shape, list[tuple[tuple[int, ...], Tensor]]] = defaultdict(list)
+    for accumulator, total in totals:
+        if accumulator.entry:
+            by_shape[accumulator.array.shape].append((accumulator.entry, total))
+        else:
+            terms.append(accumulator.gradient(total))
+    for group in by_shape.values():
+        entries, parts = zip(*group, strict=True)
+        sums = torch.stack(parts).view(len(parts), -1).sum(1)
+        indices = upload(torch.tensor(entries, device="cpu"), sums.device).unbind(1)
+        zeros = sums.new_zeros(totals[0][0].map.source)
+        terms.append(zeros.index_put_(indices, sums, accumulate=True))
+    return functools.reduce(torch.add, terms)
 
 
 def plan_accumulators(
@@ -59,7 +85,8 @@ def plan_accumulators(
         mapping, padding = _padded(read, grids)
         shape = shape_for(mapping) if param.dtype == dtype else mapping.shape
         array = param._replace(kind=Kind.PARAM_GRAD, shape=shape, variant=len(accumulators))
-        accumulators[node] = Accumulator(array, mapping, padding)
+        entry = mapping.fixed if mapping.reads_one_cell() else None
+        accumulators[node] = Accumulator(array, mapping, padding, entry)
     return accumulators
 
 

@@ -2,14 +2,16 @@
 
 A thread takes the same cells of every body that is divided in the same way. If two such bodies use
 an array through the same index map, each thread meets only its own cells of it, in program order.
-Any other two uses of an array, of which one writes, have a barrier between them. The exception is
-two writes to an output, whose parts are disjoint.
+So it does if both are divided by columns, and use the array's own column in any of its rows. Any
+other two uses of an array, of which one writes, have a barrier between them. The exception is two
+writes to an output, whose parts are disjoint.
 """
 
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.index_map import IndexMap
 from revstep.compiler.ir.schedule import Body, Division, Schedule
@@ -54,7 +56,18 @@ def _may_race(first: _SharedUse, second: _SharedUse) -> bool:
 
 def _stay_on_one_thread(first: _SharedUse, second: _SharedUse) -> bool:
     """One of them writes, so a map that they share gives each cell of the array to one thread."""
+    if _keeps_to_own_columns(first) and _keeps_to_own_columns(second):
+        return first.division.width == second.division.width
     return first.map is not None and (first.map, first.division) == (second.map, second.division)
+
+
+def _keeps_to_own_columns(use: _SharedUse) -> bool:
+    """Whether threads take columns, and each cell uses the array's column of the same number."""
+    if use.map is None or not use.division.wide:
+        return False
+    if use.map.source[-1:] != (use.division.width,):
+        return False
+    return use.map.axes[-1] == index_map.identity(use.map.source).axes[-1]
 
 
 def _write_disjoint_parts(first: _SharedUse, second: _SharedUse) -> bool:

@@ -21,6 +21,8 @@ def find_halo(schedule: Schedule) -> Schedule:
     reads, writes = bodies[0].reads(), bodies[0].writes()
     if any(use.map is None for use in reads + writes):
         return schedule
+    if any(use.map and len(use.map.axes[0].segments) > 1 for use in writes):
+        return schedule  # a rolled store leaves its slab
     halo = 0
     for read in reads:
         for write in writes:

@@ -38,6 +38,14 @@ _SINGLE_STAGE_BUDGET = 28
 # A read that skips cells fills a vector lane by lane, and skips more under each map above it.
 _SPACED_READ_COST = 16
 
+# Without AVX-512, floats and 64-bit integers are converted lane by lane. That is worth a stage of
+# its own only in a field of more than this many cells.
+_CONVERSION_COST = 8
+_FEW_CELLS = 256
+
+# A sum of this many values that would each be stored is tried in their place.
+_FEWEST_SHARED_TERMS = 4
+
 
 class _Root(NamedTuple):
     """A value that some stage must compute: for an output, or with no target to store it."""
@@ -55,7 +63,7 @@ def fuse(graph: Graph, available: Collection[Node] = ()) -> StagedGraph:
 
     store_depths = {node: analysis.depths[node] for node in analysis.stored}
     output_depths = _output_depths(graph, analysis.depths, store_depths, small)
-    _store_what_depths_share(nodes, available, analysis.costly, store_depths, output_depths)
+    store_depths = _with_shared_values(nodes, available, analysis, store_depths, output_depths)
 
     roots: dict[int, dict[Shape, list[_Root]]] = defaultdict(lambda: defaultdict(list))
     for node in nodes:
@@ -132,6 +140,7 @@ class _Analysis:
         self._budget = budget
         self._indirect: set[Node] = set()  # computed by or from an indirect operation
         self._work: dict[Node, dict[object, int]] = {}  # by cheap node: each piece's cost
+        self._fewest_cells: dict[Node, int] = {}  # by costly node: of those inlined into it
 
         self._uses = Counter(output.value for output in graph.outputs)
         self._movers: dict[Node, list[Node]] = defaultdict(list)  # by their operand
@@ -160,6 +169,8 @@ class _Analysis:
         over_budget = sum(work.values()) > self._budget or not self.costly.isdisjoint(inlined)
         if over_budget or node in self._indirect:
             self.costly.add(node)
+            behind = (self._fewest_cells[arg] for arg in inlined if arg in self.costly)
+            self._fewest_cells[node] = min([math.prod(node.field_shape), *behind])
         else:
             self._work[node] = work
         if any(self._needs_stored(mover, node) for mover in self._movers.get(node, ())):
@@ -173,7 +184,7 @@ class _Analysis:
             if not node.attribute(IndexMap).is_consecutive():
                 work[node] = _SPACED_READ_COST
         if isinstance(node.operation, Pointwise):
-            work[node] = node.operation.cost
+            work[node] = _CONVERSION_COST if _converts_a_field(node) else node.operation.cost
         return work
 
     def _needs_stored(self, mover: Node, operand: Node) -> bool:
@@ -188,13 +199,22 @@ class _Analysis:
         return operand in self.costly and not self._repeats_no_work(mover, operand)
 
     def _repeats_no_work(self, mover: Node, operand: Node) -> bool:
-        """Whether it is the operand's only reader, and slices or pads it, as for an interior."""
+        """Whether it is the operand's only reader, and slices or pads it, as for an interior.
+
+        Pads in a row count together, as the work behind them all is done in each cell of the last.
+        """
         if mover.op != "reindex" or self._uses[operand] > 1:
             return False
         if not mover.attribute(IndexMap).is_consecutive():
             return False
         source, shape = mover.attribute(IndexMap).source, mover.field_shape
-        return shape != source and math.prod(shape) <= 2 * math.prod(source)
+        return shape != source and math.prod(shape) <= 2 * self._fewest_cells[operand]
+
+
+def _converts_a_field(node: Node) -> bool:
+    if node.op != "cast" or math.prod(node.field_shape) <= _FEW_CELLS:
+        return False
+    return node.dtype.is_floating_point != node.args[0].dtype.is_floating_point
 
 
 def _output_depths(
@@ -210,6 +230,37 @@ def _output_depths(
     for target, value in graph.outputs:
         last[target.map.shape] = max(last[target.map.shape], depths[value])
     return {o: store_depths.get(o.value, last[o.target.map.shape]) for o in graph.outputs}
+
+
+def _with_shared_values(
+    nodes: list[Node],
+    available: Container[Node],
+    analysis: _Analysis,
+    store_depths: dict[Node, int],
+    output_depths: dict[Output, int],
+) -> dict[Node, int]:
+    """`store_depths`, with the costly values that several depths need, or else a sum of those.
+
+    A later stage may need many of them only for their sum, as it does a network's hidden units.
+    """
+    each = dict(store_depths)
+    _store_what_depths_share(nodes, available, analysis.costly, each, output_depths)
+    shared = each.keys() - store_depths.keys()
+    terms: dict[Node, int] = dict.fromkeys(shared, 1)  # how many of them a sum has, as factors too
+    sums: dict[Node, int] = {}
+    for node in nodes:
+        if node.op in ("add", "fma") and node not in each and node not in available:
+            terms[node] = sum(terms.get(arg, 0) for arg in node.args)
+            depth = analysis.depths[node]
+            if terms[node] >= _FEWEST_SHARED_TERMS and node in analysis.costly:
+                sums = {n: d for n, d in sums.items() if n not in node.args or d < depth}
+                if not any(arg in sums for arg in node.args):
+                    sums[node] = depth
+    if not sums:
+        return each
+    summed = store_depths | sums
+    _store_what_depths_share(nodes, available, analysis.costly, summed, output_depths)
+    return min(each, summed, key=len)
 
 
 def _store_what_depths_share(

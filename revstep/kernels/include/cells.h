@@ -120,6 +120,14 @@ INLINE void store_cells(int edge, real *p, int64_t stride, int64_t y, int64_t ny
         store(p + y, x);
 }
 
+/* Stores the cells from `start` to `stop`, of a vector whose type has the suffix t. */
+#define STORE_BETWEEN(t, p, stride, y, start, stop, x)                                 \
+    if (start <= y && y + LANES <= stop)                                               \
+        store_cells##t(0, p, stride, y, stop, x);                                      \
+    else                                                                               \
+        for (int64_t i = start > y ? start - y : 0; i < LANES && y + i < stop; i++)    \
+            (p)[stride * (y + i)] = x[i];
+
 /* Zero in the lanes that overhang the row. */
 INLINE vec zero_overhang(int edge, int64_t y, int64_t ny, vec x) {
     return edge && ny % LANES ? choose(lanes_between(y, 0, ny), x, splat(0)) : x;
@@ -189,6 +197,19 @@ INLINE vec lane_sums(vec rows[LANES]) {
     return rows[0];
 }
 
+/* The sums of consecutive segments of up to `longest` terms, a term of each lane's at a time. */
+INLINE vec sum_abreast(const real *p, const int32_t *starts, const int32_t *indices, int longest) {
+    vec lengths = {0}, sums = {0}, x = {0};
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) lengths[i] = starts[i + 1] - starts[i];
+    for (int k = 0; k < longest; k++) {
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) x[i] = p[indices[starts[i] + k]];
+        sums += choose(is_lt(splat(k), lengths), x, splat(0));
+    }
+    return sums;
+}
+
 /* The values of segment_sum's `weighted`: entry j weighs 1, weights[j] or weights[order[j]]. */
 enum { UNWEIGHTED, WEIGHTS_IN_ORDER, WEIGHTS_BY_TABLE };
 
@@ -196,16 +217,25 @@ enum { UNWEIGHTED, WEIGHTS_IN_ORDER, WEIGHTS_BY_TABLE };
  *
  * A mesh's rows are short and unequal, and a loop over each would mispredict its end. So where the
  * lanes' segments are consecutive, all their terms are loaded at once, and each is one masked load.
+ * Those wait for the terms' stores, so segments of about one length are summed abreast instead.
  */
 INLINE vec segment_sum(const real *p, int64_t apart, const int32_t *starts, const int32_t *ends,
                        int next, int64_t count, const int32_t *indices, const real *weights,
                        int weighted, const int32_t *order) {
-    enum { MOST = 32 * LANES };
+    enum { MOST = 32 * LANES, PADDING = 16 }; /* the tables have PADDING spare entries */
+    if (next && count >= LANES && ends == starts + 1 && weighted == UNWEIGHTED) {
+        int longest = 0;
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++)
+            longest = ends[i] - starts[i] > longest ? ends[i] - starts[i] : longest;
+        if (longest <= PADDING && longest * LANES <= 2 * (ends[LANES - 1] - starts[0]))
+            return sum_abreast(p, starts, indices, longest);
+    }
     if (next && count >= LANES && ends == starts + 1 && ends[LANES - 1] - starts[0] <= MOST) {
         const int64_t first = starts[0], last = ends[LANES - 1];
         real terms[MOST + LANES];
         vec rows[LANES];
-        for (int64_t j = first; j < last; j += LANES) { /* the tables are padded for this */
+        for (int64_t j = first; j < last; j += LANES) {
             vec x = load_indexed(p, indices + j);
             if (weighted == WEIGHTS_IN_ORDER) x *= load_between(splat(0), weights, 1, j, 0, last);
             if (weighted == WEIGHTS_BY_TABLE) x *= load_indexed(weights, order + j);

@@ -14,12 +14,22 @@ typedef struct {
     int64_t first_row, end_row, first_column, end_column;
 } Part;
 
-/* A thread's rows, or its columns if the rows are too few to share evenly and not `by_rows`. */
-static Part thread_part(int64_t rows, int64_t ny, int by_rows, int thread, int team) {
+/* A thread's columns of every row, in whole vectors. */
+static Part thread_columns(int64_t rows, int64_t ny, int thread, int team) {
     const int64_t vectors = (ny + LANES - 1) / LANES;
-    if (by_rows || rows >= 4 * team || rows % team == 0)
-        return (Part){rows * thread / team, rows * (thread + 1) / team, 0, ny};
     return (Part){0, rows, vectors * thread / team * LANES, vectors * (thread + 1) / team * LANES};
+}
+
+/* A thread's rows, or its columns if the rows are too few to share evenly. If `block` is set, it
+ * takes whole blocks of so many rows, however few they are. */
+static Part thread_part(int64_t rows, int64_t ny, int64_t block, int thread, int team) {
+    if (block) {
+        const int64_t blocks = rows / block;
+        return (Part){blocks * thread / team * block, blocks * (thread + 1) / team * block, 0, ny};
+    }
+    if (rows >= 4 * team || rows % team == 0)
+        return (Part){rows * thread / team, rows * (thread + 1) / team, 0, ny};
+    return thread_columns(rows, ny, thread, team);
 }
 
 /* For states, which are slices of the tape and so come from memory. */

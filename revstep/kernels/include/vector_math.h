@@ -100,6 +100,26 @@ INLINE vec vec_minimum(vec a, vec b) { return choose(is_lt(a, b) | is_ne(a, a), 
 INLINE vec vec_clamp(vec a, vec low, vec high) { return vec_minimum(vec_maximum(a, low), high); }
 INLINE vec vec_sigmoid(vec a) { return 1 / (1 + vec_exp(-a)); }
 
+/* In float32, erf(x) is x P(x^2) / Q(x^2), a minimax fit that is within 6 units in the last place.
+ * A network's GELUs take half the time so, as a call of libmvec spills every register. */
+#if REAL_BYTES == 8
+UNARY(erf)
+#else
+INLINE vec vec_erf(vec a) {
+    const vec square = a * a, fourth = square * square; /* Estrin's scheme, for its short chains */
+    const vec p01 = mul_add(square, splat(0.189720556), splat(1.12837911));
+    const vec p23 = mul_add(square, splat(3.5811984e-3), splat(5.14987744e-2));
+    const vec q01 = mul_add(square, splat(0.501467884), splat(1));
+    const vec q23 = mul_add(square, splat(1.44267557e-2), splat(0.112800337));
+    const vec q45 = mul_add(square, splat(2.31595823e-5), splat(1.05383026e-3));
+    const vec q456 = mul_add(fourth, splat(-1.12209804e-7), q45);
+    const vec p = mul_add(mul_add(fourth, splat(2.30382968e-4), p23), fourth, p01);
+    const vec q = mul_add(mul_add(q456, fourth, q23), fourth, q01);
+    const vec fit = a * p / q, one = (vec)((bits)splat(1) | ((bits)a & (bits)splat(-0.0)));
+    return choose(is_gt(square, splat(3.92 * 3.92)) | is_gt(vec_abs(fit), splat(1)), one, fit);
+}
+#endif
+
 /* Defines vec_<name>, which rounds to a whole number as the C library's `name` does. */
 #if defined(__AVX512F__)
 #define ROUNDING(name, mode, neon) \

@@ -11,7 +11,16 @@ from revstep.compiler.passes import fuse
 from revstep.compiler.passes.barriers import place_barriers
 from revstep.compiler.pipeline import CompiledStep
 from tests.compiler import races
-from tests.compiler.graphs import F64, assert_equivalent, broadcast, param, roll, state, step
+from tests.compiler.graphs import (
+    F64,
+    assert_equivalent,
+    broadcast,
+    param,
+    roll,
+    state,
+    step,
+    window,
+)
 
 U, V = state(13, 17), state(13, 17, number=1)
 SINE = apply("sin", U)
@@ -77,7 +86,7 @@ def test_reading_ones_own_cells_needs_none(monkeypatch):
 def test_overwriting_a_buffer_that_neighbours_read_needs_a_barrier(monkeypatch):
     """The second chain depends on nothing in the first, but takes over its buffer."""
     monkeypatch.setattr(fuse, "_SMALL_GRAPH", 0)
-    schedule = scheduled(step(roll(SINE, 1), roll(apply("cos", V), 1)))
+    schedule = scheduled(step(-roll(SINE, 1), -roll(apply("cos", V), 1)))
     assert len(schedule.buffers.offsets) == 1
     assert sizes(schedule) == [1, 1, 1, 1]
     assert_every_barrier_is_needed(schedule)
@@ -91,7 +100,7 @@ def test_stages_that_threads_divide_differently_need_a_barrier():
     code = CompiledStep(graph, F64, "c", strong_zero=False)
     names = frozenset([("state", 0), ("param", 0)])
     (body,) = code.reverse(names, frozenset(code.results)).kernel.schedule.bodies()
-    assert body.division().by_rows
+    assert body.division().block
 
     first, second = scheduled(step(roll(exponential, 1) * exponential)).bodies()
     own = tuple(v for v in second.values if v.op == "load" and v.attrs.map.is_identity())
@@ -112,3 +121,12 @@ def test_on_a_gpu_every_group_is_a_launch(length):
     schedule = scheduled(step(value), "triton")
     assert sizes(schedule) == [1] * (length + 1)
     assert races.find_race(without_barrier(schedule, 0), races.gpu_owners()) is not None
+
+
+@pytest.mark.parametrize(("shift", "phases"), [(0, 1), (1, 2)])
+def test_threads_keep_their_columns_of_wide_rows(shift, phases):
+    sine = apply("sin", state(11, 521))
+    row = window(roll(sine, shift, axis=1), 3, 1)
+    schedule = scheduled(step(roll(sine, 1), ys=[row]))
+    assert len(schedule.phases) == phases
+    assert_every_barrier_is_needed(schedule)

@@ -110,3 +110,21 @@ def test_the_reverse_step_repeats_only_the_forward_stages_that_it_reads():
     reverse = fuse_adjoint(adjoint, forward)
     assert [(stage.stores, stage.outputs) for stage in reverse.groups[0]] == [((COSTLY,), ())]
     assert_equivalent(adjoint, reverse)
+
+
+def test_pads_in_a_row_do_not_compound():
+    value = state(5)
+    for _ in range(4):
+        value = window(apply("sin", value), 0, 2 * value.shape[0])
+    for stage in fuse(step(ys=[value])).stages():
+        sines = [node for node in stage.nodes() if node.op == "sin" and node not in stage.reads]
+        assert all(stage.shape[0] <= 2 * sine.shape[0] for sine in sines)
+
+
+def test_a_sum_is_stored_in_the_place_of_its_terms():
+    terms = [apply("sin", state(13) * float(k)) for k in range(2, 70)]
+    total = movement.sum_of(terms) + roll(apply("cos", state(13)), 1)
+    graph = step(total, ys=[term * term for term in terms])
+    staged = fuse(graph)
+    assert sum(len(stage.stores) for stage in staged.stages()) == 2
+    assert_equivalent(graph, staged)

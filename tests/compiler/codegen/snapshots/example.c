@@ -3,20 +3,20 @@ UNARY(tanh)
 
 STAGE void stage0(Part part, real *kappa_ptr, real *u_ptr, real *scratch0_ptr) {
     enum { NY = 64 };
+    // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+    const vec kappa_v0 = splat(kappa_ptr[0]);
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
         real *const u_row0 = u_ptr;
-        real *const kappa_row1 = kappa_ptr;
-        real *const scratch0_row2 = scratch0_ptr;
+        real *const scratch0_row1 = scratch0_ptr;
         FOR_EACH_VECTOR_PEELED(1, 0, 63,
             prefetch(u_row0 + y);
             // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec kappa_v0 = load_cells(EDGE, kappa_row1, 0, y, NY);
             const vec u_v1 = EDGE ? load_between(load_between(splat(0), u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
             const vec u_v2 = load_cells(EDGE, u_row0, 1, y, NY);
             const vec v3 = u_v1 - u_v2;
             const vec v4 = vec_tanh(v3);
             const vec flux_v5 = kappa_v0 * v4;
-            store_cells(EDGE, scratch0_row2, 1, y, NY, flux_v5);
+            store_cells(EDGE, scratch0_row1, 1, y, NY, flux_v5);
         )
     }
 }
@@ -57,12 +57,14 @@ UNARY(tanh)
 
 STAGE void stage0(Part part, real *u_ptr, real *u_next_grad_ptr, real *kappa_ptr, real *scratch0_ptr, real *scratch1_ptr) {
     enum { NY = 64 };
+    // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+    const vec kappa_v8 = splat(kappa_ptr[0]);
+    const vec v10 = splat(1.0);
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
         real *const u_row0 = u_ptr;
         real *const u_next_grad_row1 = u_next_grad_ptr;
-        real *const kappa_row2 = kappa_ptr;
-        real *const scratch0_row3 = scratch0_ptr;
-        real *const scratch1_row4 = scratch1_ptr;
+        real *const scratch0_row2 = scratch0_ptr;
+        real *const scratch1_row3 = scratch1_ptr;
         FOR_EACH_VECTOR_PEELED(1, 0, 63,
             prefetch(u_row0 + y);
             // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
@@ -75,16 +77,13 @@ STAGE void stage0(Part part, real *u_ptr, real *u_next_grad_ptr, real *kappa_ptr
             const vec v5 = -u_next_grad_v4;
             const vec u_next_grad_v6 = load_cells(EDGE, u_next_grad_row1, 1, y, NY);
             const vec flux_grad_v7 = v5 + u_next_grad_v6;
-            // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec kappa_v8 = load_cells(EDGE, kappa_row2, 0, y, NY);
             // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
             const vec v9 = flux_grad_v7 * kappa_v8;
-            const vec v10 = splat(1.0);
             const vec v11 = v3 * v3;
             const vec v12 = v10 - v11;
             const vec v13 = v9 * v12;
-            store_cells(EDGE, scratch0_row3, 1, y, NY, v3);
-            store_cells(EDGE, scratch1_row4, 1, y, NY, v13);
+            store_cells(EDGE, scratch0_row2, 1, y, NY, v3);
+            store_cells(EDGE, scratch1_row3, 1, y, NY, v13);
         )
     }
 }
