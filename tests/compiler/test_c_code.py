@@ -26,7 +26,9 @@ def test_strided_rows():
 def test_a_roll_of_costly_work_is_stored_rolled(shape):
     def step(f):
         g = (f * f.sum(0)).tanh()
-        return torch.stack([g[0].roll(1, 0), g[1].roll((1, -1), (0, 1)), g[2].roll((-2, 17), (0, 1))])
+        return torch.stack(
+            [g[0].roll(1, 0), g[1].roll((1, -1), (0, 1)), g[2].roll((-2, 17), (0, 1))]
+        )
 
     f = leaf(3, *shape)
     assert "STORE_BETWEEN" in revstep.explain(step, f, steps=11, backend="c").source

@@ -14,12 +14,19 @@ from typing import NamedTuple
 
 import torch
 
+from revstep.compiler.codegen.c_indices import (
+    along_row,
+    contains,
+    last_axis,
+    row_shifts,
+    source_index,
+)
 from revstep.compiler.codegen.c_types import c_type, pointer_type
 from revstep.compiler.codegen.code import axis_index, indented, plus, times
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.cumulative import LoweredCumsum
-from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment, Shape
+from revstep.compiler.ir.index_map import IndexMap, Segment, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX, IndexedLoad, IndexedStore
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.loads import (
@@ -224,8 +231,8 @@ class CStage:
         row = self._row_pointer(access)
         region = self._region(access.map)
         edge = interior = f"splat{t}(0)"
-        for segment in _last_axis(access.map).segments:
-            offset, stride = _along_row(access, segment)
+        for segment in last_axis(access.map).segments:
+            offset, stride = along_row(access, segment)
             cells = f"{plus(row, offset)}, {stride}, y"
             arguments = f"{edge}, {cells}, {region.bounds(segment)}"
             if segment.is_consecutive():
@@ -240,7 +247,7 @@ class CStage:
 
     def _in_bounds(self, mapping: IndexMap) -> str:
         region = self._region(mapping)
-        segments = _last_axis(mapping).segments
+        segments = last_axis(mapping).segments
         edge = " | ".join(map(region.lanes, segments))
         if not region.is_uniform:
             return edge
@@ -253,7 +260,7 @@ class CStage:
             self._interior_rows[f"!{row_test}"] = None
             return _Region(row_test, is_uniform=True)
 
-        segments = _last_axis(mapping).segments
+        segments = last_axis(mapping).segments
         if not all(segment.is_consecutive() for segment in segments):
             return _Region(row_test, is_uniform=False)
         ends = [0, *(end for s in segments for end in (s.start, s.stop)), self._width]
@@ -274,7 +281,7 @@ class CStage:
         share = 1.0
         for number, axis in enumerate(mapping.axes[:-1]):
             if axis.covered() < mapping.shape[number]:
-                spans = " || ".join(f"({_contains(segment, number)})" for segment in axis.segments)
+                spans = " || ".join(f"({contains(segment, number)})" for segment in axis.segments)
                 tests.append(spans if len(axis.segments) == 1 else f"({spans})")
                 share *= axis.covered() / mapping.shape[number]
         if not tests:
@@ -288,7 +295,7 @@ class CStage:
         terms = [self._pointer(array)]
         for number, axis in enumerate(mapping.axes[:-1]):
             if axis.source_axis is not None:
-                index = _source_index(axis, number, mapping.shape[number])
+                index = source_index(axis, number, mapping.shape[number])
                 factor = index if index.isidentifier() else f"({index})"
                 terms.append(times(factor, strides[axis.source_axis]))
         name = f"{self._namer.array(array)}_row"
@@ -297,8 +304,8 @@ class CStage:
 
     def _whole_vector(self, access: Access) -> str:
         """The arguments of `load_cells`, for an access that runs through the whole row."""
-        (segment,) = _last_axis(access.map).segments
-        offset, stride = _along_row(access, segment)
+        (segment,) = last_axis(access.map).segments
+        offset, stride = along_row(access, segment)
         return f"EDGE, {plus(self._row_pointer(access), offset)}, {stride}, y, NY"
 
     # Tables
@@ -358,7 +365,7 @@ class CStage:
             return f"scatter({lanes.field}, {places}, {lanes.step}, {_LANE_COUNT}, {value});"
         if target.is_reducing():
             return self._add_to_row_sum(target, value)
-        if len(_last_axis(target.map).segments) > 1:
+        if len(last_axis(target.map).segments) > 1:
             return self._store_rolled(target, value)
         cells = self._whole_vector(target)
         t = self._suffix(target.array.dtype)
@@ -372,8 +379,8 @@ class CStage:
         t = self._suffix(target.array.dtype)
         edge = []
         interior = None
-        for segment in _last_axis(target.map).segments:
-            offset, stride = _along_row(target, segment)
+        for segment in last_axis(target.map).segments:
+            offset, stride = along_row(target, segment)
             cells = f"{plus(row, offset)}, {stride}, y"
             edge.append(f"STORE_BETWEEN({t}, {cells}, {region.bounds(segment)}, {value})")
             if segment == region.segment:
@@ -400,8 +407,8 @@ class CStage:
     def _cumsum(self, cumsum: LoweredCumsum) -> str:
         """The statement that sums all the lines which start in a row."""
         sums, terms = cumsum.starts(cumsum.sums), cumsum.starts(cumsum.terms)
-        (segment,) = _last_axis(sums.map).segments
-        _, stride = _along_row(sums, segment)
+        (segment,) = last_axis(sums.map).segments
+        _, stride = along_row(sums, segment)
         apart = index_map.strides(sums.array.shape)[cumsum.along.axis]
         wide = "double" if sums.array.dtype.is_floating_point else "uint64_t"
         rows = f"{self._row_pointer(sums)}, {self._row_pointer(terms)}"
@@ -421,8 +428,8 @@ class CStage:
             if not is_state or mapping is None:
                 continue
             leader = leaders.get((array, mapping.fixed))
-            is_ahead = leader is None or _row_shifts(mapping) > _row_shifts(leader.map)
-            if is_ahead and _last_axis(mapping).source_axis is not None:
+            is_ahead = leader is None or row_shifts(mapping) > row_shifts(leader.map)
+            if is_ahead and last_axis(mapping).source_axis is not None:
                 leaders[array, mapping.fixed] = Access(array, mapping)
         return [f"prefetch({self._row_pointer(access)} + y);" for access in leaders.values()]
 
@@ -453,46 +460,3 @@ def _invariants(body: Body) -> set[Node]:
         if is_invariant:
             found.add(value)
     return found
-
-
-def _last_axis(mapping: IndexMap) -> AxisMap:
-    """A grid of a single cell is one row."""
-    return mapping.axes[-1] if mapping.axes else AxisMap(None, (Segment(0, 1),))
-
-
-def _along_row(access: Access, segment: Segment) -> tuple[int, int]:
-    """An offset and a stride: in this segment, cell y is at offset + y / period * stride."""
-    source_axis = _last_axis(access.map).source_axis
-    if source_axis is None:
-        return 0, 0
-    stride = index_map.strides(access.map.source)[source_axis]
-    return segment.origin * stride, segment.step * stride
-
-
-def _contains(segment: Segment, axis: int) -> str:
-    test = f"i{axis} >= {segment.start} && i{axis} < {segment.stop}"
-    if segment.period == 1:
-        return test
-    return f"{test} && i{axis} % {segment.period} == {segment.start % segment.period}"
-
-
-def _source_index(axis: AxisMap, number: int, length: int) -> str:
-    """The index that one of a row's own indices reads, or 0 where it is masked."""
-    text = "0" if axis.covered() < length else None
-    for segment in axis.segments:
-        count = f"i{number}" if segment.period == 1 else f"i{number} / {segment.period}"
-        if segment.step > 0:
-            index = plus(times(count, segment.step), segment.origin)
-        elif segment.step < 0:
-            index = f"{segment.origin} - {times(count, -segment.step)}"
-        else:
-            index = str(segment.first)
-        text = index if text is None else f"{_contains(segment, number)} ? {index} : {text}"
-    assert text is not None
-    return text
-
-
-def _row_shifts(mapping: IndexMap) -> list[int]:
-    """Along each axis but the last, how far ahead of a cell its longest segment reads."""
-    longest = (max(axis.segments, key=lambda segment: segment.length) for axis in mapping.axes[:-1])
-    return [segment.first - segment.start for segment in longest]

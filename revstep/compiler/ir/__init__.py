@@ -8,6 +8,7 @@ from revstep.compiler.ir import (
     cumulative,
     custom_gradient,
     elementary,
+    gathers,
     indexed,
     leaves,
     loads,
@@ -16,6 +17,7 @@ from revstep.compiler.ir import (
     pointwise,
     rounding,
     stacks,
+    sums,
 )
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "cumulative",
     "custom_gradient",
     "elementary",
+    "gathers",
     "indexed",
     "leaves",
     "loads",
@@ -31,4 +34,5 @@ __all__ = [
     "pointwise",
     "rounding",
     "stacks",
+    "sums",
 ]

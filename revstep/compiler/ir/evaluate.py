@@ -14,11 +14,11 @@ from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.custom_autograd import evaluate_with_custom_gradients
 from revstep.compiler.ir.environment import Environment
+from revstep.compiler.ir.gathers import by_entry
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.indexed import IndexedStore, evaluate_add_at
 from revstep.compiler.ir.loads import SlotStore
-from revstep.compiler.ir.movement import by_entry
 from revstep.compiler.ir.node import Node, evaluate_nodes
 from revstep.compiler.ir.schedule import Schedule, StagedGraph
 

@@ -9,13 +9,15 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from revstep.compiler.ir import index_map, movement
+from revstep.compiler.ir import gathers, index_map
 from revstep.compiler.ir.arrays import Access, Array
 from revstep.compiler.ir.environment import Environment
+from revstep.compiler.ir.gathers import by_entry
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.indexed import INDEXED_LOAD_COST, IndexedLoad
-from revstep.compiler.ir.movement import PartialReduction, by_entry
+from revstep.compiler.ir.movement import PartialReduction
 from revstep.compiler.ir.node import Node, Operation, Type, define, evaluate_nodes, require
+from revstep.compiler.ir.sums import evaluate_partial_reduce
 
 
 class PartialReductionLoad(NamedTuple):
@@ -132,7 +134,7 @@ def _infer_computed(attrs: ComputedGather | ComputedScatter) -> Type:
 
 def _evaluate_gather(attrs: GatherLoad, environment: Environment) -> Tensor:
     field, index = environment.array(attrs.field), environment.array(attrs.indices)
-    return movement.take(field, index, attrs.batch_axes, attrs.shape)
+    return gathers.take(field, index, attrs.batch_axes, attrs.shape)
 
 
 def _evaluate_slots(attrs: SlotLoad, environment: Environment) -> Tensor:
@@ -151,8 +153,8 @@ def _evaluate_segment_sum(attrs: SegmentSumLoad, environment: Environment) -> Te
         weights = environment.array(attrs.weights)
         if attrs.order is not None:
             weights = weights[..., environment.array(attrs.order)[:entries]]
-        terms = movement.weighted(terms, weights)
-    return movement.sum_segments(terms, starts[:count], ends).reshape(attrs.shape)
+        terms = gathers.weighted(terms, weights)
+    return gathers.sum_segments(terms, starts[:count], ends).reshape(attrs.shape)
 
 
 def _operand(attrs: ComputedGather | ComputedScatter, environment: Environment) -> Tensor:
@@ -161,13 +163,13 @@ def _operand(attrs: ComputedGather | ComputedScatter, environment: Environment) 
 
 def _evaluate_computed_gather(attrs: ComputedGather, environment: Environment) -> Tensor:
     index = environment.array(attrs.indices)
-    return movement.take(_operand(attrs, environment), index, attrs.batch_axes, attrs.shape)
+    return gathers.take(_operand(attrs, environment), index, attrs.batch_axes, attrs.shape)
 
 
 def _evaluate_computed_scatter(attrs: ComputedScatter, environment: Environment) -> Tensor:
     slots, starts, ends, members = map(environment.array, arrays_of(attrs))
     terms = by_entry(_operand(attrs, environment), attrs.batch_axes)[:, members]
-    sums = movement.sum_segments(terms, starts, ends)
+    sums = gathers.sum_segments(terms, starts, ends)
     return sums.reshape(len(sums), -1, attrs.shape[-1])[:, slots].reshape(attrs.shape)
 
 
@@ -186,7 +188,7 @@ define(
         name="load_partial_reduce",
         attributes=PartialReductionLoad,
         infer=lambda attrs: _infer_load(attrs.first),
-        evaluate=lambda attrs, environment: movement.evaluate_partial_reduce(
+        evaluate=lambda attrs, environment: evaluate_partial_reduce(
             attrs.reduction, environment.array(attrs.field)
         ),
     )

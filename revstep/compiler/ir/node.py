@@ -11,7 +11,9 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
     clamps.py           pointwise maxima, minima and clamps
     rounding.py         rounding and remainders
     elementary.py       powers, roots and elementary functions
-    movement.py         index maps, sums, gathers and scatters
+    movement.py         index maps and reshapes
+    sums.py        sums along axes
+    gathers.py     gathers and scatters of listed points, and CSR patterns
     maxima.py           maxima along axes
     cumulative.py       cumulative sums
     indexed.py          gathers and scatters at computed indices

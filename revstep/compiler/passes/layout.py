@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from revstep.compiler.ir import index_map, leaves, movement, stacks
+from revstep.compiler.ir import index_map, leaves, movement
 from revstep.compiler.ir.arrays import Access, Array, Kind, Names
 from revstep.compiler.ir.cumulative import Cumulative
 from revstep.compiler.ir.graph import Graph, Output, rebuilt
@@ -22,13 +22,7 @@ from revstep.compiler.ir.maxima import Maximum
 from revstep.compiler.ir.movement import Gather, Reduction, Scatter, materialize, reindex
 from revstep.compiler.ir.node import Movement, Node, make
 from revstep.compiler.ir.tables import Points
-from revstep.compiler.passes.slabs import forward_writes, store_stacks
-from revstep.compiler.passes.split_fields import split_fields
-
-# The cost model counts operations on vectors of this many cells. A row's pointers and its masked
-# ends cost as much as this many more vectors.
-_LANES = 8
-_ROW_COST = 2
+from revstep.compiler.passes import layout_cost
 
 # Transposing costs some Python in each call and a copy of the state. So a layout must bring a
 # step's cost down to this share, and by this many operations, which is about a microsecond.
@@ -86,17 +80,17 @@ def choose_layout(step: Graph) -> LaidOut:
     best = LaidOut(step)
     if not shapes:
         return best
-    simplified = _simplified(step)
-    own = _cost(simplified)
+    simplified = layout_cost.simplified(step)
+    own = layout_cost.cost(simplified)
     bound = min(_WINNING_SHARE * own, own - _LEAST_SAVING)
-    if _least_cost(simplified) >= bound:
+    if layout_cost.least_cost(simplified) >= bound:
         return best
     lengths = sorted({shape[-1] for shape in shapes if shape[-1] < max(shape)})
     layouts = [Layout(short=length) for length in lengths[:_MOST_LENGTHS]]
     layouts.append(Layout(rank=max(map(len, shapes))))
     for layout in layouts:
         transposed = transpose(step, layout)
-        cost = _cost(_simplified(transposed.graph))
+        cost = layout_cost.cost(layout_cost.simplified(transposed.graph))
         if cost < bound:
             best, bound = transposed, cost
     return best
@@ -226,42 +220,3 @@ def _point_shapes(nodes: list[Node]) -> dict[int, PointShapes]:
         else:
             uses[node.attrs.number].add(PointShapes(node.field_shape, _source(node)))
     return {n: shapes.pop() for n, shapes in uses.items() if len(shapes) == 1 and n not in batched}
-
-
-# The cost model
-
-
-def _simplified(step: Graph) -> Graph:
-    """The step without the whole stacks that later passes take apart."""
-    return store_stacks(split_fields(forward_writes(step)))
-
-
-def _cost(graph: Graph) -> int:
-    """About how many operations on vectors a step takes."""
-    total = sum(_access_cost(target.map) for target, _ in graph.outputs)
-    for node in graph.nodes():
-        if node.op == "reindex":
-            total += _access_cost(node.attribute(IndexMap))
-        elif node.op == "stack":
-            total += sum(map(_access_cost, stacks.places(node)))
-        elif node.args and node.shape is not None:
-            total += _vectors(node.shape)
-    return total
-
-
-def _least_cost(graph: Graph) -> int:
-    """What it would cost if every vector were full, and no access had a stride."""
-    shapes = (node.shape for node in graph.nodes() if node.args and node.shape)
-    return sum(map(math.prod, shapes)) // _LANES
-
-
-def _vectors(shape: Shape) -> int:
-    *outer, width = shape or (1,)
-    return math.prod(outer) * (math.ceil(width / _LANES) + _ROW_COST)
-
-
-def _access_cost(mapping: IndexMap) -> int:
-    """Cells that are not side by side in memory are moved one at a time."""
-    if not mapping.axes or mapping.axes[-1].source_axis in (None, len(mapping.source) - 1):
-        return _vectors(mapping.shape)
-    return _vectors(mapping.shape) + math.prod(mapping.shape)
