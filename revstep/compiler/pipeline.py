@@ -28,6 +28,7 @@ from revstep.compiler.passes.accumulators import plan_accumulators
 from revstep.compiler.passes.activity import active_arrays, result_name
 from revstep.compiler.passes.barriers import place_barriers
 from revstep.compiler.passes.buffers import allocate_buffers
+from revstep.compiler.passes.columns import divide_by_columns
 from revstep.compiler.passes.differentiate import differentiate
 from revstep.compiler.passes.drop_custom_gradients import drop_custom_gradients
 from revstep.compiler.passes.expand import (
@@ -103,7 +104,7 @@ TARGETS: dict[Backend, Target] = {
         ),
         order=(store_rolled, order_for_locality),
         padded_bytes=c.padded_bytes,
-        plan=(place_barriers, find_halo, find_streamed),
+        plan=(divide_by_columns, place_barriers, find_halo, find_streamed),
         emit=c.emit,
     ),
     "triton": Target(

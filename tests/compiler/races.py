@@ -16,7 +16,7 @@ from revstep.compiler.ir.arrays import Kind
 
 def cpu_owners(body, team, lanes):
     """The thread that takes each cell of a body, as `thread_part` in grid.h has it."""
-    rows, width, block, serial = body.division()
+    rows, width, block, serial, by_columns = body.division()
     if serial:
         return torch.zeros(body.shape, dtype=torch.int64)
     owners = torch.empty(rows, width, dtype=torch.int64)
@@ -25,7 +25,7 @@ def cpu_owners(body, team, lanes):
         if block:
             first, end = (rows // block * t // team * block for t in (thread, thread + 1))
             owners[first:end] = thread
-        elif not body.division().wide and (rows >= 4 * team or rows % team == 0):
+        elif not by_columns and (rows >= 4 * team or rows % team == 0):
             owners[rows * thread // team : rows * (thread + 1) // team] = thread
         else:
             first, end = (vectors * t // team * lanes for t in (thread, thread + 1))

@@ -135,10 +135,9 @@ class _File:
                 CStage(body, self._schedule, self._peeled, self._namer).function(name)
             )
 
-        division = body.division()
-        rows, width, block, serial = division
+        rows, width, block, serial, by_columns = body.division()
         part = f"thread_part({rows}, {width}, {block}, thread, team)"
-        if division.wide:
+        if by_columns:
             part = f"thread_columns({rows}, {width}, thread, team)"
         if serial:
             part = f"(Part){{0, thread == 0 ? {rows} : 0, 0, {width}}}"

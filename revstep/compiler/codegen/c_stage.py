@@ -431,7 +431,11 @@ class CStage:
             is_ahead = leader is None or row_shifts(mapping) > row_shifts(leader.map)
             if is_ahead and last_axis(mapping).source_axis is not None:
                 leaders[array, mapping.fixed] = Access(array, mapping)
-        return [f"prefetch({self._row_pointer(access)} + y);" for access in leaders.values()]
+        rows = map(self._row_pointer, leaders.values())
+        division = self._body.division()
+        if division.by_columns and division.rows > 1:  # further along the row is another thread's
+            return [f"__builtin_prefetch({row} + NY + y);" for row in rows]
+        return [f"prefetch({row} + y);" for row in rows]
 
     def _suffix(self, dtype: torch.dtype) -> str:
         return c_type(dtype, self._real).suffix

@@ -24,10 +24,6 @@ from revstep.compiler.ir.loads import ComputedGather, ComputedScatter, Indirect,
 from revstep.compiler.ir.node import Node, topological
 from revstep.compiler.ir.origins import Origins
 
-# A body is wide if its rows have at least this many cells, and this many for each row that it has.
-_LEAST_WIDE_ROW = 512
-_WIDE_RATIO = 8
-
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -98,19 +94,14 @@ class Use(NamedTuple):
 class Division(NamedTuple):
     """All that decides how a CPU's threads divide a body's cells, given their count.
 
-    They take whole rows, or columns if the rows are too few to share evenly or are `wide`.
+    They take whole rows, or columns if the rows are too few to share evenly.
     """
 
     rows: int
     width: int
     block: int  # unless 0, so many rows share a sum, and they take whole blocks however few
     serial: bool  # it adds at computed indices, so the first thread takes all of it
-
-    @property
-    def wide(self) -> bool:
-        """Whether they always take columns, and so the same particles in every such body."""
-        is_long = self.width >= max(_LEAST_WIDE_ROW, _WIDE_RATIO * self.rows)
-        return is_long and not self.block and not self.serial
+    by_columns: bool  # they take columns however many rows there are
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +117,7 @@ class Body:
     stores: tuple[Store, ...]
     origins: Origins = field(default_factory=Origins)
     cumsums: tuple[LoweredCumsum, ...] = ()
+    by_columns: bool = False  # as in its `Division`
 
     def reads(self) -> list[Use]:
         """Its reads of memory."""
@@ -157,7 +149,7 @@ class Body:
         sums = [target for target in targets if isinstance(target, Access) and target.is_reducing()]
         block = math.lcm(*(target.rows_per_sum() for target in sums)) if sums else 0
         serial = any(isinstance(target, IndexedStore) for target in targets)
-        return Division(math.prod(outer), width, block, serial)
+        return Division(math.prod(outer), width, block, serial, self.by_columns)
 
 
 def _reads_of(value: Node) -> list[Use]:

@@ -63,7 +63,7 @@ def _stay_on_one_thread(first: _SharedUse, second: _SharedUse) -> bool:
 
 def _keeps_to_own_columns(use: _SharedUse) -> bool:
     """Whether threads take columns, and each cell uses the array's column of the same number."""
-    if use.map is None or not use.division.wide:
+    if use.map is None or not use.division.by_columns:
         return False
     if use.map.source[-1:] != (use.division.width,):
         return False

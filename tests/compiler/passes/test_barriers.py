@@ -19,7 +19,6 @@ from tests.compiler.graphs import (
     roll,
     state,
     step,
-    window,
 )
 
 U, V = state(13, 17), state(13, 17, number=1)
@@ -126,7 +125,7 @@ def test_on_a_gpu_every_group_is_a_launch(length):
 @pytest.mark.parametrize(("shift", "phases"), [(0, 1), (1, 2)])
 def test_threads_keep_their_columns_of_wide_rows(shift, phases):
     sine = apply("sin", state(11, 521))
-    row = window(roll(sine, shift, axis=1), 3, 1)
-    schedule = scheduled(step(roll(sine, 1), ys=[row]))
+    total = movement.sum_of(movement.slices(roll(sine, shift, axis=1), sine.shape, 0))
+    schedule = scheduled(step(roll(sine, 1), ys=[total]))
     assert len(schedule.phases) == phases
     assert_every_barrier_is_needed(schedule)
