@@ -101,7 +101,9 @@ def explain(
         specs += tuple(map(Spec.of, fused.traced.rng_states.values()))
     planned = _plan_tape(call, tape, specs, found.taped_leaves, found.intermediates)
     if found.noise_bytes and torch.is_grad_enabled():
-        contents = f"{planned.contents}; {format_bytes(found.noise_bytes)} of random numbers"
+        contents = f"{format_bytes(found.noise_bytes)} of random numbers"
+        if planned.nbytes:
+            contents = f"{planned.contents}; {contents}"
         planned = planned._replace(contents=contents, nbytes=planned.nbytes + found.noise_bytes)
     return Explanation(fused.backend, fused.unfused, found.summary, *planned, source=found.source)
 
