@@ -401,7 +401,7 @@ CASES = {
         Case(mlp_closure, dtype=torch.float32),
         Case(cnn_closure, "part", torch.float32),
         Case(spectral_flow, "part"),
-        Case(noisy_reaction, "part"),
+        Case(noisy_reaction),
         Case(two_grid),
         Case(stable_fluid),
         Case(pressure_to_a_tolerance, "none"),

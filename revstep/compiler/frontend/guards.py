@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from revstep.compiler.frontend import outer_modes
+from revstep.compiler.frontend import outer_modes, primitives
 from revstep.compiler.frontend.instruction_list import Allocation, CachedTrace
 from revstep.compiler.frontend.recording import Behaviour, Recorder, Recording
 from revstep.core import cache, functorch
@@ -138,11 +138,16 @@ def is_known(behaviour: Behaviour) -> bool:
 
 
 def remember(candidate: Candidate, *, wholly_fused: bool) -> None:
-    """Add an entry. Calls that do not fuse could fail on placeholders, so they forfeit the key."""
+    """Add an entry.
+
+    Calls that do not fuse could fail on placeholders, and draws must be checked against their
+    generators, so either forfeits the key.
+    """
     behaviour, key, strides, reads, written = candidate
     entry = CacheEntry(behaviour)
-    if key is not None and wholly_fused:
-        code = behaviour.trace.instructions
+    code = behaviour.trace.instructions
+    draws = any(instruction.func is primitives.draw for instruction in code)
+    if key is not None and wholly_fused and not draws:
         allocations = {n: Allocation.of(code[n], found) for n, found in strides.items()}
         entry = CacheEntry(behaviour, key, CachedTrace(code, allocations, reads, written))
     _entries.put(object(), entry)
