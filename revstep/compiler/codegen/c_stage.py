@@ -235,6 +235,8 @@ class CStage:
             offset, stride = along_row(access, segment)
             cells = f"{plus(row, offset)}, {stride}, y"
             arguments = f"{edge}, {cells}, {region.bounds(segment)}"
+            if segment.length == self._width and region.row_test and not region.is_uniform:
+                return f"{region.row_test} ? load_cells{t}(EDGE, {cells}, NY) : splat{t}(0)"
             if segment.is_consecutive():
                 edge = f"load_between{t}({arguments})"
             else:

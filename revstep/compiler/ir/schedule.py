@@ -14,13 +14,19 @@ from typing import NamedTuple
 
 import torch
 
-from revstep.compiler.ir import loads
+from revstep.compiler.ir import index_map, loads
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.cumulative import LoweredCumsum
 from revstep.compiler.ir.graph import Output
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX, IndexedStore
-from revstep.compiler.ir.loads import ComputedGather, ComputedScatter, Indirect, SlotStore
+from revstep.compiler.ir.loads import (
+    ComputedGather,
+    ComputedScatter,
+    Indirect,
+    PartialReductionLoad,
+    SlotStore,
+)
 from revstep.compiler.ir.node import Node, topological
 from revstep.compiler.ir.origins import Origins
 
@@ -122,7 +128,8 @@ class Body:
     def reads(self) -> list[Use]:
         """Its reads of memory."""
         terms = [Use(cumsum.terms, None) for cumsum in self.cumsums]
-        return terms + [use for value in self.values for use in _reads_of(value)]
+        reads_of = _reads_by_term if self.by_columns else _reads_of
+        return terms + [use for value in self.values for use in reads_of(value)]
 
     def writes(self) -> list[Use]:
         """Its writes to memory."""
@@ -150,6 +157,18 @@ class Body:
         block = math.lcm(*(target.rows_per_sum() for target in sums)) if sums else 0
         serial = any(isinstance(target, IndexedStore) for target in targets)
         return Division(math.prod(outer), width, block, serial, self.by_columns)
+
+
+def _reads_by_term(value: Node) -> list[Use]:
+    """`_reads_of`, with a map for each term of a sum along a whole axis, which may keep columns."""
+    load = value.attrs
+    if isinstance(load, PartialReductionLoad):
+        _, first, stride, terms = load.reduction
+        for axis in first.fixed_axes():
+            if index_map.strides(first.source)[axis] == stride:
+                places = (index_map.resized(first.fixed, [axis], index) for index in range(terms))
+                return [Use(load.field, first._replace(fixed=fixed)) for fixed in places]
+    return _reads_of(value)
 
 
 def _reads_of(value: Node) -> list[Use]:

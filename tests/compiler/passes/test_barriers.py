@@ -129,3 +129,13 @@ def test_threads_keep_their_columns_of_wide_rows(shift, phases):
     schedule = scheduled(step(roll(sine, 1), ys=[total]))
     assert len(schedule.phases) == phases
     assert_every_barrier_is_needed(schedule)
+
+
+@pytest.mark.parametrize(("axis", "needs_barrier"), [(0, False), (1, True)])
+def test_a_sum_of_rows_keeps_the_columns_too(axis, needs_barrier):
+    sine = apply("sin", state(11, 521))
+    total = movement.reduce_sum(sine, sine.shape, [axis])
+    for _ in range(9):
+        total = apply("cos", total)
+    schedule = scheduled(step(ys=[total]))
+    assert (len(schedule.phases) > 1) == needs_barrier
