@@ -223,6 +223,14 @@ MOVEMENTS = {
         movement.scatter(state(4), (4,), Scatter(0, True, 0, (3, 5))),
         lambda u: u.new_zeros(15).index_add(0, INDEX, u).view(3, 5),
     ),
+    "dense scatter": (
+        movement.scatter(state(4), (4,), Scatter(3, True, 0, (3,))),
+        lambda u: u.new_zeros(3).index_add(0, INDEX % 3, u),
+    ),
+    "stack": (
+        graphs.stack(*movement.slices(state(11, 3), (11, 3), 0)[::-1]) * 2,
+        lambda u: 2 * u.flip(0),
+    ),
     "take": (
         indexed.take(U, U.shape, COMPUTED, (4,)),
         lambda u, _: torch.cat([u.new_zeros(1), u.flatten()[::7]]),

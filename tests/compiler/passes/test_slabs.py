@@ -58,3 +58,16 @@ def test_the_work_grows_with_the_cells(step):
 def test_kernels(step, fused):
     u, p, xs = (leaf(*shape, device=fused.device) for shape in [(5, 13), (5, 13), (2, 5, 13)])
     assert_fused_matches(lambda solve: solve(step, u, xs, p), (u, p, xs), fused, scan)
+
+
+def run_slabs():
+    _, ys = scan(unbound, leaf(5, 13), leaf(1, 5, 13), leaf(5, 13), backend="triton")
+    ys.sum().backward()
+
+
+@pytest.mark.long
+@pytest.mark.compiles
+def test_stacks_compile_for_every_target():
+    from tests.harness.compiled import TARGETS, compile_launches
+
+    assert {binary.target for binary in compile_launches(run_slabs, lean=False)} == set(TARGETS)
