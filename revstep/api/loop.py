@@ -8,7 +8,7 @@ from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.frontend import tracer
 from revstep.core import backends, checks, errors, functorch, tracing
 from revstep.core.backends import Backend, untraced
-from revstep.core.errors import BackendUnavailableError, DynamicShapeError
+from revstep.core.errors import BackendUnavailableError, InvalidTraceError
 from revstep.core.specs import Leaves
 from revstep.eager import loop as eager_loop
 from revstep.eager import plain, transformed
@@ -152,7 +152,7 @@ def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: Settings) -> 
         _announce_unfused(fused, backend)
         try:
             outputs = fused.run(backend, tape=tape, progress=progress)
-        except DynamicShapeError as error:  # a traced step has no side effects, so it can restart
+        except InvalidTraceError as error:  # a traced step has no side effects, so it can restart
             backends.fall_back(backend, str(error))
         else:
             if outputs is None:  # a check has failed, and the step itself should raise

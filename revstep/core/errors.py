@@ -39,8 +39,8 @@ class BackendUnavailableError(RuntimeError):
     """A back end cannot run here. The message gives the reason and the cure."""
 
 
-class DynamicShapeError(RuntimeError):
-    """A call in a traced step has given a result of another shape or dtype than its trace has."""
+class InvalidTraceError(RuntimeError):
+    """A later step has done what its trace cannot follow: changed a shape, or begun to draw."""
 
 
 class InternalError(BaseException):

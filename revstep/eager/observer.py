@@ -37,6 +37,15 @@ _CHANGED = -1
 # The names of the calls that give a tensor, and may have an effect too.
 _NOTED = frozenset({"batch_norm", "__get__"})
 
+# Their first parameters.
+_BATCH_NORMS: dict[object, tuple[str, ...]] = {
+    torch.nn.functional.batch_norm: ("input", "running_mean"),  # it hands on `training` by name
+    **dict.fromkeys(
+        (torch.batch_norm, torch.native_batch_norm),
+        ("input", "weight", "bias", "running_mean", "running_var", "training"),
+    ),
+}
+
 _GET_DATA = vars(torch_private.TensorBase)["data"].__get__
 
 
@@ -120,9 +129,8 @@ class CallObserver(TorchFunctionMode):
             self._digests[id(result)] = (weakref.ref(result), digest)
             self.calls += 1
             return
-        if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
-            # It updates its running statistics without counting a new version.
-            self.captured_versions.append(TensorVersion(weakref.ref(args[1]), _CHANGED))
+        if (mean := updated_running_mean(func, args, kwargs)) is not None:
+            self.captured_versions.append(TensorVersion(weakref.ref(mean), _CHANGED))
         elif name == "backward":
             self.effect = "the .grad of tensors, by calling backward,"
         elif name == "register_hook" and self.is_captured(args[0]):
@@ -169,6 +177,16 @@ class CallObserver(TorchFunctionMode):
         digest = digest_of_values(tensor) if self._contents else _UNREAD
         self._digests[id(tensor)] = (weakref.ref(tensor), digest)
         return digest
+
+
+def updated_running_mean(
+    func: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor | None:
+    """The running mean that a call updates, if it is a batch norm. That counts no new version."""
+    if not getattr(func, "__name__", "").endswith("batch_norm") or func not in _BATCH_NORMS:
+        return None
+    given = dict(zip(_BATCH_NORMS[func], args, strict=False)) | kwargs
+    return given.get("running_mean") if given.get("training") else None
 
 
 def digest_of_values(tensor: Tensor) -> int:

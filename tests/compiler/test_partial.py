@@ -299,3 +299,87 @@ def test_a_shape_that_changes_at_a_later_step_restarts_the_loop_in_pytorch():
     assert "depends on the state" in str(caught[-1].message)
     with pytest.raises(RuntimeError, match="depends on the state"):
         revstep.loop(step, u, steps=9, backend="c")
+
+
+def noisy_if_negative(u):
+    return u + torch.rand_like(u) if u.min() < 0 else u * 1
+
+
+class NoisyIfNegative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, u):
+        return noisy_if_negative(u)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g
+
+
+@torch.library.custom_op("revstep_tests::noisy_if_negative", mutates_args=())
+def noisy_operator(u: torch.Tensor) -> torch.Tensor:
+    return noisy_if_negative(u)
+
+
+noisy_operator.register_autograd(lambda ctx, g: g)
+
+LATE_DRAWS = {
+    "rrelu": lambda: functools.partial(F.rrelu, training=True),
+    "a Function": lambda: NoisyIfNegative.apply,
+    "a script": lambda: torch.jit.script(noisy_if_negative),
+    "an operator": lambda: noisy_operator,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("name", LATE_DRAWS)
+def test_a_draw_at_a_later_step_only_restarts_the_loop_in_pytorch(name):
+    call, u = LATE_DRAWS[name](), leaf(3, 5)
+    xs = torch.tensor([9.0, 9, 9, -1, 0, 9, -1])
+
+    def step(u, x):
+        return smooth(call(u + x)), None
+
+    with pytest.warns(RuntimeWarning) as caught:
+        assert_drop_in(lambda solve: solve(step, u, xs)[0], (u,), scan, backend="auto")
+    assert "at some steps only" in str(caught[-1].message)
+
+
+def test_a_call_that_leaves_out_residuals_without_autograd_is_not_captured():
+    layer = torch.nn.LSTM(5, 5).float()
+
+    def call(given):
+        u, *weights = given
+        zeros = u.new_zeros(1, 1, 5)
+        return torch.lstm(u, (zeros, zeros), weights, True, 1, 0.0, True, False, False)[:1]
+
+    inputs = (torch.rand(3, 1, 5, dtype=torch.float32), *(p.detach() for p in layer.parameters()))
+    joint = joint_graph.capture(call, inputs, [True] * len(inputs))
+    if joint is not None:  # PyTorch has no oneDNN
+        with torch.no_grad():
+            assert all(torch.is_tensor(made) for made in joint.forward(*inputs))
+
+
+def test_a_split_follows_indices_that_vary(fused):
+    def step(u, start):
+        window = u.tensor_split(torch.stack([start, start + 2]), 1)[1]
+        return smooth(u + window.sum(1, keepdim=True)), None
+
+    u, starts = leaf(3, 5), torch.tensor([1, 1, 2, 3, 0])
+    assert_fused_matches(lambda solve: solve(step, u, starts)[0], (u,), fused, scan, whole=False)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda u, mean, var: F.batch_norm(u, mean, var, training=True),
+        lambda u, mean, var: torch.batch_norm(u, None, None, mean, var, True, 0.1, 1e-5, False),
+    ],
+)
+def test_running_statistics_that_the_step_makes_are_updated(norm):
+    def step(u):
+        mean, var = u.new_zeros(5), u.new_ones(5)
+        return smooth(norm(u, mean, var) + mean)
+
+    u = leaf(3, 5)
+    with pytest.warns(RuntimeWarning, match="running statistics"):
+        assert_drop_in(lambda solve: solve(step, u, steps=5), (u,), backend="auto")

@@ -5,6 +5,7 @@ from torch import Tensor
 from revstep.compiler.frontend import overrides
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.trace_builder import TraceBuilder
+from revstep.eager.observer import updated_running_mean
 
 # The shapes of their results depend on values.
 _DYNAMIC_SHAPES = frozenset(
@@ -32,6 +33,8 @@ def check_function(builder: TraceBuilder, call: TorchCall) -> None:
         raise refusal(why="it reaches into a tensor's memory", hint="use slices, reshape or clone")
     if call.kwargs.get("out") is not None:
         raise refusal(why="it writes into `out`", hint="use the result that it returns")
+    if updated_running_mean(call.func, call.args, call.kwargs) is not None:
+        raise refusal(why="it updates its running statistics", hint="put it in eval mode")
     if name.startswith("_foreach"):
         raise refusal(why="it takes lists of tensors", hint="make one call for each tensor")
 

@@ -74,9 +74,19 @@ def capture(
         pairs = zip(inputs, needs_grad, strict=True)
         leaves = tuple(tensor.detach().clone().requires_grad_(flag) for tensor, flag in pairs)
         try:
-            return _capture(function, leaves, is_linear)
+            joint = _capture(function, leaves, is_linear)
         except (Unsupported, RuntimeError):  # autograd raises again if that backward is needed
             return None
+    return joint if _runs_without_autograd(joint, inputs) else None
+
+
+def _runs_without_autograd(joint: JointGraph, inputs: Leaves) -> bool:
+    """An operator may leave out its residuals when gradients are off, as oneDNN's LSTM does."""
+    if not joint.residuals:
+        return True
+    with torch.no_grad():
+        residuals = joint.forward(*inputs)[-len(joint.residuals) :]
+    return tuple(map(Spec.of, tensors_in(residuals))) == joint.residuals
 
 
 def _capture(function: Callable[[Leaves], Leaves], leaves: Leaves, is_linear: bool) -> JointGraph:

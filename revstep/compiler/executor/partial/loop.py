@@ -20,9 +20,10 @@ from revstep.compiler.executor.partial.runners import (
 )
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.core import cache, functorch
+from revstep.core.errors import InvalidTraceError
 from revstep.core.specs import Cotangents, Leaves
 from revstep.core.tensors import dense
-from revstep.runtime import context
+from revstep.runtime import context, rng
 from revstep.runtime.compile_error import CompileError, generating_code
 from revstep.runtime.gradients import GradientSums, y_cotangents_at
 from revstep.runtime.loop import Loop, Mask
@@ -51,6 +52,25 @@ class PartialLoop(TracedLoop):
     plan: Plan | None = None
 
     vmap_may_fail = True
+
+    def run(self, inputs: Leaves) -> Leaves:
+        """Raises InvalidTraceError if a call draws at a later step only, as no replay would."""
+        if not self.program.may_draw:
+            return super().run(inputs)
+        generators = rng.Generators([self.program.device])
+        before = generators.get_states()
+        try:
+            outputs = super().run(inputs)
+        finally:
+            if drew := generators.drew_since(before):
+                generators.set_states(before)
+        if drew:
+            names = " or ".join(f"`{name}`" for name in dict.fromkeys(self.program.may_draw))
+            raise InvalidTraceError(
+                f"{names} draws random numbers at some steps only, which a trace cannot follow; "
+                "draw them at every step, outside that call, or pass backend='torch'"
+            )
+        return outputs
 
     def forward(self, inputs: Leaves, needs_grad: Mask) -> "PartialStepper":
         """Its stepper owns the stacks of ys."""
@@ -92,10 +112,10 @@ class PartialLoop(TracedLoop):
         if (plan := _plans.get(key)) is not None:
             return plan
         plan = Plan.of(program, activity, {})
-        native = [p for p in plan.derivatives if isinstance(p, TorchPart) and p.is_native]
-        if native and not autocasts:
+        parts = [p for p in plan.derivatives if isinstance(p, TorchPart) and p.can_be_captured]
+        if parts and not autocasts:
             with functorch.isolated(), context.for_steps(self.autocast):
-                plan = Plan.of(program, activity, self._capture(plan, native, inputs))
+                plan = Plan.of(program, activity, self._capture(plan, parts, inputs))
         return _plans.put(key, plan)
 
     def intermediates(self, plan: Plan) -> Intermediates | None:

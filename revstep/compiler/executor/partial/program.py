@@ -23,6 +23,12 @@ from revstep.core.specs import Leaves, Spec
 # From a call's run-time numbers and objects, and a part's inputs, to that part's outputs.
 PartFunction: TypeAlias = Callable[[Constants, Leaves], Leaves]
 
+# These can take sizes straight from a tensor's memory, by no operator that a mode would see.
+_READ_SIZES = frozenset(
+    {"tensor_split", "ctc_loss", "_pack_padded_sequence", "_pad_packed_sequence"}
+    | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+)
+
 
 @dataclass(frozen=True, eq=False)
 class CompiledPart:
@@ -53,9 +59,10 @@ class TorchPart:
         scalars: The run-time numbers that it reads.
         is_differentiable: Whether a derivative can pass through it.
         is_costly: Whether its results are better taped than computed again.
-        is_native: Whether it calls only PyTorch's own operators, on tensors and numbers.
+        can_be_captured: Whether a dispatch mode sees all that it reads, as a joint graph needs.
         is_linear: Whether it is linear, so that a cotangent of zeros does as well as none.
         is_opaque: Whether it runs code of the user's, which may not do the same a second time.
+        may_draw: Whether it could draw random numbers at a later step, though the trace has none.
     """
 
     function: PartFunction
@@ -65,9 +72,10 @@ class TorchPart:
     scalars: tuple[int, ...] = ()
     is_differentiable: bool = True
     is_costly: bool = False
-    is_native: bool = True
+    can_be_captured: bool = True
     is_linear: bool = False
     is_opaque: bool = False
+    may_draw: bool = False
 
 
 Part: TypeAlias = CompiledPart | TorchPart
@@ -109,6 +117,11 @@ class Program:
                 found.add(part)
                 needed.update(part.inputs)
         return frozenset(found)
+
+    @functools.cached_property
+    def may_draw(self) -> list[str]:
+        """The names of the parts that could draw random numbers which the trace does not have."""
+        return [part.name for part in self.parts if isinstance(part, TorchPart) and part.may_draw]
 
     @functools.cached_property
     def scalars(self) -> tuple[int, ...]:
@@ -173,14 +186,20 @@ def _torch_part(trace: Trace, part: EagerPart, *, is_costly: bool) -> TorchPart:
         scalars=tuple(place for kind, place in others.values() if kind == "scalar"),
         is_differentiable=main.func is not Tensor.detach,
         is_costly=is_costly,
-        is_native=not has_objects and all(map(_is_native, calls)),
+        can_be_captured=not has_objects and all(map(_can_be_captured, calls)),
         is_opaque=main.func is primitives.apply_function,
+        may_draw=not _is_native(main) or "rrelu" in main.name,  # which draws for negative cells
     )
 
 
-def _is_native(call: Instruction) -> bool:
+def _can_be_captured(call: Instruction) -> bool:
     """Another library's operator may have a backward in Python, which can read values unseen."""
-    if call.func in (primitives.apply_function, primitives.call_script, primitives.draw):
+    return _is_native(call) and call.func is not primitives.draw and call.name not in _READ_SIZES
+
+
+def _is_native(call: Instruction) -> bool:
+    """Whether it runs only PyTorch's own operators."""
+    if call.func in (primitives.apply_function, primitives.call_script):
         return False
     module = getattr(call.func, "__module__", None) or "torch"  # a method in C has none
     if hasattr(call.func, "namespace") or hasattr(call.func, "overloads"):

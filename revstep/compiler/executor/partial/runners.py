@@ -20,7 +20,7 @@ from revstep.compiler.executor.workspace import Constants, Workspace
 from revstep.compiler.frontend import primitives
 from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.pipeline import Kernel
-from revstep.core.errors import DynamicShapeError
+from revstep.core.errors import InvalidTraceError
 from revstep.core.specs import Leaves, Spec
 from revstep.core.tensors import dense
 from revstep.kernels.routine import Launcher
@@ -255,7 +255,7 @@ class _AutogradRunner(Runner):
 def _checked(tensor: Tensor, spec: Spec, part: TorchPart) -> Tensor:
     """A tensor that PyTorch has made, in the form that kernels will assume."""
     if (tensor.shape, tensor.dtype, tensor.device) != spec:
-        raise DynamicShapeError(
+        raise InvalidTraceError(
             f"the shape or dtype that `{part.name}` gives depends on the state, which a trace "
             "cannot follow; keep it fixed, or pass backend='torch'"
         )
