@@ -8,7 +8,9 @@ import gc
 import weakref
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from revstep.core import autograd_nodes, torch_private
 from revstep.core.specs import Leaves
@@ -58,7 +60,7 @@ class CaptureFinder:
         """
         captured = set(map(id, self._log.captured))
         unused = tuple(tensor for tensor in reachable if id(tensor) not in captured)
-        if len(captured) + len(unused) > len(reachable) or not all(t.is_leaf for t in unused):
+        if len(captured) + len(unused) > len(reachable) or not all(map(_is_plain_leaf, unused)):
             return False
         self._needs_substitutes = self._needs_substitutes or bool(needing_substitutes(reachable))
         if self._needs_substitutes:
@@ -96,6 +98,16 @@ class CaptureFinder:
         with torch_private.disable_torch_function():
             self._candidates = graph.by_edge(gc.get_objects())
         self._has_searched = True
+
+
+def _is_plain_leaf(tensor: Tensor) -> bool:
+    """A view that was taken under `no_grad` passes for a leaf, but autograd has no edge to it."""
+    if not tensor.is_leaf or tensor.is_inference() or is_lazy(tensor):
+        return False
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    view_node = tensor.view_as(tensor).grad_fn
+    return view_node is not None and view_node.next_functions[0][0] is not None
 
 
 def needing_substitutes(captured: Leaves) -> set[int]:

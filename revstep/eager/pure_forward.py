@@ -70,7 +70,9 @@ class PureForward:
         self._purity = log.purity
         self._key: list[object] = [log.purity.key, log.autocast]
         self._needs_graph: bool | None = None  # to give its values; None until that is tried
-        if self._key in _needing_no_graph.values():
+        if log.purity.reads_grad_mode:
+            self._needs_graph = True
+        elif self._key in _needing_no_graph.values():
             self._needs_graph = False
         self._has_guessed_wrong = False
 

@@ -9,6 +9,7 @@ of the values that it gives, as long as it still reaches the same things.
 import collections
 import contextvars
 import functools
+import operator
 from types import FunctionType
 from typing import Any
 
@@ -40,16 +41,24 @@ _EFFECTS = frozenset(
     | {"register_parameter", "data", "backward", "register_hook", "retain_grad", "print"}
 )
 
+# These lead to tensors or operators that a snapshot does not follow.
+_HIDING_NAMES = frozenset({"ops", "_base", "grad_fn"})
+
+# Code can tell by these whether it builds a graph, and these layers choose their kernels by that.
+_GRAD_MODE_NAMES = frozenset({"is_grad_enabled", "requires_grad", "is_leaf"})
+_GRAD_MODE_LAYERS = (torch.nn.LSTM, torch.nn.MultiheadAttention)
+
 
 class Purity:
     """All that a pure step can reach, as it was before the forward pass.
 
     Attributes:
         differentiable: The tensors among that which require a gradient.
+        reads_grad_mode: Whether some branch could give other values when it builds no graph.
         key: Equal for two calls whose steps run the same code on tensors of the same forms.
     """
 
-    def __init__(self, call: Call, inputs: Leaves, snapshot: Snapshot) -> None:
+    def __init__(self, call: Call, inputs: Leaves, snapshot: Snapshot, names: set[str]) -> None:
         # The snapshot is not kept, as it also holds attributes that the step does not name. One
         # may be the result of an earlier loop, which would keep the one before it, and so on.
         self._call = call
@@ -59,6 +68,8 @@ class Purity:
         self._versions = list(map(TensorVersion.of, self._tensors))
         self._digests: list[tuple[Tensor, int]] = []
         self.differentiable = self._requiring_grad()
+        has_layers = bool(_instances(self._reached, _GRAD_MODE_LAYERS))
+        self.reads_grad_mode = has_layers or not _GRAD_MODE_NAMES.isdisjoint(names)
         self.key: list[object] = [self._guard_values, snapshot.library_calls()]
         self.key += [tensor.requires_grad for tensor in self._tensors]
         self.key += [(Spec.of(leaf), leaf.requires_grad) for leaf in inputs]
@@ -69,9 +80,12 @@ class Purity:
         if _has_modes() or any(type(leaf) not in (Tensor, torch.nn.Parameter) for leaf in inputs):
             return None
         snapshot = Snapshot(call.roots())
-        if not snapshot.is_whole() or _may_have_effects(snapshot.reached):
+        if not snapshot.is_whole():
             return None
-        return cls(call, inputs, snapshot)
+        names = _names_used(snapshot.reached)
+        if _may_have_effects(snapshot.reached, names) or _may_hide_tensors(snapshot, names):
+            return None
+        return cls(call, inputs, snapshot, names)
 
     def note_values(self, used: list[TensorVersion]) -> None:
         """Note the values of the constants among `used`, as NumPy's writes leave no version."""
@@ -124,17 +138,42 @@ def _instances(reached: dict[int, object], classes: Any) -> list[Any]:
     return [value for value in reached.values() if issubclass(type(value), classes)]
 
 
-def _may_have_effects(reached: dict[int, object]) -> bool:
-    """Whether any branch of the code among `reached` could change one of those objects."""
-    if _instances(reached, _STATEFUL):
-        return True
+def _names_used(reached: dict[int, object]) -> set[str]:
+    """The attributes and globals that the user's functions among `reached` name."""
+    names: set[str] = set()
     for function in _instances(reached, FunctionType):
         if not libraries.is_trusted(function.__globals__.get("__name__")):
             uses = bytecode.uses(function.__code__)
-            if not _EFFECTS.isdisjoint(uses.attributes.keys() | uses.globals.keys()):
-                return True
+            names.update(uses.attributes, uses.globals)
+    return names
+
+
+def _may_hide_tensors(snapshot: Snapshot, names: set[str]) -> bool:
+    """Whether code that uses these `names` could come by a tensor that the snapshot has missed."""
+    if not _HIDING_NAMES.isdisjoint(names) or _instances(snapshot.reached, operator.methodcaller):
+        return True
+    # PyTorch's registries hold users' functions: those behind an operator, or a class of trees.
+    modules = {type(value).__module__ for value in snapshot.reached.values()}
+    modules.update(function.__module__ for function in _instances(snapshot.reached, FunctionType))
+    if any(str(module).endswith(("._ops", "pytree")) for module in modules):
+        return True
+    if "grad" in names:
+        gradients = (t.grad for t in snapshot.tensors() if t.is_leaf or t.retains_grad)
+        if any(gradient is not None and gradient.requires_grad for gradient in gradients):
+            return True
+    methods = (vars(Tensor)[name] for name in names & vars(Tensor).keys())
+    return any(
+        type(method) is FunctionType and not libraries.is_trusted(method.__globals__["__name__"])
+        for method in methods
+    )
+
+
+def _may_have_effects(reached: dict[int, object], names: set[str]) -> bool:
+    """Whether any branch of the code among `reached`, which uses `names`, could change those."""
+    if _instances(reached, _STATEFUL) or not _EFFECTS.isdisjoint(names):
+        return True
     # Code changes a module's tables by assigning to attributes, and not to items.
-    names = (*torch_private.MODULE_TABLES, *torch_private.MODULE_HOOK_TABLES)
+    attributes = (*torch_private.MODULE_TABLES, *torch_private.MODULE_HOOK_TABLES)
     modules = _instances(reached, torch.nn.Module)
-    tables = {id(vars(module).get(name)) for module in modules for name in names}
+    tables = {id(vars(module).get(name)) for module in modules for name in attributes}
     return writers.may_write([value for key, value in reached.items() if key not in tables], ())

@@ -1,13 +1,16 @@
 """A step that can store nothing runs with few checks, and loses none of their guarantees."""
 
+import enum
 import functools
 import heapq
+import operator
 import warnings
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import revstep
 from revstep.compiler.frontend.recording import Recorder
@@ -67,6 +70,8 @@ def test_one_graph_is_read_and_few_are_built(calls):
 LATE = {
     "captures": lambda u, b: u * b,
     "draws": lambda u, b: u * torch.rand_like(u) * b,
+    "reads the grad mode": lambda u, b: u * b if torch.is_grad_enabled() else u,
+    "reads requires_grad": lambda u, b: u * b if u.requires_grad else u,
     "writes its state": lambda u, b: u.mul_(b),
     "changes layout": lambda u, b: (u * b).T.contiguous().T,
     "takes a gradient": lambda u, b: torch.autograd.grad((b * u.sin()).sum(), u, create_graph=True)[
@@ -285,3 +290,86 @@ def test_a_refusal_is_remembered_unless_values_led_to_it(calls):
         traced.clear()
         revstep.loop(always, leaf(7), steps=4)
         assert len(traced) == 1
+
+
+def by_method_wrapper(b, monkeypatch):
+    get = (b,).__getitem__
+    return lambda u: u * get(0)
+
+
+def by_methodcaller(b, monkeypatch):
+    multiply = operator.methodcaller("mul", b)
+    return lambda u: multiply(u)
+
+
+def by_enum(b, monkeypatch):
+    kinds = enum.Enum("Kinds", "FIRST")
+    kinds.FIRST.rate = b
+    return lambda u: u * kinds(1).rate
+
+
+def by_exception(b, monkeypatch):
+    error = ValueError(b)
+    return lambda u: u * error.args[0]
+
+
+def by_grad(b, monkeypatch):
+    holder = torch.zeros_like(b)
+    holder.grad = b
+    return lambda u: u * holder.grad
+
+
+def by_base(b, monkeypatch):
+    with torch.no_grad():
+        view = b[:]
+    return lambda u: u * view._base
+
+
+def by_patched_method(b, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "scaled", lambda self: self * b, raising=False)
+    return lambda u: u.scaled()
+
+
+def by_operator(b, monkeypatch):
+    library = torch.library.Library("revstep_tests", "FRAGMENT")
+    library.define("scaled(Tensor u) -> Tensor")
+    library.impl("scaled", lambda u: u * b, "CompositeImplicitAutograd")
+    monkeypatch.setattr(by_operator, "library", library, raising=False)
+    scaled = torch.ops.revstep_tests.scaled
+    return lambda u: scaled(u)
+
+
+def by_tree(b, monkeypatch):
+    class Box:
+        pass
+
+    pytree.register_pytree_node(Box, lambda box: ([b], None), lambda leaves, _: Box())
+    box = Box()
+    return lambda u: u * pytree.tree_leaves(box)[0]
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        *(by_method_wrapper, by_methodcaller, by_enum, by_exception, by_grad, by_base),
+        *(by_patched_method, by_operator, by_tree),
+    ],
+)
+def test_a_late_tensor_that_no_variable_names_gets_its_gradient(way, monkeypatch):
+    u, b = leaf(5), leaf(5)
+    scale = way(b, monkeypatch)
+    step = counted(lambda u, t: (scale(u) if t == 9 else u).sin())
+    assert_drop_in(lambda solve: solve(step, (u, ZERO), steps=STEPS)[0], (u, b))
+
+
+def view_under_no_grad():
+    base = leaf(5)
+    with torch.no_grad():
+        return base[:]
+
+
+@pytest.mark.parametrize("make", [view_under_no_grad, nn.UninitializedParameter])
+def test_a_tensor_in_reach_may_have_no_edge_in_autograd(make):
+    u, unused = leaf(5), make()
+    step = counted(lambda u, t: u * unused if t < 0 else u.sin())
+    assert_drop_in(lambda solve: solve(step, (u, ZERO), steps=STEPS)[0], (u,))

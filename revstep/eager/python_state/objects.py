@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from revstep.core import torch_private
 from revstep.eager.python_state import layouts, libraries, readers
@@ -137,7 +138,9 @@ class Walk:
                 self._read_caches(label, reader, group)
             else:
                 self._queue(label, self.findings.read(label, functools.partial(reader, group)))
-        if issubclass(cls, torch.Tensor):
+        if issubclass(cls, torch.Tensor) and is_lazy(group[0]):  # it has no shape yet
+            self.mark_opaque(f"`{label}` (a lazy module's {cls.__name__})")
+        elif issubclass(cls, torch.Tensor):
             self.findings.read_versions(label, group)
             self.findings.guard_values += [(t.dtype, t.is_nested or t.shape) for t in group]
         elif issubclass(cls, np.ndarray):
@@ -237,6 +240,8 @@ class Walk:
         if layouts.layout(cls).opaque_names and not issubclass(cls, torch.autograd.Function):
             self.mark_opaque(f"`{cls.__qualname__}`")
         self._note_if_seeded(label, cls)
+        if issubclass(cls, enum.Enum):  # calling it, or iterating over it, gives its members
+            self._queue(label, list(cls.__members__.values()))
         if issubclass(cls, datetime.date):
             self._attributes.add_opaque_names(("now", "utcnow", "today"), "the date and time")
         self._attributes.add_names(_CONSTRUCTORS)
@@ -299,7 +304,7 @@ class Walk:
         self.variables.add_function(function)
 
     def _visit_builtin(self, label: str, function: Any) -> None:
-        owner = getattr(function, "__objclass__", None) or function.__self__
+        owner = function.__self__ if hasattr(function, "__self__") else function.__objclass__
         if isinstance(owner, type):  # an unbound method or a class method
             self._attributes.add_names([function.__name__])
             if owner not in readers.READERS or issubclass(owner, datetime.date):

@@ -155,7 +155,6 @@ read_positions = _each(_position)
 # These need no reader: they are immutable, or keep all that they have in their `__dict__`.
 _STATELESS = (
     *ATOMS,
-    BaseException,
     _thread._local,
     datetime.date,
     datetime.datetime,
@@ -210,6 +209,7 @@ READERS: dict[type, Reader | None] = {
     property: _attributes("fget", "fset", "fdel"),
     staticmethod: _attributes("__func__"),
     classmethod: _attributes("__func__"),
+    BaseException: _all_of(operator.attrgetter("args")),
     slice: _attributes("start", "stop", "step"),
     **dict.fromkeys((CACHED_FUNCTION, types.MappingProxyType, operator.itemgetter), _referents),
     **dict.fromkeys((type({}.keys()), type({}.values()), type({}.items())), _referents),
