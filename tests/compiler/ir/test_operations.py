@@ -176,6 +176,7 @@ OBJECTS = (
     graphs.points([7, 0, 7, 14], (3, 5)),
     graphs.pattern([[4, 0, 4], [], [1, 2, 3, 0]], 5),
     graphs.points([7, 0, 7, 14], (17,)),
+    graphs.points([1, 0, 1, 2], (3,)),
 )
 U = state(3, 5)
 COMPUTED = indexed.iota(4, torch.int64) * 7 - 7  # the first is out of range
