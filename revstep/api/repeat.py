@@ -12,6 +12,7 @@ from revstep.core.errors import BackendUnavailableError
 from revstep.eager.implicit_state import trial
 from revstep.eager.implicit_state.call import ImplicitCall
 from revstep.eager.implicit_state.counters import CarryingCall, ForcedCall
+from revstep.eager.implicit_state.logs import LogInUse
 from revstep.eager.implicit_state.tally import CounterInUse
 from revstep.runtime.call import Call, Tree
 from revstep.tape import options
@@ -41,9 +42,9 @@ def repeat(
     """`for _ in range(steps): y = step(*args)`, for a model that keeps its state in attributes.
 
     The state is whatever tensors `step` rebinds or writes in place, in the objects that it reaches.
-    Afterwards they hold the last values, differentiably. Nothing else but Python numbers, such as
-    a count of steps, may change from one step to the next. To find the state, `step` is first
-    called once on copies.
+    Afterwards they hold the last values, differentiably. It may also change Python numbers, such as
+    a count of steps, and append tensors to lists. Nothing else may change from one step to the
+    next. To find the state, `step` is first called once on copies.
 
     Args:
         step: A method, a module or any other callable.
@@ -83,24 +84,27 @@ def _run(
     while t < whole.steps:
         x = [] if xs is None else [whole.xs.unflatten(tuple(leaf[t] for leaf in all_xs))]
         found = trial.find_state(step, x, arguments)
-        if found.unsettled is not None:
-            _check_plain_step(found.unsettled, t, settings)
-            y = step(*x, *arguments)
-            t += 1
-            if t % every == 0:
-                form = Tree("y", y)
-                stacks.append(form.unflatten(tuple(leaf[None].clone() for leaf in form.flatten(y))))
-            continue
+        unsettled = found.unsettled
+        if unsettled is None:
+            # After plain steps, a first loop ends where a result is kept.
+            period = every - t % every
+            stop = whole.steps if period == every else min(t + period, whole.steps)
+            part = all_xs if stop - t == whole.steps else tuple(leaf[t:stop] for leaf in all_xs)
+            run = _Run(step, arguments, found, period, whole.xs.unflatten(part), stop - t)
+            try:
+                stacks.append(_take(run, settings))
+                t = stop
+                continue
+            except LogInUse:
+                names = " or ".join(f"`{log.variable.label}`" for log in found.logs)
+                unsettled = f"reads {names} as it grows, or appends unlike things"
 
-        # After plain steps, a first loop ends where a result is kept.
-        period = every - t % every
-        stop = whole.steps if period == every else min(t + period, whole.steps)
-        part = all_xs if stop - t == whole.steps else tuple(leaf[t:stop] for leaf in all_xs)
-        run = _Run(step, arguments, found, period, whole.xs.unflatten(part), stop - t)
-        stacks.append(
-            _follow_counters(run, settings) if found.counters else run.by(ImplicitCall, settings)
-        )
-        t = stop
+        _check_plain_step(unsettled, t, settings)
+        y = step(*x, *arguments)
+        t += 1
+        if t % every == 0:
+            form = Tree("y", y)
+            stacks.append(form.unflatten(tuple(leaf[None].clone() for leaf in form.flatten(y))))
     return _joined(stacks)
 
 
@@ -116,21 +120,34 @@ class _Run(NamedTuple):
 
     def by(self, kind: type[ImplicitCall], settings: Settings) -> Any:
         """Take them by this kind of call, and return their stacked results."""
-        call = kind(self.step, self.arguments, self.found, self.every)
-        with call.started(self.xs, self.steps) as inputs:
-            state, ys = run_call(call, inputs, settings)
+        logs, generators = self.found.logs, self.found.generators
+        call = kind(self.step, self.arguments, self.found, 1 if logs else self.every)
+        rng_states = generators.get_states()
+        try:
+            with call.started(self.xs, self.steps) as inputs:
+                state, ys = run_call(call, inputs, settings)
+        except (CounterInUse, LogInUse):  # the steps will be taken again
+            generators.set_states(rng_states)
+            raise
         call.finish(state)
-        return ys
+        if not logs:
+            return ys
+        ys, appended = ys
+        for log, stacks in zip(logs, appended, strict=True):
+            log.extend(stacks)
+        form = Tree("y", ys)
+        kept = slice(self.every - 1, None, self.every)
+        return form.unflatten(tuple(stack[kept].contiguous() for stack in form.flatten(ys)))
 
 
-def _follow_counters(run: _Run, settings: Settings) -> Any:
-    """Take steps that change Python numbers. If they need those themselves, start again."""
-    rng_states = run.found.generators.get_states()
+def _take(run: _Run, settings: Settings) -> Any:
+    """The stacked results of some steps. If they need a counter's own value, it starts again."""
+    if not run.found.counters:
+        return run.by(ImplicitCall, settings)
     try:
         return run.by(ForcedCall, settings)
     except CounterInUse as use:
         reason = str(use)
-    run.found.generators.set_states(rng_states)
     if functorch.in_vmap() or tracing.is_recording():
         trial.refuse(f"is under vmap or a tracer, when {reason}", _COUNTER_HINT)
     if settings.strong_zero:

@@ -2,7 +2,7 @@
 
 | Model | In the manner of | Habits |
 |---|---|---|
-| `Maxwell` | flaport/fdtd | parts that point back at their grid; `+=` into slices; a Python clock |
+| `Maxwell` | flaport/fdtd | parts that refer to their grid; a Python clock; a list of readings |
 | `Channel` | lettucecfd/lettuce | `einsum` with ellipses; NumPy's integers; a Python counter |
 | `Molecules` | torchmd/torchmd | a check for NaN; `zero_` and `index_add_`; selection by masks |
 | `SpikingNet` | jeshraghian/snntorch | buffers that are shaped at the first call |
@@ -78,7 +78,7 @@ class Maxwell:
         self.courant = 0.5
         self.E, self.H = torch.zeros(n, n + 2, 1, 3), torch.zeros(n, n + 2, 1, 3)
         self.slowness = (1 - 0.3 * torch.rand(self.E.shape)).requires_grad_()
-        self.elapsed = 0
+        self.elapsed, self.readings = 0, []
         self.boundaries = [Absorber(self, 4), Periodic(self)]
         self.sources = [Antenna(self)]
         self.learned = [self.slowness, self.sources[0].profile]
@@ -93,13 +93,13 @@ class Maxwell:
             source.emit()
         self.H -= self.courant * curl(self.E, forward=True)
         self.elapsed += 1
-        return self.E[[8, 9], [3, 4], [0, 0]]
+        self.readings.append(self.E[[8, 9], [3, 4], [0, 0]])
 
     def inputs(self, steps):
         return None
 
     def fields(self):
-        return [self.E, self.H]
+        return [self.E, self.H, torch.stack(self.readings)]
 
 
 class Channel:

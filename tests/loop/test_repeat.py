@@ -285,6 +285,29 @@ def test_no_steps_and_no_state():
     torch.testing.assert_close(torch.autograd.grad(ys.sum(), xs)[0], xs.cos())
 
 
+@pytest.mark.parametrize("backend", ["c", "torch"])
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_list_gets_what_each_step_appends(backend, every):
+    u, k, results = leaf(5), leaf(), []
+    for repeat in (plain_repeat, functools.partial(revstep.repeat, backend=backend)):
+        m = types.SimpleNamespace(u=u, n=0, seen=[u], pairs=[])
+
+        def step(m=m):
+            m.u = move(m.u, k) + m.n
+            m.seen.append(m.u)
+            m.pairs.append({"ends": (m.u[0], m.u[-1])})
+            m.seen.append(m.u * 2)
+            m.n += 1
+            return m.u.sum()
+
+        seen = m.seen
+        ys = repeat(step, steps=7, every=every)
+        assert m.seen is seen
+        total = (torch.stack(seen).cumsum(0).sin().sum() + ys.sum()) * m.pairs[2]["ends"][1]
+        results.append((ys, seen, m.pairs, torch.autograd.grad(total, (u, k))))
+    torch.testing.assert_close(*results)
+
+
 class Faulty:
     shared = 0
 
@@ -326,7 +349,10 @@ def replaces_an_object(self):
         (lambda m: m.array.__iadd__(1), "changes `array`"),
         (lambda m: next(m.count), "uses up `count`"),
         (lambda m: random.random(), "changes `random`"),
-        (lambda m: m.history.append(m.u), r"still changes `self\.history\[4\]`"),
+        (lambda m: m.history.append(float(m.t)), r"still changes `self\.history\[4\]`"),
+        (lambda m: m.history.append(m.u * len(m.history)), r"still reads `self\.history` as it"),
+        (lambda m: m.history.append(m.u.add_(1)[1:]), r"`self\.u`|`self\.history` cells"),
+        (lambda m: m.t < 7 and m.history.append(m.u), "appends unlike things"),
         (replaces_an_object, r"still changes `self\.other` from a SimpleNamespace"),
         (rebinds_later, r"changes `self\.late`.*not at its first call.*torch\.where"),
         (lambda m: m.t > 2 and m.late.add_(1), r"into `self\.late`, but not at its first"),

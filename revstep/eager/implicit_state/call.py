@@ -8,7 +8,7 @@ from torch import Tensor
 
 from revstep.core import trees
 from revstep.core.specs import Leaves
-from revstep.eager.implicit_state import scopes
+from revstep.eager.implicit_state import logs, scopes
 from revstep.eager.implicit_state.fields import Field, describe_change
 from revstep.eager.implicit_state.scopes import Scope, Values, Variable
 from revstep.eager.implicit_state.trial import ImplicitState, refuse
@@ -22,6 +22,8 @@ class ImplicitCall(Call):
     """A call whose state is the tensors of some fields. Its steps leave every variable as it was.
 
     The callable's `arguments` are no inputs of the loop: their tensors count as captured.
+
+    If it has logs, y is a pair: its own result, and for each log the tensors that it appended.
     """
 
     def __init__(
@@ -34,6 +36,8 @@ class ImplicitCall(Call):
         self._variables = {variable for field in found.fields for variable in field.variables}
         self._variables |= found.counters.keys()
         self._counters = found.counters
+        self._logs = found.logs
+        self._variables |= {log.variable for log in found.logs}
         self._constants = [(name, tensor, write_count(tensor)) for name, tensor in found.constants]
 
     @contextlib.contextmanager
@@ -86,8 +90,17 @@ class ImplicitCall(Call):
     def _call_step(self, state: Leaves, x: Any) -> tuple[Leaves, object]:
         """The fields' next tensors, and y. It leaves the variables as the step does."""
         self._bind_fields(state)
+        appenders = [logs.Appender() for _ in self._logs]
+        for log, appender in zip(self._logs, appenders, strict=True):
+            log.variable.set(appender)
         before = self._scopes.read()
-        y = self.step(*self._given) if x is None else self.step(x, *self._given)
+        try:
+            y = self.step(*self._given) if x is None else self.step(x, *self._given)
+        finally:
+            for appender in appenders:
+                logs.check_unread(appender)
+        if appenders:
+            y = (y, list(map(logs.Log.tensors, self._logs, appenders)))
         after = self._scopes.read()
         self._check_other_variables(before, after)
         return tuple(t for field in self._fields for t in _tensors(field, after)), y

@@ -16,6 +16,7 @@ from revstep.core import functorch, torch_private, tracing, trees
 from revstep.core.overlap import overlap
 from revstep.eager.implicit_state import scopes
 from revstep.eager.implicit_state.fields import Contents, Field, containers_in, describe_change
+from revstep.eager.implicit_state.logs import Log
 from revstep.eager.implicit_state.scopes import Scope, Scopes, Values, Variable
 from revstep.eager.implicit_state.tally import NUMBERS
 from revstep.eager.observer import CallObserver, under
@@ -25,7 +26,7 @@ from revstep.runtime.state_writes import writable_copy, write_count
 
 HINT = (
     "between steps only the tensors and numbers in its variables may change, so keep a counter in "
-    "an attribute, return what you would append to a list, and pass what varies as xs"
+    "an attribute, return what you would keep, and pass what varies as xs"
 )
 
 
@@ -37,6 +38,7 @@ class ImplicitState(NamedTuple):
         fields: The state.
         constants: The other tensors that it can name, each after its label.
         counters: The variables whose Python numbers it changes, with their values.
+        logs: The lists that it appends tensors to.
         generators: Those that it may draw from.
         unsettled: What this step does that a loop cannot repeat, though later ones may not.
     """
@@ -45,6 +47,7 @@ class ImplicitState(NamedTuple):
     fields: list[Field]
     constants: list[tuple[str, Tensor]]
     counters: dict[Variable, Any]
+    logs: list[Log]
     generators: rng.Generators
     unsettled: str | None = None
 
@@ -171,12 +174,15 @@ class _Trial:
         # A container that is replaced goes whole into the field of the variable that held it.
         replaced = {id(inner) for value in old.values() for inner in containers_in(value)}
 
+        logs = self._logs(originals, changes, replaced)
+        logged = {id(log.items) for log in logs}
+
         fields = []
         counters = {}
         results: list[Tensor] = []
         unsettled = None
         for variable, new in changes.items():
-            if self._is_replaced(variable, replaced):
+            if self._is_replaced(variable, replaced) or id(variable.scope.owner) in logged:
                 continue
             if type(new) is type(old[variable]) and type(new) in NUMBERS:
                 counters[variable] = old[variable]
@@ -217,7 +223,28 @@ class _Trial:
             refuse(sharing, "keep that memory in one tensor, and take views of it in the step")
         unsettled = unsettled or _sharing(fields, _tensors(fields), named)
         unsettled = unsettled or _sharing(fields, results, copies)
-        return ImplicitState(self._scopes, fields, named, counters, generators, unsettled)
+        unsettled = unsettled or _overwriting(fields, results, logs)
+        return ImplicitState(self._scopes, fields, named, counters, logs, generators, unsettled)
+
+    def _logs(
+        self, originals: dict[Scope, Values], changes: dict[Variable, object], replaced: set[int]
+    ) -> list[Log]:
+        """The lists whose only change is that tensors were appended, and that have one holder."""
+        by_scope: dict[Scope, dict[int, object]] = {}
+        for variable, new in changes.items():
+            owner = variable.scope.owner
+            if type(owner) is list and id(owner) not in self._scopes.shared | replaced:
+                by_scope.setdefault(variable.scope, {})[variable.key] = new
+        logs = []
+        for scope, items in by_scope.items():
+            appended = Contents.of([items[key] for key in sorted(items)])
+            only_grew = min(items) >= len(originals[scope])
+            if not only_grew or not 0 < len(appended.tensors()) == len(appended.leaves):
+                continue
+            for holder, values in originals.items():
+                keys = [key for key, value in values.items() if value is scope.owner]
+                logs += [Log(scope.owner, Variable(holder, key), appended) for key in keys]
+        return logs
 
     def _is_replaced(self, variable: Variable, replaced: set[int]) -> bool:
         """Whether a variable that has changed lies in one of the containers `replaced`."""
@@ -260,6 +287,17 @@ def _check_writable(variable: Variable, tensor: Tensor) -> None:
 
 def _tensors(fields: Iterable[Field]) -> list[Tensor]:
     return [tensor for field in fields for tensor in field.contents.tensors()]
+
+
+def _overwriting(fields: list[Field], results: list[Tensor], logs: list[Log]) -> str | None:
+    """Describe a log whose entries later steps could overwrite. `results` are the fields' next."""
+    # A tensor can pass from one rebound field to another, and be written there.
+    any_moves = any(field.is_rebound and any(field.written) for field in fields)
+    at_risk = [flag or any_moves for field in fields for flag in field.written]
+    for log, tensor in itertools.product(logs, itertools.compress(results, at_risk)):
+        if any(overlap(tensor, entry) for entry in log.appended.tensors()):
+            return f"appends to `{log.variable.label}` cells that it writes in place, not a clone"
+    return None
 
 
 def _sharing(
