@@ -57,6 +57,12 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and tensor.data_ptr() == 0
 
 
+@binds("torch._is_all_true")
+def is_all_true(tensor: Tensor) -> Tensor:
+    """The `all` with which `torch.distributions` validates its arguments."""
+    return tensor.all()
+
+
 @binds("torch._C._is_alias_of")
 def is_alias(tensor: Tensor, other: Tensor) -> bool:
     """Whether two tensors share a storage."""

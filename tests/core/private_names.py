@@ -114,6 +114,12 @@ def views_are_aliases_and_copies_are_not():
     assert not private.is_alias(x, x.clone())
 
 
+@checks("is_all_true")
+def all_true_is_all():
+    assert private.is_all_true(torch.tensor([True, True]))
+    assert not private.is_all_true(torch.tensor([True, False]))
+
+
 @checks("assert_async")
 def an_assertion_fails_with_its_message():
     private.assert_async(torch.tensor(True), "unused")

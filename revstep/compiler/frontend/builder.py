@@ -137,6 +137,7 @@ class GraphBuilder:
             raise Unsupported("one of its operands is empty")
         lookup = functools.partial(self._operand, dtype=dtype)
         args, kwargs = instruction.arguments(lookup, complex_calls.number)
+        kwargs = rule.with_own_keywords(kwargs)
         if is_complex:
             value = complex_calls.build(instruction, rule, result, args, kwargs)
         elif rule.pointwise:

@@ -9,7 +9,7 @@ from revstep.eager.observer import updated_running_mean
 
 # The shapes of their results depend on values.
 _DYNAMIC_SHAPES = frozenset(
-    {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount", "one_hot"}
+    {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
 )
 _INTO_AUTOGRAD = frozenset(
     {"grad", "backward", "requires_grad_", "detach_", "custom_function_call"}
@@ -41,6 +41,9 @@ def check_function(builder: TraceBuilder, call: TorchCall) -> None:
 
 def has_dynamic_shape(call: TorchCall) -> bool:
     """Whether the values of any operands decide the shape of a call's result."""
+    if call.name == "one_hot":
+        classes = call.args[1] if len(call.args) > 1 else call.kwargs.get("num_classes")
+        return not isinstance(classes, int) or classes < 0
     lone_where = call.name == "where" and len(call.args) + len(call.kwargs) == 1
     return call.name in _DYNAMIC_SHAPES or lone_where or call.repeats_by_tensor()
 

@@ -35,7 +35,9 @@ def record_script(builder: TraceBuilder, call: TorchCall) -> None:
 
 def record_general(builder: TraceBuilder, call: TorchCall) -> None:
     """Record any other call that has run: it may index, view or write its operands."""
-    if not indexing.record(builder, call):
+    if call.name == "broadcast_tensors":
+        _record_broadcasts(builder, call)
+    elif not indexing.record(builder, call):
         results = checked_results(builder, call)
         if call.in_place or not builder.aliases.note_views(call.name, call.tensors, results):
             emit(builder, call, results, builder.arguments(call, pointwise=False))
@@ -75,6 +77,20 @@ def emit(
         else:
             item = builder.emit(primitives.item, Spec.of(tensor), number, Constant(int, i))
         builder.aliases.bind(tensor, item, writable=writable)
+
+
+def _record_broadcasts(builder: TraceBuilder, call: TorchCall) -> None:
+    """Each result of `broadcast_tensors` is one of its operands, or an expanded view of it."""
+    aliases = builder.aliases
+    for operand, result in zip(call.tensors, checked_results(builder, call), strict=True):
+        aliases.pin(operand)
+        if result is operand:
+            continue
+        if operand not in aliases or not aliases.note_views("expand", [operand], [result]):
+            spec = Spec.of(result)
+            value = builder.tensor(operand)
+            number = builder.emit(primitives.converted, spec, value, Constant.of(spec))
+            aliases.bind(result, number, writable=False)
 
 
 def _shares_memory(builder: TraceBuilder, call: TorchCall, results: list[Tensor]) -> bool:

@@ -27,6 +27,9 @@ _PARAMETERS = {
     "index_put": ("input", "indices", "values", "accumulate"),
     "index_select": ("input", "dim", "index"),
     "index_add": ("input", "dim", "index", "source"),
+    "index_copy": ("input", "dim", "index", "source"),
+    "index_fill": ("input", "dim", "index", "value"),
+    "scatter": ("input", "dim", "index", "src", "value"),
     "gather": ("input", "dim", "index"),
     "scatter_add": ("input", "dim", "index", "src"),
 }
@@ -47,6 +50,8 @@ class _Access(NamedTuple):
 
 def record(builder: TraceBuilder, call: TorchCall) -> bool:
     """Record a call that has run, if it is such indexing. Returns whether it was."""
+    if call.name == "fill_diagonal_" and len(call.args) == 2 and not call.kwargs:
+        return _record_diagonal(builder, *call.args)
     access = _access(call)
     if access is None:
         return False
@@ -107,13 +112,16 @@ def _access(call: TorchCall) -> _Access | None:
     if name in ("getitem", "setitem"):
         return _Access(field, index, lambda t: t[index], given.get("value"), accumulate=False)
     dim = given["dim"]
-    if name in ("index_select", "index_add"):
-        source = given.get("source")
-        return _Access(field, index, lambda t: t.index_select(dim, index), source, accumulate=True)
-    source = given.get("src")
-    if source is not None and source.shape != index.shape:
+    adds = name.endswith("_add")
+    if isinstance(given.get("value"), Tensor):
+        return None  # its gradient counts a repeated index once
+    if name.startswith("index_"):
+        source = given.get("source", given.get("value"))
+        return _Access(field, index, lambda t: t.index_select(dim, index), source, adds)
+    source = given.get("src", given.get("value"))
+    if isinstance(source, Tensor) and source.shape != index.shape:
         return None  # only a corner of it is used
-    return _Access(field, index, lambda t: t.gather(dim, index), source, accumulate=True)
+    return _Access(field, index, lambda t: t.gather(dim, index), source, adds)
 
 
 def _fills_by_mask(access: _Access) -> bool:
@@ -146,6 +154,13 @@ def _record_assignment(builder: TraceBuilder, access: _Access) -> None:
     # `field[index] += ...` changes the view, and then assigns it to itself.
     if not builder.aliases.is_same_view(part, access.values):
         builder.write(part, _converted(builder, access.values, Spec.of(part)))
+
+
+def _record_diagonal(builder: TraceBuilder, field: Tensor, value: Any) -> bool:
+    if field.ndim != 2 or isinstance(value, Tensor):
+        return False
+    _record_assignment(builder, _Access(field, (), Tensor.diagonal, value, accumulate=False))
+    return True
 
 
 def _record_points(builder: TraceBuilder, call: TorchCall, access: _Access) -> None:

@@ -25,7 +25,8 @@ _BY_NAMES = {
         "on an even grid compute ((x - start) / spacing).floor().long(); on a short table, "
         "(x[..., None] > edges).sum(-1)"
     ),
-    "linear matmul mm mv bmm addmm addmv baddbmm tensordot einsum conv1d conv2d conv3d": (
+    "linear matmul mm mv bmm addmm addmv baddbmm tensordot einsum conv1d conv2d conv3d "
+    "gru_cell rnn_tanh_cell rnn_relu_cell": (
         "narrow it if the model allows, or else leave it to PyTorch, which is fast at wide layers"
     ),
     "conv_transpose1d conv_transpose2d conv_transpose3d": (
@@ -37,7 +38,7 @@ _BY_NAMES = {
     "linalg_solve_triangular linalg_lu_solve cholesky_solve linalg_lstsq linalg_matrix_exp": (
         _SMALL_SYSTEMS
     ),
-    "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell": "write out its gates with linear and sigmoid",
+    "lstm_cell": "write out its gates with linear and sigmoid",
 }
 _REWRITES = {name: hint for names, hint in _BY_NAMES.items() for name in names.split()}
 

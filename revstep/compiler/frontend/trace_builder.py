@@ -52,6 +52,7 @@ _ALWAYS_CONSTANT = (
     torch.device,
     torch.layout,
     torch.memory_format,
+    type(torch.FloatTensor),
 )
 
 # A power decides which kernel is needed, and a divisor whether one can be used.

@@ -102,6 +102,8 @@ class UnwrappingTracer(Tracer):
         constants = [tensor for tensor in tensors_in(result) if tensor not in self._aliases]
         if not constants or not any(id(t) in self._originals for t in tensors_in(call.args)):
             return result
+        if call.name == "broadcast_tensors":  # its constants are operands, as they were
+            return tuple(map(self._original, tensors_in(result)))
         if id(constants[0]) not in self._originals:
             raise Unsupported(
                 f"under a transform, `{call.name}` gives a view of a parameter",

@@ -16,6 +16,7 @@ from revstep.compiler.ir.index_map import Segment, resized
 from revstep.compiler.ir.maxima import reduce_max
 from revstep.compiler.ir.node import Node, apply
 from revstep.compiler.ir.pointwise import cast, equal, where
+from revstep.core import torch_private
 from revstep.core.errors import Unsupported
 
 
@@ -97,5 +98,5 @@ RULES = [
     Rule(_first_max, functions=(primitives.max_values,)),
     Rule(_minimum_by(_first_max), functions=(primitives.min_values,)),
     Rule(_any, ("any",), may_alias=False, on_integers=True),
-    Rule(_all, ("all",), may_alias=False, on_integers=True),
+    Rule(_all, ("all",), (torch_private.is_all_true,), may_alias=False, on_integers=True),
 ]

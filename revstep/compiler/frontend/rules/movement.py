@@ -182,8 +182,8 @@ def _convert(result: Result, input: object, *args: object, **options: object) ->
     return result.broadcast(input)
 
 
-_CONVERSIONS = """to type_as float double long int bool cfloat cdouble clone contiguous positive pos
-    resolve_conj resolve_neg"""
+_CONVERSIONS = """to type type_as float double long int bool cfloat cdouble clone contiguous
+    positive pos resolve_conj resolve_neg"""
 
 RULES = [
     any_dtype_rule(_roll, ("roll",), may_alias=False),

@@ -48,7 +48,8 @@ def _matmul(result: Result, input: Field, other: Field) -> Node:
     return contract([left, right], _labels(f"...{rows}{columns}", len(result.shape)))
 
 
-def _linear(result: Result, input: Field, weight: Field, bias: Field | None = None) -> Node:
+def linear(result: Result, input: Field, weight: Field, bias: Field | None = None) -> Node:
+    """The rule of `F.linear`."""
     outputs = "j" if len(weight.shape) > 1 else ""
     factors = [Factor(input, _labels("...k", len(input.shape))), Factor(weight, f"{outputs}k")]
     product = contract(factors, _labels(f"...{outputs}", len(result.shape)))
@@ -98,7 +99,7 @@ RULES = [
         only_whole=True,
         on_complex=OnComplex.AS_PRODUCT,
     ),
-    Rule(_linear, ("linear",), may_alias=False, only_whole=True),
+    Rule(linear, ("linear",), may_alias=False, only_whole=True),
     Rule(_addmm, ("addmm", "addmv", "baddbmm"), may_alias=False, only_whole=True),
     Rule(
         _tensordot,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from revstep.compiler.frontend.rules import (
     activations,
+    cells,
     complex_values,
     convolution,
     extrema,
@@ -49,6 +50,7 @@ def rules() -> dict[object, Rule]:
     every_rule = [*pointwise.RULES, *movement.RULES, *convolution.RULES, *reductions.RULES]
     every_rule += [*extrema.RULES, *views.RULES, *pooling.RULES, *indexed.RULES, *sampling.RULES]
     every_rule += [*activations.RULES, *losses.RULES, *normalization.RULES, *products.RULES]
+    every_rule += cells.RULES
     return _by_function(every_rule)
 
 

@@ -17,6 +17,8 @@ from revstep.core.errors import Unsupported
 
 Part: TypeAlias = Literal["real", "imag"]
 
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
 
 class OnComplex(enum.Enum):
     """How a rule for real values serves complex ones too."""
@@ -58,6 +60,12 @@ class Rule:
     def signature(self) -> inspect.Signature:
         """The forms of the call that it takes."""
         return inspect.signature(self.build)
+
+    def with_own_keywords(self, kwargs: Mapping[str, object]) -> dict[str, Any]:
+        """A call's kwargs, with PyTorch's names for any of NumPy's that it accepts."""
+        known = self.signature.parameters if kwargs else {}
+        names = {old: new for old, new in _NUMPY_NAMES.items() if old not in known and new in known}
+        return {names.get(name, name): value for name, value in kwargs.items()}
 
     def check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         """Raise Unsupported unless `build` takes these arguments."""
