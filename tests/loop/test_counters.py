@@ -132,6 +132,32 @@ def test_numbers_that_are_used_ride_in_the_state(use, tape):
     assert_follows(use, backend="torch", tape=tape)
 
 
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, u, scale):
+        ctx.scale = scale
+        return u.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.scale, None
+
+
+def keeps_it_in_a_function(model):
+    model.u = ScaledGradient.apply(model.u, 1 + model.hours)
+
+
+def keeps_it_in_a_hook(model):
+    scale = 1 + model.hours
+    model.u.register_hook(lambda g: g * scale)
+
+
+@pytest.mark.parametrize("use", [keeps_it_in_a_function, keeps_it_in_a_hook])
+def test_a_number_may_be_kept_for_the_backward_pass(use):
+    with pytest.warns(RuntimeWarning, match=r"`self\.hours`"):
+        assert_follows(use)
+
+
 def test_the_warning_names_the_number_and_the_line():
     with pytest.warns(RuntimeWarning, match=r"value of `self\.n`.*test_counters\.py:\d+; work out"):
         assert_follows(swallows)

@@ -31,6 +31,7 @@ class ForcedCall(ImplicitCall):
         super().__init__(step, arguments, found, every)
         self._generators = found.generators
         self._program: Program | None = None
+        self._first_recording: Recording | None = None
         self._last: list[object] = []
         self._math = [
             (Variable(scope, key), substitute)
@@ -49,8 +50,11 @@ class ForcedCall(ImplicitCall):
         """Call the step once for its program, and add the forcing to xs."""
         first = tuple(leaf[0] for leaf in super()._bind_state(state, xs, steps).xs)
         with self._generators.preserved():
-            self._invoke(state, (self.xs.unflatten(first), ()))
+            results = self._invoke(state, (self.xs.unflatten(first), ()))
         assert self._program is not None
+        assert self._first_recording is not None
+        self._first_recording.check_released()
+        del results  # only now, as their graph is what may hold a tally
         if not any(getattr(f, "__module__", "") == "math" for f, _ in self._program.operations):
             self._math = []
         try:
@@ -74,15 +78,17 @@ class ForcedCall(ImplicitCall):
             given = dict(zip(self._program.forcing, forcing, strict=True))
         labels = [variable.label for variable in self._counters]
         recording = Recording(labels, list(self._counters.values()), given)
-        for variable, value in [*zip(self._counters, recording.tallies, strict=True), *self._math]:
-            variable.set(value)
+        for register, variable in enumerate(self._counters):
+            variable.set(recording.tally(register))
+        for variable, substitute in self._math:
+            variable.set(substitute)
         try:
             results = super()._call_step(state, own)
         finally:
             recording.check_unused()
         program = recording.program([variable.get() for variable in self._counters])
         if self._program is None:
-            self._program = program
+            self._program, self._first_recording = program, recording
         elif program != self._program:
             raise CounterInUse(f"what it does to {self._describe()} differs from step to step")
         return results

@@ -10,6 +10,7 @@ import operator
 import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -86,21 +87,31 @@ class Recording:
         labels: What messages call the counters.
         values: Their values at the first step, which tell each register's type.
         forcing: By register, this step's tensors. Without it they are made from `values`.
-
-    Attributes:
-        tallies: The counters' stand-ins.
     """
 
     def __init__(
         self, labels: Sequence[str], values: Sequence[Any], forcing: Mapping[int, Tensor] | None
     ) -> None:
-        self.tallies = [Tally(self, i) for i in range(len(values))]
+        self._made: list[weakref.ref[Tally]] = []
         self._labels = list(labels)  # by register, of a counter that it comes from
         self._values = list(values)
         self._given = forcing
         self._operations: list[Operation] = []
         self._forcing: list[int] = []
         self._uses: dict[tuple[types.CodeType, int], str] = {}  # by the user's instruction
+
+    def tally(self, register: int) -> "Tally":
+        """A new stand-in for a register. The first registers are the counters."""
+        made = Tally(self, register)
+        self._made.append(weakref.ref(made))
+        return made
+
+    def check_released(self) -> None:
+        """Raise if a tally has outlived the call, as one that a hook or a Function keeps does."""
+        for reference in self._made:
+            if (kept := reference()) is not None:
+                label = self._labels[_contents(kept)[1]]
+                raise CounterInUse(f"it keeps the Python number `{label}` for its backward pass")
 
     def program(self, results: Sequence[object]) -> Program:
         """That of the call which has left `results` in the counters."""
@@ -145,7 +156,7 @@ class Recording:
             self.refuse(source)
         if type(value) not in NUMBERS:
             self.refuse(source)
-        return Tally(self, self._append(Operation(function, registers), value, source))
+        return self.tally(self._append(Operation(function, registers), value, source))
 
     def tensor(self, register: int, beside: object, *, is_index: bool = False) -> Tensor:
         """What stands for a register in a call that is on the tensor `beside`."""
