@@ -59,15 +59,18 @@ class Assertions:
         return passed
 
 
-def passing_value(call: TorchCall, frame: FrameType) -> bool | None:
-    """What a call must give for the step to go on, or None unless it is such a check.
+def reads_a_truth_value(call: TorchCall) -> bool:
+    """Whether a call gives Python a bool that is a tensor's one value."""
+    if call.name not in ("__bool__", "item") or call.args[0].numel() != 1:
+        return False
+    return call.name == "__bool__" or call.args[0].dtype == torch.bool
+
+
+def passing_value(frame: FrameType) -> bool | None:
+    """What such a call must give for the step to go on, or None unless it is a check.
 
     `frame` is one of the tracer's, inside that call.
     """
-    if call.name not in ("__bool__", "item") or call.args[0].numel() != 1:
-        return None
-    if call.name == "item" and call.args[0].dtype != torch.bool:
-        return None
     while frame.f_globals.get("__package__") == __package__ and frame.f_back is not None:
         frame = frame.f_back
     return _passing_value(frame.f_code, frame.f_lasti)

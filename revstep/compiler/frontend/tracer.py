@@ -444,9 +444,9 @@ class Tracer(CallObserver, Interceptor):
 
     def _passing_value(self, call: TorchCall) -> bool | None:
         """What a call must give, if it is a check that can wait for the end of the loop."""
-        if not self._defers_checks or self._selections.takes(call):
+        if not self._defers_checks or not assertions.reads_a_truth_value(call):
             return None
-        return assertions.passing_value(call, sys._getframe())
+        return None if self._selections.takes(call) else assertions.passing_value(sys._getframe())
 
     def _record_check(self, call: TorchCall, passing: bool) -> bool:
         self.builder.code.site = sites.find(call.callee, sys._getframe(3))
