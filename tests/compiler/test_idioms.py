@@ -44,6 +44,7 @@ STEPS = {
     "type": lambda u, k: (u * k).type(torch.DoubleTensor) * (u > 0).type(torch.float32),
     "axis": lambda u, k: u * k - u.mean(axis=1, keepdims=True) + u.max(axis=0).values,
     "index_fill": lambda u, k: (u * k).index_fill_(0, ROWS, 2.0).index_fill(1, ROWS[1:], -1),
+    "index_fill from the end": lambda u, k: (u * k).index_fill(0, -1 - ROWS, 2.0),
     "index_copy": lambda u, k: u.index_copy(0, ROWS, u[1:3] * k),
     "scatter": lambda u, k: u.scatter(0, ROWS[:, None].expand(2, 3), u[1:3] * k),
     "scatter a number": lambda u, k: (u * k).scatter_(0, ROWS[None], value=0.5),

@@ -115,13 +115,21 @@ def _access(call: TorchCall) -> _Access | None:
     adds = name.endswith("_add")
     if isinstance(given.get("value"), Tensor):
         return None  # its gradient counts a repeated index once
+    if name == "index_fill":
+        return _Access(field, index, lambda t: _filled(t, dim, index), given["value"], adds)
     if name.startswith("index_"):
-        source = given.get("source", given.get("value"))
+        source = given.get("source")
         return _Access(field, index, lambda t: t.index_select(dim, index), source, adds)
     source = given.get("src", given.get("value"))
     if isinstance(source, Tensor) and source.shape != index.shape:
         return None  # only a corner of it is used
     return _Access(field, index, lambda t: t.gather(dim, index), source, adds)
+
+
+def _filled(field: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The cells that `index_fill` writes. Unlike `index_select`, it takes negative indices."""
+    length = field.shape[dim] if field.ndim else 1
+    return field.index_select(dim, index.where(index >= 0, index + length))
 
 
 def _fills_by_mask(access: _Access) -> bool:
