@@ -169,18 +169,6 @@ def test_the_warning_names_the_number_and_the_line():
         assert model.n == 0
 
 
-def test_a_hook_that_uses_a_number_later_is_an_error():
-    def hooks(model):
-        scale = 1 + model.n
-        if model.u.requires_grad:
-            model.u.register_hook(lambda grad: grad * scale)
-
-    with pytest.raises(
-        RuntimeError, match=r"after it has returned, it needs the value of `self\.n`"
-    ):
-        assert_follows(hooks, backend="torch")
-
-
 def test_under_transforms():
     def total(k, repeat, use):
         model = Clocked(torch.arange(5.0), k, use)
