@@ -169,6 +169,21 @@ def test_the_warning_names_the_number_and_the_line():
         assert model.n == 0
 
 
+def test_a_hook_that_only_later_steps_give_a_number_is_an_error():
+    n, u = 0, leaf(5)
+
+    def step(adds_a_hook):
+        nonlocal n, u
+        n += 1
+        u, scale = u.sin(), 1 + n
+        if adds_a_hook and u.requires_grad:
+            u.register_hook(lambda grad: grad * scale)
+
+    revstep.repeat(step, xs=torch.arange(5) > 1, backend="torch")
+    with pytest.raises(RuntimeError, match=r"after it has returned, it needs the value of `n`"):
+        u.sum().backward()
+
+
 def test_under_transforms():
     def total(k, repeat, use):
         model = Clocked(torch.arange(5.0), k, use)

@@ -98,6 +98,7 @@ class Recording:
         self._given = forcing
         self._operations: list[Operation] = []
         self._forcing: list[int] = []
+        self._has_ended = False
         self._uses: dict[tuple[types.CodeType, int], str] = {}  # by the user's instruction
 
     def tally(self, register: int) -> "Tally":
@@ -114,7 +115,8 @@ class Recording:
                 raise CounterInUse(f"it keeps the Python number `{label}` for its backward pass")
 
     def program(self, results: Sequence[object]) -> Program:
-        """That of the call which has left `results` in the counters."""
+        """That of the call which has ended, and left `results` in the counters."""
+        self._has_ended = True
         updates = []
         for label, result in zip(self._labels, results, strict=False):
             if type(result) is not Tally:
@@ -138,7 +140,13 @@ class Recording:
 
     def refuse(self, register: int) -> NoReturn:
         """End the call, which needs the value of a register."""
-        raise CounterInUse(self.note_use(register))
+        use = self.note_use(register)
+        if self._has_ended:
+            raise RuntimeError(
+                f"repeat cannot run a step if, after it has returned, {use}, as a backward hook "
+                "does; start that number as a tensor"
+            )
+        raise CounterInUse(use)
 
     def apply(self, function: Callable[..., Any], operands: Sequence[object], source: int) -> Any:
         """The tally of a function of numbers and tallies, of which one is the register `source`."""
