@@ -4,16 +4,19 @@ A step that does something else the second time would give a wrong gradient with
 each replay must match the forward pass in its graph's size, its captures and the state it gives,
 and the last step also in its calls and their constants.
 
-A pure step that reaches just what it did in the forward pass can only do the same again. Its graphs
-are not read, and a few light steps make one *chain*, which is compared and differentiated at once.
+A pure step that reaches just what it did in the forward pass can only do the same again. A few
+light steps make one *chain*, which is compared and differentiated at once. Its graph is read only
+if a step has a size that none had before, for any tensor that the search for purity has missed.
 
 Where chains end depends on the tape, and the gradient's last bits must not. So autograd is made to
 add the terms of every sum in the same order, whether or not a chain ends between them.
 """
 
 import contextlib
+import gc
 import itertools
 import math
+import weakref
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
@@ -104,6 +107,8 @@ class ReplayStepper(Stepper):
 
         # No step was seen to use these in the forward pass, and none may turn out to.
         self._written = [] if log.purity is None else log.purity.written()
+        self._read_sizes: set[int] = set()  # of the steps in the chains whose graphs were read
+        self._unknown_leaves: list[weakref.ref[Tensor]] = []  # that those graphs reached
         self._chain_length = 0  # with none, each step is taken and checked by itself
         if log.purity is not None and not substitutes:
             with log.bindings.restored():
@@ -141,6 +146,7 @@ class ReplayStepper(Stepper):
 
     def gradients(self) -> Cotangents:
         """Those of xs, of args, and of the captured tensors."""
+        self._check_unknown_leaves()
         return self._sums.totals()
 
     def _preserving_rng(self) -> contextlib.AbstractContextManager[None]:
@@ -205,12 +211,14 @@ class ReplayStepper(Stepper):
         nodes_per_step = 1 + max(log.first_calls, log.summary(log.tape_start).node_count or 0)
         last_number = torch_private.next_sequence_nr() + 4 * self._chain_length * nodes_per_step
         ys = []
+        numbers = [torch_private.next_sequence_nr()]  # then those before and after each step
         with context.for_steps(log.autocast), log.bindings.restored():
             inputs = self._prepare(steps.start, state, slice(steps.start, steps.stop))
             state = inputs[:count]
             xs = by_step(inputs[count:], len(steps))
+            numbers.append(torch_private.next_sequence_nr())
             for t, x in zip(steps, xs, strict=True):
-                if t > steps.start and torch_private.next_sequence_nr() > last_number:
+                if t > steps.start and numbers[-1] > last_number:
                     self._chain_length = 1
                     return None
                 if t in log.rng_by_step:
@@ -225,6 +233,7 @@ class ReplayStepper(Stepper):
                     state = _aliases(state)  # each leaf has a sum of its own, as it has on the tape
                 if y:
                     ys.append(_aliases(y))  # so that its cotangent is added after later steps'
+                numbers.append(torch_private.next_sequence_nr())
             stacks = tuple(map(torch.stack, zip(*ys, strict=True)))
         results = state
         expected = self._expected_state
@@ -236,6 +245,11 @@ class ReplayStepper(Stepper):
         if not all(map(_are_equal, results, expected)):  # rounding errors could grow along a chain
             self._chain_length = 0
             return None
+        sizes = {after - before for before, after in itertools.pairwise(numbers[1:])}
+        if not sizes <= self._read_sizes:
+            self._read_sizes |= sizes
+            _, exits = graph.step_graph(state + stacks, numbers[0], self._outside)
+            self._captures_at(steps.start, exits, inputs)
         self._expected_state = inputs[:count]
         seeds = tuple(None if stack is None else stack[kept] for stack in self._y_cotangents)
         return _Replayed(inputs, state, stacks, seeds, range(len(self._captured)))
@@ -254,7 +268,7 @@ class ReplayStepper(Stepper):
                 observer = CallObserver(given + self._args, contents=digest is not None)
             next_state, y = self._call_step(t, given, observer)
             nodes, exits = graph.step_graph(next_state + y, first_number, self._outside)
-        captures = self._captures_at(t, exits - clones)
+        captures = self._captures_at(t, exits - clones, inputs)
         if observer is not None:
             for tensor in filter(observer.is_captured, self._written):
                 _refuse_modified(describe_capture(tensor))
@@ -272,7 +286,7 @@ class ReplayStepper(Stepper):
         seeds = y_cotangents_at(t, self._y_cotangents, self._call.every)
         return _Replayed(inputs, next_state, y, seeds, captures)
 
-    def _captures_at(self, t: int, exits: set[graph.Edge]) -> frozenset[int]:
+    def _captures_at(self, t: int, exits: set[graph.Edge], inputs: Leaves) -> frozenset[int]:
         """The captured tensors that a graph's exits lead to. Any other must lead to a leaf."""
         if not self._replaced_edges.isdisjoint(exits):
             raise RuntimeError(
@@ -285,7 +299,22 @@ class ReplayStepper(Stepper):
                 captures.append(self._indices[edge])
             elif not graph.ends_at_leaf(edge):
                 _refuse(t, "used other tensors")
+            elif self._log.purity is not None:
+                leaf = edge[0].variable
+                if not any(leaf is own for own in inputs + self._args):
+                    self._unknown_leaves.append(weakref.ref(leaf))
         return frozenset(captures)
+
+    def _check_unknown_leaves(self) -> None:
+        """One that has outlived its graph was not made by the step, and so has been missed."""
+        if any(leaf() is not None for leaf in self._unknown_leaves):
+            gc.collect()
+        for reference in self._unknown_leaves:
+            if (leaf := reference()) is not None:
+                raise RuntimeError(
+                    f"at a late step, step uses {describe_capture(leaf)} that none of its "
+                    "variables leads to, so its gradient would be lost; pass it as an argument"
+                )
 
     def _reverse_step(self, t: int, state: Leaves, cotangent: Cotangents) -> Cotangents:
         step = self._replay(t, state, is_exact=not self._log.lossy)

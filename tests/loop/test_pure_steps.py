@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 
 import revstep
 from revstep.compiler.frontend.recording import Recorder
-from revstep.eager import graph, log
+from revstep.core import torch_private
+from revstep.eager import graph, log, purity
 from revstep.eager.replay import ReplayStepper
 from revstep.runtime.call import Call
 from tests.loop.support import TAPES, assert_drop_in, leaf, loop, scan, value_and_gradients
@@ -46,12 +47,26 @@ def calls(monkeypatch):
     return watch
 
 
+@pytest.fixture
+def walks(monkeypatch):
+    """A list that grows whenever a forward pass reads a step's graph."""
+    seen, step_graph = [], graph.step_graph
+
+    def watched(*args):
+        if not torch_private.in_backward():
+            seen.append(args[1])
+        return step_graph(*args)
+
+    monkeypatch.setattr(graph, "step_graph", watched)
+    return seen
+
+
 def counted(advance):
     """A step on `(u, t)`, where `advance(u, t)` is the next `u`."""
     return lambda state: (advance(*state), state[1] + 1)
 
 
-def test_one_graph_is_read_and_few_are_built(calls):
+def test_one_graph_is_read_in_each_pass_and_few_are_built(calls):
     u, a = leaf(5), leaf(5)
     walks, steps = calls(graph, "step_graph"), calls(Call, "_invoke")
     backward_passes = calls(ReplayStepper, "_differentiate")
@@ -60,7 +75,7 @@ def test_one_graph_is_read_and_few_are_built(calls):
     last = run()
     assert steps == [True, False, True] + [False] * 18
     last.sum().backward()
-    assert (len(walks), len(steps), len(backward_passes)) == (1, 41, 4)
+    assert (len(walks), len(steps), len(backward_passes)) == (2, 41, 4)
     steps.clear()
     run()
     assert steps == [True] + [False] * 19
@@ -87,10 +102,9 @@ LATE = {
 @TAPES
 @pytest.mark.parametrize("clock", [torch.int64, torch.float64], ids=["no graph", "graph"])
 @pytest.mark.parametrize("name", LATE)
-def test_a_branch_that_is_first_taken_late(name, clock, tape, calls):
+def test_a_branch_that_is_first_taken_late(name, clock, tape, walks):
     u, a, b, late = leaf(3, 5), leaf(5), leaf(3, 5), LATE[name]
     step = counted(lambda u, t: late(u, b) if t in (9, 17) else u + 0.1 * diffuse(u, a))
-    walks = calls(graph, "step_graph")
     assert_drop_in(lambda s: s(step, (u, ZERO.to(clock)), steps=STEPS), (u, a, b), tape=tape)
     assert len(walks) == 1
 
@@ -112,7 +126,7 @@ def test_results_that_come_to_need_a_gradient(every, tape):
 
 @TAPES
 @pytest.mark.parametrize("kind", ["in place", "noise", "gradient"])
-def test_what_every_step_does(kind, tape, calls):
+def test_what_every_step_does(kind, tape, walks):
     u, a, xs = leaf(5), leaf(5), leaf(STEPS, 5)
     advance = {
         "in place": lambda u: u.add_(0.1 * a),
@@ -124,7 +138,6 @@ def test_what_every_step_does(kind, tape, calls):
         u = advance(u)
         return u, u * x.detach() + x if kind != "in place" else u + x
 
-    walks = calls(graph, "step_graph")
     assert_drop_in(lambda s: s(step, u * 1, xs), (u, a, xs), scan, tape=tape)
     assert len(walks) == 1
 
@@ -172,9 +185,8 @@ class Model(nn.Module):
         return self.used(u).tanh()
 
 
-def test_unused_parameters_get_no_gradient_and_may_change(calls):
+def test_unused_parameters_get_no_gradient_and_may_change(walks):
     model, u = Model(), leaf(5)
-    walks = calls(graph, "step_graph")
     _, expected, _ = assert_drop_in(lambda s: s(model, u, steps=7).sum(), [*model.parameters()])
     assert len(walks) == 1
     assert [gradient is None for gradient in expected] == [False, False, True, True]
@@ -261,8 +273,7 @@ def test_a_late_gradient_through_earlier_steps():
         loop(counted(advance), (leaf(5), ZERO), steps=STEPS)
 
 
-def test_with_nothing_to_differentiate_no_graph_is_read_after_the_first(calls):
-    walks = calls(graph, "step_graph")
+def test_with_nothing_to_differentiate_no_graph_is_read_after_the_first(walks):
     u, xs = torch.rand(5), torch.rand(9)
     last, ys = scan(lambda u, x: (u.mul_(x), u), u, xs)
     torch.testing.assert_close(ys, u * xs.cumprod(0)[:, None])
@@ -360,6 +371,16 @@ def test_a_late_tensor_that_no_variable_names_gets_its_gradient(way, monkeypatch
     scale = way(b, monkeypatch)
     step = counted(lambda u, t: (scale(u) if t == 9 else u).sin())
     assert_drop_in(lambda solve: solve(step, (u, ZERO), steps=STEPS)[0], (u, b))
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_late_tensor_that_the_search_misses_is_an_error(computed, monkeypatch):
+    monkeypatch.setattr(purity.Purity, "_requiring_grad", lambda self: [])
+    b = 2 * leaf(5) if computed else leaf(5)
+    step = counted(lambda u, t: (u * b if t == 9 else u).sin())
+    result, _ = revstep.loop(step, (leaf(5), ZERO), steps=STEPS, backend="torch")
+    with pytest.raises(RuntimeError, match="gradient would be"):
+        result.sum().backward()
 
 
 def view_under_no_grad():
