@@ -29,11 +29,21 @@ def compare(benchmark):
         else:
             benchmark.pedantic(run, rounds=rounds)
         if benchmark.stats:
-            _groups[group][system] = (benchmark.stats["min"], figures)
-            _save({"group": group, "system": system, "seconds": benchmark.stats["min"], **figures})
+            _record(group, system, benchmark.stats["min"], **figures)
         benchmark.extra_info.update(figures)
 
     return timed
+
+
+@pytest.fixture
+def record():
+    """Adds a time that was taken elsewhere, as in other processes, to the table."""
+    return _record
+
+
+def _record(group, system, seconds, **figures):
+    _groups[group][system] = (seconds, figures)
+    _save({"group": group, "system": system, "seconds": seconds, **figures})
 
 
 def _save(figure):

@@ -102,7 +102,7 @@ class _File:
         ]
         for number, phase in enumerate(self._schedule.phases):
             if number > 0:  # the time loop has the barrier that ends the last phase
-                statements.append("barrier(team);")
+                statements.append("barrier(job->barrier, team);")
             statements += [self._call(body) for body in phase]
         step = [
             "static void step(const Job *job, const Step at, int thread, int team,",

@@ -221,7 +221,7 @@ void forward_steps(const Job *job, const Step *rows, int64_t count, int thread, 
     Model m = model_of(job);
     m.tape_copy = job->arrays[TAPE_COPY];
     const Binding *input = &job->arrays[C], *output = &job->arrays[C_NEXT];
-    sweep(&m.plan.sweep, forward_row, &m, input, output, rows, count, thread, team);
+    sweep(job, &m.plan.sweep, forward_row, &m, input, output, rows, count, thread, team);
 }
 
 void reverse_steps(const Job *job, const Step *rows, int64_t count, int thread, int team) {
@@ -230,5 +230,5 @@ void reverse_steps(const Job *job, const Step *rows, int64_t count, int thread, 
     m.kappa_bar = job->arrays[KAPPA_BAR].stack;
     m.dt_bar = job->arrays[DT_BAR].stack;
     const Binding *input = &job->arrays[G], *output = &job->arrays[C_BAR];
-    sweep(&m.plan.sweep, reverse_row, &m, input, output, rows, count, thread, team);
+    sweep(job, &m.plan.sweep, reverse_row, &m, input, output, rows, count, thread, team);
 }

@@ -25,8 +25,11 @@ _LEAST_SLABS = 4
 _HALOS_PER_STEP = 4
 
 # The fields of a job before its bindings, and those of each binding, which starts with its address.
-_JOB_WORDS = 2
+_JOB_WORDS = 3
 _BINDING_WORDS = 5
+
+# The size and alignment of a Barrier of threads.h.
+_BARRIER_BYTES = 256
 
 
 class Memory:
@@ -107,6 +110,7 @@ class CRoutine(Routine):
     def _words(self, bindings: Sequence[Binding], team: int, memory: Memory) -> list[int]:
         """The fields of a job."""
         words = [self._take_steps, memory.pack(self.plan(team, bindings, memory))]
+        words.append(memory.zeros(_BARRIER_BYTES, _BARRIER_BYTES))
         for binding in bindings:
             words += binding.words()
         return words

@@ -109,7 +109,7 @@ static void wavefront(const Job *job, const Step *rows, int64_t depth, int threa
             step_slabs(job, rows[level], start, stop - lag);
         }
     }
-    barrier(team);
+    barrier(job->barrier, team);
     const int64_t next_strip = end % plan->slabs;
     for (int64_t level = 1; level < depth; level++) {
         step_slabs(job, rows[level], end - level * plan->halo, end);
@@ -124,6 +124,6 @@ void take_steps(const Job *job, const Step *rows, int64_t count, int thread, int
             step(job, rows[i], thread, team, 0);
         else
             wavefront(job, rows + i, count - i < depth ? count - i : depth, thread, team);
-        barrier(team);
+        barrier(job->barrier, team);
     }
 }

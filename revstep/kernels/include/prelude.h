@@ -2,7 +2,9 @@
  * can define a feature-test macro; and they may not, so each still includes what it uses. */
 #include <fenv.h>
 #include <math.h>
+#include <sched.h>
 #include <stdint.h>
+#include <time.h>
 #if defined(__AVX__)
 #include <immintrin.h>
 #elif defined(__aarch64__)

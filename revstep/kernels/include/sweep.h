@@ -156,8 +156,9 @@ INLINE int64_t block_depth(const Binding *input, const Binding *output, const St
 }
 
 /* The body of a job's `take_steps`, for a stencil that `update` takes from `input` to `output`. */
-INLINE void sweep(const Sweep *s, RowFunction update, const void *model, const Binding *input,
-                  const Binding *output, const Step *rows, int64_t count, int thread, int team) {
+INLINE void sweep(const Job *job, const Sweep *s, RowFunction update, const void *model,
+                  const Binding *input, const Binding *output, const Step *rows, int64_t count,
+                  int thread, int team) {
     const int64_t tasks = s->batch * s->strips;
     const int64_t first_task = tasks * thread / team, end_task = tasks * (thread + 1) / team;
     real *const scratch = s->scratch + thread * s->depth * (1 + s->carries) * s->pitch;
@@ -167,7 +168,7 @@ INLINE void sweep(const Sweep *s, RowFunction update, const void *model, const B
         real *to = array_at(output, rows[depth - 1]);
         for (int64_t task = first_task; task < end_task; task++)
             sweep_strip(s, update, model, rows, depth, task, from, to, scratch);
-        if (s->strips > 1) barrier(team);
+        if (s->strips > 1) barrier(job->barrier, team);
         rows += depth;
         count -= depth;
     }

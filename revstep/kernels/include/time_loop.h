@@ -27,6 +27,7 @@ typedef struct {
 typedef struct Job {
     void (*take_steps)(const struct Job *, const Step *rows, int64_t count, int thread, int team);
     const void *plan; /* how the routine divides its work, in a structure of its own */
+    Barrier *barrier;
     Binding arrays[];
 } Job;
 
@@ -57,8 +58,8 @@ INLINE void *array_at(const Binding *binding, const Step at) {
     return slot_at(binding, at);
 }
 
-static void flush(const StepTable *table, int thread, int team) {
-    barrier(team);
+static void flush(const StepTable *table, Barrier *state, int thread, int team) {
+    barrier(state, team);
     for (int64_t n = 0; n < table->accumulator_count; n++) {
         const Accumulator sum = table->accumulators[n];
         const int64_t end = sum.size * (thread + 1) / team;
@@ -67,20 +68,20 @@ static void flush(const StepTable *table, int thread, int team) {
             sum.recent[i] = 0;
         }
     }
-    barrier(team);
+    barrier(state, team);
 }
 
 static void time_loop(const void *argument, int thread, int team) {
     const StepTable *table = argument;
     const int64_t *stop = table->stops;
     for (int64_t first = 0, end = 0; first < table->count; first = end) {
+        const int32_t code = table->rows[first][CODE];
+        const Job *job = table->jobs[code];
         if (first == *stop) {
-            flush(table, thread, team);
+            flush(table, job->barrier, thread, team);
             stop++;
         }
-        const int32_t code = table->rows[first][CODE];
         while (end < *stop && table->rows[end][CODE] == code) end++;
-        const Job *job = table->jobs[code];
         job->take_steps(job, table->rows + first, end - first, thread, team);
     }
     stream_fence();

@@ -48,7 +48,7 @@ static void step(const Job *job, const Step at, int thread, int team,
     real *const u_ptr = array_at(&job->arrays[2], at);
     real *const u_next_ptr = array_at(&job->arrays[3], at);
     stage0(thread_part(1, 64, 0, thread, team), kappa_ptr, u_ptr, workspace0_ptr);
-    barrier(team);
+    barrier(job->barrier, team);
     stage1(thread_part(1, 64, 0, thread, team), u_ptr, workspace0_ptr, u_next_ptr);
 }
 
@@ -125,6 +125,6 @@ static void step(const Job *job, const Step at, int thread, int team,
     real *const u_grad_ptr = array_at(&job->arrays[4], at);
     real *const kappa_grad_ptr = array_at(&job->arrays[5], at);
     stage0(thread_part(1, 64, 0, thread, team), u_ptr, u_next_grad_ptr, kappa_ptr, workspace0_ptr, workspace0_ptr + 72);
-    barrier(team);
+    barrier(job->barrier, team);
     stage1(thread_part(1, 64, 0, thread, team), u_next_grad_ptr, workspace0_ptr + 72, workspace0_ptr, u_grad_ptr, kappa_grad_ptr);
 }
