@@ -40,7 +40,7 @@ from revstep.compiler.passes.expand import (
     store_cumsums,
     sum_by_cell,
 )
-from revstep.compiler.passes.extents import find_halo, find_recurrence, find_streamed
+from revstep.compiler.passes.extents import find_recurrence, find_streamed
 from revstep.compiler.passes.fuse import fuse, fuse_adjoint
 from revstep.compiler.passes.jvp import jvp
 from revstep.compiler.passes.layout import LaidOut, choose_layout
@@ -51,6 +51,7 @@ from revstep.compiler.passes.reshapes import cancel_reshapes
 from revstep.compiler.passes.rolled_stores import store_rolled
 from revstep.compiler.passes.slabs import forward_writes, store_stacks
 from revstep.compiler.passes.split_fields import split_fields
+from revstep.compiler.passes.sweeps import find_sweeps
 from revstep.compiler.passes.vmap import vmap
 from revstep.compiler.passes.work import estimate_work
 from revstep.core import cache, errors
@@ -104,7 +105,7 @@ TARGETS: dict[Backend, Target] = {
         ),
         order=(store_rolled, order_for_locality),
         padded_bytes=c.padded_bytes,
-        plan=(divide_by_columns, place_barriers, find_halo, find_streamed),
+        plan=(divide_by_columns, find_streamed, place_barriers, find_sweeps),
         emit=c.emit,
     ),
     "triton": Target(

@@ -10,26 +10,18 @@ from collections import defaultdict
 
 import torch
 
+from revstep.compiler.codegen import c_tasks
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Kind
+from revstep.kernels.c.tasks import END_COLUMN, END_ROW, FIRST_COLUMN, FIRST_ROW, SHARE
 
 
-def cpu_owners(body, team, lanes):
-    """The thread that takes each cell of a body, as `thread_part` in grid.h has it."""
-    rows, width, block, serial, by_columns = body.division()
-    if serial:
-        return torch.zeros(body.shape, dtype=torch.int64)
-    owners = torch.empty(rows, width, dtype=torch.int64)
-    vectors = math.ceil(width / lanes)
-    for thread in range(team):
-        if block:
-            first, end = (rows // block * t // team * block for t in (thread, thread + 1))
-            owners[first:end] = thread
-        elif not by_columns and (rows >= 4 * team or rows % team == 0):
-            owners[rows * thread // team : rows * (thread + 1) // team] = thread
-        else:
-            first, end = (vectors * t // team * lanes for t in (thread, thread + 1))
-            owners[:, first:end] = thread
+def cpu_owners(body, team, line):
+    """The thread that takes each cell of a body, when it is not part of a sweep in tiles."""
+    rows, width, *_ = body.division()
+    owners = torch.full((rows, width), -1)
+    for task in c_tasks.divided(body.division(), team, line):
+        owners[task[FIRST_ROW] : task[END_ROW], task[FIRST_COLUMN] : task[END_COLUMN]] = task[SHARE]
     return owners.reshape(body.shape)
 
 

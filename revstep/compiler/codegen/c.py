@@ -1,14 +1,16 @@
-"""Emits a schedule as C: a function for each stage, and `step`, which calls them in turn.
+"""Emits a schedule as C: a function for each stage, and the list of one step's calls.
 
-kernels/include/grid.h has the time loop that calls `step`, on each thread.
+Stages that differ only in their arrays, or in the fixed indices at which they use them, share a
+function. kernels/c/stages.c makes the calls, as c_tasks.py divides them among the threads.
 """
 
 import functools
 import math
 
-from revstep.compiler.codegen.c_stage import CStage
-from revstep.compiler.codegen.c_types import c_type, pointer_type
-from revstep.compiler.codegen.code import Code, indented, plus
+from revstep.compiler.codegen import c_tasks
+from revstep.compiler.codegen.c_stage import CStage, Pointer
+from revstep.compiler.codegen.c_types import c_type
+from revstep.compiler.codegen.code import Code, plus
 from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX
@@ -17,7 +19,8 @@ from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Pointwise
 from revstep.compiler.ir.schedule import Body, Schedule
-from revstep.kernels.c import routine
+from revstep.kernels.c import generated
+from revstep.kernels.c.tasks import Argument, Call
 
 _LINE_BYTES = 64
 
@@ -60,14 +63,11 @@ def padded_bytes(size: int) -> int:
 
 
 def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
-    """The C file of one step."""
-    source = _File(schedule, Namer(labels)).text()
-    bodies = schedule.bodies()
-    stencil = None if schedule.halo is None else routine.Stencil(bodies[0].shape, schedule.halo)
-    load = functools.partial(
-        routine.from_source, source, schedule.dtype, barriers=len(schedule.phases), stencil=stencil
-    )
-    return Code(source, len(bodies), load)
+    """The C file of one step. With `labels` it ends in a comment that lists the calls."""
+    file = _File(schedule, None if labels is None else Namer(labels))
+    program = file.program()
+    source = program.text() if labels is None else f"{program.text()}\n{file.listing()}\n"
+    return Code(source, len(program.calls), functools.cache(lambda: generated.load(program)))
 
 
 class _PositionalNamer(Namer):
@@ -85,33 +85,38 @@ class _PositionalNamer(Namer):
 
 
 class _File:
-    """The text of one file. Stages that differ only in their arrays share a function."""
+    """One step's functions and calls. With no `namer`, arrays are named by their positions."""
 
-    def __init__(self, schedule: Schedule, namer: Namer) -> None:
+    def __init__(self, schedule: Schedule, namer: Namer | None) -> None:
         self._schedule = schedule
         self._namer = namer
         self._peeled = sum(len(body.values) for body in schedule.bodies()) <= _MOST_PEELED_VALUES
+        self._bindings = {array: number for number, array in enumerate(schedule.arguments)}
         self._functions: list[str] = []
-        self._function_names: dict[str, str] = {}  # by their text with positional names
+        self._function_numbers: dict[str, int] = {}  # by their text with positional names
+        self._pointers: dict[Body, list[Pointer]] = {}
+        self._calls = {body: self._call(body) for body in schedule.bodies()}
 
-    def text(self) -> str:
-        statements = [
-            f"{pointer_type(array, self._schedule.dtype)}const {self._pointer(array)} = "
-            f"array_at(&job->arrays[{i}], at);"
-            for i, array in enumerate(self._schedule.arguments)
-        ]
-        for number, phase in enumerate(self._schedule.phases):
-            if number > 0:  # the time loop has the barrier that ends the last phase
-                statements.append("barrier(job->barrier, team);")
-            statements += [self._call(body) for body in phase]
-        step = [
-            "static void step(const Job *job, const Step at, int thread, int team,",
-            "                 const Part *only) {",
-            *indented(statements),
-            "}\n",
-        ]
-        header = "\n".join(['#include "grid.h"', *self._declarations()])
-        return "\n\n".join([header, *self._functions, "\n".join(step)])
+    def program(self) -> generated.Program:
+        return generated.Program(
+            dtype=self._schedule.dtype,
+            header="\n".join(['#include "grid.h"', *self._declarations()]),
+            functions=tuple(self._functions),
+            calls=tuple(self._calls.values()),
+            barriers=len(self._schedule.phases),
+            plan=functools.partial(c_tasks.plan, self._schedule),
+        )
+
+    def listing(self) -> str:
+        """The calls, as comments."""
+        namer = self._namer or Namer()
+        lines = []
+        for phase in self._schedule.phases:
+            for body in phase:
+                pointers = (plus(namer.array(array), cell) for array, cell in self._pointers[body])
+                lines.append(f"stage{self._calls[body].function}({', '.join(pointers)})")
+            lines.append("barrier")
+        return "\n".join(f"// {line}" for line in lines)
 
     def _declarations(self) -> list[str]:
         values = [value for body in self._schedule.bodies() for value in body.values]
@@ -125,38 +130,22 @@ class _File:
             includes.append('#include "cumsum.h"')
         return [*includes, *sorted(dtypes), *sorted(functions)]
 
-    def _call(self, body: Body) -> str:
-        """The statement that runs a stage. Its function is added to the file, if it is new."""
-        positional = CStage(body, self._schedule, self._peeled, _PositionalNamer())
-        key = positional.function("stage")
-        if key not in self._function_names:
-            name = self._function_names[key] = f"stage{len(self._functions)}"
-            self._functions.append(
-                CStage(body, self._schedule, self._peeled, self._namer).function(name)
-            )
+    def _call(self, body: Body) -> Call:
+        """The call that runs a stage. Its function is added to the file, if it is new."""
+        stage = CStage(body, self._schedule.dtype, self._peeled, _PositionalNamer())
+        self._pointers[body] = stage.pointers
+        key = stage.function("stage")
+        if key not in self._function_numbers:
+            number = self._function_numbers[key] = len(self._functions)
+            if self._namer is not None:
+                stage = CStage(body, self._schedule.dtype, self._peeled, self._namer)
+            self._functions.append(stage.function(f"stage{number}"))
+        return Call(self._function_numbers[key], tuple(map(self._argument, stage.pointers)))
 
-        rows, width, block, serial, by_columns = body.division()
-        part = f"thread_part({rows}, {width}, {block}, thread, team)"
-        if by_columns:
-            part = f"thread_columns({rows}, {width}, thread, team)"
-        if serial:
-            part = f"(Part){{0, thread == 0 ? {rows} : 0, 0, {width}}}"
-        if self._schedule.halo is not None:  # a wavefront chooses the cells itself
-            part = f"only ? *only : {part}"
-        arguments = [
-            part,
-            *map(self._pointer, positional.arrays),
-            *(
-                f"{self._pointer(Array.of_scalars(s.dtype))}[{s.number}]"
-                for s in positional.scalars
-            ),
-        ]
-        return f"{self._function_names[key]}({', '.join(arguments)});"
-
-    def _pointer(self, array: Array) -> str:
+    def _argument(self, pointer: Pointer) -> Argument:
+        array, cell = pointer
+        offset = cell * array.dtype.itemsize
         if array.kind is not Kind.SCRATCH:
-            return f"{self._namer.array(array)}_ptr"
-        real = self._schedule.dtype
-        offset = self._schedule.buffers.offsets[array] // real.itemsize
-        pointer = plus(self._pointer(self._schedule.workspace), offset)
-        return pointer if array.dtype == real else f"({pointer_type(array, real)})({pointer})"
+            return Argument(self._bindings[array], offset)
+        workspace = self._bindings[self._schedule.workspace]
+        return Argument(workspace, self._schedule.buffers.offsets[array] + offset)

@@ -42,9 +42,3 @@ def source_index(axis: AxisMap, number: int, length: int) -> str:
         text = index if text is None else f"{contains(segment, number)} ? {index} : {text}"
     assert text is not None
     return text
-
-
-def row_shifts(mapping: IndexMap) -> list[int]:
-    """Along each axis but the last, how far ahead of a cell its longest segment reads."""
-    longest = (max(axis.segments, key=lambda segment: segment.length) for axis in mapping.axes[:-1])
-    return [segment.first - segment.start for segment in longest]

@@ -18,7 +18,6 @@ from revstep.compiler.codegen.c_indices import (
     along_row,
     contains,
     last_axis,
-    row_shifts,
     source_index,
 )
 from revstep.compiler.codegen.c_types import c_type, pointer_type
@@ -38,7 +37,8 @@ from revstep.compiler.ir.loads import (
 )
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Constant, Node, Pointwise
-from revstep.compiler.ir.schedule import Body, Schedule, Store
+from revstep.compiler.ir.row_maps import row_shifts
+from revstep.compiler.ir.schedule import Body, Store
 
 # The share of an axis that a segment needs for the interior to be confined to it.
 _INTERIOR_SHARE = 0.75
@@ -97,19 +97,28 @@ class _Lanes(NamedTuple):
     step: int
 
 
-class CStage:
-    """One stage's code. Its function takes a `Part`, then `arrays`, then `scalars`.
+class Pointer(NamedTuple):
+    """An argument of a stage's function: the address of a cell of an array."""
 
-    It also copies each streamed leaf to its array of kind TAPE, unless that is null. If
-    it is `peeled`, the vectors at the ends of a row get copies of the code, with constant masks.
+    array: Array
+    cell: int
+
+
+class CStage:
+    """One stage's code. Its function takes a `Part` and a list of `pointers`.
+
+    If it is `peeled`, the vectors at the ends of a row get copies of the code, with constant masks.
     """
 
-    def __init__(self, body: Body, schedule: Schedule, peeled: bool, namer: Namer) -> None:
-        streamed = schedule.streamed
-        self.arrays = body.arrays() + [leaf._replace(kind=Kind.TAPE) for leaf in streamed]
-        self.scalars = [value.attrs for value in body.values if isinstance(value.attrs, Scalar)]
+    def __init__(self, body: Body, real: torch.dtype, peeled: bool, namer: Namer) -> None:
+        self._origins = _origins(body)
+        self._scalars = [value.attrs for value in body.values if isinstance(value.attrs, Scalar)]
+        self.pointers = [
+            *itertools.starmap(Pointer, self._origins.items()),
+            *(Pointer(Array.of_scalars(scalar.dtype), scalar.number) for scalar in self._scalars),
+        ]
         self._body = body
-        self._real = schedule.dtype
+        self._real = real
         self._namer = namer
         self._peeled = peeled
         self._shape = body.shape or (1,)
@@ -125,16 +134,19 @@ class CStage:
         self._interior_stop = self._width
 
         self._cell_code = [*self._prefetches(), *self._values_and_stores()]
-        self._cell_code += map(self._copy_to_tape, streamed)
+        self._cell_code += map(self._copy_to_tape, body.streamed)
         self._row_epilogue += map(self._cumsum, body.cumsums)
 
     def function(self, name: str) -> str:
         """The function's definition."""
-        parameters = ["Part part"]
-        parameters += [pointer_type(a, self._real) + self._pointer(a) for a in self.arrays]
-        for scalar in self.scalars:
+        arguments = [
+            f"{pointer_type(array, self._real)}const {self._pointer(array)} = arguments[{i}];"
+            for i, array in enumerate(self._origins)
+        ]
+        for scalar in self._scalars:
             element = c_type(scalar.dtype, self._real).element
-            parameters.append(f"{element} {self._namer.scalar(scalar)}_arg")
+            value = f"*({element} *)arguments[{len(arguments)}]"
+            arguments.append(f"const {element} {self._namer.scalar(scalar)}_arg = {value};")
         outer = self._shape[:-1]
         indices = [
             f"const int64_t i{axis} = {axis_index('row', outer, axis, '/')};"
@@ -156,12 +168,13 @@ class CStage:
         ]
         statements = [
             f"enum {{ NY = {self._width} }};",
+            *arguments,
             *self._prologue,
             "for (uint64_t row = part.first_row; row < part.end_row; row++) {",
             *indented(row),
             "}",
         ]
-        heading = f"STAGE void {name}({', '.join(parameters)}) {{"
+        heading = f"void {name}(Part part, void *const *arguments) {{"
         return "\n".join([heading, *indented(statements), "}"])
 
     def _values_and_stores(self) -> list[str]:
@@ -227,7 +240,7 @@ class CStage:
     def _load(self, access: Access) -> str:
         t = self._suffix(access.array.dtype)
         if access.map.reads_one_cell():
-            return f"splat{t}({self._pointer(access.array)}[{access.map.corner()}])"
+            return f"splat{t}({self._pointer(access.array)}[{self._corner(access)}])"
         row = self._row_pointer(access)
         region = self._region(access.map)
         edge = interior = f"splat{t}(0)"
@@ -302,7 +315,10 @@ class CStage:
                 terms.append(times(factor, strides[axis.source_axis]))
         name = f"{self._namer.array(array)}_row"
         pointer = f"{pointer_type(array, self._real)}const"
-        return self._per_row(pointer, name, plus(" + ".join(terms), mapping.corner()))
+        return self._per_row(pointer, name, plus(" + ".join(terms), self._corner(access)))
+
+    def _corner(self, access: Access) -> int:
+        return access.map.corner() - self._origins[access.array]
 
     def _whole_vector(self, access: Access) -> str:
         """The arguments of `load_cells`, for an access that runs through the whole row."""
@@ -451,6 +467,15 @@ class CStage:
             name = self._row_variables[expression] = f"{prefix}{len(self._row_variables)}"
             self._row_prologue.append(f"{declared_as} {name} = {expression};")
         return self._row_variables[expression]
+
+
+def _origins(body: Body) -> dict[Array, int]:
+    """By array, the cell that its pointer is to: the first that a map's fixed indices select."""
+    corners: dict[Array, list[int]] = {array: [] for array in body.arrays()}
+    for array, mapping in body.reads() + body.writes():
+        is_direct = mapping is not None and not Access(array, mapping).is_reducing()
+        corners[array].append(mapping.corner() if mapping and is_direct else 0)
+    return {array: min(found, default=0) for array, found in corners.items()}
 
 
 def _invariants(body: Body) -> set[Node]:

@@ -70,8 +70,9 @@ def _schedule(schedule: Schedule, namer: Namer) -> Iterator[str]:
     for array, offset in schedule.buffers.offsets.items():
         zeroed = ", zeroed" if array in schedule.buffers.zeroed else ""
         yield f"buffer {namer.array(array)}{list(array.shape)} at {offset}{zeroed}"
-    if schedule.halo is not None:
-        yield f"halo {schedule.halo}"
+    for phases, reach, spans_steps in schedule.sweeps:
+        across = ", across steps" if spans_steps else ""
+        yield f"sweep of phases {phases[0]} to {phases[-1]}, reach {list(reach)}{across}"
     for array in schedule.streamed:
         yield f"streams {namer.array(array)} to the tape"
     for read, store in schedule.carried.items():

@@ -30,6 +30,8 @@ from revstep.compiler.ir.loads import (
 from revstep.compiler.ir.node import Node, topological
 from revstep.compiler.ir.origins import Origins
 
+_FEWEST_SWEPT_ROWS = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -115,7 +117,8 @@ class Body:
     """A lowered stage: straight-line code for one cell of a grid of this shape.
 
     Its `values` are in order, and are numbers, masks, loads and pointwise operations. Each
-    of its `cumsums` adds up the line of terms that starts at that cell.
+    of its `cumsums` adds up the line of terms that starts at that cell. It also copies each leaf
+    of `streamed` to the array of kind TAPE, unless that is null.
     """
 
     shape: Shape
@@ -124,12 +127,14 @@ class Body:
     origins: Origins = field(default_factory=Origins)
     cumsums: tuple[LoweredCumsum, ...] = ()
     by_columns: bool = False  # as in its `Division`
+    streamed: tuple[Array, ...] = ()
 
     def reads(self) -> list[Use]:
         """Its reads of memory."""
         terms = [Use(cumsum.terms, None) for cumsum in self.cumsums]
+        copied = [Use(*Access.whole(leaf)) for leaf in self.streamed]
         reads_of = _reads_by_term if self.by_columns else _reads_of
-        return terms + [use for value in self.values for use in reads_of(value)]
+        return terms + copied + [use for value in self.values for use in reads_of(value)]
 
     def writes(self) -> list[Use]:
         """Its writes to memory."""
@@ -147,6 +152,7 @@ class Body:
                 used.append(target.places)
             elif isinstance(target, IndexedStore):
                 used.append(BAD_INDEX)
+        used += [leaf._replace(kind=Kind.TAPE) for leaf in self.streamed]
         return list(dict.fromkeys(used))
 
     def division(self) -> Division:
@@ -157,6 +163,21 @@ class Body:
         block = math.lcm(*(target.rows_per_sum() for target in sums)) if sums else 0
         serial = any(isinstance(target, IndexedStore) for target in targets)
         return Division(math.prod(outer), width, block, serial, self.by_columns)
+
+    def has_rows(self) -> bool:
+        """Whether its rows can be computed in any order, and are enough to make a sweep of."""
+        rows, _, _, serial, by_columns = self.division()
+        return rows >= _FEWEST_SWEPT_ROWS and not (serial or by_columns)
+
+    def cell_cost(self) -> int:
+        """The work of one cell, in additions."""
+        return sum(map(_cost, self.values))
+
+
+def _cost(value: Node) -> int:
+    if isinstance(value.attrs, PartialReductionLoad):
+        return value.attrs.reduction.terms
+    return max(1, value.operation.cost)
 
 
 def _reads_by_term(value: Node) -> list[Use]:
@@ -183,6 +204,20 @@ def _reads_of(value: Node) -> list[Use]:
     return [Use(array, None) for array in arrays]
 
 
+class Sweep(NamedTuple):
+    """Consecutive phases of a schedule, whose bodies depend on each other only from row to row.
+
+    Attributes:
+        phases: Their numbers.
+        reach: Along each axis but the last, how far its last body must lag its first.
+        spans_steps: Whether it is the whole step, and so depends on the step before too.
+    """
+
+    phases: range
+    reach: tuple[int, ...]
+    spans_steps: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """All that an emitter needs to know of one forward or reverse step.
@@ -190,9 +225,7 @@ class Schedule:
     Attributes:
         dtype: The working dtype, which sets the count of a vector's lanes.
         phases: Its bodies. A barrier ends each phase.
-        halo: If the step is one body that can take several steps in a wavefront: how far along
-            its first axis a cell reads the step before.
-        streamed: The leaves of the state that such a body can copy to the tape as it goes.
+        sweeps: The stretches of phases whose bodies a CPU may interleave, with fewer barriers.
         carried: If each cell reads only its own part of the step before, and so can keep that in a
             register: by each such read, the store that it sees.
     """
@@ -200,13 +233,17 @@ class Schedule:
     dtype: torch.dtype
     phases: tuple[tuple[Body, ...], ...]
     buffers: Buffers
-    halo: int | None = None
-    streamed: tuple[Array, ...] = ()
+    sweeps: tuple[Sweep, ...] = ()
     carried: Mapping[Access, Access] = field(default_factory=dict)
 
     def bodies(self) -> list[Body]:
         """All its bodies, in order."""
         return [body for phase in self.phases for body in phase]
+
+    @property
+    def streamed(self) -> list[Array]:
+        """The leaves of the state that it can copy to the tape as it goes."""
+        return [leaf for body in self.bodies() for leaf in body.streamed]
 
     @property
     def workspace(self) -> Array:
@@ -218,7 +255,6 @@ class Schedule:
         """The arrays that a tensor must be bound to, in the order in which kernels take them."""
         used = (array for body in self.bodies() for array in body.arrays())
         external = dict.fromkeys(array for array in used if array.kind is not Kind.SCRATCH)
-        tapes = (array._replace(kind=Kind.TAPE) for array in self.streamed)
         values = (value for body in self.bodies() for value in body.values)
         scalars = dict.fromkeys(Array.of_scalars(v.dtype) for v in values if v.op == "scalar")
-        return [*scalars, self.workspace, *external, *tapes]
+        return [*scalars, self.workspace, *external]

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from revstep.compiler.ir.arrays import Array
 from revstep.compiler.ir.indexed import INDEXED_LOAD_COST
-from revstep.compiler.ir.loads import PartialReductionLoad, SegmentSumLoad
-from revstep.compiler.ir.node import Node
+from revstep.compiler.ir.loads import SegmentSumLoad
 from revstep.compiler.ir.schedule import Schedule
 
 
@@ -33,16 +32,10 @@ def estimate_work(schedule: Schedule) -> Work:
     fixed = 0
     table_reads = []
     for body in schedule.bodies():
-        fixed += math.prod(body.shape) * sum(map(_cost, body.values))
+        fixed += math.prod(body.shape) * body.cell_cost()
         fixed += sum(math.prod(cumsum.sums.shape) for cumsum in body.cumsums)
         for value in body.values:
             if isinstance(value.attrs, SegmentSumLoad):
                 batch = math.prod(body.shape[: value.attrs.batch_axes])
                 table_reads.append((value.attrs.indices, batch))
     return Work(fixed, tuple(table_reads))
-
-
-def _cost(value: Node) -> int:
-    if isinstance(value.attrs, PartialReductionLoad):
-        return value.attrs.reduction.terms
-    return max(1, value.operation.cost)

@@ -1,11 +1,10 @@
 """Routines in C, which run a whole step table in one call of the time loop in time_loop.h."""
 
 import ctypes
-import math
 from abc import abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,14 +14,6 @@ from revstep.kernels.accumulators import NO_FLUSHES, Flushes
 from revstep.kernels.c import build, threads
 from revstep.kernels.routine import Job, Launcher, Routine
 from revstep.kernels.step_table import Binding, Rows
-
-# The most steps in a wavefront, and how much of each field it takes at a time.
-_DEPTH = 8
-_STRIDE_BYTES = 8192
-
-# A thread's strip has at least this many slabs, and this many halos for each step of a wavefront.
-_LEAST_SLABS = 4
-_HALOS_PER_STEP = 4
 
 # The fields of a job before its bindings, and those of each binding, which starts with its address.
 _JOB_WORDS = 3
@@ -131,58 +122,3 @@ def _pack_table(
         len(flushes.sums),
     ]
     return ctypes.c_void_p(memory.pack(words))
-
-
-class Stencil(NamedTuple):
-    """A step that is one loop over a grid, and so may take several steps in one wavefront."""
-
-    shape: tuple[int, ...]  # of the grid, with two axes or more
-    halo: int  # how far along the first axis a cell reads the step before
-
-
-class Wavefront(NamedTuple):
-    """The plan of generated code. grid.h describes its fields."""
-
-    depth: int = 1
-    slabs: int = 0
-    rows_per_slab: int = 0
-    halo: int = 0
-    stride: int = 0
-
-
-class GeneratedRoutine(CRoutine):
-    """The `take_steps` of grid.h, around a generated `step`."""
-
-    def __init__(
-        self, library: build.Library, dtype: torch.dtype, barriers: int, stencil: Stencil | None
-    ) -> None:
-        super().__init__(library, "take_steps", barriers)
-        self._dtype = dtype
-        self._stencil = stencil
-
-    def plan(self, team: int, bindings: Sequence[Binding], memory: Memory) -> Wavefront:
-        """As deep a wavefront as leaves the wedges at a strip's ends to half of it, or none."""
-        if self._stencil is None or self._stencil.shape[0] < _LEAST_SLABS * team:
-            return Wavefront()
-        shape, halo = self._stencil
-        strip = shape[0] // team
-        slab_bytes = math.prod(shape[1:]) * self._dtype.itemsize
-        return Wavefront(
-            depth=max(1, min(_DEPTH, strip // max(1, _HALOS_PER_STEP * halo))),
-            slabs=shape[0],
-            rows_per_slab=math.prod(shape[1:-1]),
-            halo=halo,
-            stride=math.ceil(_STRIDE_BYTES / slab_bytes),
-        )
-
-
-def from_source(
-    source: str, dtype: torch.dtype, *, barriers: int, stencil: Stencil | None
-) -> CRoutine:
-    """Build and load generated C, which includes grid.h and defines `step`.
-
-    The library is cached, so a repeated call is cheap. Raises BackendUnavailableError if it cannot
-    be built.
-    """
-    library = build.load(source, {"REAL_BYTES": dtype.itemsize}, "-fno-math-errno")
-    return GeneratedRoutine(library, dtype, barriers, stencil)

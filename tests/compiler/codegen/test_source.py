@@ -16,7 +16,7 @@ from revstep.compiler.debug import dump_passes
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.partition import partition
 from revstep.compiler.pipeline import TARGETS, CompiledStep
-from revstep.kernels.c import routine
+from revstep.kernels.c import build
 from tests.compiler.codegen import example
 from tests.compiler.moves import MOVES
 from tests.loop.support import leaf
@@ -108,7 +108,7 @@ def test_what_is_built_has_no_text_of_the_users_and_what_is_shown_is_still_code(
         assert "error" not in kernel.source()
         assert "state_error_n_ptr" in both[0].source(labels)
         if backend == "c":
-            routine.from_source(kernel.source(labels), torch.float64, barriers=1, stencil=None)
+            build.load(kernel.source(labels), {"REAL_BYTES": 8})
         else:
             ast.parse(kernel.source(labels))
 
@@ -119,5 +119,6 @@ def test_labels_change_only_names_and_comments(name, backend):
     both, labels = kernels(MOVES[name], leaf(2, 5, 7), leaf(5, 7), backend=backend)
     for kernel in both:
         # A name such as `v3` is used again in each function, and with labels may not be.
-        shown, built = (re.split(r"\n\n+", kernel.source(given)) for given in (labels, None))
+        texts = (kernel.source(given).partition("\n// stage")[0] for given in (labels, None))
+        shown, built = (re.split(r"\n\n+", text) for text in texts)
         assert list(map(renamed, shown)) == list(map(renamed, built))

@@ -1,8 +1,12 @@
 #include "grid.h"
 UNARY(tanh)
 
-STAGE void stage0(Part part, real *kappa_ptr, real *u_ptr, real *scratch0_ptr) {
+void stage0(Part part, void *const *arguments) {
     enum { NY = 64 };
+    real *const u_ptr = arguments[0];
+    real *const kappa_ptr = arguments[1];
+    real *const scratch0_ptr = arguments[2];
+    real *const u_tape_ptr = arguments[3];
     // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
     const vec kappa_v0 = splat(kappa_ptr[0]);
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
@@ -17,12 +21,16 @@ STAGE void stage0(Part part, real *kappa_ptr, real *u_ptr, real *scratch0_ptr) {
             const vec v4 = vec_tanh(v3);
             const vec flux_v5 = kappa_v0 * v4;
             store_cells(EDGE, scratch0_row1, 1, y, NY, flux_v5);
+            if (u_tape_ptr) stream(u_tape_ptr + row * NY + y, load(u_row0 + y));
         )
     }
 }
 
-STAGE void stage1(Part part, real *u_ptr, real *scratch0_ptr, real *u_next_ptr) {
+void stage1(Part part, void *const *arguments) {
     enum { NY = 64 };
+    real *const u_ptr = arguments[0];
+    real *const scratch0_ptr = arguments[1];
+    real *const u_next_ptr = arguments[2];
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
         real *const u_row0 = u_ptr;
         real *const u_next_row1 = u_next_ptr;
@@ -41,22 +49,21 @@ STAGE void stage1(Part part, real *u_ptr, real *scratch0_ptr, real *u_next_ptr) 
     }
 }
 
-static void step(const Job *job, const Step at, int thread, int team,
-                 const Part *only) {
-    real *const workspace0_ptr = array_at(&job->arrays[0], at);
-    real *const kappa_ptr = array_at(&job->arrays[1], at);
-    real *const u_ptr = array_at(&job->arrays[2], at);
-    real *const u_next_ptr = array_at(&job->arrays[3], at);
-    stage0(thread_part(1, 64, 0, thread, team), kappa_ptr, u_ptr, workspace0_ptr);
-    barrier(job->barrier, team);
-    stage1(thread_part(1, 64, 0, thread, team), u_ptr, workspace0_ptr, u_next_ptr);
-}
+// stage0(u, kappa, scratch0, u_tape)
+// barrier
+// stage1(u, scratch0, u_next)
+// barrier
 
 #include "grid.h"
 UNARY(tanh)
 
-STAGE void stage0(Part part, real *u_ptr, real *u_next_grad_ptr, real *kappa_ptr, real *scratch0_ptr, real *scratch1_ptr) {
+void stage0(Part part, void *const *arguments) {
     enum { NY = 64 };
+    real *const u_ptr = arguments[0];
+    real *const u_next_grad_ptr = arguments[1];
+    real *const kappa_ptr = arguments[2];
+    real *const scratch0_ptr = arguments[3];
+    real *const scratch1_ptr = arguments[4];
     // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
     const vec kappa_v8 = splat(kappa_ptr[0]);
     const vec v10 = splat(1.0);
@@ -88,8 +95,13 @@ STAGE void stage0(Part part, real *u_ptr, real *u_next_grad_ptr, real *kappa_ptr
     }
 }
 
-STAGE void stage1(Part part, real *u_next_grad_ptr, real *scratch1_ptr, real *scratch0_ptr, real *u_grad_ptr, real *kappa_grad_ptr) {
+void stage1(Part part, void *const *arguments) {
     enum { NY = 64 };
+    real *const u_next_grad_ptr = arguments[0];
+    real *const scratch1_ptr = arguments[1];
+    real *const scratch0_ptr = arguments[2];
+    real *const u_grad_ptr = arguments[3];
+    real *const kappa_grad_ptr = arguments[4];
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
         real *const u_next_grad_row0 = u_next_grad_ptr;
         real *const scratch1_row1 = scratch1_ptr;
@@ -116,15 +128,7 @@ STAGE void stage1(Part part, real *u_next_grad_ptr, real *scratch1_ptr, real *sc
     }
 }
 
-static void step(const Job *job, const Step at, int thread, int team,
-                 const Part *only) {
-    real *const workspace0_ptr = array_at(&job->arrays[0], at);
-    real *const u_ptr = array_at(&job->arrays[1], at);
-    real *const u_next_grad_ptr = array_at(&job->arrays[2], at);
-    real *const kappa_ptr = array_at(&job->arrays[3], at);
-    real *const u_grad_ptr = array_at(&job->arrays[4], at);
-    real *const kappa_grad_ptr = array_at(&job->arrays[5], at);
-    stage0(thread_part(1, 64, 0, thread, team), u_ptr, u_next_grad_ptr, kappa_ptr, workspace0_ptr, workspace0_ptr + 72);
-    barrier(job->barrier, team);
-    stage1(thread_part(1, 64, 0, thread, team), u_next_grad_ptr, workspace0_ptr + 72, workspace0_ptr, u_grad_ptr, kappa_grad_ptr);
-}
+// stage0(u, u_next_grad, kappa, scratch0, scratch1)
+// barrier
+// stage1(u_next_grad, scratch1, scratch0, u_grad, kappa_grad)
+// barrier

@@ -1,0 +1,68 @@
+"""What generated C is told to do in a block of steps, as plain data. stages.c carries it out.
+
+A task is one call of a stage's function, on a part of its grid, at one step of the block. The tasks
+are divided into phases, each of which ends in a barrier, and a phase's tasks into shares. One
+thread takes a share's tasks in order, and no share of a phase depends on another.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tasks: TypeAlias = NDArray[np.int64]
+
+# The columns of a list of tasks. From CALL on, they are the fields of a Task in stages.c.
+PHASE = 0
+SHARE = 1
+CALL = 2  # the number of the stage's call, among those of one step
+LEVEL = 3  # the number of the step, within the block
+FIRST_ROW = 4
+END_ROW = 5
+FIRST_COLUMN = 6
+END_COLUMN = 7
+COLUMNS = 8
+
+
+class Argument(NamedTuple):
+    """A pointer that a stage is given: so many bytes into the array of a job's binding."""
+
+    binding: int
+    offset: int
+
+
+class Call(NamedTuple):
+    """A stage's function, by its number in the file, with its arguments."""
+
+    function: int
+    arguments: tuple[Argument, ...]
+
+
+class Plan(NamedTuple):
+    """How a team takes a block of up to `depth` steps. A shorter block skips the later levels.
+
+    Attributes:
+        shares: How many each phase has. Some may be empty.
+        tasks: Sorted by phase and share.
+    """
+
+    depth: int
+    shares: int
+    tasks: Tasks
+
+    @property
+    def phases(self) -> int:
+        """How many there are, and so how many barriers."""
+        return int(self.tasks[-1, PHASE]) + 1 if len(self.tasks) else 0
+
+    def starts(self) -> NDArray[np.int64]:
+        """The number of the first task of each share of each phase, and then the count of tasks."""
+        numbers = self.tasks[:, PHASE] * self.shares + self.tasks[:, SHARE]
+        return np.searchsorted(numbers, np.arange(self.phases * self.shares + 1)).astype(np.int64)
+
+
+def merged(lists: Iterable[Tasks]) -> Tasks:
+    """Lists of tasks as one, sorted by phase and share, and otherwise in the order given."""
+    tasks = np.concatenate([np.empty((0, COLUMNS), np.int64), *lists])
+    return tasks[np.lexsort((tasks[:, SHARE], tasks[:, PHASE]))]
