@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import stat
 import tempfile
@@ -13,7 +14,7 @@ import torch
 
 import revstep
 from revstep.kernels.advection import c_routines
-from revstep.kernels.c import build, precompiled
+from revstep.kernels.c import build
 from tests.conftest import Target
 from tests.support import advection_arrays, check_advection, run_python
 
@@ -23,7 +24,6 @@ C, AUTO = Target("c", "cpu"), Target("auto", "cpu")
 def forget_builds():
     build._load.cache_clear()
     build._working_toolchain.cache_clear()
-    precompiled._misses.clear()
 
 
 @pytest.fixture
@@ -90,44 +90,16 @@ def test_concurrent_processes_share_an_empty_cache(cache):
     assert {entry.suffix for entry in cache.iterdir()} == {".so"}
 
 
-def with_intrinsics(value):
-    """Builds a library that needs the system's headers, and returns what it computes."""
-    text = '#include "vector_math.h"\nint answer(void) { return vec_sqrt(splat(VALUE))[1]; }'
-    return build.load(text, {"REAL_BYTES": 4, "VALUE": value**2}).functions.answer()
-
-
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-def test_system_headers_are_parsed_once(cache, tmp_path, monkeypatch, compiler):
-    if not shutil.which(compiler):
-        pytest.skip(f"needs {compiler}")
+def test_no_large_system_header_is_parsed(cache, tmp_path, monkeypatch, compiler):
+    if not shutil.which(compiler) or platform.machine() != "x86_64":
+        pytest.skip(f"needs {compiler} on x86")
     parsed = tmp_path / "parsed"
     use_compiler(monkeypatch, tmp_path, f'exec {compiler} -H "$@" 2>"{parsed}"')
-    assert with_intrinsics(1) == 1
-    assert "mathcalls.h" in parsed.read_text()
-    assert not list(cache.glob("*.gch"))
-    assert with_intrinsics(2) == 2
-    forget_builds()
-    assert with_intrinsics(3) == 3
-    assert "mathcalls.h" not in parsed.read_text()
-    (header,) = cache.glob("*.gch")
-    assert stat.S_IMODE(header.stat().st_mode) == 0o700
-
-    header.write_bytes(header.read_bytes()[:-1000])
-    assert with_intrinsics(4) == 4
-    assert not header.exists()
-    shutil.rmtree(cache)
-    assert with_intrinsics(5) == 5
-
-
-@pytest.mark.parametrize("refused", ["c-header", "-include"])
-def test_a_precompiled_header_that_fails_is_dropped(cache, tmp_path, monkeypatch, refused):
-    tries = tmp_path / "tries"
-    script = f'case "$*" in *" {refused} "*) echo >>"{tries}"; exit 1;; esac; exec cc "$@"'
-    use_compiler(monkeypatch, tmp_path, script)
-    text = "int answer(void) { return VALUE; }"
-    assert [build.load(text, {"VALUE": n}).functions.answer() for n in range(4)] == [0, 1, 2, 3]
-    assert tries.read_text() == "\n"
-    assert not list(cache.glob("*.gch"))
+    text = '#include "dtypes.h"\nint answer(void) { return vec_sqrt(splat(9))[1]; }'
+    assert build.load(text, {"REAL_BYTES": 4}).functions.answer() == 3
+    assert "simd.h" in parsed.read_text()
+    assert not re.search(r"intrin\.h|/math\.h", parsed.read_text())
 
 
 def test_a_home_that_cannot_be_written(cache, answer, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Generated and hand-written C for other CPUs and compilers than this machine's own."""
 
 import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -91,6 +92,40 @@ def test_every_kind_compiles(sources, compiler, flag, register):
     assert any(register in listing for listing in listings)
 
 
+INTRINSICS = """#include "cells.h"
+vec a(vec x, vec y, vec z) { return mul_add(x, y, z); }
+vec b(vec x) { return vec_sqrt(x); }
+vec c(vec x) { return vec_floor(vec_sqrt(vec_ceil(vec_sqrt(vec_trunc(vec_sqrt(vec_rint(x))))))); }
+vec d(vec x, vec y, vec z) { return choose(is_gt(x, y) ^ is_ge(x, z) ^ is_lt(y, z), x, y); }
+vec e(vec x, vec y, vec z) { return choose(is_le(x, y) ^ is_eq(x, z) ^ is_ne(y, z), x, y); }
+vec f(vec x, real *p, int y, int a, int b) { return load_between(x, p, 1, y, a, b); }
+vec g(real *p, int n, real y) { return with_lane(load_part(p, n), n, y); }
+void h(real *p, real *q, vec x, int n) { store_part(p, x, n), stream(q, x), stream_fence(); }
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", [4, 8])
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(["gcc", "-march=sandybridge"], marks=[x86, needs("gcc")], id="AVX"),
+        pytest.param(["gcc", "-march=haswell"], marks=[x86, needs("gcc")], id="AVX2"),
+        pytest.param(["gcc", "-march=skylake-avx512"], marks=[x86, needs("gcc")], id="AVX-512"),
+        pytest.param(["clang", "-march=haswell"], marks=[x86, needs("clang")], id="clang-AVX2"),
+        pytest.param(["clang", "-march=skx"], marks=[x86, needs("clang")], id="clang-AVX-512"),
+        pytest.param([ARM_GCC], marks=needs(ARM_GCC), id="ARM"),
+    ],
+)
+def test_our_intrinsics_give_the_same_code_as_the_compilers_own(command, size):
+    def instructions(*flags):
+        flags += ("-O2", f"-DREAL_BYTES={size}", f"-I{build._HEADERS}", "-S", "-o-", "-xc", "-")
+        listing = subprocess.check_output([*command, *flags], input=INTRINSICS, text=True)
+        return sorted(re.findall(r"^\t[a-z].*", listing, re.M))
+
+    assert instructions() == instructions("-DSYSTEM_INTRINSICS")
+
+
 @needs(ARM_GCC, "qemu-aarch64")
 @pytest.mark.parametrize("size", [4, 8])
 def test_arm_rounds_a_multiply_add_once(tmp_path, size):
@@ -123,7 +158,8 @@ def test_arm_rounds_a_multiply_add_once(tmp_path, size):
 )
 def test_rounding_and_fmod_are_the_c_librarys(tmp_path, compiler, runner, size):
     (tmp_path / "main.c").write_text(
-        """#include "vector_math.h"
+        """#include <math.h>
+        #include "vector_math.h"
         int main(void) {
             int wrong = 0;
             for (int i = -999; i < 999; i++) {

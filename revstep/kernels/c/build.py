@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from revstep.core import cache
 from revstep.core.errors import BackendUnavailableError, warn_once
-from revstep.kernels.c import disk_cache, precompiled, toolchain
+from revstep.kernels.c import disk_cache, toolchain
 from revstep.kernels.c.toolchain import BuildError, CrashError, ResourceError, Toolchain
 
 _HEADERS = Path(__file__).parents[1] / "include"
@@ -115,10 +115,9 @@ def _compile(
 ) -> bytes:
     """The bytes of the shared library."""
     compiler = [*tools.compiler, *tools.flags, *options]
-    header = None if text is _PROBE else precompiled.header(compiler, _machine(tools))
     source = f"{toolchain.SCRATCH}/kernels.c"
     command = [*compiler, *macros, f"-I{_HEADERS}", source, *tools.link_flags]
-    return precompiled.run(command, {"kernels.c": text}, header)
+    return toolchain.run(command, {"kernels.c": text})
 
 
 def _machine(tools: Toolchain) -> tuple[int, list[str]]:

@@ -1,4 +1,4 @@
-"""The disk cache of compiled libraries and precompiled headers.
+"""The disk cache of compiled libraries.
 
 An entry is `<key>-<digest of its bytes><suffix>`. It appears by an atomic rename, so concurrent
 processes need no lock, and it is used only if its bytes match its name, because the dynamic loader
@@ -42,18 +42,6 @@ def load(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
             return ctypes.CDLL(str(entry))
     with tempfile.TemporaryDirectory(prefix="revstep-") as temporary:
         return ctypes.CDLL(str(_store(Path(temporary), key, _LIBRARY, library or build())))
-
-
-def find(key: str, suffix: str) -> Path | None:
-    """The intact entry under `key` in the first usable directory, if it has one."""
-    folder = next(folders(), None)
-    return None if folder is None else _find(folder, key, suffix)
-
-
-def store(key: str, suffix: str, data: bytes) -> Path | None:
-    """Add an entry to the first usable directory, if there is one."""
-    folder = next(folders(), None)
-    return None if folder is None else _store(folder, key, suffix, data)
 
 
 def folders() -> Iterator[Path]:

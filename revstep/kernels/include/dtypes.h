@@ -7,7 +7,6 @@
  * Integers are unsigned in registers, so that their arithmetic wraps as PyTorch's does.
  */
 #pragma once
-#include <string.h>
 #include "cells.h"
 
 /* A mask as all ones or all zeros in each lane, and back. */
@@ -69,7 +68,7 @@ typedef vec signed_vec;
         vec##t x = {0};                                                                            \
         if (stride == 0) return splat##t(*p);                                                      \
         if (stride == 1)                                                                           \
-            memcpy(&x, p + y, sizeof x);                                                           \
+            __builtin_memcpy(&x, p + y, sizeof x);                                                 \
         else                                                                                       \
             _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) x[i] = p[stride * (y + i)];   \
         return x;                                                                                  \
@@ -81,7 +80,7 @@ typedef vec signed_vec;
     INLINE void store_cells##t(int edge, T *p, int64_t stride, int64_t y, int64_t ny, vec##t x) {  \
         const int count = edge && ny % LANES && ny - y < LANES ? ny - y : LANES;                   \
         if (stride == 1 && count == LANES)                                                         \
-            memcpy(p + y, &x, sizeof x);                                                           \
+            __builtin_memcpy(p + y, &x, sizeof x);                                                 \
         else                                                                                       \
             for (int i = 0; i < count; i++) p[stride * (y + i)] = x[i];                            \
     }                                                                                              \

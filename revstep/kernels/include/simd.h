@@ -6,11 +6,7 @@
  */
 #pragma once
 #include <stdint.h>
-#if defined(__AVX__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
+#include "intrinsics.h"
 
 #define INLINE static inline __attribute__((always_inline))
 

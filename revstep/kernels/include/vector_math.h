@@ -1,8 +1,13 @@
 /* Comparisons and elementary functions on simd.h's vectors, with PyTorch's treatment of NaN. */
 #pragma once
 #include <float.h>
-#include <math.h>
 #include "simd.h"
+
+/* <math.h> would add a fifth to a light step's build, so its functions are named as builtins. */
+#ifndef INFINITY
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#endif
 
 /* A mask has a truth value for each lane. choose(m, a, b) is a where m is set, and otherwise b. */
 #if defined(__AVX512F__)
@@ -41,7 +46,7 @@ COMPARISON(ne, !=, _CMP_NEQ_UQ)
 #else
 #define SUFFIX f
 #endif
-#define SCALAR(name) PASTE(name, SUFFIX, , , )
+#define SCALAR(name) PASTE(__builtin_, name, SUFFIX, , )
 
 /* The body of a function that applies the C library's `name` lane by lane. */
 #define EACH(name, ...)                                            \
