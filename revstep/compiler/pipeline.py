@@ -54,7 +54,7 @@ from revstep.compiler.passes.split_fields import split_fields
 from revstep.compiler.passes.sweeps import find_sweeps
 from revstep.compiler.passes.vmap import vmap
 from revstep.compiler.passes.work import estimate_work
-from revstep.core import cache, errors
+from revstep.core import cache, collector, errors
 from revstep.core.backends import Backend
 from revstep.kernels.routine import Routine
 
@@ -269,6 +269,7 @@ class CompiledStep:
         """The step over a batch, along a new first axis of its results and `mapped` inputs."""
         return _vmap(self, mapped, size)
 
+    @collector.paused()
     def _reverse(self, adjoint: Graph, with_y: bool) -> Reverse:
         """Different seeds often grow to the same adjoint, which is then scheduled once."""
         key = (adjoint.outputs, with_y)
@@ -293,6 +294,7 @@ class CompiledStep:
             graph = self._run(graph_pass, graph)
         return graph
 
+    @collector.paused()
     def _kernel(self, staged: StagedGraph) -> Kernel:
         for staged_pass in self._target.order:
             staged = self._run(staged_pass, staged)
@@ -302,6 +304,7 @@ class CompiledStep:
             schedule = self._run(schedule_pass, schedule)
         return Kernel(schedule, self._target)
 
+    @collector.paused()
     def _run(self, compiler_pass: Callable[..., _IR], *arguments: Any) -> _IR:
         """Run one pass. In strict mode, which the tests run in, its result is verified."""
         result = compiler_pass(*arguments)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -197,7 +196,7 @@ class GraphBuilder:
         if number in self._fields:
             field = self._fields[number]
             imag = None if field.imag is None else cast(field.imag, dtype)
-            return replace(field, node=cast(field.node, dtype), source=field.node, imag=imag)
+            return Field(cast(field.node, dtype), field.shape, field.dtype, field.node, imag)
         assert instruction.input is not None
         if instruction.input.kind == "object":
             return instruction.input.number

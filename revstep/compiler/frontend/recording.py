@@ -20,7 +20,7 @@ from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatc
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.tracer import Tracer
 from revstep.compiler.frontend.unwrapping import UnwrappingTracer
-from revstep.core import functorch, torch_private
+from revstep.core import collector, functorch, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.overlap import overlap
 from revstep.core.specs import Leaves
@@ -149,6 +149,7 @@ class Recorder:
         """The Python state that the step can reach, as it is at this moment."""
         return Snapshot.of(self.call.snapshot_roots())
 
+    @collector.paused()
     def record(self, t: int, state: Leaves, snapshot: Snapshot) -> Recording:
         """Trace step `t` on real values. It sees the caller's own layouts, as it may count."""
         if functorch.in_transform_or_forward_ad():

@@ -4,6 +4,7 @@ A step is a graph from arrays of the kinds STATE, X and PARAM to NEXT and Y. Its
 and its adjoint are graphs too, so the same passes serve them all.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -32,6 +33,10 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         """All its nodes, operands before their users."""
+        return self._nodes.copy()
+
+    @functools.cached_property
+    def _nodes(self) -> list[Node]:
         return topological(output.value for output in self.outputs)
 
     def inputs(self) -> list[Array]:
@@ -44,17 +49,28 @@ class Graph:
 
     def only(self, keep: Callable[[Array], bool]) -> "Graph":
         """The graph that writes only some of the results."""
-        return Graph(tuple(o for o in self.outputs if keep(o.target.array)), self.origins)
+        outputs = (output for output in self.outputs if keep(output.target.array))
+        return self.with_outputs(tuple(outputs), self.origins)
+
+    def with_outputs(self, outputs: tuple[Output, ...], origins: Origins) -> "Graph":
+        """Another graph, which need not be walked again if its outputs are the same."""
+        graph = Graph(outputs, origins)
+        if outputs == self.outputs:
+            vars(graph)["_nodes"] = self._nodes
+        return graph
 
     def rewrite(self, rule: Rewrite) -> "Graph":
         """The graph that a rule makes of this one, applied to each node from the leaves up."""
         origins = self.origins.copy()
         replaced: dict[Node, Node] = {}
-        for node in self.nodes():
-            new = replaced[node] = rule(node, tuple(replaced[arg] for arg in node.args))
+        for node in self._nodes:
+            args = tuple(map(replaced.get, node.args, node.args)) if replaced else node.args
+            new = rule(node, args)
             if new is not node:
+                replaced[node] = new
                 origins.replace(node, new)
-        return Graph(tuple(Output(o.target, replaced[o.value]) for o in self.outputs), origins)
+        outputs = (Output(target, replaced.get(value, value)) for target, value in self.outputs)
+        return self.with_outputs(tuple(outputs), origins)
 
 
 def rebuilt(node: Node, args: tuple[Node, ...]) -> Node:

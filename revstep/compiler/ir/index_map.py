@@ -15,7 +15,12 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from revstep.core import cache
+
 Shape: TypeAlias = tuple[int, ...]
+
+# A step uses a few maps again and again, or a few for each row that it loops over.
+_remembered = cache.memoized(16384)
 
 
 class Segment(NamedTuple):
@@ -39,7 +44,7 @@ class Segment(NamedTuple):
     @property
     def length(self) -> int:
         """How many indices it has."""
-        return len(self.indices)
+        return len(range(self.start, self.stop, self.period))
 
     @property
     def last(self) -> int:
@@ -83,22 +88,27 @@ class IndexMap(NamedTuple):
         """Whether each cell reads itself."""
         return self.source == self.shape and self.axes == _whole_axes(self.shape)
 
+    @_remembered
     def is_masked(self) -> bool:
         """Whether any cell is masked."""
         return any(axis.covered() < n for axis, n in zip(self.axes, self.shape, strict=True))
 
+    @_remembered
     def is_consecutive(self) -> bool:
         """Whether no segment skips indices, of its own or of the source's."""
         return all(segment.is_consecutive() for axis in self.axes for segment in axis.segments)
 
+    @_remembered
     def is_periodic(self) -> bool:
         """Whether any segment has a period, and so spreads its source's cells apart."""
         return any(segment.period > 1 for axis in self.axes for segment in axis.segments)
 
+    @_remembered
     def reads_one_cell(self) -> bool:
         """Whether every cell reads the same one, and none is masked."""
         return all(axis.source_axis is None for axis in self.axes) and not self.is_masked()
 
+    @_remembered
     def corner(self) -> int:
         """The row-major number of the source's cell at the `fixed` indices."""
         return sum(i * stride for i, stride in zip(self.fixed, strides(self.source), strict=True))
@@ -111,7 +121,7 @@ class IndexMap(NamedTuple):
 
 def squeezed(shape: Iterable[int]) -> Shape:
     """A shape without its axes of length one."""
-    return tuple(n for n in shape if n != 1)
+    return tuple([n for n in shape if n != 1])
 
 
 def resized(shape: Shape, axes: Iterable[int], length: int) -> Shape:
@@ -125,11 +135,13 @@ def strides(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
+@_remembered
 def identity(shape: Shape) -> IndexMap:
     """The map in which each cell reads itself. `shape` has no axis of length one."""
     return IndexMap(shape, shape, _whole_axes(shape), (0,) * len(shape))
 
 
+@_remembered
 def _whole_axes(shape: Shape) -> tuple[AxisMap, ...]:
     return tuple(AxisMap(axis, (Segment(0, n, 0, 1),)) for axis, n in enumerate(shape))
 
@@ -146,21 +158,29 @@ def normalized(
     long_axes = [axis for axis, n in enumerate(source) if n != 1]
     kept = []
     for axis, n in zip(axes, shape, strict=True):
-        segments = sorted(_trimmed(segment) for segment in axis.segments if segment.length > 0)
+        segments, only_index = _normalized_segments(axis, n)
         if not segments:
             return None
-        ends = {index for segment in segments for index in (segment.first, segment.last)}
-        if axis.source_axis is not None and len(ends) > 1:
-            indices[axis.source_axis] = 0
-            rising = (s._replace(step=1) if s.length == 1 else s for s in segments)
-            kept.append(AxisMap(long_axes.index(axis.source_axis), _merged(rising)))
-            continue
         if axis.source_axis is not None:
-            indices[axis.source_axis] = segments[0].first
-        if n != 1:
-            kept.append(_broadcast_axis(segments, n))
-    fixed = tuple(indices[axis] for axis in long_axes)
+            indices[axis.source_axis] = only_index or 0
+        if axis.source_axis is not None and only_index is None:
+            kept.append(AxisMap(long_axes.index(axis.source_axis), segments))
+        elif n != 1:
+            kept.append(AxisMap(None, segments))
+    fixed = tuple([indices[axis] for axis in long_axes])
     return IndexMap(squeezed(source), squeezed(shape), tuple(kept), fixed)
+
+
+@_remembered
+def _normalized_segments(axis: AxisMap, length: int) -> tuple[tuple[Segment, ...], int | None]:
+    """An axis's segments in normal form, and the source's index if they all read the same."""
+    segments = sorted(_trimmed(segment) for segment in axis.segments if segment.length > 0)
+    if not segments:
+        return (), None
+    ends = {index for segment in segments for index in (segment.first, segment.last)}
+    if axis.source_axis is not None and len(ends) > 1:
+        return _merged(s._replace(step=1) if s.length == 1 else s for s in segments), None
+    return _broadcast_axis(segments, length).segments, segments[0].first
 
 
 def _trimmed(segment: Segment) -> Segment:
@@ -217,10 +237,11 @@ def window(
     changes = {}
     for axis, (first, length) in ranges.items():
         wanted = Segment(0, length, first, steps.get(axis, 1) if steps else 1)
-        changes[axis] = (length, _chained([wanted], [Segment(0, source[axis], 0, 1)]))
+        changes[axis] = (length, _chained((wanted,), (Segment(0, source[axis], 0, 1),)))
     return along_axes(source, changes)
 
 
+@_remembered
 def select(source: Shape, axis: int, index: int) -> IndexMap:
     """The map that reads one index, which must exist, along an axis."""
     selected = window(source, {axis: (index, 1)})
@@ -228,12 +249,14 @@ def select(source: Shape, axis: int, index: int) -> IndexMap:
     return selected
 
 
+@_remembered
 def within_slab(index_map: IndexMap, axis: int) -> IndexMap | None:
     """The same map, from just the part of its source that it selects along a fixed axis."""
     source = resized(index_map.source, [axis], 1)
     return normalized(source, index_map.shape, index_map.axes, index_map.fixed)
 
 
+@_remembered
 def broadcast(source: Shape, shape: Shape) -> IndexMap | None:
     """PyTorch's broadcast of one shape to another."""
     source = (1,) * (len(shape) - len(source)) + source
@@ -286,12 +309,13 @@ def from_strides(
     return normalized(source, shape, axes, corner)
 
 
+@_remembered
 def compose(outer: IndexMap, inner: IndexMap) -> IndexMap | None:
     """The map that reads through `outer` what `inner` has read."""
     fixed = list(inner.fixed)
     for number in outer.fixed_axes():
         axis = inner.axes[number]
-        found = _chained([Segment(0, 1, outer.fixed[number])], axis.segments)
+        found = _chained((Segment(0, 1, outer.fixed[number]),), axis.segments)
         if not found:
             return None
         if axis.source_axis is not None:
@@ -305,7 +329,8 @@ def compose(outer: IndexMap, inner: IndexMap) -> IndexMap | None:
     return normalized(inner.source, outer.shape, axes, fixed)
 
 
-def _chained(outers: Sequence[Segment], inners: Sequence[Segment]) -> tuple[Segment, ...]:
+@_remembered
+def _chained(outers: tuple[Segment, ...], inners: tuple[Segment, ...]) -> tuple[Segment, ...]:
     """`compose`, along one axis."""
     found = itertools.starmap(_chained_pair, itertools.product(outers, inners))
     return tuple(segment for segment in found if segment is not None)
@@ -330,7 +355,8 @@ def _chained_pair(outer: Segment, inner: Segment) -> Segment | None:
     return None
 
 
-def inverses(index_map: IndexMap) -> list[IndexMap]:
+@_remembered
+def inverses(index_map: IndexMap) -> tuple[IndexMap, ...]:
     """Maps whose sum is the transpose of this one, once its broadcast axes have been summed.
 
     A map that reads no cell twice has one. A reflected or replicated edge needs more.
@@ -343,7 +369,7 @@ def inverses(index_map: IndexMap) -> list[IndexMap]:
             layers = _disjoint_layers(_inverted(axis.segments))
             choices[axis.source_axis] = [AxisMap(number, tuple(layer)) for layer in layers]
     maps = (normalized(summed, index_map.source, axes) for axes in itertools.product(*choices))
-    return [inverse for inverse in maps if inverse is not None]
+    return tuple(inverse for inverse in maps if inverse is not None)
 
 
 def _inverted(segments: Sequence[Segment]) -> list[Segment]:
@@ -364,8 +390,9 @@ def _disjoint_layers(segments: Sequence[Segment]) -> list[list[Segment]]:
     """The segments, each in the first group in which it overlaps no other."""
     layers: list[list[Segment]] = []
     for segment in segments:
+        own = segment._replace(first=segment.start, step=segment.period)
         for layer in layers:
-            if not _chained([segment._replace(first=segment.start, step=segment.period)], layer):
+            if not any(_chained_pair(own, other) for other in layer):
                 layer.append(segment)
                 break
         else:

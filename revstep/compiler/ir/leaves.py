@@ -8,8 +8,9 @@ from torch import Tensor
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Array
 from revstep.compiler.ir.environment import Environment
-from revstep.compiler.ir.index_map import AxisMap, IndexMap
+from revstep.compiler.ir.index_map import AxisMap, IndexMap, Shape
 from revstep.compiler.ir.node import FALSE, TRUE, Node, Operation, Type, define, make
+from revstep.core import cache
 
 
 class Scalar(NamedTuple):
@@ -35,9 +36,13 @@ def in_bounds(mapping: IndexMap | None) -> Node:
         return FALSE
     if not mapping.is_masked():
         return TRUE
-    # Only the mask matters, so maps that read different cells share the node.
-    axes = [AxisMap(None, axis.segments) for axis in mapping.axes]
-    return make("in_bounds", attrs=index_map.normalized((), mapping.shape, axes))
+    return make("in_bounds", attrs=_mask(mapping.shape, mapping.axes))
+
+
+@cache.memoized(4096)
+def _mask(shape: Shape, axes: tuple[AxisMap, ...]) -> IndexMap | None:
+    """Only the mask matters, so maps that read different cells share the node."""
+    return index_map.normalized((), shape, [AxisMap(None, axis.segments) for axis in axes])
 
 
 def _evaluate_scalar(attrs: Scalar, environment: Environment) -> Tensor:

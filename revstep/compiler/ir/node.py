@@ -34,6 +34,7 @@ from torch import Tensor
 
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.index_map import Shape
+from revstep.core import cache
 
 _A = TypeVar("_A")
 
@@ -100,7 +101,17 @@ class Node:
     `==` is identity. `apply("eq", a, b)` compares values.
     """
 
-    __slots__ = ("__weakref__", "args", "attrs", "dtype", "op", "operation", "shape", "split_from")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "attrs",
+        "dtype",
+        "op",
+        "operation",
+        "shape",
+        "split_from",
+        "type",
+    )
 
     op: str  # the operation's name
     operation: Operation
@@ -108,14 +119,10 @@ class Node:
     attrs: Hashable
     dtype: torch.dtype
     shape: Shape | None
+    type: Type  # its dtype and shape
 
     # If it is one field of a node that computes a whole stack, that node. Only `Origins` reads it.
     split_from: "weakref.ref[Node] | None"
-
-    @property
-    def type(self) -> Type:
-        """Its dtype and shape."""
-        return Type(self.dtype, self.shape)
 
     @property
     def field_shape(self) -> Shape:
@@ -281,7 +288,7 @@ def make(op: str, args: tuple[Node, ...] = (), attrs: Hashable = None) -> Node:
         node = _nodes.get(key)
         if node is None:
             node = Node()
-            node.dtype, node.shape = infer(op, args, attrs)
+            node.dtype, node.shape = node.type = infer(op, args, attrs)
             node.op, node.args, node.attrs = key
             node.operation = OPERATIONS[op]
             node.split_from = None
@@ -292,6 +299,17 @@ def make(op: str, args: tuple[Node, ...] = (), attrs: Hashable = None) -> Node:
 def infer(op: str, args: Sequence[Node], attrs: Hashable) -> Type:
     """The type of an operation's result. Raises InvalidGraphError if it has none."""
     types = [arg.type for arg in args]
+    if attrs is None:
+        return _infer_without_attributes(op, *types)
+    return _infer(op, types, attrs)
+
+
+@cache.memoized(4096)
+def _infer_without_attributes(op: str, *types: Type) -> Type:
+    return _infer(op, types, None)
+
+
+def _infer(op: str, types: Sequence[Type], attrs: Hashable) -> Type:
     try:
         require(op in OPERATIONS, "there is no such operation")
         operation = OPERATIONS[op]

@@ -131,10 +131,15 @@ class Body:
 
     def reads(self) -> list[Use]:
         """Its reads of memory."""
+        return self._reads.copy()
+
+    @functools.cached_property
+    def _reads(self) -> list[Use]:
         terms = [Use(cumsum.terms, None) for cumsum in self.cumsums]
         copied = [Use(*Access.whole(leaf)) for leaf in self.streamed]
         reads_of = _reads_by_term if self.by_columns else _reads_of
-        return terms + copied + [use for value in self.values for use in reads_of(value)]
+        loading = (value for value in self.values if value.attrs is not None)
+        return terms + copied + [use for value in loading for use in reads_of(value)]
 
     def writes(self) -> list[Use]:
         """Its writes to memory."""

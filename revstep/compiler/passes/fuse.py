@@ -93,17 +93,19 @@ def fuse_adjoint(adjoint: Graph, forward: StagedGraph) -> StagedGraph:
     stored = {value for stage in forward.stages() for value in stage.stores}
     backward = fuse(adjoint, stored)
     needed = {value for stage in backward.stages() for value in stage.reads}
-    groups = list(backward.groups)
+    groups = []
     for group in reversed(forward.groups):
         kept = []
         for stage in group:
             roots = [_Root(value) for value in stage.stores if value in needed]
-            if roots:
+            if len(roots) == len(stage.stores) and not stage.outputs:
+                kept.append(stage)
+            elif roots:
                 kept.append(_stage(stage.shape, roots, set(stage.reads)))
         needed.update(value for stage in kept for value in stage.reads)
         if kept:
-            groups.insert(0, tuple(kept))
-    return StagedGraph(tuple(groups), adjoint.origins)
+            groups.append(tuple(kept))
+    return StagedGraph((*reversed(groups), *backward.groups), adjoint.origins)
 
 
 def _stage(shape: Shape, roots: list[_Root], in_memory: set[Node]) -> Stage:
@@ -286,10 +288,18 @@ def _store_what_depths_share(
 
 def _clusters(roots: list[_Root], in_memory: set[Node], costly: set[Node]) -> list[list[_Root]]:
     """Divide the roots of one depth and shape into the most sets that share no costly work."""
+    if len(roots) == 1:
+        return [roots]
     clusters: list[tuple[set[Node], list[_Root]]] = []
+    found: set[Node] = set()  # all that is behind the earlier roots' costly work is in a cluster
+
+    def is_leaf(node: Node) -> bool:
+        return node in in_memory or node in found
+
     for root in roots:
-        behind = topological([root.value], in_memory)
+        behind = topological([root.value], is_leaf)
         work = {node for node in behind if node in costly and node not in in_memory} | {root.value}
+        found.update(work & costly)
         joined = [cluster for cluster in clusters if not work.isdisjoint(cluster[0])]
         clusters = [cluster for cluster in clusters if work.isdisjoint(cluster[0])]
         members = [member for _, others in joined for member in others]

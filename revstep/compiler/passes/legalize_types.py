@@ -42,7 +42,7 @@ def legalize_types(graph: Graph, dtype: torch.dtype) -> Graph:
         stored = cast(value, torch.uint8) if value.dtype == torch.bool else value
         graph.origins.replace(value, stored)
         outputs.append(Output(Access(array._replace(dtype=stored.dtype), mapping), stored))
-    return Graph(tuple(outputs), graph.origins)
+    return graph.with_outputs(tuple(outputs), graph.origins)
 
 
 def require_legal(node: Node, dtype: torch.dtype) -> None:

@@ -63,6 +63,7 @@ class _StageLowering:
         self._graph_origins = origins
         self._origins = Origins()
         self._lowered: dict[IndexMap, dict[Node, Node]] = defaultdict(dict)
+        self._is_zero: dict[Node, bool] = {}  # by lowered value: wherever its loads are masked
 
     def body(self) -> Body:
         stage = self._stage
@@ -111,7 +112,12 @@ class _StageLowering:
         for node in topological([root], is_leaf):
             if node in lowered:
                 continue
-            lowered[node] = self._lower(node, mapping)
+            if node.shape is None:
+                lowered[node] = node
+            elif isinstance(node.operation, Pointwise) and node not in self._reads:
+                lowered[node] = rebuilt(node, tuple(map(lowered.__getitem__, node.args)))
+            else:
+                lowered[node] = self._lower(node, mapping)
             if node in self._reads:  # its load has its name, but belongs to the line that reads it
                 if node in self._graph_origins.results:
                     self._origins.results[lowered[node]] = self._graph_origins.results[node]
@@ -132,11 +138,25 @@ class _StageLowering:
             inner = index_map.compose(mapping, node.attribute(IndexMap))
             if inner is None:
                 return constant(0, node.dtype)
-            return _masked(self._through(node.args[0], inner), inner)
+            return self._masked(self._through(node.args[0], inner), inner)
         if isinstance(node.operation, Movement):
             assert mapping.is_identity(), f"{node} cannot be computed through an index map"
             return self._indirect(node)
-        return rebuilt(node, tuple(self._lowered[mapping][arg] for arg in node.args))
+        raise AssertionError(f"{node} cannot be lowered")
+
+    def _masked(self, value: Node, mapping: IndexMap) -> Node:
+        """`value`, which was lowered through `mapping`, made +0 in the masked cells.
+
+        Its loads give +0 there, which is often enough.
+        """
+        if not mapping.is_masked():
+            return value
+        is_zero = self._is_zero
+        for node in topological([value], is_zero):
+            if node not in is_zero:
+                zeros = {arg for arg in node.args if is_zero[arg]}
+                is_zero[node] = _is_zero_where_masked(node, zeros)
+        return value if is_zero[value] else where(in_bounds(mapping), value, 0)
 
     def _indirect(self, node: Node) -> Node:
         if node.op in ("inline_gather", "inline_scatter"):
@@ -224,20 +244,6 @@ def _csr_rows(attrs: CsrGather, field: Array, weights: Array | None) -> SegmentS
         batch_axes=attrs.batch_axes,
         shape=attrs.shape,
     )
-
-
-def _masked(value: Node, mapping: IndexMap) -> Node:
-    """`value`, which was lowered through `mapping`, made +0 in the masked cells.
-
-    Its loads give +0 there, which is often enough.
-    """
-    if not mapping.is_masked():
-        return value
-    zeros: set[Node] = set()
-    for node in topological([value]):
-        if _is_zero_where_masked(node, zeros):
-            zeros.add(node)
-    return value if value in zeros else where(in_bounds(mapping), value, 0)
 
 
 def _is_zero_where_masked(node: Node, zeros: set[Node]) -> bool:

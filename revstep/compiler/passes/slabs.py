@@ -113,6 +113,9 @@ def _joined(field: _Written) -> Node:
 def store_stacks(graph: Graph) -> Graph:
     """Each sum of many terms that are masked but in one slab becomes a `stack`."""
     nodes = graph.nodes()
+    masks = {node.attribute(IndexMap) for node in nodes if node.op == "reindex"}
+    if sum(bool(_only_slabs(mask)) for mask in masks) <= MOST_FIELDS:
+        return graph
     uses = Counter(arg for node in nodes for arg in node.args)
     uses.update(output.value for output in graph.outputs)
     summands = (arg for node in nodes if node.op in _SUMS for arg in node.args if arg.op == node.op)
@@ -122,9 +125,8 @@ def store_stacks(graph: Graph) -> Graph:
     def store(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op not in _SUMS or node.shape is None:
             return rebuilt(node, args)
-        found = []
-        for old, new in zip(node.args, args, strict=True):
-            found += terms.pop(old, [new])
+        found = terms.pop(node.args[0], [args[0]])
+        found += terms.pop(node.args[1], [args[1]])
         if node in partial_sums:
             terms[node] = found
             return rebuilt(node, args)
@@ -132,7 +134,7 @@ def store_stacks(graph: Graph) -> Graph:
 
     graph = graph.rewrite(store)
     outputs = [part for output in graph.outputs for part in _by_slab(output)]
-    return Graph(tuple(outputs), graph.origins)
+    return graph.with_outputs(tuple(outputs), graph.origins)
 
 
 def _as_stack(total: Node, terms: list[Node]) -> Node | None:

@@ -31,7 +31,7 @@ def split_fields(graph: Graph) -> Graph:
             field = movement.reindex(output.value, selection)
             origins.assign(field, origins.calls.get(output.value))
             outputs.append(Output(Access(array, selection), field))
-    return Graph(tuple(outputs), origins)
+    return graph.with_outputs(tuple(outputs), origins)
 
 
 def _selections(shape: Shape, axes: set[int]) -> Iterator[IndexMap]:
@@ -52,6 +52,8 @@ def _stacked_axes(nodes: list[Node]) -> dict[Node, set[int]]:
     """The nodes that have a term which is masked at all indices of an axis but one: those axes."""
     stacked: dict[Node, set[int]] = {}
     for node in nodes:
+        if not stacked and node.op not in ("reindex", "in_bounds"):
+            continue
         inherited = {axis for arg in node.args for axis in stacked.get(arg, ())}
         axes = set()
         if isinstance(node.operation, Pointwise):

@@ -69,12 +69,21 @@ class Rule:
 
     def check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         """Raise Unsupported unless `build` takes these arguments."""
+        if not kwargs and len(args) in self._counts_taken:
+            return
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError:
             unknown = [name for name in kwargs if name not in self.signature.parameters]
             form = f"with `{unknown[0]}=`" if unknown else "with this count of arguments"
             raise Unsupported(f"the form {form} is not fused") from None
+        if not kwargs:
+            self._counts_taken.add(len(args))
+
+    @functools.cached_property
+    def _counts_taken(self) -> set[int]:
+        """The counts of positional arguments that are known to bind without any keyword."""
+        return set()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,22 @@
+"""Pauses Python's cycle collector while the compiler works.
+
+The tracer and the passes make many small objects and no cycles. Each full collection that those
+would set off walks all of PyTorch's objects too: a quarter of the time of compiling a long step.
+"""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """A block or a function in which no collection starts. It can be nested."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
