@@ -1,5 +1,6 @@
 """What a loop would do, without running it."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from revstep.core.specs import Spec, Specs
 from revstep.eager import plain
 from revstep.runtime.call import Call, describe
 from revstep.runtime.rng import Generators
-from revstep.tape import options, schedule
+from revstep.tape import options
 from revstep.tape import plan as planning
 from revstep.tape.options import Tape
 from revstep.tape.sizes import format_bytes
@@ -130,11 +131,15 @@ def _plan_tape(
     hidden = plan.specs[len(call.state.specs) : plan.leaves]
     if any(spec.nbytes and spec.shape for spec in hidden):  # the leaf for checks has no axes
         held.append("random generators")
-    if plan.intermediates:
+    is_cut = intermediates is not None and intermediates.is_cut
+    if plan.intermediates and not is_cut:
         held.append(f"{plan.intermediates} of the results of PyTorch's calls")
 
     contents = "none"
-    if held:
+    if plan.intermediates and is_cut:
+        held.append(_describe_values(plan.specs[plan.leaves :]))
+        contents = f"what the gradients read of each of {call.steps} steps: {', '.join(held)}"
+    elif held:
         contents = f"{plan.capacity} of {call.steps} states, each of {', '.join(held)}"
         if taped is not None and not all(
             spec.nbytes for spec in plan.specs[: len(call.state.specs)]
@@ -142,7 +147,15 @@ def _plan_tape(
             contents += " (the gradients read no other leaf)"
     if plan.lossy:
         contents += f", rounded to {tape.dtype}"
+    if plan.window:
+        window = _describe_values(tuple(spec for spec in plan.window if spec.nbytes))
+        contents += f"; what the gradients read of {plan.block} steps at a time: {window}"
     if plan.offloaded:
         contents += f", offloaded to {tape.offload}"
-    recomputed = schedule.recomputed(call.steps, plan.capacity - 1)
-    return _PlannedTape(contents, plan.nbytes, 1 + recomputed / call.steps)
+    return _PlannedTape(contents, plan.nbytes, 1 + plan.recomputed / call.steps)
+
+
+def _describe_values(specs: Specs) -> str:
+    """As in "9 × float32[44, 44, 44], 1 × uint8[44, 44]"."""
+    counts = Counter(map(describe, specs))
+    return ", ".join(f"{count} × {text}" for text, count in counts.items())

@@ -3,7 +3,8 @@
     step      simplify ─┬──────────────── expand ─ fuse ─ order ─ allocate ─ lower ─ plan ─ emit
     adjoint             └ differentiate ─ simplify ─ expand ─ fuse ─ order ─ ...
 
-A step that fuses whole goes through `lay_out` first.
+A step that fuses whole goes through `lay_out` first. If its tape is to hold a `Cut`, the step goes
+through `write_saved` and the adjoint through `read_saved`, before they are simplified.
 
 Every pass is a plain function whose result `dump`, `verify` and `evaluate` accept. To add one, put
 it in `GRAPH_PASSES` or in one of a `Target`'s lists.
@@ -49,6 +50,7 @@ from revstep.compiler.passes.lower import lower
 from revstep.compiler.passes.order import order_for_launches, order_for_locality
 from revstep.compiler.passes.reshapes import cancel_reshapes
 from revstep.compiler.passes.rolled_stores import store_rolled
+from revstep.compiler.passes.saved import Cut, choose_cut, read_saved, require_saved, write_saved
 from revstep.compiler.passes.slabs import forward_writes, store_stacks
 from revstep.compiler.passes.split_fields import split_fields
 from revstep.compiler.passes.sweeps import find_sweeps
@@ -75,6 +77,7 @@ class Target:
     Attributes:
         needs_long_rows: It vectorises along the last axis only, so `lay_out` may transpose.
         accumulator_shape: The shape in which the cotangents of a parameter's read are summed.
+        sums_by_tile: How it groups those into partial sums depends on all else that a stage does.
         expand: The passes that leave only operations that its stages can carry out.
         order: The passes that merge, order and group the stages.
         padded_bytes: The room that an array of scratch takes, given its size.
@@ -84,6 +87,7 @@ class Target:
 
     needs_long_rows: bool
     accumulator_shape: Callable[[IndexMap], Shape]
+    sums_by_tile: bool
     expand: tuple[Callable[[Graph], Graph], ...]
     order: tuple[Callable[[StagedGraph], StagedGraph], ...]
     padded_bytes: Callable[[int], int]
@@ -95,6 +99,7 @@ TARGETS: dict[Backend, Target] = {
     "c": Target(
         needs_long_rows=True,
         accumulator_shape=c.accumulator_shape,
+        sums_by_tile=False,
         expand=(
             store_stacks,
             expand_reductions,
@@ -111,6 +116,7 @@ TARGETS: dict[Backend, Target] = {
     "triton": Target(
         needs_long_rows=False,
         accumulator_shape=triton.accumulator_shape,
+        sums_by_tile=True,
         expand=(
             store_stacks,
             expand_cumsums,
@@ -209,26 +215,31 @@ class CompiledStep:
 
         self._active: dict[Names, Names] = {}
         self._stages: dict[bool, StagedGraph] = {}
-        self._forwards: dict[bool, Kernel] = {}
+        self._forwards: dict[tuple[bool, Cut | None], Kernel] = {}
         self._adjoints: dict[tuple[Names, Names], Graph] = {}
-        self._reverses: dict[tuple[Names, Names], Reverse | None] = {}
+        self._reverses: dict[tuple[Names, Names, Cut | None], Reverse | None] = {}
         self._reverses_by_outputs: dict[object, Reverse] = {}
         self._reads: dict[Names, Names] = {}
+        self._cuts: dict[Names, Cut | None] = {}
 
-    def forward(self, with_y: bool) -> Kernel:
-        """The forward step, which leaves out y unless it is wanted."""
+    def forward(self, with_y: bool, cut: Cut | None = None) -> Kernel:
+        """The forward step, which leaves out y unless it is wanted, and saves any cut's values."""
         with_y = with_y and self._has_y
-        if with_y not in self._forwards:
-            self._forwards[with_y] = self._kernel(self.stages(with_y))
-        return self._forwards[with_y]
+        if (with_y, cut) not in self._forwards:
+            staged = self.stages(with_y) if cut is None else self._saving_stages(with_y, cut)
+            self._forwards[with_y, cut] = self._kernel(staged)
+        return self._forwards[with_y, cut]
 
-    def reverse(self, needs_grad: Names, seeded: Names) -> Reverse | None:
-        """The reverse step for cotangents of the results `seeded`. None if it has nothing to do."""
-        key = (needs_grad, seeded)
+    def reverse(self, needs_grad: Names, seeded: Names, cut: Cut | None = None) -> Reverse | None:
+        """The reverse step for cotangents of the results `seeded`. None if it has nothing to do.
+
+        With a cut it reads that in the place of the state, or raises NotSavedError if it cannot.
+        """
+        key = (needs_grad, seeded, cut)
         if key not in self._reverses:
             adjoint = self.adjoint(needs_grad, seeded)
             with_y = any(kind == Kind.Y for kind, _ in seeded)
-            self._reverses[key] = self._reverse(adjoint, with_y) if adjoint.outputs else None
+            self._reverses[key] = self._reverse(adjoint, with_y, cut) if adjoint.outputs else None
         return self._reverses[key]
 
     def active(self, needs_grad: Names) -> Names:
@@ -244,12 +255,23 @@ class CompiledStep:
             self._reads[needs_grad] = frozenset(array.name for array in adjoint.inputs())
         return self._reads[needs_grad]
 
+    def cut(self, needs_grad: Names) -> Cut | None:
+        """What to tape in the place of the leaves that the reverse step reads, if it is smaller.
+
+        There is none where it would change the order of a sum, as every tape gives the same bits.
+        """
+        if needs_grad not in self._cuts:
+            adjoint = self.adjoint(needs_grad, needs_grad.intersection(self.results))
+            has_partial_sums = any(output.target.is_reducing() for output in adjoint.outputs)
+            may_reorder = has_partial_sums and self._target.sums_by_tile
+            self._cuts[needs_grad] = None if may_reorder else choose_cut(self.graph, adjoint)
+        return self._cuts[needs_grad]
+
     def stages(self, with_y: bool) -> StagedGraph:
         """The forward step, fused."""
         with_y = with_y and self._has_y
         if with_y not in self._stages:
-            graph = self.graph.only(lambda result: with_y or result.kind is Kind.NEXT)
-            self._stages[with_y] = self._run(fuse, self._expanded(self._without_custom(graph)))
+            self._stages[with_y] = self._run(fuse, self._expanded(self._forward_graph(with_y)))
         return self._stages[with_y]
 
     def adjoint(self, needs_grad: Names, seeded: Names) -> Graph:
@@ -269,12 +291,27 @@ class CompiledStep:
         """The step over a batch, along a new first axis of its results and `mapped` inputs."""
         return _vmap(self, mapped, size)
 
+    def _forward_graph(self, with_y: bool) -> Graph:
+        graph = self.graph.only(lambda result: with_y or result.kind is Kind.NEXT)
+        return self._without_custom(graph)
+
     @collector.paused()
-    def _reverse(self, adjoint: Graph, with_y: bool) -> Reverse:
+    def _saving_stages(self, with_y: bool, cut: Cut) -> StagedGraph:
+        graph = self._run(write_saved, self._forward_graph(with_y), cut)
+        return self._run(fuse, self._expanded(self._run(split_fields, graph)))
+
+    @collector.paused()
+    def _reverse(self, adjoint: Graph, with_y: bool, cut: Cut | None) -> Reverse:
         """Different seeds often grow to the same adjoint, which is then scheduled once."""
-        key = (adjoint.outputs, with_y)
+        key = (adjoint.outputs, with_y, cut)
         if key not in self._reverses_by_outputs:
-            forward = self.stages(with_y)
+            if cut is None:
+                forward = self.stages(with_y)
+            else:
+                adjoint = self._run(read_saved, adjoint, cut)
+                require_saved(adjoint, cut)
+                after_cut = self._run(read_saved, self._forward_graph(with_y), cut)
+                forward = self._run(fuse, self._expanded(after_cut))
             staged = self._run(fuse_adjoint, self._expanded(self._simplified(adjoint)), forward)
             inputs = {Kind.STATE_GRAD: Kind.STATE, Kind.X_GRAD: Kind.X}
             gives = ((inputs[a.kind], a.number) for a in adjoint.results() if a.kind in inputs)

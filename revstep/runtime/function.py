@@ -23,6 +23,7 @@ from revstep.core.checksum import words
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.core.tensors import aligned, dense, refuse_batched, version
 from revstep.runtime import transforms
+from revstep.runtime.blocks import BlockStepper
 from revstep.runtime.compile_error import CompileError
 from revstep.runtime.driver import Driver
 from revstep.runtime.loop import Loop, Mask
@@ -33,6 +34,7 @@ from revstep.tape import plan as planning
 from revstep.tape import schedule
 from revstep.tape.memory import MemoryStore
 from revstep.tape.spill import SpillFile
+from revstep.tape.store import Store
 
 
 def run(loop: Loop, inputs: Leaves) -> Leaves:
@@ -76,13 +78,23 @@ def run_taped(
     state = inputs[: plan.leaves]
     stacks, file = plan.allocate()
     with torch.no_grad():
-        driver = Driver(stepper, plan.open(stacks, file), tick, plan.chunk, first_step, state)
-        driver.run(schedule.forward(plan.steps, plan.capacity - 1))
+        driver = _driver(stepper, plan, plan.open(stacks, file), first_step, tick)
+        driver.state = state
+        driver.run(schedule.forward(plan.blocks, plan.capacity - 1))
         outcome = stepper.finish(driver.state)
     recording = _Recording(loop.as_run_by(stepper), needs_grad, plan, file, first_step)
     finished = _ForwardPass(recording, stacks, inputs[len(state) :], outcome)
     outputs: Leaves = _TapedLoop.apply(finished, *inputs, *outcome.captured)
     return outputs
+
+
+def _driver(
+    stepper: Stepper, plan: planning.Plan, store: Store, first_step: int, tick: progress.Tick
+) -> Driver:
+    """One for the plan's schedule, which counts blocks."""
+    if not plan.window:
+        return Driver(stepper, store, tick, plan.chunk, first_step)
+    return Driver(BlockStepper(stepper, plan, first_step, tick), store, lambda _: None, plan.chunk)
 
 
 @dataclass
@@ -225,16 +237,16 @@ def _reverse(recording: _Recording, saved: _Saved, cotangents: Cotangents) -> Co
     slots = plan.capacity - 1
     with recording.lock:
         stepper = loop.reverse(saved.params, recording.needs_grad, saved.residuals, y_cotangents)
-        actions = schedule.backward(plan.steps, slots)
-        total_steps = plan.steps + schedule.recomputed(plan.steps, slots)
+        actions = schedule.backward(plan.blocks, slots)
+        total_steps = plan.steps + plan.recomputed
         if recording.overwritten:  # but slot 0 keeps the first state for good
-            refill = schedule.forward(plan.steps, slots)
+            refill = schedule.forward(plan.blocks, slots)
             actions = itertools.chain([schedule.Load(0)], refill, actions)
             total_steps += plan.steps
-        recording.overwritten = plan.capacity < plan.steps
+        recording.overwritten = plan.capacity < plan.blocks
         with progress.bar(loop.progress, "backward", total_steps) as tick:
             store = plan.open(stacks, recording.file)
-            driver = Driver(stepper, store, tick, plan.chunk, recording.first_step)
+            driver = _driver(stepper, plan, store, recording.first_step, tick)
             driver.cotangent = cotangents[: loop.state_count]
             driver.run(actions)
     if recording.file and not torch_private.backward_retains_graph():

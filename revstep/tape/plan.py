@@ -1,6 +1,7 @@
 """Turns a Tape and a state into numbers: how many slots, how large a buffer, how many bytes."""
 
 import errno
+import math
 import shutil
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import torch
 from revstep.core import host_memory
 from revstep.core.memory_limits import available_bytes
 from revstep.core.specs import Leaves, Specs, total_bytes
-from revstep.tape import compressed, cuda_memory, memory, options
+from revstep.tape import compressed, cuda_memory, memory, options, schedule
 from revstep.tape.offload import HostBacking, OffloadStore
 from revstep.tape.options import Tape
 from revstep.tape.sizes import format_bytes
@@ -27,6 +28,12 @@ _BUFFER_BYTES = 4 * 2**20
 # The buffers are no more than one in this many of the tape's bytes.
 _BUFFER_SHARE = 32
 
+# A block's states add up to at least this, so that its steps outweigh its calls from Python.
+_LEAST_BLOCK_BYTES = 8 * 2**20
+
+# The share of a forward step that a reverse step is taken to repeat, if it reads states.
+_RECOMPUTED_BEFORE_CUT = 0.5
+
 _HOST = torch.device("cpu")
 
 
@@ -41,8 +48,25 @@ class Plan:
     steps: int
     capacity: int  # in states: the schedule's slots, and one more for the state being worked on
     chunk: int  # the most states in one record
-    nbytes: int  # of the slots and the buffers
+    nbytes: int  # of the slots, the buffers and the window
     intermediates: int = 0  # how many more specs there are, after the state's
+    block: int = 1  # how many steps the schedule takes as one
+    window: Specs = ()  # if it takes blocks: what is recorded of each step of one, to reverse it
+
+    @property
+    def blocks(self) -> int:
+        """How many steps the schedule has."""
+        return math.ceil(self.steps / self.block)
+
+    @property
+    def recomputed(self) -> int:
+        """How many steps a reverse pass advances."""
+        skipped = self.block * schedule.recomputed(self.blocks, self.capacity - 1)
+        return skipped + self.steps if self.window else skipped
+
+    def span(self, block: int) -> tuple[int, int]:
+        """The start and the stop of the block with this number."""
+        return block * self.block, min((block + 1) * self.block, self.steps)
 
     @property
     def leaves(self) -> int:
@@ -115,15 +139,17 @@ class Plan:
 
 
 class Intermediates(NamedTuple):
-    """Values of each step that are quicker to tape than to compute again.
+    """Values of each step that the reverse pass can read, and so need not compute again.
 
     Attributes:
         specs: Theirs.
         read: For each leaf of the state, whether the reverse pass still reads it.
+        is_cut: They are taped to save memory. Otherwise it is to save time, at a cost in memory.
     """
 
     specs: Specs
     read: list[bool]
+    is_cut: bool = False
 
 
 def make(
@@ -135,21 +161,39 @@ def make(
 ) -> Plan:
     """Plan the tape of `steps` steps of a state with these leaves.
 
-    Leaves that are not `read` in reverse are stored only if steps must be recomputed.
-    `intermediates` are stored only on an exact tape in memory that holds every step.
+    Leaves that are not `read` in reverse are stored only if steps must be recomputed. Unless they
+    are a cut, `intermediates` are stored only on an exact tape in memory that holds every step.
     """
-    if intermediates is not None and tape.dtype is None and tape.offload is None:
+    is_plain = tape.dtype is None and tape.offload is None
+    if intermediates is not None and (intermediates.is_cut or is_plain):
         held = _only_read(specs, intermediates.read) + intermediates.specs
-        budget = options.budget(tape)
-        if budget is None or steps * total_bytes(held) <= budget:
-            larger = _Planner(tape, held, steps).plan()
-            if larger.capacity == steps:
-                return replace(larger, intermediates=len(intermediates.specs))
+        if whole := _Planner(tape, held, steps).whole():
+            return replace(whole, intermediates=len(intermediates.specs))
+        if intermediates.is_cut and tape.offload is None:
+            return _with_blocks(_Planner(tape, specs, steps).plan(), held)
     if read is not None and not all(read):
-        smaller = _Planner(tape, _only_read(specs, read), steps).plan()
-        if smaller.capacity == steps:
+        smaller = _Planner(tape, _only_read(specs, read), steps).whole()
+        if smaller is not None:
             return smaller
     return _Planner(tape, specs, steps).plan()
+
+
+def _with_blocks(plan: Plan, window: Specs) -> Plan:
+    """Trade some of a plan's slots for a window, if a reverse pass then has less to do."""
+    slot_bytes, window_bytes = total_bytes(plan.stored), total_bytes(window)
+    best, least = plan, plan.recomputed + _RECOMPUTED_BEFORE_CUT * plan.steps
+    block = math.ceil(_LEAST_BLOCK_BYTES / total_bytes(plan.specs))
+    while block < plan.steps:
+        room = plan.capacity - math.ceil(block * window_bytes / slot_bytes)
+        if room < 2:
+            break
+        capacity = min(room, math.ceil(plan.steps / block))
+        nbytes = plan.nbytes - (plan.capacity - capacity) * slot_bytes + block * window_bytes
+        trial = replace(plan, capacity=capacity, nbytes=nbytes, block=block, window=window)
+        if trial.recomputed < least:
+            best, least = trial, trial.recomputed
+        block += math.ceil(block / 8)
+    return best
 
 
 def _only_read(specs: Specs, read: list[bool]) -> Specs:
@@ -185,6 +229,14 @@ class _Planner:
         if self._stored != specs:  # a buffer and a temporary, both uncompressed
             self._buffer_bytes += 2 * total_bytes(specs)
         self._least_bytes = min(steps, 2) * self._slot_bytes + self._buffer_bytes
+
+    def whole(self) -> Plan | None:
+        """The plan, if it holds every step."""
+        budget = options.budget(self._tape)
+        if budget is not None and budget < self._least_bytes:
+            return None
+        plan = self.plan()
+        return plan if plan.capacity == self._steps else None
 
     def plan(self) -> Plan:
         """Within the caller's budget or count of slots, or else within half of what is free."""

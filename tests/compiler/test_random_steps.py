@@ -1,5 +1,7 @@
 """Random steps, as users write them, through every pass and through the kernels."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,10 +9,13 @@ from revstep.compiler import pipeline
 from revstep.compiler.debug import find_fault
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.partition import partition
+from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.layout import Layout
+from revstep.compiler.passes import saved
 from revstep.compiler.passes.layout import transpose
 from revstep.compiler.pipeline import TARGETS, CompiledStep
 from tests.compiler import races
+from tests.compiler.graphs import by_name, random_inputs
 from tests.compiler.strategies import for_examples, programs, quick_and_long
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import scan
@@ -65,3 +70,31 @@ def test_kernels_give_the_plain_loops_gradients(fused, seed, examples):
         for_examples(programs(lengths=(1, 2, 3, 5), most_lines=6), seed, 1 + examples // 3, check)
     else:
         for_examples(programs(), seed, examples, check)
+
+
+@quick_and_long(4, 1000, parts=4)
+def test_a_cut_changes_no_bit_of_the_gradient(seed, examples, monkeypatch):
+    """Each program gets its smallest cut, even one that is no smaller than its state."""
+    monkeypatch.setattr(saved, "_LARGEST_SHARE", 2)
+
+    def check(program):
+        step, state, xs, args, _ = program.build(steps=2)
+        traced = tracing.trace(step, state, *args, xs=xs)
+        graph = partition(traced.trace, strong_zero=False).whole
+        code = CompiledStep(graph, torch.float64, "c", strong_zero=False)
+        needs_grad = code.active(frozenset(array.name for array in graph.inputs()))
+        cut = code.cut(needs_grad)
+        if cut is None:
+            return
+        results = needs_grad.intersection(code.results)
+        constants = {"scalars": traced.scalars, "objects": traced.objects}
+        inputs = random_inputs(code.graph, code.adjoint(needs_grad, results), **constants)
+        taped = by_name(evaluate(code.forward(True, cut).schedule, inputs))
+        with_cut = replace(inputs, tensors=inputs.tensors | taped)
+        for seeded in {results, frozenset(sorted(results)[-1:])}:
+            if reverse := code.reverse(needs_grad, seeded):
+                actual = evaluate(code.reverse(needs_grad, seeded, cut).kernel.schedule, with_cut)
+                expected = evaluate(reverse.kernel.schedule, inputs)
+                torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+    for_examples(programs(), seed, examples, check)

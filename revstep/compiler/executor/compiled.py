@@ -20,8 +20,9 @@ from revstep.compiler.executor.noise import Noise
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
 from revstep.compiler.ir.arrays import Kind, Name, Names
+from revstep.compiler.passes.saved import Cut, NotSavedError
 from revstep.compiler.pipeline import CompiledStep, Kernel, Reverse
-from revstep.core.specs import Cotangents, Leaves, Specs
+from revstep.core.specs import Cotangents, Leaves, Spec, Specs
 from revstep.core.tensors import as_real
 from revstep.kernels import step_table
 from revstep.kernels.step_table import (
@@ -41,6 +42,7 @@ from revstep.runtime.compile_error import CompileError, generating_code
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.stepper import Outcome, Stepper
 from revstep.tape import schedule
+from revstep.tape.plan import Intermediates
 
 
 class RunLimit(NamedTuple):
@@ -77,11 +79,13 @@ class CompiledLoop(TracedLoop):
         code: The step.
         state_specs: The leaves of the state.
         noise: The random numbers that it reads, if any.
+        may_cut: Whether the tape may hold a cut through the step, in the place of its state.
     """
 
     code: CompiledStep
     state_specs: Specs
     noise: Noise | None = None
+    may_cut: bool = True
 
     def forward(self, inputs: Leaves, needs_grad: Mask) -> "CompiledStepper":
         """Its stepper owns the stacks of ys."""
@@ -135,6 +139,12 @@ class CompiledLoop(TracedLoop):
             fallback=fallback,
         )
 
+    def fall_back(self, error: CompileError) -> Loop:
+        """If the reverse step only found too little on the tape, the same loop tapes its states."""
+        if isinstance(error.cause, NotSavedError):
+            return replace(self, may_cut=False)
+        return super().fall_back(error)
+
     def active(self, needs_grad: Mask) -> Names:
         """The inputs and results that depend, at some step, on an input that needs a gradient."""
         with generating_code("differentiating the step"):
@@ -145,6 +155,20 @@ class CompiledLoop(TracedLoop):
         with generating_code("differentiating the step"):
             read = self.code.read_in_reverse(active)
         return [(Kind.STATE, i) in read for i in range(self.state_count)]
+
+    def cut(self, active: Names) -> Cut | None:
+        """What the tape should hold of each step, if that is smaller than those leaves."""
+        with generating_code("differentiating the step"):
+            return self.code.cut(active) if self.may_cut else None
+
+    def intermediates(self, active: Names) -> Intermediates | None:
+        """That cut, in the tape's terms."""
+        cut = self.cut(active)
+        if cut is None:
+            return None
+        device = self.state_specs[0].device
+        specs = tuple(Spec(array.shape, array.dtype, device) for array in cut.arrays.values())
+        return Intermediates(specs, [i in cut.leaves for i in range(self.state_count)], is_cut=True)
 
 
 def _with_batch_axis(specs: Specs, size: int) -> Specs:
@@ -197,11 +221,16 @@ class CompiledStepper(Stepper):
         """A step that is linear in a leaf need not read it."""
         return self._loop.taped_leaves(self._active)
 
+    def intermediates(self) -> Intermediates | None:
+        """The values of the step's cut."""
+        return self._loop.intermediates(self._active)
+
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Run a table of forward steps."""
         rows = step_table.forward(start, steps, recorded=record is not None)
-        kernels = self._forward_kernels(rows)
-        arrays = dict(self._arrays)
+        saved = self._saved_arrays(record or ())
+        kernels = self._forward_kernels(rows, self._loop.cut(self._active) if saved else None)
+        arrays = self._arrays | saved
         for i, leaf in enumerate(state):
             pair = self._pair(Kind.STATE, i)
             stack = record[i] if record and record[i].numel() else None
@@ -227,11 +256,12 @@ class CompiledStepper(Stepper):
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
         """Run a table of reverse steps."""
-        tape = {}
-        for i, stack in enumerate(record):
+        tape = self._saved_arrays(record)
+        cut = self._loop.cut(self._active) if tape else None
+        for i, stack in enumerate(record[: self._loop.state_count]):
             if stack.numel():
                 tape[Kind.STATE, i] = Binding(stack, SOURCE)
-        return self._run_backward(cotangent, step_table.reverse(start, len(record[0])), tape)
+        return self._run_backward(cotangent, step_table.reverse(start, len(record[0])), tape, cut)
 
     def revolve(
         self, cotangent: Cotangents, start: int, runs: schedule.Runs, slots: Leaves
@@ -241,7 +271,7 @@ class CompiledStepper(Stepper):
         for i, stack in enumerate(slots):
             tape[Kind.STATE, i] = Binding(stack, SOURCE, self._pair(Kind.STATE, i))
             tape[Kind.NEXT, i] = Binding(stack, TARGET, self._pair(Kind.STATE, i))
-        return self._run_backward(cotangent, step_table.from_runs(start, runs), tape)
+        return self._run_backward(cotangent, step_table.from_runs(start, runs), tape, None)
 
     def gradients(self) -> Cotangents:
         """Those of xs, then of the trace's parameters, each in its own dtype and on its device."""
@@ -273,13 +303,18 @@ class CompiledStepper(Stepper):
                 arrays[array.name] = Binding(stack, TIME, first=first)
             self._workspace.execute(kernels, arrays, rows[stretch], reverses[stretch])
 
-    def _forward_kernels(self, rows: Rows) -> dict[int, Kernel]:
+    def _saved_arrays(self, record: Leaves) -> dict[Name, Binding]:
+        """The values of the cut, with which a record ends if the tape holds them."""
+        stacks = record[self._loop.state_count :]
+        return {(Kind.SAVED, i): Binding(stack, SOURCE) for i, stack in enumerate(stacks)}
+
+    def _forward_kernels(self, rows: Rows, cut: Cut | None) -> dict[int, Kernel]:
         """Give the rows whose y is kept their own code. Returns the kernel for each code."""
         if not self._ys:
-            return {FORWARD: forward_kernel(self._code, with_y=False)}
+            return {FORWARD: forward_kernel(self._code, with_y=False, cut=cut)}
         rows[:, CODE] = np.where(self._place_ys(rows), _FORWARD_WITH_Y, FORWARD)
         return {
-            code: forward_kernel(self._code, with_y=code == _FORWARD_WITH_Y)
+            code: forward_kernel(self._code, with_y=code == _FORWARD_WITH_Y, cut=cut)
             for code in _codes(rows)
         }
 
@@ -293,7 +328,7 @@ class CompiledStepper(Stepper):
         return is_kept
 
     def _run_backward(
-        self, cotangent: Cotangents, rows: Rows, tape: dict[Name, Binding]
+        self, cotangent: Cotangents, rows: Rows, tape: dict[Name, Binding], cut: Cut | None
     ) -> Cotangents:
         """Run rows of the backward pass. Any forward steps among them are recomputations."""
         arrays = self._arrays | tape
@@ -305,8 +340,8 @@ class CompiledStepper(Stepper):
         times = rows[:, TIME][is_reverse]
 
         reverses: dict[int, Reverse] = {}
-        for code, seeded in self._seeds_by_code(cotangent, rows, is_reverse).items():
-            reverse = reverse_kernel(self._code, self._active, seeded)
+        for code, seeded in self._seeds_by_code(cotangent, rows, is_reverse, cut).items():
+            reverse = reverse_kernel(self._code, self._active, seeded, cut)
             if reverse is not None:
                 reverses[code] = reverse
             else:  # no cotangent has come this far
@@ -333,7 +368,7 @@ class CompiledStepper(Stepper):
         return tuple(result)
 
     def _seeds_by_code(
-        self, cotangent: Cotangents, rows: Rows, is_reverse: NDArray[np.bool_]
+        self, cotangent: Cotangents, rows: Rows, is_reverse: NDArray[np.bool_], cut: Cut | None
     ) -> dict[int, Names]:
         """Give the reverse rows codes by the results that have a cotangent. Returns those, by code.
 
@@ -349,7 +384,7 @@ class CompiledStepper(Stepper):
             return {REVERSE: given}
 
         seeds = {REVERSE: given, _REVERSE_WITH_Y: given | self._seeded_ys, _REVERSE_AFTER_Y: given}
-        with_y = reverse_kernel(self._code, self._active, seeds[_REVERSE_WITH_Y])
+        with_y = reverse_kernel(self._code, self._active, seeds[_REVERSE_WITH_Y], cut)
         if with_y is not None:
             seeds[_REVERSE_AFTER_Y] = frozenset(
                 name for name in with_y.gives if name[0] is Kind.STATE

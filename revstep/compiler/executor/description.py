@@ -9,9 +9,11 @@ from revstep.compiler.executor.partial.program import CompiledPart, Part, TorchP
 from revstep.compiler.frontend.labels import of_part
 from revstep.compiler.ir.arrays import Names
 from revstep.compiler.ir.labels import Labels
+from revstep.compiler.passes.saved import Cut
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import functorch
 from revstep.runtime.loop import Mask
+from revstep.tape import plan as planning
 from revstep.tape.options import Tape
 from revstep.tape.plan import Intermediates
 
@@ -41,13 +43,15 @@ def describe(compiled: CompiledCall, tape: Tape) -> Description:
     labels = compiled.traced.labels()
     if isinstance(loop, CompiledLoop):
         active = loop.active(needs_grad)
-        whole = _describe_step(loop.code, active, labels)
+        taped, intermediates = loop.taped_leaves(active), loop.intermediates(active)
+        tape_plan = planning.make(tape, loop.state_specs, loop.steps, taped, intermediates)
+        cut = loop.cut(active) if tape_plan.intermediates or tape_plan.window else None
+        whole = _describe_step(loop.code, active, labels, cut)
         summary = f"{whole.summary} per step"
         if loop.noise is None:
-            return Description(summary, whole.source, loop.taped_leaves(active))
+            return Description(summary, whole.source, taped, intermediates)
         summary += ", on random numbers that are drawn ahead"
-        taped = loop.taped_leaves(active)
-        return Description(summary, whole.source, taped, noise_bytes=loop.noise.kept_bytes)
+        return Description(summary, whole.source, taped, intermediates, loop.noise.kept_bytes)
 
     plan = loop.make_plan(tuple(map(functorch.example_value, compiled.inputs)), needs_grad)
     part_labels = of_part(labels, compiled.traced.trace)
@@ -79,9 +83,11 @@ def _needs_grad(compiled: CompiledCall, state_count: int) -> Mask:
     )
 
 
-def _describe_step(code: CompiledStep, active: Names, labels: Labels) -> Description:
-    kernels = {"forward": code.forward(True)}
-    reverse = code.reverse(active, active.intersection(code.results))
+def _describe_step(
+    code: CompiledStep, active: Names, labels: Labels, cut: Cut | None = None
+) -> Description:
+    kernels = {"forward": code.forward(True, cut)}
+    reverse = code.reverse(active, active.intersection(code.results), cut)
     if reverse is not None:
         kernels["reverse"] = reverse.kernel
     comment = "//" if code.backend == "c" else "#"

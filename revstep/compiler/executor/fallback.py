@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.ir.arrays import Names
+from revstep.compiler.passes.saved import Cut
 from revstep.compiler.pipeline import CompiledStep, Kernel, Reverse
 from revstep.core import backends, cache, errors
 from revstep.core.backends import Backend
@@ -21,19 +22,21 @@ from revstep.runtime.loop import Loop, Mask
 
 
 @cache.memoized(128)
-def forward_kernel(code: CompiledStep, *, with_y: bool) -> Kernel:
+def forward_kernel(code: CompiledStep, *, with_y: bool, cut: Cut | None = None) -> Kernel:
     """The forward step, built."""
     with generating_code("building the forward kernels"):
-        kernel = code.forward(with_y)
+        kernel = code.forward(with_y, cut)
         kernel.load()
     return kernel
 
 
 @cache.memoized(128)
-def reverse_kernel(code: CompiledStep, active: Names, seeded: Names) -> Reverse | None:
+def reverse_kernel(
+    code: CompiledStep, active: Names, seeded: Names, cut: Cut | None = None
+) -> Reverse | None:
     """The reverse step for cotangents of the results `seeded`, built, if it has anything to do."""
     with generating_code("building the reverse kernels"):
-        reverse = code.reverse(active, seeded)
+        reverse = code.reverse(active, seeded, cut)
         if reverse is not None:
             reverse.kernel.load()
     return reverse

@@ -20,6 +20,7 @@ class Kind(enum.StrEnum):
     NOISE = enum.auto()  # random numbers that were drawn ahead; like x, but with no derivative
     NEXT = enum.auto()
     Y = enum.auto()
+    SAVED = enum.auto()  # a value that the step writes to the tape, and its adjoint reads there
 
     NEXT_GRAD = enum.auto()  # the adjoint reads these two cotangents,
     Y_GRAD = enum.auto()
