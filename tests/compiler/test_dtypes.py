@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import revstep
+from revstep.compiler.debug import dump_passes
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import plain_loop, plain_scan, scan, value_and_gradients
 
@@ -104,7 +105,7 @@ def test_integers_stay_exact_in_a_threaded_wavefront(tape):
         revstep.loop(step, start, steps=23, backend="c", tape=tape),
         plain_loop(step, start, steps=23),
     )
-    assert "only ? *only" in revstep.explain(step, start, steps=23).source
+    assert ", across steps" in dump_passes(step, start)
     torch.testing.assert_close(ours, plain, rtol=0, atol=0)
     cotangent = torch.randn_like(u)
     torch.testing.assert_close(*(torch.autograd.grad(r[0], u, cotangent) for r in (ours, plain)))
