@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from revstep.core import backends, cache, errors
+from revstep.core import backends, cache, errors, progress
 from tests.harness import emulated, quick_builds
 from tests.support import ROOT, STUB_DRIVER
 
@@ -67,6 +67,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ[errors.STRICT_VARIABLE] = "1"  # a bug of ours fails the test, in subprocesses too
+    os.environ[progress.QUIET_VARIABLE] = "1"  # on a busy machine, any build may be long
     # Triton reads this when a kernel is defined, so one process either interprets or compiles.
     if config.getoption("--emulate-gpu"):
         os.environ.pop("TRITON_INTERPRET", None)

@@ -14,7 +14,7 @@ import torch
 
 import revstep
 from revstep.kernels.advection import c_routines
-from revstep.kernels.c import build
+from revstep.kernels.c import background, build, toolchain
 from tests.conftest import Target
 from tests.support import advection_arrays, check_advection, run_python
 
@@ -22,8 +22,8 @@ C, AUTO = Target("c", "cpu"), Target("auto", "cpu")
 
 
 def forget_builds():
-    build._load.cache_clear()
-    build._working_toolchain.cache_clear()
+    background.cancel()
+    revstep.release_memory()
 
 
 @pytest.fixture
@@ -61,9 +61,8 @@ def test_entries_are_private_reused_and_keyed(cache, answer, monkeypatch):
     assert (answer(1), answer(2), answer(2, "int answer(void) { return -VALUE; }")) == (1, 2, -2)
     monkeypatch.setattr(build, "_cpu", lambda: ["another machine"])
     assert answer(1) == 1
-    # Four libraries, and the probe of the compiler's flags for each machine.
-    assert [stat.S_IMODE(p.stat().st_mode) for p in (cache, *cache.iterdir())] == [0o700] * 7
-    monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("compiled again"))
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (cache, *cache.glob("*.link"))] == [0o700] * 5
+    monkeypatch.setattr(toolchain, "run", lambda *_: pytest.fail("compiled again"))
     assert answer(1) == 1
 
 
@@ -75,9 +74,10 @@ def test_a_damaged_entry_is_rebuilt(cache, tmp_path):
         print(build.load(pathlib.Path({str(tmp_path / "a.c")!r}), {{}}).functions.answer())
         """
     run_python(code)
-    for entry, keep in zip(cache.iterdir(), (100, 5000), strict=True):  # the probe is the other
+    for keep in (100, 5000):
+        (entry,) = cache.glob("*.so")
         entry.write_bytes(entry.read_bytes()[:keep])
-    assert run_python(code).stdout == "7\n"
+        assert run_python(code).stdout == "7\n"
 
 
 def test_concurrent_processes_share_an_empty_cache(cache):
@@ -87,7 +87,7 @@ def test_concurrent_processes_share_an_empty_cache(cache):
         """
     with ThreadPoolExecutor(4) as pool:
         assert len({done.stdout for done in pool.map(run_python, [code] * 4)}) == 1
-    assert {entry.suffix for entry in cache.iterdir()} == {".so"}
+    assert {entry.suffix for entry in cache.iterdir()} == {".so", ".link", ".tally"}
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
@@ -138,6 +138,18 @@ def test_without_openmp_kernels_run_on_one_thread(cache, tmp_path, monkeypatch):
     torch.set_num_threads(2)
     with pytest.warns(RuntimeWarning, match="one thread"):
         check_advection(advection_arrays((97, 89)), 5, C)
+
+
+def test_a_kernels_own_error_does_not_pass_for_a_lack_of_openmp(cache):
+    with pytest.raises(RuntimeError, match="only with threads"):
+        build.load("#ifdef _OPENMP\n#error only with threads\n#endif", {})
+    assert build.load("int answer(void) { return 7; }", {}).openmp
+
+
+def test_without_native_instructions(cache, tmp_path, monkeypatch):
+    use_compiler(monkeypatch, tmp_path, 'case "$*" in *=native*) exit 1;; esac; exec cc "$@"')
+    library = build.load("int answer(void) { return 7; }", {})
+    assert (library.functions.answer(), library.openmp) == (7, True)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

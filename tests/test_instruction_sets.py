@@ -4,14 +4,14 @@ import platform
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
+import revstep
 from revstep.check.cases import CASES
 from revstep.check.target import Target
-from revstep.kernels.c import build, toolchain
+from revstep.kernels.c import build, toolchain, units
 from tests.test_build import use_compiler
 
 # Between them they use every header, in both precisions.
@@ -54,21 +54,23 @@ def test_values_and_gradients(tmp_path, monkeypatch, compiler, flags):
     if flags.endswith("v3") and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("needs a CPU with AVX-512: on one with AVX2, every other test covers this")
     use_compiler(monkeypatch, tmp_path, f'exec {compiler} "$@" {flags}')
+    revstep.release_memory()  # a kernel keeps the code that it first loaded
     hold_to_eager_autograd()
+    revstep.release_memory()
 
 
 @pytest.fixture(scope="module")
-def sources():
-    """What the cases pass to `build.load`."""
-    found, load = {}, build.load
+def requests():
+    """What the cases build."""
+    found, load_all = set(), build.load_all
 
-    def record(source, defines, *options):
-        text = source.read_text() if isinstance(source, Path) else source
-        found[text] = tuple(f"-D{name}={int(value)}" for name, value in defines.items())
-        return load(source, defines, *options)
+    def record(request):
+        found.add(request)
+        return load_all(request)
 
+    revstep.release_memory()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "load", record)
+        patch.setattr(build, "load_all", record)
         hold_to_eager_autograd()
     return found
 
@@ -82,12 +84,12 @@ def sources():
         pytest.param(ARM_GCC, "-march=armv8-a", b".4s", marks=needs(ARM_GCC), id="ARM"),
     ],
 )
-def test_every_kind_compiles(sources, compiler, flag, register):
+def test_every_kind_compiles(requests, compiler, flag, register):
     tools = next(toolchain.candidates(toolchain.find_compiler(compiler)))
     flags = [f for f in tools.flags if "native" not in f]
     flags += [flag, "-O1", "-Werror=implicit-function-declaration"]
     tools = tools._replace(flags=tuple(flags), link_flags=("-S",))
-    listings = [build._compile(tools, text, macros, ()) for text, macros in sources.items()]
+    listings = [toolchain.run(build._command(tools, r), units.joined(r.sources)) for r in requests]
     assert len(listings) >= len(KINDS)
     assert any(register in listing for listing in listings)
 

@@ -14,7 +14,7 @@ import torch
 
 import revstep
 from revstep.core import errors
-from revstep.kernels.c import build, toolchain
+from revstep.kernels.c import background, build, disk_cache, toolchain
 from tests.loop.support import leaf, plain_loop
 from tests.support import run_python
 from tests.test_build import cache, use_compiler  # noqa: F401
@@ -61,6 +61,7 @@ def test_a_failed_build_names_its_cause(tmp_path, monkeypatch, failure, message)
 
 
 def test_a_killed_compiler_in_either_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(background, "cores", lambda: 1)  # so that nothing is built ahead
     switch, u = fail_when(monkeypatch, tmp_path, "kill -KILL $$"), leaf(5)
     named, auto = (revstep.loop(torch.sin, u, steps=3, backend=b).sum() for b in ("c", "auto"))
     switch.touch()
@@ -77,6 +78,7 @@ def test_a_killed_compiler_in_either_pass(tmp_path, monkeypatch):
 
 
 def test_a_crash_in_the_optimiser_costs_only_speed(tmp_path, monkeypatch):
+    monkeypatch.setattr(background, "cores", lambda: 1)  # so that nothing is built ahead
     switch = fail_when(monkeypatch, tmp_path, '[[ $* = *-O1* ]] && exec cc "$@"; kill -SEGV $$')
     u = leaf(5)
     loss = revstep.loop(torch.sin, u, steps=3).sum()
@@ -101,14 +103,22 @@ def test_a_build_is_tried_again_once_there_is_space():
 
 @pytest.mark.parametrize("full", ["cache", "temporary directory"])
 def test_one_full_directory_gives_way_to_the_other(tmp_path, monkeypatch, full):
-    make = tempfile.mkdtemp
+    make, write = tempfile.mkdtemp, disk_cache._write
 
-    def mkdtemp(suffix, prefix, parent):
-        if (parent == tmp_path / "cache") == (full == "cache"):
+    def check_space(folder):
+        if (folder == tmp_path / "cache") == (full == "cache"):
             raise OSError(errno.ENOSPC, "No space left on device")
-        return make(suffix, prefix, parent)
+
+    def mkdtemp(suffix=None, prefix=None, dir=None):
+        check_space(dir)
+        return make(suffix, prefix, dir)
+
+    def write_entry(folder, keys, library):
+        check_space(folder)
+        return write(folder, keys, library)
 
     monkeypatch.setattr(tempfile, "mkdtemp", mkdtemp)
+    monkeypatch.setattr(disk_cache, "_write", write_entry)
     library = build.load(ANSWER, {})
     assert (library.functions.answer(), library.openmp) == (7, True)
     assert bool(list((tmp_path / "cache").glob("*.so"))) == (full != "cache")
@@ -117,7 +127,7 @@ def test_one_full_directory_gives_way_to_the_other(tmp_path, monkeypatch, full):
 @pytest.mark.parametrize(
     ("owner", "name", "error", "message"),
     [
-        (subprocess, "run", OSError(errno.ENOMEM, "Cannot allocate memory"), "not be started"),
+        (subprocess, "Popen", OSError(errno.ENOMEM, "Cannot allocate memory"), "not be started"),
         (
             ctypes,
             "CDLL",
@@ -150,7 +160,7 @@ def test_on_macos_no_second_openmp_runtime_is_linked(tmp_path, monkeypatch):
         }
         int answer(void) { int teams[3] = {0}; on_threads(3, note, teams); return teams[2]; }
         """
-    library = build._compile(tools, source, (), ())
+    library = toolchain.run(build._command(tools, build.Request.of(source, {})), source)
     assert b"libomp" not in library
     (tmp_path / "a.so").write_bytes(library)
 

@@ -56,7 +56,7 @@ from revstep.compiler.passes.split_fields import split_fields
 from revstep.compiler.passes.sweeps import find_sweeps
 from revstep.compiler.passes.vmap import vmap
 from revstep.compiler.passes.work import estimate_work
-from revstep.core import cache, collector, errors
+from revstep.core import cache, collector, errors, progress
 from revstep.core.backends import Backend
 from revstep.kernels.routine import Routine
 
@@ -164,6 +164,14 @@ class Kernel:
         editing a comment or renaming a variable does not build anything again.
         """
         return self._target.emit(self.schedule, labels).source if labels else self._code.source
+
+    def check(self) -> None:
+        """Raise BackendUnavailableError if its back end can build nothing."""
+        self._code.check()
+
+    def start(self) -> bool:
+        """Begin to build it in the background, if it is not cached. Returns whether it is not."""
+        return self._code.start()
 
     def load(self) -> Routine:
         """Build it or find it cached. Raises BackendUnavailableError if it cannot be built."""
@@ -301,6 +309,7 @@ class CompiledStep:
         return self._run(fuse, self._expanded(self._run(split_fields, graph)))
 
     @collector.paused()
+    @progress.compiling("generating a step's kernels")
     def _reverse(self, adjoint: Graph, with_y: bool, cut: Cut | None) -> Reverse:
         """Different seeds often grow to the same adjoint, which is then scheduled once."""
         key = (adjoint.outputs, with_y, cut)
@@ -332,6 +341,7 @@ class CompiledStep:
         return graph
 
     @collector.paused()
+    @progress.compiling("generating a step's kernels")
     def _kernel(self, staged: StagedGraph) -> Kernel:
         for staged_pass in self._target.order:
             staged = self._run(staged_pass, staged)
@@ -342,6 +352,7 @@ class CompiledStep:
         return Kernel(schedule, self._target)
 
     @collector.paused()
+    @progress.compiling("generating a step's kernels")
     def _run(self, compiler_pass: Callable[..., _IR], *arguments: Any) -> _IR:
         """Run one pass. In strict mode, which the tests run in, its result is verified."""
         result = compiler_pass(*arguments)

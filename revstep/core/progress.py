@@ -1,11 +1,35 @@
-"""The progress bars of `progress=True`."""
+"""The progress bars of `progress=True`, and the notice of a long compilation."""
 
 import contextlib
+import math
+import os
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 # Called with the number of steps that have been taken since the last call.
 Tick: TypeAlias = Callable[[int], object]
+
+# With this environment variable set to 1, there is no notice.
+QUIET_VARIABLE = "REVSTEP_QUIET"
+
+# A compilation is long from this many seconds on, and has ended after a pause of so many.
+_LONG_SECONDS = 3.0
+_PAUSE_SECONDS = 0.5
+
+
+class _Compilation(threading.local):
+    """The times of a thread's latest compilation."""
+
+    depth = 0  # of the `compiling` contexts that are open
+    started = 0.0
+    paused = -math.inf
+    is_announced = False
+
+
+_latest = _Compilation()
 
 
 @contextlib.contextmanager
@@ -18,3 +42,33 @@ def bar(shown: bool, name: str, steps: int) -> Iterator[Tick]:
 
     with tqdm(desc=name, total=steps, unit="step") as progress:
         yield progress.update
+
+
+@contextlib.contextmanager
+def compiling(activity: str) -> Iterator[None]:
+    """Marks a piece of a compilation. The first to begin once that is long says so on stderr."""
+    now = time.monotonic()
+    if not _latest.depth and now - _latest.paused > _PAUSE_SECONDS:
+        _latest.started = now
+        _latest.is_announced = False
+    if not _latest.is_announced and now - _latest.started >= _LONG_SECONDS:
+        _latest.is_announced = True
+        _announce(activity)
+    _latest.depth += 1
+    try:
+        yield
+    finally:
+        _latest.depth -= 1
+        _latest.paused = time.monotonic()
+
+
+def _announce(activity: str) -> None:
+    if os.environ.get(QUIET_VARIABLE) == "1" or sys.stderr is None:
+        return
+    with contextlib.suppress(OSError, ValueError):  # the stream is broken or closed
+        print(
+            f"revstep: {activity}, as the first call of a step or size must "
+            f"({QUIET_VARIABLE}=1 hides this line)",
+            file=sys.stderr,
+            flush=True,
+        )

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import revstep
+from revstep.kernels.c import toolchain
 from tests.compiler.moves import FOREIGN, MOVES, patterns
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, loop, scan
@@ -131,7 +132,7 @@ def test_new_points_compile_nothing_and_bad_ones_are_refused(monkeypatch):
     u = leaf(5, 7)
     step = lambda u, i: u.index_put((i, i), u[i, 0], accumulate=True) * 0.5  # noqa: E731
     loop(step, u, torch.tensor([0, 1, 2]), steps=2, backend="c")
-    monkeypatch.setattr(revstep.kernels.c.build, "_compile", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr(toolchain.Compilation, "_start", lambda *_: pytest.fail("compiled"))
     i = torch.tensor([4, -1, 3])
     torch.testing.assert_close(loop(step, u, i, steps=2, backend="c"), step(step(u, i), i))
     with pytest.raises(IndexError, match="index 5 is out of bounds"):

@@ -5,22 +5,13 @@ Without inlining it takes a sixth as long. The results have the same bits, since
 order and a multiply and an add fuse only where the source says so.
 """
 
-import contextlib
 from unittest import mock
 
-from revstep.kernels.c import build
+from revstep.kernels.c import generated
 
 OPTIONS = ("-O1", "-fno-inline", "-Dalways_inline=unused")
 
 
-@contextlib.contextmanager
 def enabled():
-    """Hand-written kernels keep the real flags: they are built once, and shared by all tests."""
-    load = build.load
-
-    def quick_load(source, defines, *options):
-        is_generated = isinstance(source, str)
-        return load(source, defines, *options, *(OPTIONS if is_generated else ()))
-
-    with mock.patch.object(build, "load", quick_load):
-        yield
+    """A context. Hand-written kernels keep the real flags: they are built once, for all tests."""
+    return mock.patch.object(generated, "_OPTIONS", (*generated._OPTIONS, *OPTIONS))

@@ -21,6 +21,7 @@ from revstep.compiler.ir.node import Pointwise
 from revstep.compiler.ir.schedule import Body, Schedule
 from revstep.kernels.c import generated
 from revstep.kernels.c.tasks import Argument, Call
+from revstep.kernels.c.units import Source
 
 _LINE_BYTES = 64
 
@@ -67,7 +68,13 @@ def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
     file = _File(schedule, None if labels is None else Namer(labels))
     program = file.program()
     source = program.text() if labels is None else f"{program.text()}\n{file.listing()}\n"
-    return Code(source, len(program.calls), functools.cache(lambda: generated.load(program)))
+    return Code(
+        source,
+        len(program.calls),
+        check=functools.cache(generated.runtime),
+        start=functools.partial(generated.start, program),
+        load=functools.cache(lambda: generated.load(program)),
+    )
 
 
 class _PositionalNamer(Namer):
@@ -92,7 +99,7 @@ class _File:
         self._namer = namer
         self._peeled = sum(len(body.values) for body in schedule.bodies()) <= _MOST_PEELED_VALUES
         self._bindings = {array: number for number, array in enumerate(schedule.arguments)}
-        self._functions: list[str] = []
+        self._functions: list[Source] = []
         self._function_numbers: dict[str, int] = {}  # by their text with positional names
         self._pointers: dict[Body, list[Pointer]] = {}
         self._calls = {body: self._call(body) for body in schedule.bodies()}
@@ -100,7 +107,6 @@ class _File:
     def program(self) -> generated.Program:
         return generated.Program(
             dtype=self._schedule.dtype,
-            header="\n".join(['#include "grid.h"', *self._declarations()]),
             functions=tuple(self._functions),
             calls=tuple(self._calls.values()),
             barriers=len(self._schedule.phases),
@@ -118,17 +124,19 @@ class _File:
             lines.append("barrier")
         return "\n".join(f"// {line}" for line in lines)
 
-    def _declarations(self) -> list[str]:
-        values = [value for body in self._schedule.bodies() for value in body.values]
+    def _declarations(self, body: Body) -> tuple[str, ...]:
+        values = body.values
         dtypes = {c_type(value.dtype, self._schedule.dtype).definition for value in values} - {""}
         rows = (value.operation for value in values)
         functions = {row.c_declaration for row in rows if isinstance(row, Pointwise)} - {""}
-        includes = ['#include "dtypes.h"'] if dtypes else []
-        if BAD_INDEX in self._schedule.arguments:
+        includes = ['#include "grid.h"']
+        if dtypes:
+            includes.append('#include "dtypes.h"')
+        if BAD_INDEX in body.arrays():
             includes.append('#include "indexed.h"')
-        if any(body.cumsums for body in self._schedule.bodies()):
+        if body.cumsums:
             includes.append('#include "cumsum.h"')
-        return [*includes, *sorted(dtypes), *sorted(functions)]
+        return (*includes, *sorted(dtypes), *sorted(functions))
 
     def _call(self, body: Body) -> Call:
         """The call that runs a stage. Its function is added to the file, if it is new."""
@@ -139,7 +147,8 @@ class _File:
             number = self._function_numbers[key] = len(self._functions)
             if self._namer is not None:
                 stage = CStage(body, self._schedule.dtype, self._peeled, self._namer)
-            self._functions.append(stage.function(f"stage{number}"))
+            function = stage.function(f"stage{number}")
+            self._functions.append(Source(self._declarations(body), function))
         return Call(self._function_numbers[key], tuple(map(self._argument, stage.pointers)))
 
     def _argument(self, pointer: Pointer) -> Argument:

@@ -8,10 +8,19 @@ from revstep.kernels.routine import Routine
 
 
 class Code(NamedTuple):
-    """Generated source. `load` builds it or finds it cached, or raises BackendUnavailableError."""
+    """Generated source, and the calls that build it.
+
+    Attributes:
+        launches: Per step: calls of a stage in C, and of a kernel in Triton.
+        check: Raises BackendUnavailableError if the back end can build nothing.
+        start: Begins the build in the background, if it can. Returns whether one is under way.
+        load: Builds it or finds it cached, or raises BackendUnavailableError.
+    """
 
     source: str
-    launches: int  # per step: calls of a stage in C, and of a kernel in Triton
+    launches: int
+    check: Callable[[], object]
+    start: Callable[[], bool]
     load: Callable[[], Routine]
 
 

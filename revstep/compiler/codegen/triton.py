@@ -52,9 +52,8 @@ def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
         kernels.append(text)
         grids.append((f"phase{number}", programs))
     source = "\n\n".join([_HEADER, *kernels])
-    return Code(
-        source, len(kernels), functools.partial(_load, source, tuple(grids), _direction(schedule))
-    )
+    load = functools.partial(_load, source, tuple(grids), _direction(schedule))
+    return Code(source, len(kernels), check=load, start=lambda: False, load=load)
 
 
 def _load(source: str, grids: tuple[tuple[str, int], ...], direction: int) -> Routine:

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from revstep.compiler.executor import prebuild
 from revstep.compiler.executor.fallback import forward_kernel, reverse_kernel
 from revstep.compiler.executor.noise import Noise
 from revstep.compiler.executor.traced import TracedLoop
@@ -213,7 +214,8 @@ class CompiledStepper(Stepper):
                 native = self._workspace.native(cotangent, loop.y_specs[i].dtype)
                 self._arrays[Kind.Y_GRAD, i] = Binding(native, OUTPUT)
 
-        usual = forward_kernel(loop.code, with_y=bool(loop.y_specs) and loop.every == 1)
+        with generating_code("building the forward kernels"):
+            usual = loop.code.forward(with_y=loop.every == 1)
         limit = _GPU_RUN if device.type == "cuda" else _CPU_RUN
         self.run_length = min(limit.steps, math.ceil(limit.work / self._workspace.work(usual)))
 
@@ -310,6 +312,7 @@ class CompiledStepper(Stepper):
 
     def _forward_kernels(self, rows: Rows, cut: Cut | None) -> dict[int, Kernel]:
         """Give the rows whose y is kept their own code. Returns the kernel for each code."""
+        prebuild.start_step(self._code, self._active, cut, self._loop.every)
         if not self._ys:
             return {FORWARD: forward_kernel(self._code, with_y=False, cut=cut)}
         rows[:, CODE] = np.where(self._place_ys(rows), _FORWARD_WITH_Y, FORWARD)

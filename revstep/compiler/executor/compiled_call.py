@@ -28,7 +28,7 @@ from revstep.tape.options import Tape
 
 
 class CompiledCall(NamedTuple):
-    """A traced call, with its forward kernels built.
+    """A traced call, with its forward kernels generated.
 
     Attributes:
         traced: The trace, and the values that this call gives its inputs.
@@ -129,7 +129,7 @@ class CompiledCall(NamedTuple):
 def compile_call(
     traced: TraceResult, state: Leaves, xs: Leaves, backend: Backend, *, may_transpose: bool
 ) -> CompiledCall:
-    """Compile a trace, and build the kernels that most of its forward steps will run.
+    """Compile a trace, and generate the kernels that most of its forward steps will run.
 
     Raises Unsupported if no part of the step is worth a kernel, unless a transform is open. Any
     trace is of use to one of those, since it knows all that the step captures.
@@ -144,7 +144,7 @@ def compile_call(
     no_kernels = None
     if code.whole is not None:
         every_step_has_y = traced.call.every == 1 and len(trace.results) > trace.leaves
-        code.whole.forward(every_step_has_y).load()
+        code.whole.forward(every_step_has_y).check()
     elif traced.strong_zero:
         raise Unsupported(_why_not_whole(unfused))
     elif not fused_parts:
@@ -152,7 +152,7 @@ def compile_call(
         if not functorch.in_transform_or_forward_ad():
             raise Unsupported(no_kernels)
     for part in fused_parts:
-        part.code.forward(True).load()
+        part.code.forward(True).check()
     rng_states = () if code.split else traced.rng_states.values()
     inputs = (*traced.with_checks(state), *rng_states, *xs, *traced.params)
     complex_leaves = None if code.whole is None else ComplexLeaves.of(trace, inputs)

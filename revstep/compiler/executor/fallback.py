@@ -1,7 +1,7 @@
 """PyTorch's own run of a trace, for when its kernels cannot serve.
 
-Only the forward kernel is built before a loop starts. The reverse kernels, and the tangent and
-batched steps, are generated when they are first needed, and a bug there must not cost the user a
+Only the forward kernel is generated before a loop starts. The others are generated when they are
+first needed, and all are built then. A failure there must not cost the user a result or a
 gradient. So that work is done inside `generating_code`, and a traced loop carries a `Fallback`.
 """
 

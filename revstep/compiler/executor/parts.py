@@ -10,7 +10,7 @@ from revstep.compiler.frontend.partition import partition
 from revstep.compiler.passes import limits
 from revstep.compiler.passes.layout import Transposition
 from revstep.compiler.pipeline import CompiledStep, lay_out
-from revstep.core import cache, collector
+from revstep.core import cache, collector, progress
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 
@@ -50,6 +50,7 @@ def _compiled_or_refused(
 
 
 @collector.paused()
+@progress.compiling("generating a step's kernels")
 def _compile(
     trace: Trace, backend: Backend, strong_zero: bool, may_transpose: bool
 ) -> CompiledTrace:

@@ -1,8 +1,9 @@
 """The disk cache of compiled libraries.
 
-An entry is `<key>-<digest of its bytes><suffix>`. It appears by an atomic rename, so concurrent
-processes need no lock, and it is used only if its bytes match its name, because the dynamic loader
-crashes on a truncated file. Entries are disposable.
+A library is `revstep-<digest of its bytes>.so`, and each source in it has a symbolic link to that,
+`revstep-<key>.link`. A library appears by an atomic rename, so concurrent processes need no lock.
+It is used only if its bytes match its name, as the dynamic loader crashes on a truncated file.
+Any file may vanish at any time, and eviction.py removes those that have gone unused for longest.
 """
 
 import contextlib
@@ -11,13 +12,12 @@ import hashlib
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from revstep.core import cache
 from revstep.core.errors import warn_once
+from revstep.kernels.c import eviction
 
-_LIBRARY = ".so"
 _DIGITS = 32
 
 
@@ -26,22 +26,47 @@ def key_of(*inputs: object) -> str:
     return _digest(repr(inputs).encode())
 
 
-def load(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
-    """Load the library stored under `key`, calling `build` for its bytes if there is none.
+def missing(keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that have no library, intact or not."""
+    absent = list(keys)
+    for folder in _searched_folders():
+        absent = [key for key in absent if not os.path.exists(_link(folder, key))]
+    return absent
 
-    Raises OSError if no directory lets it be written and loaded.
-    """
-    library: bytes | None = None
+
+def find(keys: Iterable[str]) -> dict[str, ctypes.CDLL]:
+    """The loaded library of each of `keys` that has one."""
+    wanted = list(keys)
+    found: dict[str, ctypes.CDLL] = {}
+    for folder in _searched_folders():
+        keys_by_library: dict[str, list[str]] = {}
+        for key in wanted:
+            with contextlib.suppress(OSError):
+                keys_by_library.setdefault(os.readlink(_link(folder, key)), []).append(key)
+        for name, its_keys in keys_by_library.items():
+            with contextlib.suppress(OSError):
+                if (library := _load_if_intact(folder / name)) is not None:
+                    found |= dict.fromkeys(its_keys, library)
+    return found
+
+
+def add(keys: Sequence[str], library: bytes) -> ctypes.CDLL:
+    """Store a library under `keys`, and load it. Raises OSError if no directory allows both."""
     for folder in folders():
         # If a directory is read-only, full or noexec, the next is tried.
         with contextlib.suppress(OSError):
-            entry = _find(folder, key, _LIBRARY)
-            if entry is None:
-                library = library or build()
-                entry = _store(folder, key, _LIBRARY, library)
-            return ctypes.CDLL(str(entry))
+            loaded = ctypes.CDLL(str(_write(folder, keys, library)))
+            eviction.count(folder, len(library), links=len(keys))
+            return loaded
     with tempfile.TemporaryDirectory(prefix="revstep-") as temporary:
-        return ctypes.CDLL(str(_store(Path(temporary), key, _LIBRARY, library or build())))
+        return ctypes.CDLL(str(_write(Path(temporary), (), library)))
+
+
+def store(keys: Sequence[str], library: bytes) -> None:
+    """Store a library under `keys`, if a directory can take it. Raises OSError if that is full."""
+    if (folder := next(filter(_can_add_to, folders()), None)) is not None:
+        _write(folder, keys, library)
+        eviction.count(folder, len(library), links=len(keys))
 
 
 def folders() -> Iterator[Path]:
@@ -58,6 +83,20 @@ def folders() -> Iterator[Path]:
                 f"not caching kernels in {folder}, which another user could write to; run chmod "
                 "700 on it, or set REVSTEP_CACHE_DIR to a directory of your own"
             )
+
+
+def _searched_folders() -> Iterator[Path]:
+    """`folders`, as far as the one that new libraries go to."""
+    for folder in folders():
+        yield folder
+        if _can_add_to(folder):
+            return
+
+
+def _can_add_to(folder: Path) -> bool:
+    return os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & getattr(
+        os, "ST_NOEXEC", 0
+    )
 
 
 def _digest(data: bytes) -> str:
@@ -88,30 +127,33 @@ def _is_private(folder: Path) -> bool:
     return owners == {os.geteuid()} and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _find(folder: Path, key: str, suffix: str) -> Path | None:
-    for entry in folder.glob(f"{key}-*{suffix}"):
-        with contextlib.suppress(OSError):
-            status = entry.stat()
-            if _is_intact(entry, status.st_ino, status.st_size, status.st_ctime_ns):
-                return entry
-            entry.unlink()
-    return None
+def _link(folder: Path, key: str) -> str:
+    return f"{folder}/revstep-{key}.link"
 
 
-@cache.memoized(16)
-def _is_intact(entry: Path, *version: int) -> bool:
-    """Whether an entry's bytes match its name.
-
-    It is cached for each `version` of the file: hashing a header would add a sixth to a build.
-    """
-    with entry.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
-    return entry.stem.endswith(f"-{found}")
+def _name(library: bytes) -> str:
+    return f"revstep-{_digest(library)}.so"
 
 
-def _store(folder: Path, key: str, suffix: str, data: bytes) -> Path:
-    with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        draft = Path(temporary, "draft")
+def _load_if_intact(file: Path) -> ctypes.CDLL | None:
+    if file.name != _name(file.read_bytes()):
+        return None
+    eviction.mark_used(file)
+    return ctypes.CDLL(str(file))
+
+
+def _write(folder: Path, keys: Sequence[str], library: bytes) -> Path:
+    name = _name(library)
+    draft = folder / f"revstep-{os.urandom(_DIGITS // 2).hex()}.draft"
+    try:
         draft.touch(mode=0o700)
-        draft.write_bytes(data)
-        return draft.replace(folder / f"{key}-{_digest(data)}{suffix}")
+        draft.write_bytes(library)
+        file = draft.replace(folder / name)
+    finally:
+        draft.unlink(missing_ok=True)
+    for key in keys:
+        link = Path(_link(folder, key))
+        link.unlink(missing_ok=True)
+        with contextlib.suppress(FileExistsError):  # another process has built the same source
+            link.symlink_to(name)
+    return file

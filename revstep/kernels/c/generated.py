@@ -1,4 +1,8 @@
-"""Routines of generated C: a library of stages, which stages.c calls as a plan says."""
+"""Routines of generated C: the functions of stages, which stages.c calls as a plan says.
+
+A function is built under a name that is made of its text, and cached by itself. So one that a
+reverse step shares with the forward step, or an edited step with its earlier form, is built once.
+"""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -8,19 +12,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from revstep.kernels.c import build
+from revstep.kernels.c import build, disk_cache, units
 from revstep.kernels.c.routine import CRoutine, Memory
 from revstep.kernels.c.tasks import CALL, Call, Plan
+from revstep.kernels.c.units import Source
 from revstep.kernels.step_table import Binding
 
 _RUNTIME = Path(__file__).with_name("stages.c")
+
+_OPTIONS = ("-fno-math-errno",)
 
 
 class Program(NamedTuple):
     """One step's generated code.
 
     Attributes:
-        header: The includes and declarations that every function may need.
         functions: The definitions of `stage0`, `stage1` and so on. None refers to another.
         calls: Those of one step.
         barriers: How many a step has if its stages are not interleaved.
@@ -28,15 +34,14 @@ class Program(NamedTuple):
     """
 
     dtype: torch.dtype
-    header: str
-    functions: tuple[str, ...]
+    functions: tuple[Source, ...]
     calls: tuple[Call, ...]
     barriers: int
     plan: Callable[[int], Plan]
 
     def text(self) -> str:
         """The file that defines its functions."""
-        return "\n\n".join([self.header, *self.functions]) + "\n"
+        return units.joined(self.functions)
 
 
 class GeneratedRoutine(CRoutine):
@@ -64,10 +69,34 @@ class GeneratedRoutine(CRoutine):
         return self._plans[team][0]
 
 
+def runtime() -> build.Library:
+    """stages.c, built. Raises BackendUnavailableError if it cannot be."""
+    return build.load(_RUNTIME, {"REAL_BYTES": 8})
+
+
+def start(program: Program) -> bool:
+    """Begin to build a program. Returns whether any of it is not cached."""
+    return build.start(_request(program)[0])
+
+
 def load(program: Program) -> GeneratedRoutine:
     """Build a program or find it cached. Raises BackendUnavailableError if it cannot be built."""
-    runtime = build.load(_RUNTIME, {"REAL_BYTES": 8})
-    library = build.load(program.text(), {"REAL_BYTES": program.dtype.itemsize}, "-fno-math-errno")
-    symbols = (getattr(library.functions, f"stage{n}") for n in range(len(program.functions)))
-    addresses = [ctypes.c_int64.from_buffer(symbol).value for symbol in symbols]
-    return GeneratedRoutine(runtime, program, addresses)
+    request, symbols = _request(program)
+    build.start(request)
+    time_loop = runtime()
+    addresses = [
+        ctypes.c_int64.from_buffer(library.functions[symbol]).value
+        for library, symbol in zip(build.load_all(request), symbols, strict=True)
+    ]
+    return GeneratedRoutine(time_loop, program, addresses)
+
+
+def _request(program: Program) -> tuple[build.Request, list[str]]:
+    """What to build for a program, and the name that each function has there."""
+    sources, symbols = [], []
+    for number, (declarations, code) in enumerate(program.functions):
+        before, _, after = code.partition(f"stage{number}")
+        symbols.append(f"stage_{disk_cache.key_of(before, after)}")
+        sources.append(Source(declarations, f"{before}{symbols[-1]}{after}"))
+    options = (f"-DREAL_BYTES={program.dtype.itemsize}", *_OPTIONS)
+    return build.Request(tuple(sources), options, threaded=False), symbols

@@ -1,5 +1,6 @@
 """The system's C compiler: finding it, the flags to try, running it, and why it failed."""
 
+import contextlib
 import errno
 import os
 import platform
@@ -10,17 +11,21 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from revstep.core import progress
 from revstep.kernels.c import disk_cache
 
 # The cure that most messages end with.
 INSTALL = "install gcc or clang, or set CC to one"
 
-# Stands in a command for the directory that it will run in.
-SCRATCH = "<scratch>"
+# Stands in a command for the file to compile.
+SOURCE = "<source>"
+
+# How often a wait for the compiler looks whether it has been long enough to mention.
+_WAIT_SECONDS = 0.25
 
 # No -ffast-math: it reorders sums, drops NaNs, and changes the whole process's floating-point mode.
 _FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fPIC")
@@ -55,8 +60,8 @@ class Toolchain(NamedTuple):
 
     compiler: tuple[str, ...]
     flags: tuple[str, ...]
+    openmp_flags: tuple[str, ...]
     link_flags: tuple[str, ...]
-    openmp: bool
 
 
 def find_compiler(cc: str) -> tuple[str, ...]:
@@ -87,57 +92,93 @@ def candidates(compiler: tuple[str, ...]) -> Iterator[Toolchain]:
         link_flags += ("-Wl,-undefined,dynamic_lookup",)
     for threading in (openmp, ()):
         for tuning in ((native,), ()):
-            flags = (*_FLAGS, *threading, *tuning)
-            yield Toolchain(compiler, flags, link_flags, openmp=bool(threading))
+            yield Toolchain(compiler, (*_FLAGS, *tuning), threading, link_flags)
 
 
-def run(command: Sequence[str], files: Mapping[str, str | Path]) -> bytes:
-    """Run `command` and return the file that it makes.
+class Compilation:
+    """A compiler at work on `source`, in a new directory under `parent` or the temporary one.
 
-    It works in a new directory, which SCRATCH stands for in `command`. That holds `files`, each
-    given as its text or as a path to link to. It is under the temporary directory or, if that is
-    full, under the cache.
+    Raises BuildError if it cannot be started.
+    """
+
+    def __init__(self, command: Sequence[str], source: str, parent: Path | None = None) -> None:
+        self._compiler = command[0]
+        with _system_errors(self._compiler):
+            self._folder = Path(tempfile.mkdtemp(prefix="revstep-", dir=parent))
+            try:
+                self._process = self._start(command, source)
+            except BaseException:
+                shutil.rmtree(self._folder, ignore_errors=True)
+                raise
+
+    def has_ended(self) -> bool:
+        """Whether `output` would return at once."""
+        return self._process.poll() is not None
+
+    def output(self) -> bytes:
+        """Wait for the file that it makes, and close. Raises BuildError if there is none."""
+        with contextlib.closing(self), _system_errors(self._compiler):
+            messages = self._wait().replace(f"{self._folder}/", "")
+            if self._process.returncode:
+                raise _diagnose(self._compiler, self._process.returncode, messages)
+            if not (self._folder / "output").exists():
+                raise BuildError(f"{self._compiler} wrote no output; {INSTALL}")
+            return (self._folder / "output").read_bytes()
+
+    def close(self) -> None:
+        """Stop the compiler if it still runs, and remove its directory."""
+        with self._process:
+            self._process.kill()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start(self, command: Sequence[str], source: str) -> "subprocess.Popen[str]":
+        file = self._folder / "kernels.c"
+        file.write_text(source, "utf-8")
+        words = [str(file) if word == SOURCE else word for word in command]
+        return subprocess.Popen(
+            [*words, "-o", str(self._folder / "output")],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "TMPDIR": str(self._folder), "LC_ALL": "C"},
+            encoding="utf-8",
+            errors="replace",
+        )
+
+    def _wait(self) -> str:
+        """The compiler's messages, once it has ended."""
+        activity = f"building C kernels with {os.path.basename(self._compiler)}"
+        while True:
+            with progress.compiling(activity), contextlib.suppress(subprocess.TimeoutExpired):
+                return self._process.communicate(timeout=_WAIT_SECONDS)[1]
+
+
+def run(command: Sequence[str], source: str) -> bytes:
+    """The file that `command` makes of `source`.
+
+    It works under the temporary directory or, if that is full, under the cache.
     """
     try:
-        return _run_under(None, command, files)
+        return Compilation(command, source).output()
     except ResourceError:
         if (folder := next(disk_cache.folders(), None)) is None:
             raise
-    return _run_under(folder, command, files)
+    return Compilation(command, source, folder).output()
 
 
-def _run_under(
-    parent: Path | None, command: Sequence[str], files: Mapping[str, str | Path]
-) -> bytes:
+@contextlib.contextmanager
+def _system_errors(compiler: str) -> Iterator[None]:
+    """A context in which an OSError becomes the BuildError that names its cause."""
     try:
-        with tempfile.TemporaryDirectory(prefix="revstep-", dir=parent) as folder:
-            for name, content in files.items():
-                if isinstance(content, Path):
-                    Path(folder, name).symlink_to(content)
-                else:
-                    Path(folder, name).write_text(content, "utf-8")
-            output = Path(folder, "output")
-            done = subprocess.run(
-                [*(word.replace(SCRATCH, folder) for word in command), "-o", str(output)],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, "TMPDIR": folder, "LC_ALL": "C"},
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-            )
-            if done.returncode:
-                raise _diagnose(command[0], done.returncode, done.stderr.replace(f"{folder}/", ""))
-            if not output.exists():
-                raise BuildError(f"{command[0]} wrote no output; {INSTALL}")
-            return output.read_bytes()
+        yield
     except OSError as error:
         if error.errno in (errno.ENOMEM, errno.EAGAIN):
             raise ResourceError(
-                f"{command[0]} could not be started ({error.strerror}); free some memory, or raise "
+                f"{compiler} could not be started ({error.strerror}); free some memory, or raise "
                 "ulimit -v and -u"
             ) from None
-        if error.filename == command[0]:
-            raise BuildError(f"{command[0]} cannot be run ({error.strerror}); {INSTALL}") from None
+        if error.filename == compiler:
+            raise BuildError(f"{compiler} cannot be run ({error.strerror}); {INSTALL}") from None
         raise no_space(error.strerror or str(error)) from None
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import revstep
-from revstep.kernels.c import build
+from revstep.kernels.c import toolchain
 from tests.loop.support import assert_drop_in, leaf, loop, plain_loop, scan, torchscript
 from tests.loop.test_drop_in import Scale
 from tests.support import run_python
@@ -22,7 +22,7 @@ def test_new_values_compile_nothing_and_meet_no_stale_kernel(monkeypatch):
         return torch.autograd.grad(solve(step, u, steps=steps).sum(), (u, a))
 
     gradients(revstep.loop, leaf(7), leaf(7), 0.25, 3)
-    monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr(toolchain.Compilation, "_start", lambda *_: pytest.fail("compiled again"))
     monkeypatch.setitem(globals(), "SCALE", -3.0)
     case = (leaf(7), leaf(7), 0.125, 11)
     torch.testing.assert_close(gradients(revstep.loop, *case), gradients(plain_loop, *case))
@@ -37,9 +37,10 @@ def test_a_changed_body_meets_no_stale_kernel():
 
 def test_a_new_process_compiles_nothing():
     code = """
-        import os, torch, revstep, revstep.kernels.c.build as build, revstep.check.workload as w
+        import os, torch, revstep, revstep.check.workload as w
+        from revstep.kernels.c import toolchain
         if os.environ["PYTHONHASHSEED"] == "2":
-            build._compile = lambda *_: 1 / 0
+            toolchain.Compilation._start = lambda *_: os._exit(1)
         c = torch.rand(5, 7, requires_grad=True)
         step = lambda c: w.plain_step(w.plain_step(c, c, 0.1, 0.2).exp(), c, 0.3, 0.1)
         revstep.loop(step, c, steps=3, backend="c").sum().backward()

@@ -31,7 +31,7 @@ def shrinking(u):
 
 @pytest.fixture(autouse=True)
 def _nothing_is_built(monkeypatch):
-    monkeypatch.setattr(build, "load", lambda *_: pytest.fail("it reached the C compiler"))
+    monkeypatch.setattr(build, "load_all", lambda *_: pytest.fail("it reached the C compiler"))
 
 
 @pytest.mark.parametrize(

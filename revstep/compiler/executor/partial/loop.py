@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from revstep.compiler.executor import prebuild
 from revstep.compiler.executor.fallback import Fallback
 from revstep.compiler.executor.partial import joint_graph, transforms
 from revstep.compiler.executor.partial.plan import Plan, ReverseStep, find_activity, worth_taping
@@ -111,6 +112,7 @@ class PartialLoop(TracedLoop):
         key = (program, needs_grad, autocasts, scalars)
         if (plan := _plans.get(key)) is not None:
             return plan
+        prebuild.start_parts((p.code, activity.names[p]) for p in program.compiled_parts())
         plan = Plan.of(program, activity, {})
         parts = [p for p in plan.derivatives if isinstance(p, TorchPart) and p.can_be_captured]
         if parts and not autocasts:
