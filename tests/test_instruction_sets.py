@@ -24,6 +24,7 @@ KINDS = (
     "mesh",
     "particles",
     "functions, float32",
+    "rounded tape",
 )
 
 ARM_GCC = "aarch64-linux-gnu-gcc"

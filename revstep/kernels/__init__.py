@@ -8,4 +8,5 @@ c/, include/   building C, planning its threads, and the headers that it include
 triton/        compiling and launching Triton, CUDA graphs, and the pieces of kernels
 advection/     the advection–diffusion op, in Triton, C and PyTorch
 csr/           the CSR gather, likewise
+rounding/      rounding states for a tape of fewer bits, in C
 """

@@ -9,6 +9,7 @@ from revstep.core.progress import Tick
 from revstep.core.specs import Cotangents, Leaves
 from revstep.runtime.stepper import Stepper
 from revstep.tape import schedule
+from revstep.tape.compressed import CompressedStore
 from revstep.tape.memory import MemoryStore
 from revstep.tape.store import Store
 
@@ -64,13 +65,17 @@ class Driver:
 
     def _advance(self, start: int, stop: int, slot: int | None) -> None:
         longest = self.stepper.run_length
-        if slot is not None:
+        rings = self._ring_store()
+        if slot is not None and rings is None:
             longest = min(longest, self.chunk)
         for offset in range(0, stop - start, longest):
             count = min(longest, stop - start - offset)
             step = self.first_step + start + offset
             if slot is None:
                 self.state = self.stepper.advance(self.state, step, count, None)
+            elif rings is not None:
+                ring = rings.ring(slot + offset, count)
+                self.state = self.stepper.advance_through(ring, self.state, step, count)
             else:
                 record = self.store.reserve(slot + offset, count)
                 self.state = self.stepper.advance(self.state, step, count, record)
@@ -79,14 +84,19 @@ class Driver:
 
     def _reverse(self, start: int, stop: int, slot: int) -> None:
         self.state = ()  # nothing reads it again
-        longest = min(self.stepper.run_length, self.chunk)
+        rings = self._ring_store()
+        longest = self.stepper.run_length if rings else min(self.stepper.run_length, self.chunk)
         for offset in reversed(range(0, stop - start, longest)):
             count = min(longest, stop - start - offset)
-            # After this run comes the one before it, or else the checkpoint below, if there is one.
-            read_next = longest if offset else min(slot, 1)
-            record = self.store.read(slot + offset, count, read_next)
             step = self.first_step + start + offset
-            self.cotangent = self.stepper.reverse(self.cotangent, step, record)
+            if rings is not None:
+                ring = rings.ring(slot + offset, count)
+                self.cotangent = self.stepper.reverse_through(ring, self.cotangent, step, count)
+            else:
+                # Next comes the run before this one, or else the checkpoint below, if there is one.
+                read_next = longest if offset else min(slot, 1)
+                record = self.store.read(slot + offset, count, read_next)
+                self.cotangent = self.stepper.reverse(self.cotangent, step, record)
             self.tick(count)
 
     def _revolve(self, segment: schedule.Revolve) -> None:
@@ -102,6 +112,13 @@ class Driver:
         for runs in _in_calls(schedule.runs(steps, segment.slots), self.stepper.run_length):
             self.cotangent = self.stepper.revolve(self.cotangent, start, runs, slots)
             self.tick(int(runs[:, schedule.COUNT].sum()))
+
+    def _ring_store(self) -> CompressedStore | None:
+        """The store, if it rounds and the stepper's own tables can do that for it."""
+        store = self.store
+        if self.stepper.can_use_ring and isinstance(store, CompressedStore) and store.has_ring:
+            return store
+        return None
 
     def _longest_native_segment(self) -> int:
         """Zero unless the stepper can follow a schedule, over slots that its kernels reach."""

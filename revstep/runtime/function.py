@@ -78,7 +78,7 @@ def run_taped(
     state = inputs[: plan.leaves]
     stacks, file = plan.allocate()
     with torch.no_grad():
-        driver = _driver(stepper, plan, plan.open(stacks, file), first_step, tick)
+        driver = _driver(stepper, plan, plan.open(stacks, file, stepper.codec), first_step, tick)
         driver.state = state
         driver.run(schedule.forward(plan.blocks, plan.capacity - 1))
         outcome = stepper.finish(driver.state)
@@ -245,7 +245,7 @@ def _reverse(recording: _Recording, saved: _Saved, cotangents: Cotangents) -> Co
             total_steps += plan.steps
         recording.overwritten = plan.capacity < plan.blocks
         with progress.bar(loop.progress, "backward", total_steps) as tick:
-            store = plan.open(stacks, recording.file)
+            store = plan.open(stacks, recording.file, stepper.codec)
             driver = _driver(stepper, plan, store, recording.first_step, tick)
             driver.cotangent = cotangents[: loop.state_count]
             driver.run(actions)

@@ -8,8 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-from revstep.core.specs import Cotangents, Leaves
+import torch
+
+from revstep.core.specs import Cotangents, Leaves, Specs
 from revstep.tape import schedule
+from revstep.tape.compressed import Codec, Ring
 from revstep.tape.plan import Intermediates
 
 
@@ -42,10 +45,12 @@ class Stepper(ABC):
     Attributes:
         run_length: The longest run that returns soon enough for Ctrl-C and a progress bar.
         can_revolve: Whether it has `revolve`.
+        can_use_ring: Whether it has `advance_through` and `reverse_through`.
     """
 
     run_length: int
     can_revolve: ClassVar[bool] = False
+    can_use_ring: ClassVar[bool] = False
 
     @abstractmethod
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
@@ -85,6 +90,20 @@ class Stepper(ABC):
             The cotangent where the last run that reverses ends.
         """
         raise NotImplementedError(f"{type(self).__name__} cannot follow a schedule")
+
+    def codec(self, specs: Specs, dtype: torch.dtype) -> Codec:
+        """What is to round its records, whose leaves have these specs, for a tape of `dtype`."""
+        return Codec()
+
+    def advance_through(self, ring: Ring, state: Leaves, start: int, steps: int) -> Leaves:
+        """`advance`, which rounds its record as it goes. Its codec must ride in tables."""
+        raise NotImplementedError(f"{type(self).__name__} cannot use a ring")
+
+    def reverse_through(
+        self, ring: Ring, cotangent: Cotangents, start: int, steps: int
+    ) -> Cotangents:
+        """`reverse`, which widens its record as it goes."""
+        raise NotImplementedError(f"{type(self).__name__} cannot use a ring")
 
     def gradients(self) -> Cotangents:
         """End a reverse pass. Return each parameter's gradient, then each captured tensor's."""

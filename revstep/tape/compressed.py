@@ -5,11 +5,14 @@ So the error is relative to the row, and no magnitude of field overflows or vani
 """
 
 import math
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from revstep.core.specs import Leaves, Spec, Specs
+from revstep.core.specs import Leaves, Spec, Specs, total_bytes
+from revstep.tape.memory import MemoryStore
 from revstep.tape.store import Store, sliced
 
 # A row is the fewest trailing axes that hold this many values, to keep the scales' share small.
@@ -20,6 +23,11 @@ _EXACT_VALUES = 4
 
 # float16 has few exponents, so rows are lifted to the top of its range.
 _GAIN = 2.0**14
+
+# A ring has room for a wavefront of eight steps, and for more if those are too short to pay for the
+# barriers around their conversion.
+RING_STATES = 9
+_RING_BYTES = 2**18
 
 
 def encoded(specs: Specs, dtype: torch.dtype | None) -> Specs:
@@ -35,13 +43,79 @@ def encoded(specs: Specs, dtype: torch.dtype | None) -> Specs:
     return tuple(stored)
 
 
-class CompressedStore:
-    """A store that keeps `encoded(specs, dtype)` in another. Records have up to `chunk` states."""
+def compressed_dtypes(specs: Specs, dtype: torch.dtype) -> set[torch.dtype]:
+    """The real dtypes of the leaves that are rounded to `dtype`."""
+    return {_as_real(spec).dtype for spec in specs if _is_compressed(spec, dtype)}
 
-    def __init__(self, inner: Store, specs: Specs, dtype: torch.dtype, chunk: int) -> None:
+
+class Stored(NamedTuple):
+    """One leaf of a record, in both of its forms. Each tensor is a contiguous stack.
+
+    Attributes:
+        exact: In the leaf's own shape and dtype.
+        values: Rounded, in rows.
+        scales: One for each row. If there are none, the values are a plain copy.
+    """
+
+    exact: Tensor
+    values: Tensor
+    scales: Tensor | None
+
+
+class Ring(NamedTuple):
+    """A record whose steps take turns in a few exact entries, as native code converts them.
+
+    Attributes:
+        record: Those entries.
+        leaves: The same, each beside the whole record's values and scales. No empty leaf is listed.
+    """
+
+    record: Leaves
+    leaves: list[Stored]
+
+
+class Codec:
+    """Converts records in PyTorch. A subclass does so in a kernel, and gives the same numbers.
+
+    Attributes:
+        rides_in_tables: Whether a stepper's step table can have its conversions, over a `Ring`.
+    """
+
+    rides_in_tables: ClassVar[bool] = False
+
+    def encode(self, leaves: Sequence[Stored]) -> None:
+        """Fill the values and the scales. It may overwrite the exact form."""
+        for exact, values, scales in leaves:
+            if scales is None:
+                values.copy_(exact)
+            else:
+                _encode(exact, values, scales)
+
+    def decode(self, leaves: Sequence[Stored]) -> None:
+        """Fill the exact form."""
+        for exact, values, scales in leaves:
+            if scales is None:
+                exact.copy_(values)
+            else:
+                _decode(exact, values, scales)
+
+
+class CompressedStore:
+    """A store that keeps `encoded(specs, dtype)` in another. Records have up to `chunk` states.
+
+    Attributes:
+        has_ring: Whether it can give a `ring`, which may stand for any count of states.
+    """
+
+    def __init__(
+        self, inner: Store, specs: Specs, dtype: torch.dtype, chunk: int, codec: Codec
+    ) -> None:
+        self.has_ring = codec.rides_in_tables and isinstance(inner, MemoryStore) and chunk > 1
         self._inner = inner
+        self._codec = codec
         self._compressed = [_is_compressed(spec, dtype) for spec in specs]
         self._buffer = tuple(spec.stack(chunk) for spec in specs)
+        self._ring_size = min(chunk, max(RING_STATES, _RING_BYTES // total_bytes(specs)))
 
     def reserve(self, slot: int, count: int) -> Leaves:
         """Part of a buffer in the state's own dtypes."""
@@ -50,28 +124,30 @@ class CompressedStore:
     def commit(self, slot: int, record: Leaves) -> None:
         """Round the record into the inner store."""
         stored = self._inner.reserve(slot, len(record[0]))
-        parts = iter(stored)
-        for leaf, compressed in zip(record, self._compressed, strict=True):
-            if compressed:
-                _encode(leaf, values=next(parts), scales=next(parts))
-            else:
-                next(parts).copy_(leaf)
+        self._codec.encode(self._paired(record, stored))
         self._inner.commit(slot, stored)
 
     def read(self, slot: int, count: int, ahead: int) -> Leaves:
         """Widen the inner store's record into the buffer."""
         record = sliced(self._buffer, 0, count)
-        parts = iter(self._inner.read(slot, count, ahead))
-        for leaf, compressed in zip(record, self._compressed, strict=True):
-            if compressed:
-                _decode(leaf, values=next(parts), scales=next(parts))
-            else:
-                leaf.copy_(next(parts))
+        self._codec.decode(self._paired(record, self._inner.read(slot, count, ahead)))
         return record
+
+    def ring(self, slot: int, count: int) -> Ring:
+        """The ring for `count` slots from `slot` on, to write or to read."""
+        record = sliced(self._buffer, 0, self._ring_size)
+        return Ring(record, self._paired(record, self._inner.read(slot, count, 0)))
 
     def close(self) -> None:
         """Close the inner store."""
         self._inner.close()
+
+    def _paired(self, record: Leaves, stored: Leaves) -> list[Stored]:
+        leaves = []
+        parts = iter(stored)
+        for exact, compressed in zip(record, self._compressed, strict=True):
+            leaves.append(Stored(exact, next(parts), next(parts) if compressed else None))
+        return [leaf for leaf in leaves if leaf.exact.numel()]
 
 
 def _as_real(spec: Spec) -> Spec:

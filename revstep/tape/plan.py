@@ -3,6 +3,7 @@
 import errno
 import math
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,6 +28,9 @@ _BUFFER_BYTES = 4 * 2**20
 
 # The buffers are no more than one in this many of the tape's bytes.
 _BUFFER_SHARE = 32
+
+# For a ring, they may be this share.
+_RING_SHARE = 6
 
 # A block's states add up to at least this, so that its steps outweigh its calls from Python.
 _LEAST_BLOCK_BYTES = 8 * 2**20
@@ -96,7 +100,12 @@ class Plan:
             device = _main_device(self.tape, self.specs)
             raise torch.OutOfMemoryError(self._too_large(f"on {device}")) from error
 
-    def open(self, stacks: Leaves, file: SpillFile | None) -> Store:
+    def open(
+        self,
+        stacks: Leaves,
+        file: SpillFile | None,
+        find_codec: Callable[[Specs, torch.dtype], compressed.Codec],
+    ) -> Store:
         """The store for one pass, over what `allocate` returned."""
         store: Store
         if file is not None:
@@ -107,7 +116,10 @@ class Plan:
         else:
             store = memory.MemoryStore(stacks)
         if self.tape.dtype is not None and self.lossy:
-            store = compressed.CompressedStore(store, self.specs, self.tape.dtype, self.chunk)
+            codec = find_codec(self.specs, self.tape.dtype)
+            store = compressed.CompressedStore(
+                store, self.specs, self.tape.dtype, self.chunk, codec
+            )
         return store
 
     @property
@@ -298,7 +310,10 @@ class _Planner:
             tape_bytes = min(tape_bytes, budget)
         worthwhile = _BUFFER_BYTES // self._slot_bytes
         affordable = tape_bytes // _BUFFER_SHARE // self._buffer_bytes
-        return max(1, min(worthwhile, affordable))
+        ring = 0
+        if not self._offloaded:
+            ring = min(compressed.RING_STATES, tape_bytes // _RING_SHARE // self._buffer_bytes)
+        return max(1, ring, min(worthwhile, affordable))
 
 
 def _main_device(tape: Tape, specs: Specs) -> torch.device:

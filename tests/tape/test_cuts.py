@@ -94,7 +94,7 @@ def test_checkpoints_hold_states_and_a_window_the_cut(states, monkeypatch):
 
 def test_a_rounded_cut():
     tape = Tape(dtype=torch.float16)
-    assert explain(400, tape=tape).tape_bytes < 0.4 * 400 * CUT_BYTES
+    assert explain(400, tape=tape).tape_bytes < 0.45 * 400 * CUT_BYTES
     torch.testing.assert_close(gradients(tape=tape), gradients(), rtol=0, atol=0.05)
 
 

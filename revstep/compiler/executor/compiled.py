@@ -26,6 +26,8 @@ from revstep.compiler.pipeline import CompiledStep, Kernel, Reverse
 from revstep.core.specs import Cotangents, Leaves, Spec, Specs
 from revstep.core.tensors import as_real
 from revstep.kernels import step_table
+from revstep.kernels.rounding import c_codec
+from revstep.kernels.routine import Job
 from revstep.kernels.step_table import (
     AFTER,
     BEFORE,
@@ -43,6 +45,7 @@ from revstep.runtime.compile_error import CompileError, generating_code
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.stepper import Outcome, Stepper
 from revstep.tape import schedule
+from revstep.tape.compressed import Codec, Ring
 from revstep.tape.plan import Intermediates
 
 
@@ -180,6 +183,7 @@ class CompiledStepper(Stepper):
     """Takes one pass of a `CompiledLoop`: a forward one fills `ys`, and a reverse one has none."""
 
     can_revolve = True
+    can_use_ring = True
 
     def __init__(
         self,
@@ -229,26 +233,21 @@ class CompiledStepper(Stepper):
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Run a table of forward steps."""
-        rows = step_table.forward(start, steps, recorded=record is not None)
-        saved = self._saved_arrays(record or ())
-        kernels = self._forward_kernels(rows, self._loop.cut(self._active) if saved else None)
-        arrays = self._arrays | saved
-        for i, leaf in enumerate(state):
-            pair = self._pair(Kind.STATE, i)
-            stack = record[i] if record and record[i].numel() else None
-            if stack is not None and not _is_streamed(stack, i, kernels):
-                # Each step reads one slot and writes the next. The last writes to the pair.
-                arrays[Kind.STATE, i] = Binding(stack, SOURCE, pair)
-                arrays[Kind.NEXT, i] = Binding(stack, TARGET, pair)
-                stack[0] = leaf
-            else:
-                arrays[Kind.STATE, i] = Binding(None, BEFORE, pair)
-                arrays[Kind.NEXT, i] = Binding(None, AFTER, pair)
-                if stack is not None:
-                    arrays[Kind.TAPE, i] = Binding(stack, SOURCE)
-                _fill(pair[start % 2], leaf)
-        self._execute(kernels, arrays, rows, np.zeros(steps, bool))
-        return tuple(self._pair(Kind.STATE, i)[(start + steps) % 2] for i in range(len(state)))
+        return self._advance(state, start, steps, record, None)
+
+    def codec(self, specs: Specs, dtype: torch.dtype) -> Codec:
+        """That of its back end."""
+        return c_codec.load(specs, dtype) if self._code.backend == "c" else Codec()
+
+    def advance_through(self, ring: Ring, state: Leaves, start: int, steps: int) -> Leaves:
+        """Run a table of forward steps and conversions."""
+        return self._advance(state, start, steps, ring.record, ring)
+
+    def reverse_through(
+        self, ring: Ring, cotangent: Cotangents, start: int, steps: int
+    ) -> Cotangents:
+        """Run a table of conversions and reverse steps."""
+        return self._reverse(cotangent, step_table.reverse(start, steps), ring.record, ring)
 
     def finish(self, state: Leaves) -> Outcome:
         """The last state is in buffers that nothing will write again."""
@@ -258,12 +257,7 @@ class CompiledStepper(Stepper):
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
         """Run a table of reverse steps."""
-        tape = self._saved_arrays(record)
-        cut = self._loop.cut(self._active) if tape else None
-        for i, stack in enumerate(record[: self._loop.state_count]):
-            if stack.numel():
-                tape[Kind.STATE, i] = Binding(stack, SOURCE)
-        return self._run_backward(cotangent, step_table.reverse(start, len(record[0])), tape, cut)
+        return self._reverse(cotangent, step_table.reverse(start, len(record[0])), record, None)
 
     def revolve(
         self, cotangent: Cotangents, start: int, runs: schedule.Runs, slots: Leaves
@@ -273,7 +267,7 @@ class CompiledStepper(Stepper):
         for i, stack in enumerate(slots):
             tape[Kind.STATE, i] = Binding(stack, SOURCE, self._pair(Kind.STATE, i))
             tape[Kind.NEXT, i] = Binding(stack, TARGET, self._pair(Kind.STATE, i))
-        return self._run_backward(cotangent, step_table.from_runs(start, runs), tape, None)
+        return self._run_backward(cotangent, step_table.from_runs(start, runs), tape)
 
     def gradients(self) -> Cotangents:
         """Those of xs, then of the trace's parameters, each in its own dtype and on its device."""
@@ -286,24 +280,64 @@ class CompiledStepper(Stepper):
             found[len(self._xs) + i] = gradient
         return tuple(found)
 
+    def _advance(
+        self, state: Leaves, start: int, steps: int, record: Leaves | None, ring: Ring | None
+    ) -> Leaves:
+        rows = step_table.forward(start, steps, recorded=record is not None)
+        saved = self._saved_arrays(record or ())
+        kernels = self._forward_kernels(rows, self._loop.cut(self._active) if saved else None)
+        arrays = self._arrays | saved
+        for i, leaf in enumerate(state):
+            pair = self._pair(Kind.STATE, i)
+            stack = record[i] if record and record[i].numel() else None
+            if stack is not None and (ring or not _is_streamed(stack, i, kernels)):
+                # Each step reads one slot and writes the next. The last writes to the pair.
+                arrays[Kind.STATE, i] = Binding(stack, SOURCE, pair)
+                arrays[Kind.NEXT, i] = Binding(stack, TARGET, pair)
+                stack[0] = leaf
+            else:
+                arrays[Kind.STATE, i] = Binding(None, BEFORE, pair)
+                arrays[Kind.NEXT, i] = Binding(None, AFTER, pair)
+                if stack is not None:
+                    arrays[Kind.TAPE, i] = Binding(stack, SOURCE)
+                _fill(pair[start % 2], leaf)
+        self._execute(kernels, arrays, rows, np.zeros(steps, bool), ring)
+        return tuple(self._pair(Kind.STATE, i)[(start + steps) % 2] for i in range(len(state)))
+
+    def _reverse(
+        self, cotangent: Cotangents, rows: Rows, record: Leaves, ring: Ring | None
+    ) -> Cotangents:
+        tape = self._saved_arrays(record)
+        cut = self._loop.cut(self._active) if tape else None
+        for i, stack in enumerate(record[: self._loop.state_count]):
+            if stack.numel():
+                tape[Kind.STATE, i] = Binding(stack, SOURCE)
+        return self._run_backward(cotangent, rows, tape, cut, ring)
+
     def _execute(
         self,
         kernels: dict[int, Kernel],
         arrays: dict[Name, Binding],
         rows: Rows,
         reverses: NDArray[np.bool_],
+        ring: Ring | None = None,
     ) -> None:
         """Run a step table. If the kernels read noise, that is done one block of it at a time."""
+        conversions: dict[int, Job] = {}
+        if ring is not None:
+            conversions, rows, reverses = c_codec.through_ring(
+                ring.leaves, rows, is_reverse=reverses[0]
+            )
         noise = self._loop.noise
         arguments = (array for kernel in kernels.values() for array in kernel.arguments)
         if noise is None or not (read := {a for a in arguments if a.kind is Kind.NOISE}):
-            self._workspace.execute(kernels, arrays, rows, reverses)
+            self._workspace.execute(kernels, arrays, rows, reverses, conversions)
             return
         for stretch, first, stacks in noise.stretches(rows, keep=bool(self._active)):
             for array in read:
                 stack = self._workspace.native(as_real(stacks[array.number]), array.dtype)
                 arrays[array.name] = Binding(stack, TIME, first=first)
-            self._workspace.execute(kernels, arrays, rows[stretch], reverses[stretch])
+            self._workspace.execute(kernels, arrays, rows[stretch], reverses[stretch], conversions)
 
     def _saved_arrays(self, record: Leaves) -> dict[Name, Binding]:
         """The values of the cut, with which a record ends if the tape holds them."""
@@ -331,7 +365,12 @@ class CompiledStepper(Stepper):
         return is_kept
 
     def _run_backward(
-        self, cotangent: Cotangents, rows: Rows, tape: dict[Name, Binding], cut: Cut | None
+        self,
+        cotangent: Cotangents,
+        rows: Rows,
+        tape: dict[Name, Binding],
+        cut: Cut | None = None,
+        ring: Ring | None = None,
     ) -> Cotangents:
         """Run rows of the backward pass. Any forward steps among them are recomputations."""
         arrays = self._arrays | tape
@@ -367,7 +406,7 @@ class CompiledStepper(Stepper):
                     self._xs_gradients[i] = torch.zeros_like(self._xs[i])
                 arrays[Kind.X_GRAD, i] = Binding(self._xs_gradients[i], TIME)
         if kernels:
-            self._execute(kernels, arrays, rows, is_reverse)
+            self._execute(kernels, arrays, rows, is_reverse, ring)
         return tuple(result)
 
     def _seeds_by_code(

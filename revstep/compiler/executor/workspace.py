@@ -102,9 +102,13 @@ class Workspace:
         arrays: Mapping[Name, Binding],
         rows: Rows,
         reverses: NDArray[np.bool_],
+        other_jobs: Mapping[int, Job],
     ) -> None:
-        """Run a step table whose codes stand for `kernels`. `reverses` marks its reverse steps."""
-        jobs = {}
+        """Run a step table whose codes stand for `kernels` and `other_jobs`.
+
+        `reverses` marks its reverse steps.
+        """
+        jobs = dict(other_jobs)
         for code, kernel in kernels.items():
             bindings = [
                 arrays.get(a.name) or self._own_binding(a, kernel) for a in kernel.arguments

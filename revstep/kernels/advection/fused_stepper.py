@@ -19,11 +19,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from revstep.core import cache
-from revstep.core.specs import Cotangents, Leaves
+from revstep.core.specs import Cotangents, Leaves, Specs
 from revstep.core.tensors import aligned, dense
 from revstep.kernels import routine, step_table
 from revstep.kernels.accumulators import NO_FLUSHES, Accumulators
 from revstep.kernels.advection.problem import Problem
+from revstep.kernels.c.routine import CRoutine
+from revstep.kernels.rounding import c_codec
 from revstep.kernels.routine import Job, Routine
 from revstep.kernels.step_table import (
     AFTER,
@@ -39,6 +41,7 @@ from revstep.kernels.step_table import (
 )
 from revstep.runtime.stepper import Stepper
 from revstep.tape import schedule
+from revstep.tape.compressed import Codec, Ring
 
 # What a cell is worth to the thread planner, in additions. Each thread then has 2,048 cells or
 # more: two threads take 64 × 64 in 0.6 of one's time.
@@ -70,6 +73,7 @@ class FusedStepper(Stepper):
     """Lays the parameters out for kernels, runs tables, and reduces the sums to gradients."""
 
     can_revolve = True
+    can_use_ring = True
 
     def __init__(
         self, problem: Problem, routines: Routines, params: Leaves, coupling: float
@@ -122,6 +126,32 @@ class FusedStepper(Stepper):
         table = _revolve_table(runs.tobytes(), self._routines.from_runs)
         return self._run_backward(cotangent, table, tape, jobs)
 
+    def codec(self, specs: Specs, dtype: torch.dtype) -> Codec:
+        """That of its back end."""
+        return (
+            c_codec.load(specs, dtype) if isinstance(self._routines.forward, CRoutine) else Codec()
+        )
+
+    def advance_through(self, ring: Ring, state: Leaves, start: int, steps: int) -> Leaves:
+        """Run a table of forward steps and conversions."""
+        (slots,) = ring.record
+        slots[0] = state[0]
+        pair = self._new_pair()
+        rows = step_table.forward(0, steps, recorded=True)
+        jobs, rows, _ = c_codec.through_ring(ring.leaves, rows, is_reverse=False)
+        jobs[FORWARD] = self._forward_over_slots(slots, pair)
+        routine.execute(jobs, rows, NO_FLUSHES, self._device)
+        return (pair[steps % 2],)
+
+    def reverse_through(
+        self, ring: Ring, cotangent: Cotangents, start: int, steps: int
+    ) -> Cotangents:
+        """Run a table of conversions and reverse steps."""
+        table = _reverse_table(steps)
+        jobs, rows, reverses = c_codec.through_ring(ring.leaves, table.rows, is_reverse=True)
+        table = table._replace(rows=rows, reverses=reverses)
+        return self._run_backward(cotangent, table, ring.record[0], jobs)
+
     def gradients(self) -> Cotangents:
         """The sums, reduced to the parameters' shapes."""
         self._sum_bindings()
@@ -141,7 +171,7 @@ class FusedStepper(Stepper):
     def _run_backward(
         self, cotangent: Cotangents, table: _BackwardTable, tape: Tensor, jobs: dict[int, Job]
     ) -> Cotangents:
-        """Run `table`. `jobs` has the job of its forward steps, if it has any."""
+        """Run `table`. `jobs` has those of its rows that are not reverse steps."""
         (g,) = cotangent
         if g is None:
             return cotangent
