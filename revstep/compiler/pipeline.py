@@ -25,6 +25,7 @@ from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.schedule import Schedule, StagedGraph
 from revstep.compiler.ir.verify import verify
+from revstep.compiler.passes import rolling
 from revstep.compiler.passes.accumulators import plan_accumulators
 from revstep.compiler.passes.activity import active_arrays, result_name
 from revstep.compiler.passes.barriers import place_barriers
@@ -95,6 +96,11 @@ class Target:
     emit: Callable[[Schedule, Labels | None], Code]
 
 
+def roll_up(schedule: Schedule) -> Schedule:
+    """`rolling.roll_up`, for C. A GPU is better served by one long launch."""
+    return rolling.roll_up(schedule, c.padded_bytes)
+
+
 TARGETS: dict[Backend, Target] = {
     "c": Target(
         needs_long_rows=True,
@@ -110,7 +116,7 @@ TARGETS: dict[Backend, Target] = {
         ),
         order=(store_rolled, order_for_locality),
         padded_bytes=c.padded_bytes,
-        plan=(divide_by_columns, find_streamed, place_barriers, find_sweeps),
+        plan=(roll_up, divide_by_columns, find_streamed, place_barriers, find_sweeps),
         emit=c.emit,
     ),
     "triton": Target(

@@ -135,7 +135,7 @@ def test_in_the_buffers(monkeypatch):
 
 
 def test_in_lowering(monkeypatch):
-    monkeypatch.setattr(lower, "_masked", lambda value, mapping: value)
+    monkeypatch.setattr(lower, "_is_zero_where_masked", lambda node, zeros: True)
     found = fault_in(lambda u, k: torch.nn.functional.pad(u[1:] * k[1:] + 1, (1, 0)))
     assert found.startswith("the pass `lower`, in the forward step: u_next is 1 at [0]")
 

@@ -6,9 +6,10 @@ function. kernels/c/stages.c makes the calls, as c_tasks.py divides them among t
 
 import functools
 import math
+from collections.abc import Hashable
 
 from revstep.compiler.codegen import c_tasks
-from revstep.compiler.codegen.c_stage import CStage, Pointer
+from revstep.compiler.codegen.c_stage import CStage, Pointer, pointers
 from revstep.compiler.codegen.c_types import c_type
 from revstep.compiler.codegen.code import Code, plus
 from revstep.compiler.ir.arrays import Array, Kind
@@ -19,6 +20,7 @@ from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Pointwise
 from revstep.compiler.ir.schedule import Body, Schedule
+from revstep.compiler.ir.signatures import signature
 from revstep.kernels.c import generated
 from revstep.kernels.c.tasks import Argument, Call
 from revstep.kernels.c.units import Source
@@ -101,7 +103,7 @@ class _File:
         self._bindings = {array: number for number, array in enumerate(schedule.arguments)}
         self._functions: list[Source] = []
         self._function_numbers: dict[str, int] = {}  # by their text with positional names
-        self._pointers: dict[Body, list[Pointer]] = {}
+        self._by_signature: dict[Hashable, int] = {}  # the same, known without spelling a body
         self._calls = {body: self._call(body) for body in schedule.bodies()}
 
     def program(self) -> generated.Program:
@@ -119,8 +121,8 @@ class _File:
         lines = []
         for phase in self._schedule.phases:
             for body in phase:
-                pointers = (plus(namer.array(array), cell) for array, cell in self._pointers[body])
-                lines.append(f"stage{self._calls[body].function}({', '.join(pointers)})")
+                arguments = (plus(namer.array(array), cell) for array, cell in pointers(body))
+                lines.append(f"stage{self._calls[body].function}({', '.join(arguments)})")
             lines.append("barrier")
         return "\n".join(f"// {line}" for line in lines)
 
@@ -139,9 +141,16 @@ class _File:
         return (*includes, *sorted(dtypes), *sorted(functions))
 
     def _call(self, body: Body) -> Call:
-        """The call that runs a stage. Its function is added to the file, if it is new."""
+        """The call that runs a stage."""
+        key = signature(body)
+        number = self._by_signature.get(key)
+        if number is None:
+            number = self._by_signature[key] = self._function(body)
+        return Call(number, tuple(map(self._argument, pointers(body))))
+
+    def _function(self, body: Body) -> int:
+        """The number of a stage's function, which is added to the file if it is new."""
         stage = CStage(body, self._schedule.dtype, self._peeled, _PositionalNamer())
-        self._pointers[body] = stage.pointers
         key = stage.function("stage")
         if key not in self._function_numbers:
             number = self._function_numbers[key] = len(self._functions)
@@ -149,7 +158,7 @@ class _File:
                 stage = CStage(body, self._schedule.dtype, self._peeled, self._namer)
             function = stage.function(f"stage{number}")
             self._functions.append(Source(self._declarations(body), function))
-        return Call(self._function_numbers[key], tuple(map(self._argument, stage.pointers)))
+        return self._function_numbers[key]
 
     def _argument(self, pointer: Pointer) -> Argument:
         array, cell = pointer

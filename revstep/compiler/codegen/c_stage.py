@@ -104,8 +104,17 @@ class Pointer(NamedTuple):
     cell: int
 
 
+def pointers(body: Body) -> list[Pointer]:
+    """The arguments of a stage's function."""
+    scalars = (value.attrs for value in body.values if isinstance(value.attrs, Scalar))
+    return [
+        *itertools.starmap(Pointer, _origins(body).items()),
+        *(Pointer(Array.of_scalars(scalar.dtype), scalar.number) for scalar in scalars),
+    ]
+
+
 class CStage:
-    """One stage's code. Its function takes a `Part` and a list of `pointers`.
+    """One stage's code. Its function takes a `Part` and the list of the body's `pointers`.
 
     If it is `peeled`, the vectors at the ends of a row get copies of the code, with constant masks.
     """
@@ -113,10 +122,6 @@ class CStage:
     def __init__(self, body: Body, real: torch.dtype, peeled: bool, namer: Namer) -> None:
         self._origins = _origins(body)
         self._scalars = [value.attrs for value in body.values if isinstance(value.attrs, Scalar)]
-        self.pointers = [
-            *itertools.starmap(Pointer, self._origins.items()),
-            *(Pointer(Array.of_scalars(scalar.dtype), scalar.number) for scalar in self._scalars),
-        ]
         self._body = body
         self._real = real
         self._namer = namer
@@ -179,7 +184,7 @@ class CStage:
 
     def _values_and_stores(self) -> list[str]:
         lines: list[str] = []
-        invariants = _invariants(self._body) if self._body.shape else set()
+        invariants = self._body.invariants() if self._body.shape else set()
         names: dict[Node, str] = {}
         last_comments: dict[bool, str | None] = {}  # by whether they are in the prologue
         stores = self._stores_by_last_value()
@@ -476,18 +481,3 @@ def _origins(body: Body) -> dict[Array, int]:
         is_direct = mapping is not None and not Access(array, mapping).is_reducing()
         corners[array].append(mapping.corner() if mapping and is_direct else 0)
     return {array: min(found, default=0) for array, found in corners.items()}
-
-
-def _invariants(body: Body) -> set[Node]:
-    """The values that are the same in every cell. A C compiler cannot move their loads itself."""
-    found: set[Node] = set()
-    for value in body.values:
-        if isinstance(value.attrs, Access):
-            is_invariant = value.attrs.map.reads_one_cell()
-        elif isinstance(value.operation, Pointwise):
-            is_invariant = found.issuperset(value.args)
-        else:
-            is_invariant = value.shape is None
-        if is_invariant:
-            found.add(value)
-    return found

@@ -61,13 +61,19 @@ def _compile(
             lay_out(found.whole, backend) if may_transpose else (found.whole, None)
         )
         whole = CompiledStep(step, trace.dtype, backend, strong_zero)
-        limits.check_limits(whole.stages(with_y=True).stages())
+        _check_limits([whole])
         return CompiledTrace(whole, None, found.unfused, transposition, split)
     if split is not None:
         found = partition(trace, strong_zero=strong_zero)
     program = from_trace(
         trace, found, lambda graph: CompiledStep(graph, trace.dtype, backend, strong_zero)
     )
-    steps = [part.code.stages(with_y=True) for part in program.compiled_parts()]
-    limits.check_limits([stage for staged in steps for stage in staged.stages()])
+    _check_limits([part.code for part in program.compiled_parts()])
     return CompiledTrace(None, batch_ffts(program, trace), found.unfused)
+
+
+def _check_limits(steps: list[CompiledStep]) -> None:
+    limits.check_limits(
+        [stage for step in steps for stage in step.stages(with_y=True).stages()],
+        lambda: (body for step in steps for body in step.forward(with_y=True).schedule.bodies()),
+    )

@@ -27,7 +27,7 @@ from revstep.compiler.ir.loads import (
     PartialReductionLoad,
     SlotStore,
 )
-from revstep.compiler.ir.node import Node, topological
+from revstep.compiler.ir.node import Node, Pointwise, topological
 from revstep.compiler.ir.origins import Origins
 
 _FEWEST_SWEPT_ROWS = 8
@@ -108,7 +108,7 @@ class Division(NamedTuple):
     rows: int
     width: int
     block: int  # unless 0, so many rows share a sum, and they take whole blocks however few
-    serial: bool  # it adds at computed indices, so the first thread takes all of it
+    serial: bool  # the first thread takes all of it, as it is tiny or adds at computed indices
     by_columns: bool  # they take columns however many rows there are
 
 
@@ -128,6 +128,7 @@ class Body:
     cumsums: tuple[LoweredCumsum, ...] = ()
     by_columns: bool = False  # as in its `Division`
     streamed: tuple[Array, ...] = ()
+    serial: bool = False  # as in its `Division`
 
     def reads(self) -> list[Use]:
         """Its reads of memory."""
@@ -166,13 +167,27 @@ class Body:
         targets = [store.target for store in self.stores]
         sums = [target for target in targets if isinstance(target, Access) and target.is_reducing()]
         block = math.lcm(*(target.rows_per_sum() for target in sums)) if sums else 0
-        serial = any(isinstance(target, IndexedStore) for target in targets)
+        serial = self.serial or any(isinstance(target, IndexedStore) for target in targets)
         return Division(math.prod(outer), width, block, serial, self.by_columns)
 
     def has_rows(self) -> bool:
         """Whether its rows can be computed in any order, and are enough to make a sweep of."""
         rows, _, _, serial, by_columns = self.division()
         return rows >= _FEWEST_SWEPT_ROWS and not (serial or by_columns)
+
+    def invariants(self) -> set[Node]:
+        """The values that are the same in every cell."""
+        found: set[Node] = set()
+        for value in self.values:
+            if isinstance(value.attrs, Access):
+                is_invariant = value.attrs.map.reads_one_cell()
+            elif isinstance(value.operation, Pointwise):
+                is_invariant = found.issuperset(value.args)
+            else:
+                is_invariant = value.shape is None
+            if is_invariant:
+                found.add(value)
+        return found
 
     def cell_cost(self) -> int:
         """The work of one cell, in additions."""

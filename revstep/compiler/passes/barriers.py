@@ -4,9 +4,14 @@ A thread takes the same cells of every body that is divided in the same way. If 
 an array through the same index map, each thread meets only its own cells of it, in program order.
 So it does if both are divided by columns, and use the array's own column in any of its rows. Any
 other two uses of an array, of which one writes, have a barrier between them. The exception is two
-writes to an output, whose parts are disjoint.
+writes to an output, whose parts are disjoint. Maps that differ only in their fixed indices count as
+one, since they reach the same cells or none in common.
+
+A run of phases that each take less time than their barrier becomes one phase, on one thread.
 """
 
+import itertools
+import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +20,10 @@ from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.index_map import IndexMap
 from revstep.compiler.ir.schedule import Body, Division, Schedule
+
+# A phase is tiny below this many additions. So many in a row are worth their data's move.
+_TINY_WORK = 10_000
+_LEAST_RUN = 4
 
 
 class _SharedUse(NamedTuple):
@@ -38,13 +47,38 @@ def place_barriers(schedule: Schedule) -> Schedule:
         phases[-1].append(body)
         for use in uses:
             pending[use.array].add(use)
-    return replace(schedule, phases=tuple(map(tuple, phases)))
+    merged: list[tuple[Body, ...]] = []
+    for is_tiny, group in itertools.groupby(phases, _is_tiny):
+        run = list(group)
+        if is_tiny and len(run) >= _LEAST_RUN:
+            merged.append(tuple(replace(body, serial=True) for phase in run for body in phase))
+        else:
+            merged += map(tuple, run)
+    return replace(schedule, phases=tuple(merged))
+
+
+def _is_tiny(phase: list[Body]) -> bool:
+    """Whether it is not worth sharing. A body with rows can join a sweep, and need no barrier."""
+    if any(body.has_rows() or not _has_known_cost(body) for body in phase):
+        return False
+    return sum(math.prod(body.shape) * body.cell_cost() for body in phase) < _TINY_WORK
+
+
+def _has_known_cost(body: Body) -> bool:
+    return not body.cumsums and all(value.op != "load_segment_sum" for value in body.values)
 
 
 def _uses(body: Body) -> list[_SharedUse]:
     division = body.division()
-    reads = [_SharedUse(*use, division, writes=False) for use in body.reads()]
-    return reads + [_SharedUse(*use, division, writes=True) for use in body.writes()]
+    return [
+        _SharedUse(array, mapping and _in_any_slab(mapping), division, writes)
+        for uses, writes in ((body.reads(), False), (body.writes(), True))
+        for array, mapping in uses
+    ]
+
+
+def _in_any_slab(mapping: IndexMap) -> IndexMap:
+    return mapping._replace(fixed=(0,) * len(mapping.fixed)) if any(mapping.fixed) else mapping
 
 
 def _may_race(first: _SharedUse, second: _SharedUse) -> bool:

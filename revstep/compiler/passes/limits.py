@@ -5,34 +5,41 @@ the count of stages. Each limit is near where building takes minutes. For scale,
 example has 60 stages of up to about 200 operations.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from revstep.compiler.ir.node import Node
-from revstep.compiler.ir.schedule import Stage
+from revstep.compiler.ir.schedule import Body, Stage
 from revstep.core.errors import Unsupported
 
 MOST_STAGES = 2000  # in the forward step
-MOST_OPERATIONS = 4000  # in any one of those
+MOST_OPERATIONS = 4000  # in any one of those, once its loops are rolled up
 MOST_NESTED_VIEWS = 256  # in any one of those: lowering recurses, twice as deep in reverse
 
 _SHORTEN = "if it repeats a substep, make that the step"
 
 
-def check_limits(stages: Sequence[Stage]) -> None:
-    """Raise Unsupported if the stages of a forward step are too many, or one is too large."""
+def check_limits(stages: Sequence[Stage], bodies: Callable[[], Iterable[Body]]) -> None:
+    """Raise Unsupported if the stages of a forward step are too many, or one is too large.
+
+    `bodies` gives what they are lowered to.
+    """
     if len(stages) > MOST_STAGES:
         reason = f"it needs {len(stages):,} kernels, and at most {MOST_STAGES:,} are built"
         raise Unsupported(reason, _SHORTEN)
+    largest = 0
     for stage in stages:
         nodes = stage.nodes()
-        if len(nodes) > MOST_OPERATIONS:
-            raise Unsupported(
-                f"it needs a kernel of {len(nodes):,} operations, and at most "
-                f"{MOST_OPERATIONS:,} are built",
-                f"{_SHORTEN}, and index by tensors in the place of loops over cells",
-            )
+        largest = max(largest, len(nodes))
         if _nesting(nodes, set(stage.reads)) > MOST_NESTED_VIEWS:
             raise _too_deep()
+    if largest > MOST_OPERATIONS:
+        largest = max(len(body.values) for body in bodies())
+    if largest > MOST_OPERATIONS:
+        raise Unsupported(
+            f"it needs a kernel of {largest:,} operations, and at most "
+            f"{MOST_OPERATIONS:,} are built",
+            f"{_SHORTEN}, and index by tensors in the place of loops over cells",
+        )
 
 
 def _too_deep() -> Unsupported:

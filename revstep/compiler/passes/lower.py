@@ -27,6 +27,8 @@ from revstep.compiler.ir.loads import (
 )
 from revstep.compiler.ir.movement import CsrGather, Gather, PartialReduction, Scatter
 from revstep.compiler.ir.node import (
+    FALSE,
+    TRUE,
     Constant,
     Movement,
     Node,
@@ -115,7 +117,7 @@ class _StageLowering:
             if node.shape is None:
                 lowered[node] = node
             elif isinstance(node.operation, Pointwise) and node not in self._reads:
-                lowered[node] = rebuilt(node, tuple(map(lowered.__getitem__, node.args)))
+                lowered[node] = _pointwise(node, tuple(map(lowered.__getitem__, node.args)))
             else:
                 lowered[node] = self._lower(node, mapping)
             if node in self._reads:  # its load has its name, but belongs to the line that reads it
@@ -210,6 +212,13 @@ class _StageLowering:
             shape=scatter.shape,
         )
         return make("computed_scatter", attrs=attrs)
+
+
+def _pointwise(node: Node, args: tuple[Node, ...]) -> Node:
+    """An operation on lowered operands. A mask may have turned out the same in all the cells."""
+    if node.op in ("where", "update_slice") and args[0] in (TRUE, FALSE):
+        return args[1] if args[0] is TRUE else args[2]
+    return rebuilt(node, args)
 
 
 def _points_by_cell(sums: Node, values: Array) -> SegmentSumLoad:

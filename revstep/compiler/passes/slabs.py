@@ -7,7 +7,7 @@ few fields is left to `split_fields`.
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -15,24 +15,47 @@ from revstep.compiler.ir import index_map, stacks
 from revstep.compiler.ir.arrays import Access, Kind
 from revstep.compiler.ir.graph import Graph, Output, rebuilt
 from revstep.compiler.ir.index_map import IndexMap, Shape, resized
-from revstep.compiler.ir.movement import MOST_FIELDS, disjoint_sum_of, reindex, sum_of
-from revstep.compiler.ir.node import Node, apply, constant, make
+from revstep.compiler.ir.movement import MOST_FIELDS, disjoint_sum_of, reindex, sum_of, update_slice
+from revstep.compiler.ir.node import FALSE, TRUE, Node, apply, constant, is_zero, make
+from revstep.compiler.ir.pointwise import where
+from revstep.core import cache
 
 _SUMS = ("add", "disjoint_add")
 
+# By axis, a first index and a length.
+_Ranges: TypeAlias = dict[int, tuple[int, int]]
+
 
 class _Written(NamedTuple):
-    """A field that is `base`, but for some slabs along an axis."""
+    """A field that is `base`, but for some slabs along an axis.
+
+    If all its writes have the same range along each other axis, `ranges` has those.
+    """
 
     base: Node
     shape: Shape
     axis: int
     slabs: Mapping[int, Node]
+    ranges: _Ranges | None
 
     def slab(self, index: int) -> Node:
         if index in self.slabs:
             return self.slabs[index]
         return reindex(self.base, index_map.select(self.shape, self.axis, index))
+
+    def read(self, mapping: IndexMap) -> Node:
+        """The cells of one slab. If one write has set them all, they come from that alone."""
+        index = mapping.fixed[self.axis]
+        slab, within = self.slab(index), index_map.within_slab(mapping, self.axis)
+        if self.base.shape is not None and index == next(iter(self.slabs)):
+            return reindex(slab, within)  # so that the base gets a gradient, if only of zeros
+        while slab.op == "update_slice" and slab.args[0].op == "in_bounds":
+            is_written, part, before = slab.args
+            is_written = reindex(is_written, within)
+            if is_written not in (TRUE, FALSE):
+                break
+            slab = part if is_written is TRUE else before
+        return reindex(slab, within)
 
 
 def forward_writes(graph: Graph) -> Graph:
@@ -46,14 +69,14 @@ def forward_writes(graph: Graph) -> Graph:
         if node in axes:
             before = written.get(node.args[2])
             if before is None or before.axis != axes[node]:
-                before = _Written(args[2], node.field_shape, axes[node], {})
+                ranges = _ranges_across(node, axes[node])
+                before = _Written(args[2], node.field_shape, axes[node], {}, ranges)
             after = written[node] = _after_write(before, node, args[1])
             return _joined(after) if node in last_writes else rebuilt(node, args)
         if node.op == "reindex" and node.args[0] in written:
             field, mapping = written[node.args[0]], node.attribute(IndexMap)
             if field.axis in mapping.fixed_axes():
-                slab = field.slab(mapping.fixed[field.axis])
-                return reindex(slab, index_map.within_slab(mapping, field.axis))
+                return field.read(mapping)
         return rebuilt(node, args)
 
     return graph.rewrite(forward)
@@ -84,6 +107,7 @@ def _written_slabs(node: Node) -> dict[int, int]:
     return _only_slabs(node.args[0].attribute(IndexMap))
 
 
+@cache.memoized(4096)
 def _only_slabs(mapping: IndexMap) -> dict[int, int]:
     """By each axis along which a map masks all indices but one, that index."""
     numbered = enumerate(mapping.axes)
@@ -101,20 +125,41 @@ def _after_write(before: _Written, write: Node, part: Node) -> _Written:
     operands = (reindex(write.args[0], selection), reindex(part, selection), before.slab(index))
     # The first is not simplified, so that a base which is all overwritten gets a gradient of zeros.
     slab = apply("update_slice", *operands) if before.slabs else make("update_slice", operands)
-    return before._replace(slabs={**before.slabs, index: slab})
+    ranges = before.ranges if before.ranges == _ranges_across(write, before.axis) else None
+    return before._replace(slabs={**before.slabs, index: slab}, ranges=ranges)
+
+
+def _ranges_across(write: Node, axis: int) -> _Ranges | None:
+    """The cells that a write sets in its slab, if they are a box."""
+    ranges = {}
+    for number, (_, segments) in enumerate(write.args[0].attribute(IndexMap).axes):
+        if len(segments) > 1 or segments[0].period > 1:
+            return None
+        if number != axis:
+            ranges[number] = segments[0].start, segments[0].length
+    return ranges
 
 
 def _joined(field: _Written) -> Node:
-    slab_shape, length = resized(field.shape, [field.axis], 1), field.shape[field.axis]
-    places = (index_map.window(slab_shape, {field.axis: (-i, length)}) for i in range(length))
-    return disjoint_sum_of(map(reindex, map(field.slab, range(length)), places))
+    """The whole field. Only the `ranges` of its slabs are stacked, so that those need no masks."""
+    ranges, length = field.ranges or {}, field.shape[field.axis]
+    lengths = tuple(ranges[axis][1] if axis in ranges else n for axis, n in enumerate(field.shape))
+    slab_shape = resized(lengths, [field.axis], 1)
+    parts = []
+    for index in range(length):
+        cells = index_map.window(field.shape, {**ranges, field.axis: (index, 1)})
+        assert cells is not None
+        place = index_map.window(slab_shape, {field.axis: (-index, length)})
+        parts.append(reindex(field.read(cells), place))
+    box = index_map.window(field.shape, ranges)
+    assert box is not None
+    return update_slice(field.base, disjoint_sum_of(parts), box)
 
 
 def store_stacks(graph: Graph) -> Graph:
     """Each sum of many terms that are masked but in one slab becomes a `stack`."""
     nodes = graph.nodes()
-    masks = {node.attribute(IndexMap) for node in nodes if node.op == "reindex"}
-    if sum(bool(_only_slabs(mask)) for mask in masks) <= MOST_FIELDS:
+    if sum(bool(_slabs_of_term(node)) for node in nodes) <= MOST_FIELDS:
         return graph
     uses = Counter(arg for node in nodes for arg in node.args)
     uses.update(output.value for output in graph.outputs)
@@ -142,7 +187,7 @@ def _as_stack(total: Node, terms: list[Node]) -> Node | None:
     if len(terms) <= MOST_FIELDS:
         return None
     shape = total.field_shape
-    slabs = [_only_slabs(t.attribute(IndexMap)) if t.op == "reindex" else {} for t in terms]
+    slabs = list(map(_slabs_of_term, terms))
     for axis, length in enumerate(shape):
         if not _fills(len({found[axis] for found in slabs if axis in found}), length):
             continue
@@ -151,13 +196,33 @@ def _as_stack(total: Node, terms: list[Node]) -> Node | None:
         for term, found in zip(terms, slabs, strict=True):
             if axis in found:
                 selection = index_map.select(shape, axis, found[axis])
-                by_index[found[axis]].append(reindex(term, selection))
+                by_index[found[axis]].append(_selected(term, selection))
             else:
                 others.append(term)
         add = sum_of if total.op == "add" else disjoint_sum_of
         fields = [add([constant(0, total.dtype), *by_index[index]]) for index in range(length)]
         return add([make("read_back", (stacks.stack(fields, shape, axis),)), *others])
     return None
+
+
+def _slabs_of_term(term: Node) -> dict[int, int]:
+    """By axis, the one slab outside which a term is masked."""
+    if _is_masked_uniform(term):
+        return _only_slabs(term.args[0].attribute(IndexMap))
+    return _only_slabs(term.attribute(IndexMap)) if term.op == "reindex" else {}
+
+
+def _is_masked_uniform(term: Node) -> bool:
+    if term.op != "where":
+        return False
+    mask, value, otherwise = term.args
+    return mask.op == "in_bounds" and value.shape is None and is_zero(otherwise)
+
+
+def _selected(term: Node, selection: IndexMap) -> Node:
+    if _is_masked_uniform(term):
+        return where(reindex(term.args[0], selection), *term.args[1:])
+    return reindex(term, selection)
 
 
 def _by_slab(output: Output) -> list[Output]:

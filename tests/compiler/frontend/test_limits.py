@@ -1,5 +1,7 @@
 """A step past a limit of size runs in PyTorch, says why, and never reaches the C compiler."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,6 +31,14 @@ def shrinking(u):
     return repeated(lambda u: u.sin()[1:], count)(F.pad(u, (0, count)))
 
 
+def unrepeated(u):
+    for function in random.Random(0).choices(
+        [torch.sin, torch.cos, torch.tanh], k=kernel_limits.MOST_OPERATIONS
+    ):
+        u = function(u)
+    return u
+
+
 @pytest.fixture(autouse=True)
 def _nothing_is_built(monkeypatch):
     monkeypatch.setattr(build, "load_all", lambda *_: pytest.fail("it reached the C compiler"))
@@ -37,7 +47,7 @@ def _nothing_is_built(monkeypatch):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (repeated(torch.sin, kernel_limits.MOST_OPERATIONS), "a kernel of 4,001 operations"),
+        (unrepeated, "a kernel of 4,001 operations"),
         (shrinking, "nest more than 256 deep"),
         (
             repeated(lambda u: u.sin().cos().sin().cos().cumprod(0), limits.MOST_PARTS + 1),

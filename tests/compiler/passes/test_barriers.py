@@ -55,6 +55,15 @@ def test_reading_a_neighbours_store_needs_a_barrier():
     assert_every_barrier_is_needed(schedule)
 
 
+def test_a_run_of_tiny_stages_stays_on_one_thread():
+    value = state(37)
+    for _ in range(6):
+        value = roll(apply("sin", value), 1) * apply("sin", value)
+    schedule = scheduled(step(value))
+    assert sizes(schedule) == [7]
+    assert all(body.division().serial for body in schedule.bodies())
+
+
 def test_reading_a_sums_operand_needs_a_barrier():
     schedule = scheduled(step(U, ys=[movement.reduce_sum(SINE, U.shape, [0])]))
     assert sizes(schedule) == [1, 1]
