@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture(autouse=True)
-def _three_cores(monkeypatch):
-    monkeypatch.setattr(background, "cores", lambda: 3)
+def _four_cores(monkeypatch):
+    monkeypatch.setattr(background, "cores", lambda: 4)
 
 
 @pytest.fixture
@@ -62,17 +62,17 @@ def test_files_are_balanced_and_not_too_small():
 
 
 def test_each_source_is_built_once_however_it_is_grouped(compiled, monkeypatch):
-    assert build.start(request(1, 2, 3, 4, padding=9000))
-    assert len(compiled) == 3
+    assert build.start(request(0, 1, 2, 3, 4, padding=9000))
+    assert len(compiled) == 4
     assert build.start(request(4, 5, padding=9000))
     assert answers(4, 5, 1, 2, 3, padding=9000) == (4, 5, 1, 2, 3)
-    assert "".join(compiled).count("int f") == 5
+    assert "".join(compiled).count("int f") == 6
 
     forget_builds()
     monkeypatch.setattr(background, "cores", lambda: 1)
     assert not build.start(request(5, 2, padding=9000))
     assert answers(5, 2, padding=9000) == (5, 2)
-    assert len(compiled) == 4
+    assert len(compiled) == 5
 
 
 def test_only_so_many_compilers_run(compiled, monkeypatch):
@@ -82,6 +82,17 @@ def test_only_so_many_compilers_run(compiled, monkeypatch):
         assert len(background._own()) <= 3
     assert answers(0, 1, 2, 3, 4) == (0, 1, 2, 3, 4)
     assert len(compiled) == 5
+
+
+@pytest.mark.parametrize(
+    ("cores", "running", "is_spare"), [(1, 0, False), (2, 1, True), (2, 2, False), (4, 4, True)]
+)
+def test_a_guess_needs_a_spare_core(tmp_path, monkeypatch, cores, running, is_spare):
+    use_compiler(monkeypatch, tmp_path, "exec sleep 60")
+    monkeypatch.setattr(background, "cores", lambda: cores)
+    for number in range(running):
+        build.start(request(number))
+    assert background.has_spare_core() == is_spare
 
 
 def test_a_failure_shows_only_where_its_source_is_wanted():

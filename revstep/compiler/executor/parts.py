@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from revstep.compiler.executor import prebuild
 from revstep.compiler.executor.partial.batching import batch_ffts
 from revstep.compiler.executor.partial.program import Program, from_trace
 from revstep.compiler.frontend import noise
@@ -54,6 +55,7 @@ def _compiled_or_refused(
 def _compile(
     trace: Trace, backend: Backend, strong_zero: bool, may_transpose: bool
 ) -> CompiledTrace:
+    prebuild.start_time_loop(backend)
     split = noise.split(trace)
     found = partition(split.rest if split else trace, strong_zero=strong_zero)
     if found.whole is not None:

@@ -23,6 +23,9 @@ _MOST_CORES = 16
 # Enough for a forward kernel, a reverse one and the time loop to be built at once.
 _COMPILERS_PER_CORE = 3
 
+# With more cores than this, compilers hardly miss the one that Python takes.
+_FEW_CORES = 3
+
 # By process, and then by the keys of their sources, from the oldest.
 _compilations: dict[int, dict[_Keys, Compilation]] = {}
 
@@ -32,6 +35,12 @@ def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return min(_MOST_CORES, len(os.sched_getaffinity(0)))
     return min(_MOST_CORES, os.cpu_count() or 1)
+
+
+def has_spare_core() -> bool:
+    """Whether Python can work on a guess without holding up the compilers that are running."""
+    running = sum(not compilation.has_ended() for compilation in list(_own().values()))
+    return cores() > min(max(1, running), _FEW_CORES)
 
 
 def not_started(keys: Iterable[str]) -> list[str]:

@@ -19,6 +19,7 @@ from revstep.kernels.c.units import Source
 from revstep.kernels.step_table import Binding
 
 _RUNTIME = Path(__file__).with_name("stages.c")
+_RUNTIME_DEFINES = {"REAL_BYTES": 8}
 
 _OPTIONS = ("-fno-math-errno",)
 
@@ -71,7 +72,12 @@ class GeneratedRoutine(CRoutine):
 
 def runtime() -> build.Library:
     """stages.c, built. Raises BackendUnavailableError if it cannot be."""
-    return build.load(_RUNTIME, {"REAL_BYTES": 8})
+    return build.load(_RUNTIME, _RUNTIME_DEFINES)
+
+
+def start_runtime() -> None:
+    """Begin to build stages.c, unless it is cached."""
+    build.start(build.Request.of(_RUNTIME, _RUNTIME_DEFINES))
 
 
 def start(program: Program) -> bool:
