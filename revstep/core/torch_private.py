@@ -425,6 +425,28 @@ class TorchDispatchMode:
         refuse(_MODES)
 
 
+class OwnDispatchMode(TorchDispatchMode):
+    """The base class of our dispatch modes, which Dynamo does not trace into.
+
+    PyTorch would import Dynamo to tell it so. Here it is told only once it has been imported. If
+    PyTorch no longer asks `_should_skip_dynamo`, that costs only the import.
+    """
+
+    __torch_dispatch__: Any
+    _is_hidden_from_dynamo = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> Self:
+        cls = type(self)
+        if dynamo_is_imported() and not cls._is_hidden_from_dynamo:
+            cls._is_hidden_from_dynamo = True
+            cls.__torch_dispatch__ = _torch.compiler.disable(cls.__torch_dispatch__)
+        return super().__enter__()
+
+
 _SELECTIVE_MODES = (
     find("torch.utils.checkpoint._CachingTorchDispatchMode"),
     find("torch.utils.checkpoint._CachedTorchDispatchMode"),

@@ -11,6 +11,7 @@ import itertools
 import sys
 import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -356,6 +357,18 @@ def a_dispatch_mode_sees_operators():
     with Naming():
         x.exp()
     assert names == ["aten.exp.default"]
+
+
+@checks("OwnDispatchMode")
+def our_dispatch_modes_are_hidden_from_dynamo_only_if_it_is_there():
+    class Watching(private.OwnDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    for is_imported in (False, True):
+        with mock.patch.object(private, "dynamo_is_imported", return_value=is_imported), Watching():
+            assert torch.zeros(1).exp() == 1
+        assert hasattr(Watching.__torch_dispatch__, "__wrapped__") == is_imported
 
 
 @checks("is_selective_checkpoint_mode")

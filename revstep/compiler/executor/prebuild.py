@@ -1,8 +1,8 @@
 """Starts the builds that a loop is about to need, so that they run side by side.
 
-If the forward kernels' build leaves a core spare, Python generates the reverse ones meanwhile, for a
-loss that uses every result, and has those built too. Other losses mostly come to the same stages. A
-failure here is ignored: it comes again, and is reported, if the kernel is asked for.
+If the forward kernels' build leaves a core spare, Python generates the reverse ones meanwhile, for
+a loss that uses every result, and has those built too. Other losses mostly come to the same stages.
+A failure here is ignored: it comes again, and is reported, if the kernel is asked for.
 """
 
 import contextlib

@@ -66,7 +66,7 @@ def expand(trace: Trace, call: Instruction, operands: Sequence[int]) -> Trace:
     return trace._replace(instructions=tuple(recorder.instructions), results=(number,), leaves=0)
 
 
-class _Recorder(torch_private.TorchDispatchMode):
+class _Recorder(torch_private.OwnDispatchMode):
     """Records operators as instructions. Each result that it hands back is new and contiguous."""
 
     def __init__(self, device: torch.device) -> None:

@@ -118,7 +118,7 @@ def _capture(function: Callable[[Leaves], Leaves], leaves: Leaves, is_linear: bo
     )
 
 
-class _Recorder(torch_private.TorchDispatchMode):
+class _Recorder(torch_private.OwnDispatchMode):
     """Records operators in a graph.
 
     The recorder of a backward is given that of its `forward`, and the nodes there that are inputs

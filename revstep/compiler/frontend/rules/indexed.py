@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -118,7 +119,8 @@ def _select(field: Field, key: object, *, wraps: bool) -> Cells:
 
     terms = [term for place, term in enumerate(kept) if place not in tensors]
     if tensors:
-        block = tuple(torch.broadcast_shapes(*(kept[place].shape for place in tensors)))
+        # PyTorch's broadcast_shapes imports SymPy, which takes longer than most builds.
+        block = np.broadcast_shapes(*(kept[place].shape for place in tensors))
         total = movement.sum_of(Result(block, torch.int64).broadcast(kept[i]) for i in tensors)
         adjacent = tensors[-1] - tensors[0] == len(tensors) - 1
         terms.insert(tensors[0] if adjacent else 0, Field(total, block))
