@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. The subpackages are internal.
 """
 
 from revstep.api.advection import advection_diffusion
+from revstep.api.compile import compile
 from revstep.api.custom_op import custom_op
 from revstep.api.explain import explain
 from revstep.api.gather import CSR, csr_gather
@@ -16,6 +17,7 @@ __all__ = [
     "CSR",
     "Tape",
     "advection_diffusion",
+    "compile",
     "csr_gather",
     "custom_op",
     "explain",

@@ -16,6 +16,7 @@ SIGNATURES = {
     "CSR.from_matrix": "(matrix)",
     "Tape": "(memory=None, slots=None, offload=None, dtype=None)",
     "advection_diffusion": f"(c, u, kappa, dt, steps, coupling=0.1, *, {OPTIONS})",
+    "compile": "(step)",
     "csr_gather": "(x, offsets, indices, weights=None, signed=False, *, backend='auto')",
     "custom_op": "(name)",
     "explain": f"(step, state, *args, steps=None, xs=..., every=1, {OPTIONS}, strong_zero=False)",

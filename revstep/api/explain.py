@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from revstep.api import promises
 from revstep.compiler.executor import description
 from revstep.compiler.executor.compiling import try_compile
 from revstep.core import checks
@@ -80,7 +81,9 @@ def explain(
     back.
     """
     scanning = xs is not _NO_XS
-    call = Call(step, scanning=scanning, every=checks.integer("every", every, least=1))
+    step, promise = promises.unwrap(step)
+    every = checks.integer("every", every, least=1)
+    call = Call(step, scanning=scanning, every=every, promise=promise)
     inputs = call.bind(state, xs if scanning else None, args, steps)
     strong_zero = checks.flag("strong_zero", strong_zero)
     on_copies = inputs._replace(state=tuple(leaf.clone() for leaf in inputs.state))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from revstep.api import promises
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.frontend import tracer
@@ -105,7 +106,8 @@ def _run(
     every: int | None,
 ) -> Any:
     """`scan`, or `loop` if `every` is None."""
-    call = Call(step, scanning=every is not None, every=every or 1)
+    step, promise = promises.unwrap(step)
+    call = Call(step, scanning=every is not None, every=every or 1, promise=promise)
     return run_call(call, call.bind(state, xs, args, steps), settings)
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from revstep.api import promises
 from revstep.api.loop import Settings, run_call
 from revstep.core import backends, checks, functorch, tracing
 from revstep.core.backends import Backend, untraced
@@ -72,6 +73,7 @@ def _run(
     steps: int | None,
     every: int,
 ) -> Any:
+    step, _ = promises.unwrap(step)  # one that changes its variables must be watched
     whole = Call(step, scanning=True, every=every)
     all_xs = whole.bind((), xs, (), steps).xs
     options.checked(settings.tape)

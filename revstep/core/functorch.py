@@ -31,27 +31,28 @@ def in_transform_or_dual_level() -> bool:
 
 def in_grad_transform() -> bool:
     """Whether `torch.func.grad`, `vjp` or `jacrev` is open."""
-    return any(transform.kind == "Grad" for transform in _open_transforms())
+    return any(transform.kind == "Grad" for transform in open_transforms())
 
 
 def in_functionalize() -> bool:
     """Whether `torch.func.functionalize` is open."""
     if not torch_private.in_transform():  # every public call asks, so this case is kept short
         return False
-    return any(transform.kind == "Functionalize" for transform in _open_transforms())
+    return any(transform.kind == "Functionalize" for transform in open_transforms())
 
 
 def in_vmap() -> bool:
     """Whether `torch.vmap` is open."""
-    return any(transform.kind == "Vmap" for transform in _open_transforms())
+    return any(transform.kind == "Vmap" for transform in open_transforms())
 
 
 def vmap_randomness_differs() -> bool:
     """Whether a vmap is open that does not give its whole batch the same random numbers."""
-    return any(t.kind == "Vmap" and t.randomness != "same" for t in _open_transforms())
+    return any(t.kind == "Vmap" and t.randomness != "same" for t in open_transforms())
 
 
-def _open_transforms() -> list[torch_private.Transform]:
+def open_transforms() -> list[torch_private.Transform]:
+    """From the outermost."""
     return torch_private.transform_stack() if torch_private.in_transform() else []
 
 
@@ -161,7 +162,7 @@ def unpack_duals(tensors: Leaves) -> tuple[Leaves, Cotangents]:
 def _forward_ad_is_innermost() -> bool:
     if not torch_private.in_dual_level():
         return False
-    transforms = _open_transforms()
+    transforms = open_transforms()
     return not transforms or transforms[-1].kind == "Jvp"
 
 

@@ -7,6 +7,7 @@ rebuilt without its constructor, which may check or derive fields. A field with 
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,10 @@ _VALUES = (int, float, complex, str, bytes, range, slice, tuple, frozenset, list
 
 def flatten(value: object) -> tuple[list[tuple[str, Any]], "Structure"]:
     """The leaves of `value`, each after its path, such as `[0].u`, and what can rebuild it."""
+    if value is None or isinstance(value, Tensor):  # pytree takes as long as a small operation
+        return [("", value)], _leaf()
+    if type(value) is tuple and all(isinstance(item, Tensor) for item in value):
+        return [(f"[{i}]", item) for i, item in enumerate(value)], _tuple_of_leaves(len(value))
     found, spec = torch_private.tree_flatten_with_path(value)
     leaves = []
     records = {}
@@ -69,6 +74,14 @@ class Structure(NamedTuple):
             record = self.records.get(place)
             leaves += [item] if record is None else record.leaves_of(item)
         return leaves
+
+    def outline(self) -> list[object]:
+        """What another structure has too if only the values of their static fields differ."""
+        found: list[object] = [self.spec]
+        for place, record in self.records.items():
+            found += (place, record.cls, record.keys, *record.nested)
+            found += (structure.outline() for structure in record.nested.values())
+        return found
 
     def statics(self) -> list[object]:
         """The classes of its records and their static fields, which a step's code can reach."""
@@ -130,6 +143,16 @@ def is_same(old: object, new: object) -> bool:
     if isinstance(old, dict) and isinstance(new, dict):
         return old.keys() == new.keys() and all(is_same(old[key], new[key]) for key in old)
     return old == new
+
+
+@functools.cache
+def _leaf() -> Structure:
+    return Structure(torch_private.tree_flatten_with_path(None)[1], {})
+
+
+@functools.lru_cache(64)
+def _tuple_of_leaves(count: int) -> Structure:
+    return Structure(torch_private.tree_flatten_with_path((None,) * count)[1], {})
 
 
 def _may_be_record(value: object) -> bool:

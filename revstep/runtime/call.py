@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -128,9 +130,44 @@ class _Argument(NamedTuple):
 
     def filled(self, tensors: Iterator[Tensor]) -> object:
         if self.structure is None:
-            return self.leaves[0]
+            return next(tensors) if self is _ONE_TENSOR else self.leaves[0]
         leaves = [next(tensors) if leaf is _TENSOR else leaf for leaf in self.leaves]
         return self.structure.unflatten(leaves)
+
+
+_ONE_TENSOR = _Argument(None, [_TENSOR])
+
+
+class Promise(NamedTuple):
+    """The user's word that a step is pure, so that its traces may be reused without calling it.
+
+    Attributes:
+        owner: Its traces last as long as this object.
+        instance: If the step is a method, its object.
+        variant: Anything else that tells one use of the owner from another.
+    """
+
+    owner: object
+    instance: object = None
+    variant: Hashable = None
+
+
+class ResultForm(NamedTuple):
+    """What a call learns from its step's first result.
+
+    Attributes:
+        y: The form of y.
+        reordered: The structure of the next state, if its dicts have their keys in another order.
+    """
+
+    y: Tree | None
+    reordered: trees.Structure | None
+
+    def is_reusable(self) -> bool:
+        """Whether it has no Python values, which could be other ones at another call."""
+        statics = self.y.structure.statics() if self.y else []
+        statics += self.reordered.statics() if self.reordered else []
+        return all(value is None or isinstance(value, type) for value in statics)
 
 
 class Call:
@@ -142,6 +179,7 @@ class Call:
         step: The user's function.
         scanning: Whether it takes x and returns y, as `scan`'s does.
         every: The y of steps `every`, 2·`every`, ..., counting from 1, is kept.
+        promise: If the step comes from `revstep.compile`.
         y: The form of y, once a step has been taken.
         state: The form of the state. `bind` sets this and the rest.
         xs: The form of xs.
@@ -150,12 +188,20 @@ class Call:
         arg_names: What messages call each of their tensors.
     """
 
-    def __init__(self, step: Callable[..., Any], *, scanning: bool, every: int) -> None:
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        *,
+        scanning: bool,
+        every: int,
+        promise: Promise | None = None,
+    ) -> None:
         if not callable(step):
             raise TypeError(f"step must be callable, got {type(step).__name__}; it comes first")
         self.step = step
         self.scanning = scanning
         self.every = every
+        self.promise = promise
         self.y: Tree | None = None
         # The structure that the step returns, if its dicts have their keys in another order.
         self._reordered: trees.Structure | None = None
@@ -186,6 +232,23 @@ class Call:
         if not candidates:
             return torch.device("cpu")
         return max(candidates, key=lambda spec: math.prod(spec.shape)).device
+
+    def outline(self) -> list[object]:
+        """The containers of the state and xs, to compare with another call's."""
+        return [
+            self.state.structure.outline(),
+            self.state.names,
+            self.xs.structure.outline(),
+            self.xs.names,
+        ]
+
+    def result_form(self) -> ResultForm:
+        """As far as it is known."""
+        return ResultForm(self.y, self._reordered)
+
+    def set_result_form(self, form: ResultForm) -> None:
+        """Take that of another call of the same step, in the place of calling it."""
+        self.y, self._reordered = form
 
     def arguments(self, tensors: Leaves) -> list[object]:
         """`args`, with these tensors in the place of its own."""
@@ -249,6 +312,13 @@ class Call:
         return self.state.structure.statics() + self.xs.structure.statics()
 
     def _bind_argument(self, name: str, arg: object) -> list[Tensor]:
+        if isinstance(arg, Tensor):
+            self.arg_names.append(name)
+            self._arguments.append(_ONE_TENSOR)
+            return [arg]
+        if type(arg) in (int, float):
+            self._arguments.append(_Argument(None, [arg]))
+            return []
         paths, structure = torch_private.tree_flatten_with_path(arg)
         tensors = []
         leaves = []
@@ -295,3 +365,16 @@ class Call:
         if count is None:
             raise ValueError("steps is needed when there is no xs to count; pass steps=")
         return count
+
+
+def is_inside_step() -> bool:
+    """Whether the caller was called, at any depth, by the step of a loop.
+
+    The stack is searched, so that the steps of an eager loop pay nothing for this.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is Call.__call__.__code__ or frame.f_code is Call.again.__code__:
+            return True
+        frame = frame.f_back
+    return False

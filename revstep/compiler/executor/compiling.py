@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from revstep.compiler.executor.compiled_call import CompiledCall, compile_call
-from revstep.compiler.frontend import guards, tracing
+from revstep.compiler.frontend import guards, promised, tracing
 from revstep.compiler.frontend.recording import Recorder, TakenStep
 from revstep.core import backends, errors
 from revstep.core.backends import Backend
@@ -59,6 +59,10 @@ def try_compile(
         _announce(str(error), backend, strong_zero=strong_zero, explaining=explaining)
         return Compilation(None, str(error))
 
+    if call.promise is not None:
+        if not explaining and (fused := _recall(call, inputs, target, strong_zero=strong_zero)):
+            return Compilation(fused)
+        promised.separate_floats(call)
     recorder = Recorder(call, inputs, strong_zero=strong_zero, all_sites=explaining)
     may_recall = backend == "auto" and not strong_zero and not explaining
     try:
@@ -72,6 +76,19 @@ def try_compile(
     if outcome.reason is not None:
         _announce(outcome.reason, backend, strong_zero=strong_zero, explaining=explaining)
     return outcome
+
+
+def _recall(
+    call: Call, inputs: CallInputs, target: Backend, *, strong_zero: bool
+) -> CompiledCall | None:
+    """A promised step's call, if one of its traces serves. If not, tracing it will say why."""
+    traced = promised.recall(call, inputs, strong_zero=strong_zero)
+    if traced is None:
+        return None
+    try:
+        return compile_call(traced, inputs.state, inputs.xs, target, may_transpose=True)
+    except (Unsupported, BackendUnavailableError):
+        return None
 
 
 def _compile(
@@ -92,6 +109,8 @@ def _compile(
         recorder.restore_rng_states()
     if traced.cache_entry is not None:
         guards.remember(traced.cache_entry, wholly_fused=fused.code.whole is not None)
+    if recorder.call.promise is not None:
+        promised.remember(recorder)
     return Compilation(fused)
 
 

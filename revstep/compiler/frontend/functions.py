@@ -88,6 +88,10 @@ class Functions:
         builder.has_bodies = True
         emission.emit(builder, call, results, (args, kwargs))
 
+    def are_all_known(self) -> bool:
+        """Whether the step found their classes and objects outside itself, and left those alone."""
+        return not self._made and not self._altered
+
     def check_finished(self) -> None:
         """Once the step has returned, refuse it unless its Functions would do the same again."""
         # What it has changed for good, as by filling a cache, is judged by its next call.

@@ -5,22 +5,31 @@ to the step can meet a stale kernel. Guards only decide how cheaply it is called
 
 - If the step's guard key is that of an entry, it had no side effects when it could read just the
   same. So it is safe to call on placeholders, and to abandon halfway.
+- Such a call leaves a log. Later ones, on a state of the same form, are only compared with that.
 - If a real call behaves as an entry did, the step is known to repeat itself, and needs no second.
 - If the key is that of a refusal, and no tensor's values led up to that, the step would be refused
   again. So it goes straight to the eager executor, which can take any step.
 """
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from revstep.compiler.frontend import outer_modes, primitives
+from revstep.compiler.frontend import layouts, outer_modes, primitives
+from revstep.compiler.frontend.call_log import CallLog, form_of
 from revstep.compiler.frontend.instruction_list import Allocation, CachedTrace
-from revstep.compiler.frontend.recording import Behaviour, Recorder, Recording
-from revstep.core import cache, functorch
+from revstep.compiler.frontend.log_follower import Follower
+from revstep.compiler.frontend.recording import Behaviour, KnownTrace, Recorder, Recording
+from revstep.core import cache, functorch, torch_private
 from revstep.core.errors import Unsupported
 from revstep.eager.python_state.snapshot import Snapshot
-from revstep.runtime import context
+from revstep.runtime import context, state_writes
+
+# A log that is never followed, as of a step whose indices always change, only costs time.
+_MOST_LOGS = 8
 
 
 class GuardKey(NamedTuple):
@@ -34,15 +43,24 @@ class GuardKey(NamedTuple):
     strong_zero: bool
 
 
+@dataclass
+class _Logs:
+    """The logs of an entry, by the form of the state and xs, and how many more may be written."""
+
+    by_form: dict[Hashable, tuple[CallLog, KnownTrace]] = field(default_factory=dict)
+    allowance: int = _MOST_LOGS
+
+
 class CacheEntry(NamedTuple):
     """A step that has been seen to repeat itself, and that had no side effects under `key`.
 
-    An entry without a `key` has no `cached` trace, and only saves the second call.
+    An entry without a `key` has no `cached` trace or `logs`, and only saves the second call.
     """
 
     behaviour: Behaviour
     key: GuardKey | None = None
     cached: CachedTrace | None = None
+    logs: _Logs | None = None
 
 
 class Candidate(NamedTuple):
@@ -80,20 +98,64 @@ def guard_key(recorder: Recorder, snapshot: Snapshot) -> GuardKey:
     )
 
 
+def follow(
+    recorder: Recorder, key: GuardKey, snapshot: Snapshot
+) -> tuple[KnownTrace, list[Tensor]] | None:
+    """The trace and parameters of a call that followed the log of an entry with this key."""
+    if not _can_use_logs(recorder, snapshot):
+        return None
+    call = recorder.call
+    form = form_of(recorder.state, recorder.xs, call.steps)
+    for entry in _entries.values():
+        if entry.logs is None or entry.key != key or not (found := entry.logs.by_form.get(form)):
+            continue
+        log, known = found
+        follower = Follower(log, known.trace.device.type)
+        if recorder.follow(follower, log, call.args, snapshot) and not snapshot.change():
+            outside = (follower.values[slot] for slot in log.outside)
+            if all(tensor is None or id(tensor) in snapshot.reached for tensor in outside):
+                state_writes.refuse_shared(call.state.names, recorder.state, known.written)
+                return known, [follower.values[slot] for slot in log.params]
+        entry.logs.by_form.pop(form, None)
+    return None
+
+
 def verify(recorder: Recorder, key: GuardKey, snapshot: Snapshot) -> Recording | None:
     """A call on placeholders that did all that an entry with this key did, if there is one."""
     if snapshot.opaque or outer_modes.foreign_modes():
         return None
     for entry in _entries.values():
-        if entry.cached is not None and entry.key == key:
-            recording = recorder.record_on_placeholders(entry.cached, snapshot)
-            if (
-                recording
-                and recording.is_accounted_for()
-                and recording.behaviour == entry.behaviour
-            ):
-                return recording
+        if entry.cached is None or entry.logs is None or entry.key != key:
+            continue
+        with_log = entry.logs.allowance > 0 and _can_use_logs(recorder, snapshot)
+        recording = recorder.record_on_placeholders(entry.cached, snapshot, with_log=with_log)
+        if recording and recording.is_accounted_for() and recording.behaviour == entry.behaviour:
+            layouts.check(recorder, recording)
+            if with_log:
+                _keep_log(entry, recorder, recording)
+            return recording
     return None
+
+
+def _can_use_logs(recorder: Recorder, snapshot: Snapshot) -> bool:
+    if recorder.all_sites or recorder.call.promise is not None:
+        return False
+    return _key_tells_all(snapshot) and not torch_private.in_dual_level()
+
+
+def _keep_log(entry: CacheEntry, recorder: Recorder, recording: Recording) -> None:
+    """A follower does not see Functions or scripts, or tensors that are made from arrays."""
+    assert entry.logs is not None
+    entry.logs.allowance -= 1
+    tracer = recording.tracer
+    if recording.log is None or tracer.builder.has_bodies or tracer.from_numpy:
+        entry.logs.allowance = 0
+    else:
+        form = form_of(recorder.state, recorder.xs, recorder.call.steps)
+        entry.logs.by_form[form] = (
+            recording.log,
+            recording.known()._replace(trace=entry.behaviour.trace),
+        )
 
 
 def recall_refusal(recorder: Recorder, key: GuardKey, snapshot: Snapshot) -> Unsupported | None:
@@ -149,5 +211,5 @@ def remember(candidate: Candidate, *, wholly_fused: bool) -> None:
     draws = any(instruction.func is primitives.draw for instruction in code)
     if key is not None and wholly_fused and not draws:
         allocations = {n: Allocation.of(code[n], found) for n, found in strides.items()}
-        entry = CacheEntry(behaviour, key, CachedTrace(code, allocations, reads, written))
+        entry = CacheEntry(behaviour, key, CachedTrace(code, allocations, reads, written), _Logs())
     _entries.put(object(), entry)

@@ -16,8 +16,11 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.frontend import interception, outer_modes, overrides
+from revstep.compiler.frontend.call_log import CallLog
 from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
 from revstep.compiler.frontend.instructions import Trace
+from revstep.compiler.frontend.log_follower import Follower
+from revstep.compiler.frontend.sites import CallSite
 from revstep.compiler.frontend.tracer import Tracer
 from revstep.compiler.frontend.unwrapping import UnwrappingTracer
 from revstep.core import collector, functorch, torch_private
@@ -46,6 +49,29 @@ class Behaviour(NamedTuple):
     trace: Trace
 
 
+class KnownTrace(NamedTuple):
+    """What a recording says of any call that does the same. It has none of that call's tensors.
+
+    Attributes:
+        trace: With no bodies, as those depend on the values of parameters.
+        generators: Those that the step draws from.
+        has_bodies: Whether it applies a custom Function or calls a script.
+        written: For each leaf of the state, whether the step writes it in place.
+
+    The rest are as in a `TraceResult`.
+    """
+
+    trace: Trace
+    scalars: list[float]
+    objects: list[object]
+    sites: list[CallSite | None]
+    given_scalars: list[object]
+    generators: tuple[torch.Generator, ...]
+    has_checks: bool
+    has_bodies: bool
+    written: list[bool]
+
+
 @dataclass(slots=True)
 class Recording:
     """One call of the step that gave a trace.
@@ -57,6 +83,8 @@ class Recording:
         changed: The name of some Python state that the call changed.
         contiguous: Whether the state and x that it was given were.
         stays_contiguous: Whether the next state is.
+        written: For each leaf of the state, whether it wrote that in place.
+        log: Of its calls, if one was asked for and could be written.
     """
 
     tracer: Tracer
@@ -65,6 +93,23 @@ class Recording:
     changed: str | None
     contiguous: bool
     stays_contiguous: bool
+    written: list[bool]
+    log: CallLog | None
+
+    def known(self) -> KnownTrace:
+        """The part of it that later calls can share."""
+        builder = self.tracer.builder
+        return KnownTrace(
+            trace=self.behaviour.trace,
+            scalars=self.behaviour.scalars,
+            objects=builder.objects,
+            sites=builder.code.sites,
+            given_scalars=builder.scalars,
+            generators=tuple(self.tracer.draws.streams),
+            has_checks=bool(self.tracer.assertions.conditions),
+            has_bodies=builder.has_bodies,
+            written=self.written,
+        )
 
     def captured(self) -> list[Tensor | None]:
         """The tensors that the call used and did not make. None for any that has since died."""
@@ -125,6 +170,9 @@ class Recorder:
         step_raised: Whether the exception in flight came from the step, and so is the user's.
         is_refused_for_certain: Whether a call met an obstacle before it had read any values.
         last_call: The tracer of the last call on real values, and the snapshot from before it.
+        has_counted: Whether a step that is promised to be pure has counted or logged its calls.
+            That is passed over, as it is how one finds out when a step is traced.
+        accepted: The recording that stands for all steps, once there is one.
     """
 
     def __init__(
@@ -134,13 +182,15 @@ class Recorder:
         self.state = inputs.state
         self.xs = inputs.xs
         self.strong_zero = strong_zero
-        self._all_sites = all_sites
+        self.all_sites = all_sites
         self.devices = inputs.devices()
         self.taken: list[TakenStep] = []
         self.side_effect: str | None = None
         self.step_raised = False
         self.is_refused_for_certain = False
         self.last_call: tuple[Tracer, Snapshot] | None = None
+        self.has_counted = False
+        self.accepted: Recording | None = None
         self._filled_cache = False  # under a transform
         self._generators = rng.Generators(self.devices)
         self._rng_states = self._generators.get_states()  # after the calls that count
@@ -180,12 +230,16 @@ class Recorder:
         self._run(traced, t, Allowed.ANYTHING)
         return self._finish(traced, snapshot.change())
 
-    def record_on_placeholders(self, cached: CachedTrace, snapshot: Snapshot) -> Recording | None:
+    def record_on_placeholders(
+        self, cached: CachedTrace, snapshot: Snapshot, *, with_log: bool
+    ) -> Recording | None:
         """Call the step without computing anything. None if it departs from `cached`."""
         try:
             traced = self._prepare(0, self.state, snapshot, contiguous=True, cached=cached)
         except TraceMismatch:  # the state or x has other shapes
             return None
+        if with_log:
+            traced.tracer.start_log(traced.x)
         try:
             self._run(traced, 0, Allowed.KNOWN)
             return self._finish(traced, snapshot.change())
@@ -198,6 +252,26 @@ class Recorder:
         if traced.tracer.internal_error is not None:
             raise traced.tracer.internal_error
         return None
+
+    def follow(
+        self, follower: Follower, log: CallLog, args: list[object], snapshot: Snapshot
+    ) -> bool:
+        """Call the step on a log's placeholders, and say whether it did just what is in the log."""
+        before = self._generators.get_states() if self.accepted else self._rng_states
+        had_grad = torch.is_grad_enabled()
+        try:
+            with uncompiled, follower, snapshot.watching(Allowed.KNOWN):
+                state, y = self.call(0, log.state, log.x, args, keep=True)
+            has_followed = follower.has_followed(state + y)
+        except (TraceMismatch, Interrupted, Exception):  # a real call will show what is wrong
+            has_followed = False
+        finally:
+            if torch.is_grad_enabled() != had_grad:  # it was ended inside a no_grad block
+                torch.set_grad_enabled(had_grad)
+        if self._generators.drew_since(before):
+            self._generators.set_states(before)
+            return False
+        return has_followed and not snapshot.opaque
 
     def check_filled_cache(self) -> None:
         """Under a transform, see if a step that has filled a cache changes what it put there."""
@@ -265,15 +339,18 @@ class Recorder:
                 for i, leaf in enumerate(state)
             )
         contiguous = contiguous or all(leaf.is_contiguous() for leaf in state + x)
+        is_promised = self.call.promise is not None
         tracer = tracer_class(
             state,
             x,
             snapshot,
             strong_zero=self.strong_zero,
             cached=cached,
-            all_sites=self._all_sites,
+            all_sites=self.all_sites or is_promised,
         )
         tracer.may_count = t == len(self.taken)
+        if is_promised:
+            tracer.start_log(x)
         return _TracedCall(originals, state, x, snapshot, tracer, contiguous=contiguous)
 
     def _run(self, traced: _TracedCall, t: int, allowed: Allowed) -> None:
@@ -341,7 +418,10 @@ class Recorder:
         _check_classes(traced.state, state)
         if any(written := traced.written()):
             self._check_writes(traced, written, state)
-        builder = traced.tracer.builder
+        if changed and self.call.promise is not None and traced.snapshot.only_counted():
+            self.has_counted = True
+            changed = None
+        builder, writer = traced.tracer.builder, traced.tracer.writer
         return Recording(
             traced.tracer,
             Behaviour(builder.digests, builder.scalar_values(), trace),
@@ -349,6 +429,8 @@ class Recorder:
             changed,
             traced.contiguous,
             stays_contiguous=all(leaf.is_contiguous() for leaf in state),
+            written=written,
+            log=writer.finish(state + y, traced.tracer.parameters()) if writer else None,
         )
 
     def _check_writes(self, traced: _TracedCall, written: list[bool], state: Leaves) -> None:

@@ -85,6 +85,7 @@ class TraceBuilder:
         reads: As in `CachedTrace`.
         has_bodies: Whether an instruction is a custom Function's or a script's.
         fixed_calls: The names of calls whose floats are all constants.
+        copied: By the id of a parameter that `copy_as_parameter` made, its original.
     """
 
     def __init__(self, observer: CallObserver, cached: CachedTrace | None) -> None:
@@ -102,6 +103,7 @@ class TraceBuilder:
         self.reads: list[int] = []
         self.has_bodies = False
         self.fixed_calls = frozenset({"interpolate"})
+        self.copied: dict[int, Tensor] = {}
         self._allocations = cached.allocations if cached else {}
         self._inputs: dict[int, _KnownInput] = {}  # by the id of the value
         self._literals_of: types.CodeType | None = None
@@ -187,7 +189,13 @@ class TraceBuilder:
         """A parameter that keeps the values of a constant which the step is about to overwrite."""
         copy = tensor.clone()
         self._observer.equate(copy, tensor)
+        self.copied[id(copy)] = tensor
         return self.tensor(copy)
+
+    def input_number(self, identity: int) -> int | None:
+        """The instruction of the input whose value has this id, if there is one."""
+        known = self._inputs.get(identity)
+        return None if known is None else known.number
 
     def add_object(self, data: object, made_from: object = ()) -> int:
         """Add an input that is no tensor. `made_from` holds the constants that decided it."""

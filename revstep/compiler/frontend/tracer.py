@@ -25,10 +25,12 @@ from revstep.compiler.frontend import (
     primitives,
     sites,
 )
+from revstep.compiler.frontend.call_log import call_context
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
 from revstep.compiler.frontend.instructions import Input, InputKind, Instruction, Trace
 from revstep.compiler.frontend.interception import Interceptor
+from revstep.compiler.frontend.log_writer import LogWriter
 from revstep.compiler.frontend.obstacles import Obstacles
 from revstep.compiler.frontend.rules import registry
 from revstep.compiler.frontend.selections import Selections
@@ -70,6 +72,7 @@ class Tracer(CallObserver, Interceptor):
         internal_error: An exception from the tracer's own code, which is a bug.
         layout_query: A call whose result depends on how a varying tensor lies in memory.
         from_numpy: The places in `captured_versions` of tensors that the step made from arrays.
+        writer: Is told of every call, if `start_log` has made one.
         reads_before_refusal: How many values the step had read into Python at its first obstacle.
     """
 
@@ -91,6 +94,7 @@ class Tracer(CallObserver, Interceptor):
         self.layout_query: sites.CallSite | None = None
         self.from_numpy: set[int] = set()
         self.reads_before_refusal: int | None = None
+        self.writer: LogWriter | None = None
         self._reached = snapshot.reached
         self._stopped = False
         self._verifying = cached is not None
@@ -108,7 +112,7 @@ class Tracer(CallObserver, Interceptor):
         self._defers_checks = not functorch.in_transform_or_forward_ad()
         self._selections = Selections(self.builder)
         self._device_type = self._largest.device.type
-        self._context = _context(self._device_type)
+        self._context = call_context(self._device_type)
         # Tangents pass through no_grad, so only where there are none is it a `detach`.
         self._can_detach = torch.is_grad_enabled() and not functorch.in_transform_or_dual_level()
         self._in_no_grad = False
@@ -119,6 +123,10 @@ class Tracer(CallObserver, Interceptor):
         self._add_inputs("x", x, ())
         if cached is None:
             self._aliases.note_versions(state)
+
+    def start_log(self, x: Leaves) -> None:
+        """Have a log written of the call that is about to be made, on the state and this x."""
+        self.writer = LogWriter(self.builder, self._state, x, self._device_type)
 
     def finish(self, results: Leaves) -> Trace:
         """The trace of the step that returned `results`. Raises Unsupported if there is none."""
@@ -213,18 +221,26 @@ class Tracer(CallObserver, Interceptor):
         if Tally in types:
             return NotImplemented
         kwargs = kwargs or {}
+        writer = None if self._stopped else self.writer
         if func in registry.METADATA and not self._selections.is_length_query(func, args, kwargs):
+            if writer is not None:
+                writer.note_query(args, kwargs)
             return func(*args, **kwargs)
         call = None
         try:
-            if self._short_cuts and not kwargs:
-                placeholder = self._quick_placeholder(func, args)
-                if placeholder is not None:
-                    return placeholder
-            call = TorchCall(func, args, kwargs)
-            if call.name == "custom_function_call" and self.intercepts(func, args):
-                call = TorchCall(primitives.apply_function, args, kwargs)  # as torch.func has it
-            return self._handle(call)
+            if writer is not None:
+                writer.before_call()
+            result = (
+                self._quick_placeholder(func, args) if self._short_cuts and not kwargs else None
+            )
+            if result is None:
+                call = TorchCall(func, args, kwargs)
+                if call.name == "custom_function_call" and self.intercepts(func, args):
+                    call = TorchCall(primitives.apply_function, args, kwargs)  # torch.func's form
+                result = self._handle(call)
+            if writer is not None and not self._stopped:
+                writer.after_call(func, args, kwargs, result)
+            return result
         except Exception as error:
             if call is not None and call.raised:
                 raise
@@ -249,7 +265,7 @@ class Tracer(CallObserver, Interceptor):
         rule = self._rules.get(func)
         if self._stopped or rule is None or rule.may_alias:
             return None
-        if self._in_no_grad or self._context != _context(self._device_type):
+        if self._in_no_grad or self._context != call_context(self._device_type):
             return None
         return self.builder.quick_placeholder(func, args)
 
@@ -482,7 +498,7 @@ class Tracer(CallObserver, Interceptor):
     def _check_context(self) -> None:
         """Refuse a call that means something else here than its instruction would."""
         expected = (False, *self._context[1:]) if self._in_no_grad else self._context
-        if expected != _context(self._device_type):
+        if expected != call_context(self._device_type):
             raise self.builder.unsupported(
                 "under the step's own autocast or grad mode, or inside a Function of PyTorch's or "
                 "one under another mode",
@@ -521,9 +537,3 @@ def open_tracers() -> list[Tracer]:
     if not torch_private.function_mode_count():
         return []
     return [mode for mode in torch_private.function_modes() if isinstance(mode, Tracer)]
-
-
-def _context(device_type: str) -> tuple[object, ...]:
-    """The settings that change what a call computes or differentiates."""
-    autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
-    return torch.is_grad_enabled(), torch_private.is_forward_ad_enabled(), autocast

@@ -7,28 +7,36 @@ see that it repeats itself. To look at the trace of any step:
     print(result.dump())
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from revstep.compiler.frontend import diagnosis, guards, labels, limits, overrides, printing
+from revstep.compiler.frontend import (
+    diagnosis,
+    guards,
+    labels,
+    layouts,
+    limits,
+    overrides,
+    printing,
+)
 from revstep.compiler.frontend.bodies import Inputs, with_bodies
 from revstep.compiler.frontend.diagnosis import CARRY_HINT
 from revstep.compiler.frontend.instructions import Trace
-from revstep.compiler.frontend.recording import Recorder, Recording, locate
+from revstep.compiler.frontend.recording import KnownTrace, Recorder, Recording, locate
 from revstep.compiler.frontend.sites import CallSite
 from revstep.compiler.ir.labels import Labels
-from revstep.core import checks, functorch, host_memory, torch_private
+from revstep.core import checks, functorch, host_memory
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec, Specs
 from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime.call import Call
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TraceResult:
     """A trace, with the inputs and the source of this call of the loop.
 
@@ -109,7 +117,48 @@ def trace_step(recorder: Recorder, *, may_recall: bool = False) -> TraceResult:
         raise refusal.copy() from None
 
 
+def from_known(
+    known: KnownTrace,
+    call: Call,
+    params: list[Tensor],
+    floats: Mapping[int, float],
+    *,
+    strong_zero: bool,
+) -> TraceResult:
+    """The result for a call with these parameters, and with the generators as they are now.
+
+    `floats` has new values for some of the step's own scalars, by id.
+    """
+    trace, scalars, objects = known.trace, known.scalars, known.objects
+    if floats:
+        pairs = zip(known.given_scalars, scalars, strict=True)
+        scalars = [floats.get(id(given), value) for given, value in pairs]
+    if known.has_bodies:
+        params, scalars, objects = inputs = Inputs([*params], [*scalars], [*objects])
+        trace = with_bodies(trace, inputs)
+    rng_states = {}
+    if known.generators:
+        with functorch.outside_transforms():
+            rng_states = {generator: generator.get_state() for generator in known.generators}
+    return TraceResult(
+        trace=trace,
+        params=params,
+        scalars=scalars,
+        objects=objects,
+        strong_zero=strong_zero,
+        call=call,
+        sites=known.sites,
+        given_scalars=known.given_scalars,
+        cache_entry=None,
+        rng_states=rng_states,
+        has_checks=known.has_checks,
+    )
+
+
 def _trace(recorder: Recorder, key: guards.GuardKey, snapshot: Snapshot) -> TraceResult:
+    call, strong_zero = recorder.call, recorder.strong_zero
+    if (followed := guards.follow(recorder, key, snapshot)) is not None:
+        return from_known(followed[0], call, followed[1], {}, strong_zero=strong_zero)
     verified = guards.verify(recorder, key, snapshot)
     recording = verified or recorder.record(0, recorder.state, snapshot)
     streams = recording.tracer.draws.streams
@@ -118,35 +167,22 @@ def _trace(recorder: Recorder, key: guards.GuardKey, snapshot: Snapshot) -> Trac
             "it draws random numbers under vmap",
             "pass randomness='same', or draw them before the loop and pass them as xs",
         )
-    if verified is None:
-        recording = _repeatable(recorder, recording)
-    _check_layouts(recorder, recording)
-
-    builder = recording.tracer.builder
     entry = None
     if verified is None:
-        pure = recording.is_accounted_for() and not recorder.taken
+        recording = _repeatable(recorder, recording)
+        layouts.check(recorder, recording)
+        builder = recording.tracer.builder
+        pure = recording.is_accounted_for() and not recorder.taken and not recorder.has_counted
         written = recording.tracer.written_leaves()
         entry = guards.Candidate(
             recording.behaviour, key if pure else None, builder.strides, builder.reads, written
         )
-    step = recording.behaviour.trace
-    inputs = Inputs(
-        [*recording.tracer.parameters()], [*recording.behaviour.scalars], builder.objects
-    )
-    return TraceResult(
-        trace=with_bodies(step, inputs) if builder.has_bodies else step,
-        params=inputs.param,
-        scalars=inputs.scalar,
-        objects=inputs.object,
-        strong_zero=recorder.strong_zero,
-        call=recorder.call,
-        sites=builder.code.sites,
-        given_scalars=builder.scalars,
-        cache_entry=entry,
-        rng_states={generator: stream.before for generator, stream in streams.items()},
-        has_checks=bool(recording.tracer.assertions.conditions),
-    )
+    recorder.accepted = recording
+    params = [*recording.tracer.parameters()]
+    result = from_known(recording.known(), call, params, {}, strong_zero=strong_zero)
+    result.cache_entry = entry
+    result.rng_states = {generator: stream.before for generator, stream in streams.items()}
+    return result
 
 
 def _check_inputs(state: Leaves, xs: Leaves) -> None:
@@ -167,7 +203,9 @@ def _repeatable(recorder: Recorder, first: Recording) -> Recording:
     if first.changed and recorder.call.steps == 1:  # there is no second call to make
         _check_only_filled_caches(recorder, first)
         return first
-    if first.is_accounted_for() and not first.tracer.draws.streams:
+    if recorder.has_counted and recorder.call.steps == 1:
+        return _on_contiguous(recorder, first, 0)
+    if first.is_accounted_for() and not first.tracer.draws.streams and not recorder.has_counted:
         first = _on_contiguous(recorder, first, 0)
         if guards.is_known(first.behaviour):
             return first
@@ -218,33 +256,3 @@ def _check_alike(call: Call, first: Recording, second: Recording) -> None:
 def _on_contiguous(recorder: Recorder, recording: Recording, t: int) -> Recording:
     """`recording`, or if its inputs were not contiguous, one of step `t` whose inputs are."""
     return recording if recording.contiguous else recorder.record_contiguous(t, recording.snapshot)
-
-
-def _check_layouts(recorder: Recorder, recording: Recording) -> None:
-    """A trace is of contiguous inputs. It holds for others unless the step can tell them apart."""
-    alias = recording.tracer.builder.aliases.layout_dependence
-    query = recording.tracer.layout_query
-    if alias is None and query is None:
-        return
-    contiguous_later = recording.stays_contiguous or recorder.call.steps == 1
-    if contiguous_later and _starts_contiguous(recorder.state, recorder.xs):
-        return
-    cause = "the state or xs is not contiguous at every step"
-    if alias is not None:
-        raise Unsupported(
-            f"it writes in place after {alias.describe()}, which copies or not by the layout, and "
-            f"{cause}",
-            "write into a clone()",
-        )
-    if query is not None:
-        raise Unsupported(
-            f"the result of {query.describe()}, depends on the layout, and {cause}",
-            "call contiguous() first",
-        )
-
-
-def _starts_contiguous(state: Leaves, xs: Leaves) -> bool:
-    inputs = (*state, *(leaf[0] for leaf in xs))
-    if torch_private.in_transform():
-        inputs = tuple(map(functorch.example_value, inputs))
-    return all(leaf.is_contiguous() for leaf in inputs)

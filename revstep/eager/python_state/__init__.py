@@ -18,6 +18,7 @@ for what it merely holds.
     variables   from code to the globals, cells and imports that it names
     attributes  from the attribute names in code to the values of those attributes
     findings    what the walk has read, and its comparison with the present
+    paths       the ways to some of the objects that a snapshot has reached, to be followed again
     bytecode    the names that some code uses
     layouts     where the instances of a class keep their state
     readers     how to read the classes that are written in C

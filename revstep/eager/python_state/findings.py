@@ -86,6 +86,20 @@ class Findings:
                         labels.append(label)
         return list(dict.fromkeys(labels))
 
+    def new_values(self, *, unequal: bool) -> list[object]:
+        """The objects that readings give now and did not before. Tensors' versions are left out.
+
+        With `unequal`, only from the readings that `changes` would name.
+        """
+        found = []
+        with torch_private.disable_torch_function():
+            for index, (_, read, before) in enumerate(self._readings):
+                now = read()
+                if index not in self._version_readings and not (unequal and _same(before, now)):
+                    old = set(map(id, before))
+                    found += [value for value in now if id(value) not in old]
+        return found
+
     def follow(self, label: str, values: list[Any], paths: Iterable[Path]) -> None:
         """Queue as much of `values` as code can get at along `paths`."""
         for path in paths:

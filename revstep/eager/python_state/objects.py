@@ -57,8 +57,8 @@ class Walk:
 
     def __init__(self, *, lazy: bool, item_budget: int | None) -> None:
         self.findings = Findings()
-        self._attributes = Attributes(self.findings)
-        self.variables = Variables(self.findings, self._attributes, lazy=lazy)
+        self.attributes = Attributes(self.findings)
+        self.variables = Variables(self.findings, self.attributes, lazy=lazy)
         self._item_budget = item_budget
         self._classes: set[int] = set()  # the ids of those whose dicts have been read
 
@@ -66,16 +66,16 @@ class Walk:
         """Go on until nothing is new, or with `give_up`, until something cannot be read."""
         findings = self.findings
         with torch_private.disable_torch_function():
-            while findings.pending or self._attributes.has_news():
+            while findings.pending or self.attributes.has_news():
                 while findings.pending:
                     if give_up and (findings.opaque or not findings.complete):
                         return
                     self._visit(*findings.pending.pop())
-                self._attributes.match()
+                self.attributes.match()
 
     def mark_opaque(self, description: str) -> None:
         """Note that the step uses something whose state cannot be read."""
-        self._attributes.mark_opaque(description)
+        self.attributes.mark_opaque(description)
 
     def _queue(self, label: str, values: list[Any]) -> None:
         self.findings.pending.append((label, values))
@@ -145,7 +145,7 @@ class Walk:
             self.findings.guard_values += [(t.dtype, t.is_nested or t.shape) for t in group]
         elif issubclass(cls, np.ndarray):
             bases = [array.base for array in group]
-            self._attributes.add_namespace(Namespace({"base"}, lambda name: bases))
+            self.attributes.add_namespace(Namespace({"base"}, lambda name: bases))
         if layout.get_dict is not None:
             dicts = list(map(layout.get_dict, group))
             self._read_instance_dicts(label, cls, dicts, library=layout.library)
@@ -173,7 +173,7 @@ class Walk:
         self, label: str, cls: type, layout: Layout, group: list[Any]
     ) -> None:
         description = f"`{label}` (a {cls.__name__})"
-        self._attributes.add_opaque_names(layout.opaque_names, description)
+        self.attributes.add_opaque_names(layout.opaque_names, description)
         stream = issubclass(cls, io.IOBase) and any(map(readers.is_stream, group))
         iterator = layout.opaque and "__next__" in layout.opaque_names
         if stream or iterator:
@@ -203,18 +203,18 @@ class Walk:
             lambda name: [found[name] for found in dicts if name in found],
             reflectable=not libraries.is_progress_bar(cls),
         )
-        self._attributes.add_namespace(namespace)
+        self.attributes.add_namespace(namespace)
         # Code that is not read uses these.
         unnamed = keys if library else set()
         if issubclass(cls, enum.Enum):
             unnamed = unnamed | {"_value_"}
         if issubclass(cls, torch.nn.Module):
-            self._attributes.add_names(["forward"])
+            self.attributes.add_names(["forward"])
             unnamed = (unnamed - module_internals()) | _MODULE_TABLES
             if hooks := torch_private.global_module_hooks():
                 self._queue("a global hook", hooks)
         if unnamed:
-            self._attributes.follow_all(namespace, unnamed)
+            self.attributes.follow_all(namespace, unnamed)
 
     def _read_slots(self, label: str, layout: Layout, group: list[Any]) -> None:
         def get(name: str) -> list[Any]:
@@ -223,9 +223,9 @@ class Walk:
         for name in layout.slots:
             self.findings.read(f"{label}.{name}", functools.partial(get, name))
         namespace = Namespace(layout.slots.keys(), get)
-        self._attributes.add_namespace(namespace)
+        self.attributes.add_namespace(namespace)
         if layout.library:
-            self._attributes.follow_all(namespace, layout.slots)
+            self.attributes.follow_all(namespace, layout.slots)
 
     # Classes and modules
 
@@ -234,7 +234,7 @@ class Walk:
         if libraries.is_trusted_class(cls):
             self._visit_unread(label, cls, cls.__module__)
             if cls is type:
-                self._attributes.add_names(_CONSTRUCTORS)
+                self.attributes.add_names(_CONSTRUCTORS)
             return
         # A Function's instances are autograd's nodes, which a step does not make.
         if layouts.layout(cls).opaque_names and not issubclass(cls, torch.autograd.Function):
@@ -243,8 +243,8 @@ class Walk:
         if issubclass(cls, enum.Enum):  # calling it, or iterating over it, gives its members
             self._queue(label, list(cls.__members__.values()))
         if issubclass(cls, datetime.date):
-            self._attributes.add_opaque_names(("now", "utcnow", "today"), "the date and time")
-        self._attributes.add_names(_CONSTRUCTORS)
+            self.attributes.add_opaque_names(("now", "utcnow", "today"), "the date and time")
+        self.attributes.add_names(_CONSTRUCTORS)
         for owner in (cls, type(cls)):
             layout = layouts.layout(owner)
             for base in layout.classes:
@@ -258,7 +258,7 @@ class Walk:
         self.findings.read_attributes(cls.__name__, [members])
         reflectable = not libraries.is_progress_bar(cls)
         namespace = Namespace(members.keys(), lambda name: [members[name]], reflectable)
-        self._attributes.add_namespace(namespace)
+        self.attributes.add_namespace(namespace)
         for name, member in members.items():
             if layouts.is_special(name):
                 called_unnamed = name not in _NEVER_CALLED and hasattr(type(member), "__get__")
@@ -274,12 +274,12 @@ class Walk:
             return [self.findings.read_item(name, members, name)]
 
         if libraries.is_trusted(members.get("__name__")):
-            self._attributes.add_namespace(Namespace(members.keys(), get, reflectable=False))
+            self.attributes.add_namespace(Namespace(members.keys(), get, reflectable=False))
             return
         self.findings.read(label, lambda: [len(members)])
         # Reflection stops at a module that only a computed name has reached.
-        reflectable = label in self._attributes.names or not self._attributes.reflects
-        self._attributes.add_namespace(Namespace(members.keys(), get, reflectable))
+        reflectable = label in self.attributes.names or not self.attributes.reflects
+        self.attributes.add_namespace(Namespace(members.keys(), get, reflectable))
         if "__getattr__" in members:
             self._queue(label, get("__getattr__"))
 
@@ -306,13 +306,13 @@ class Walk:
     def _visit_builtin(self, label: str, function: Any) -> None:
         owner = function.__self__ if hasattr(function, "__self__") else function.__objclass__
         if isinstance(owner, type):  # an unbound method or a class method
-            self._attributes.add_names([function.__name__])
+            self.attributes.add_names([function.__name__])
             if owner not in readers.READERS or issubclass(owner, datetime.date):
                 self._visit_unread(label, function, owner.__module__)
         elif function.__name__ != "__call__" and (module := getattr(function, "__module__", None)):
             self._visit_unread(label, function, module)
         else:  # a bound method
-            self._attributes.add_names([function.__name__])
+            self.attributes.add_names([function.__name__])
             self._queue(label, [owner])
 
     def _visit_unread(self, label: str, function: object, module: object) -> None:
@@ -320,14 +320,14 @@ class Walk:
         if not libraries.is_pure(function, module):
             self.mark_opaque(f"`{getattr(function, '__name__', label)}`")
         elif libraries.is_reflective(function):
-            self._attributes.add_names(["__dict__", *_CONSTRUCTORS])
+            self.attributes.add_names(["__dict__", *_CONSTRUCTORS])
         if libraries.may_draw(module):
             self._queue("np.random", [vars(np.random.mtrand)["_rand"]])
         self._note_if_seeded(label, function)
 
     def _note_if_seeded(self, label: str, function: object) -> None:
         if libraries.takes_a_seed(function):
-            self._attributes.add_opaque_names([f"{label}()"], f"`{label}` with no seed")
+            self.attributes.add_opaque_names([f"{label}()"], f"`{label}` with no seed")
 
 
 @functools.cache

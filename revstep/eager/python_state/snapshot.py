@@ -5,7 +5,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -19,6 +19,8 @@ _MOST_STATIC_ITEMS = 5000
 _MOST_SEARCHED_ITEMS = 100_000
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+
+_COUNTS = (int, bool, str, types.NoneType, torch.Size, torch.dtype, torch.device)
 
 # By the source of a step that needed a lazy snapshot: the lines that it ran last time.
 _last_lines: cache.Table[list[tuple[types.CodeType, Line]]] = cache.Table(256)
@@ -110,6 +112,18 @@ class Snapshot:
         """
         return self._findings.changes(caches=caches, tensors=tensors)
 
+    def only_counted(self) -> bool:
+        """Whether all that is new is integers, strings, shapes and the like, as in a count."""
+        return all(map(_is_count, self._findings.new_values(unequal=True)))
+
+    def stored_a_float(self) -> bool:
+        """Whether a float is somewhere that it was not, even in the place of an equal one."""
+        return float in map(type, self._findings.new_values(unequal=False))
+
+    def attribute_names(self) -> Container[str]:
+        """Those that the code which it has reached mentions."""
+        return self._walk.attributes.names
+
     def watching(
         self, allowed: Allowed = Allowed.ANYTHING
     ) -> contextlib.AbstractContextManager[None]:
@@ -177,6 +191,10 @@ def objects_in_reach(step: object, *args: object) -> dict[int, object]:
 def tensors_in_reach(step: object, *args: object) -> list[torch.Tensor]:
     """Those of `objects_in_reach` that are tensors."""
     return _tensors_among(objects_in_reach(step, *args))
+
+
+def _is_count(value: Any) -> bool:
+    return all(map(_is_count, value)) if type(value) is tuple else type(value) in _COUNTS
 
 
 def _tensors_among(objects: dict[int, object]) -> list[torch.Tensor]:

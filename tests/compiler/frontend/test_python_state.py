@@ -338,8 +338,13 @@ def test_a_known_step_is_called_once_on_placeholders(held, monkeypatch):
         return tracer(*args, **options)
 
     monkeypatch.setattr(recording, "Tracer", counted)
-    revstep.loop(model.step, u, steps=3, backend="c")
-    assert [trace is not None for trace in cached] == [True]
+    revstep.release_memory()
+    calls = []
+    for _ in range(4):
+        cached.clear()
+        revstep.loop(model.step, u, steps=3, backend="c")
+        calls.append([trace is not None for trace in cached])
+    assert calls[-2:] == [[True], []]  # at last it only follows a log
 
 
 @pytest.mark.parametrize("switch", [False, torch.tensor(False)], ids=["bool", "tensor"])

@@ -1,0 +1,206 @@
+"""The traces of steps that `revstep.compile` has promised to be pure, reused with no call of them.
+
+An entry is a trace, the log of the call that gave it, and the paths to that call's outside tensors.
+It serves a later call of the loop if
+
+- the state, xs and the execution context have the same form;
+- the paths can still be followed, to tensors with the same signatures;
+- the float arguments are the same, or the log's floats have formulas;
+- the hoisted calls, made again, read the same values into Python and give the same indices.
+
+Otherwise the step is traced again. One that has no log or no paths is traced at every call.
+"""
+
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from revstep.compiler.frontend import call_log, outer_modes, tracing
+from revstep.compiler.frontend.call_log import CallLog, signature
+from revstep.compiler.frontend.formulas import Formulas, SymbolicFollower
+from revstep.compiler.frontend.recording import KnownTrace, Recorder, Recording
+from revstep.compiler.frontend.tracing import TraceResult
+from revstep.core import cache, functorch, torch_private
+from revstep.eager.python_state import paths
+from revstep.eager.python_state.paths import Paths
+from revstep.runtime import rng, state_writes
+from revstep.runtime.call import Call, CallInputs, ResultForm
+
+# The most entries of one step. Each holds a trace, and copies of the indices that went into it.
+_MOST_ENTRIES = 64
+
+# The most of those for one form of the state and xs, as they are tried in turn.
+_MOST_VARIANTS = 8
+
+
+class _Entry(NamedTuple):
+    """What one traced call leaves.
+
+    Attributes:
+        known: Its trace.
+        log: Its calls.
+        paths: To the tensors of the slots `located`, and then to the log's objects.
+        located: Those slots, each with its signature.
+        values: By slot, a copy of each tensor that the step made from an array, and else None.
+        floats: Its float arguments, by their `repr`.
+        formulas: For the log's floats, if the step can do with any others.
+        outline: Of a nested state and xs.
+        result_form: Of what the step returned.
+    """
+
+    known: KnownTrace
+    log: CallLog
+    paths: Paths
+    located: tuple[tuple[int, object], ...]
+    values: list[Any]
+    floats: list[str]
+    formulas: Formulas | None
+    outline: list[object]
+    result_form: ResultForm
+
+
+# By the owner of a promise: for each form, its entries. Both are in the order of their last use.
+_entries = cache.weak_table()
+_lock = threading.Lock()
+
+
+def recall(call: Call, inputs: CallInputs, *, strong_zero: bool) -> TraceResult | None:
+    """The trace of a promised step, with this call's parameters, if an entry serves."""
+    assert call.promise is not None
+    by_form = _entries.get(call.promise.owner)
+    if by_form is None or outer_modes.foreign_modes():
+        return None
+    form = _form(call, inputs, strong_zero=strong_zero)
+    variants = by_form.get(form, ())
+    for entry in variants:
+        result = _reuse(entry, call, strong_zero=strong_zero)
+        if result is not None:
+            if entry is not variants[0]:
+                _store(call, form, entry)
+            state_writes.refuse_shared(call.state.names, inputs.state, entry.known.written)
+            return result
+    return None
+
+
+def separate_floats(call: Call) -> None:
+    """Make each float argument an object of its own, which no literal in the step can be."""
+    call.args = [float.fromhex(arg.hex()) if type(arg) is float else arg for arg in call.args]
+
+
+def remember(recorder: Recorder) -> None:
+    """Add an entry for a call that has compiled, if all that it depends on can be checked."""
+    recording = recorder.accepted
+    assert recording is not None
+    call, log, tracer = recorder.call, recording.log, recording.tracer
+    if log is None or outer_modes.foreign_modes() or not tracer.functions.are_all_known():
+        return
+    if recording.changed or not call.result_form().is_reusable():
+        return
+    assert tracer.writer is not None
+    from_numpy = {id(tracer.captured_versions[place].tensor()) for place in tracer.from_numpy}
+    values: list[Any] = [None] * log.size
+    located = {}
+    for slot, tensor in tracer.writer.outside.items():
+        if id(tensor) in from_numpy:
+            with functorch.outside_transforms():
+                values[slot] = functorch.example_value(tensor).clone()
+        else:
+            located[slot] = tensor
+    defaults = rng.default_generators(call.device)
+    objects = [value for value in log.objects if value not in defaults]
+    found = paths.find(recording.snapshot, _roots(call), 2, [*located.values(), *objects])
+    if found is None:
+        return
+    entry = _Entry(
+        known=recording.known(),
+        log=log,
+        paths=found,
+        located=tuple((slot, log.outside[slot]) for slot in located),
+        values=values,
+        floats=list(map(repr, _float_arguments(call))),
+        outline=call.outline(),
+        result_form=call.result_form(),
+        formulas=_find_formulas(recorder, recording, log),
+    )
+    call.set_result_form(entry.result_form)  # the search for formulas may have stopped halfway
+    inputs = CallInputs(recorder.state, recorder.xs, ())
+    _store(call, _form(call, inputs, strong_zero=recorder.strong_zero), entry)
+
+
+def _reuse(entry: _Entry, call: Call, *, strong_zero: bool) -> TraceResult | None:
+    found = entry.paths.follow(_roots(call))
+    if found is None or entry.outline != call.outline():
+        return None
+    values = entry.values.copy()
+    for (slot, expected), tensor in zip(entry.located, found, strict=False):
+        if signature(tensor) != expected:
+            return None
+        values[slot] = tensor
+    floats: dict[int, float] | None = {}
+    if entry.floats and list(map(repr, arguments := _float_arguments(call))) != entry.floats:
+        floats = entry.formulas.evaluate(arguments) if entry.formulas else None
+    if floats is None or not call_log.replay(entry.log, values, floats):
+        return None
+    call.set_result_form(entry.result_form)
+    params = [values[slot] for slot in entry.log.params]
+    return tracing.from_known(entry.known, call, params, floats, strong_zero=strong_zero)
+
+
+def _store(call: Call, form: Hashable, entry: _Entry) -> None:
+    """Make `entry` the first of its form. Readers take no lock, so no tuple of them is changed."""
+    assert call.promise is not None
+    with _lock:
+        by_form = _entries.setdefault(call.promise.owner, {})
+        others = [other for other in by_form.pop(form, ()) if other is not entry]
+        by_form[form] = (entry, *others[: _MOST_VARIANTS - 1])
+        while sum(map(len, by_form.values())) > _MOST_ENTRIES:
+            del by_form[next(iter(by_form))]
+
+
+def _form(call: Call, inputs: CallInputs, *, strong_zero: bool) -> Hashable:
+    """What a trace depends on, apart from what paths lead to."""
+    assert call.promise is not None
+    device_type = call.device.type
+    return (
+        id(call.promise.instance),
+        call.promise.variant,
+        call.scanning,
+        strong_zero,
+        call_log.form_of(inputs.state, inputs.xs, call.steps),
+        call_log.call_context(device_type),
+        call_log.call_context("cpu") if device_type != "cpu" else None,
+        torch.get_default_dtype(),
+        torch.get_default_device() if torch_private.function_mode_count() else None,
+        torch_private.in_dual_level(),
+        tuple(functorch.open_transforms()),
+    )
+
+
+def _roots(call: Call) -> list[object]:
+    """The step and its instance, which count as captured, and then the arguments."""
+    assert call.promise is not None
+    step, *arguments = call.snapshot_roots()
+    for place, value in enumerate(call.args):
+        if type(value) is float:
+            arguments[place] = float
+    return [step, call.promise.instance, *arguments]
+
+
+def _float_arguments(call: Call) -> list[float]:
+    return [arg for arg in call.args if type(arg) is float]
+
+
+def _find_formulas(recorder: Recorder, recording: Recording, log: CallLog) -> Formulas | None:
+    """Not for a step that could keep a symbol, or tell it from a float."""
+    call, snapshot = recorder.call, recording.snapshot
+    arguments = _float_arguments(call)
+    if not arguments or recording.tracer.builder.has_bodies:
+        return None
+    if id(type) in snapshot.reached or snapshot.stored_a_float():
+        return None
+    follower = SymbolicFollower(log, call.device.type, arguments)
+    symbols = iter(follower.symbols)
+    args = [next(symbols) if type(arg) is float else arg for arg in call.args]
+    return follower.formulas if recorder.follow(follower, log, args, snapshot) else None
