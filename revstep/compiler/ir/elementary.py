@@ -39,7 +39,7 @@ define_row(
     "square",
     UNARY_ON_NUMBERS,
     torch.square,
-    lambda g, r, a: [g * (a + a)],
+    lambda g, r, a: [g * a * 2],
     c="{0} * {0}",
     any_dtype=True,
     triton="{0} * {0}",
@@ -119,7 +119,7 @@ def _elementary(name: str, derivative: Callable[[Node, Node, Node], Node], **fie
 def _atan2_derivative(g: Node, r: Node, a: Node, b: Node) -> Sequence[Node]:
     radius_squared = a * a + b * b
     scale = where(equal(radius_squared, 0), 0, 1 / radius_squared)
-    return g * b * scale, g * -a * scale
+    return g * b * scale, -(g * a * scale)
 
 
 define_row(
@@ -160,7 +160,7 @@ _elementary(
 )
 _elementary("erfc", lambda g, r, a: apply("exp", -(a * a)) * (-2 / math.pi**0.5) * g)
 _elementary("sin", lambda g, r, a: g * apply("cos", a))
-_elementary("cos", lambda g, r, a: g * -apply("sin", a))
+_elementary("cos", lambda g, r, a: -(g * apply("sin", a)))
 _elementary("tan", lambda g, r, a: g * (r * r + 1))
 _elementary("sinh", lambda g, r, a: g * apply("cosh", a))
 _elementary("cosh", lambda g, r, a: g * apply("sinh", a))
@@ -172,7 +172,7 @@ _elementary(
     "asin", lambda g, r, a: g / apply("sqrt", 1 - a * a), calls=("asin", "arcsin"), singular=True
 )
 _elementary(
-    "acos", lambda g, r, a: -g / apply("sqrt", 1 - a * a), calls=("acos", "arccos"), singular=True
+    "acos", lambda g, r, a: -(g / apply("sqrt", 1 - a * a)), calls=("acos", "arccos"), singular=True
 )
 _elementary(
     "acosh", lambda g, r, a: g / apply("sqrt", a * a - 1), calls=("acosh", "arccosh"), singular=True

@@ -1,5 +1,6 @@
 """The rows of arithmetic, comparisons, logic, choices and casts. rows.py has the conventions."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from revstep.compiler.ir.node import (
     FALSE,
     TRUE,
+    Constant,
     Node,
     Operand,
     apply,
@@ -27,6 +29,9 @@ from revstep.compiler.ir.rows import (
     helper,
     infix,
 )
+
+# Every float dtype has the powers of two, and their inverses, up to this exponent.
+_EXPONENTS = 14
 
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
@@ -75,6 +80,15 @@ def _divided(g: Node, b: Node) -> Node:
     """g / b. Dividing by a number or a 0-d tensor costs one division for the whole grid."""
     is_number = b.op in ("constant", "scalar") or (b.op == "reindex" and b.args[0].shape == ())
     return g * (1 / b) if is_number else g / b
+
+
+def _as_exact_product(a: Node, b: Node) -> Node | None:
+    """Dividing by a power of two rounds just as multiplying by its inverse does."""
+    if b.op != "constant" or not b.dtype.is_floating_point:
+        return None
+    divisor = b.attribute(Constant).value
+    fraction, exponent = math.frexp(divisor)
+    return a * (1 / divisor) if abs(fraction) == 0.5 and abs(exponent) < _EXPONENTS else None
 
 
 _SUM: dict[str, Any] = {"routes_cotangent": True, "keeps_zero": True}
@@ -144,8 +158,9 @@ define_row(
     triton="m.divide({}, {})",
     cost=8,
     calls=("true_divide", "truediv"),
+    simplify=_as_exact_product,
 )
-# Only derivatives use it. Values round as PyTorch's do, so that ties fall the same way.
+# Only derivatives use these two. Values round as PyTorch's do, so that ties fall the same way.
 define_row(
     "fma",
     TERNARY,
@@ -154,6 +169,15 @@ define_row(
     c="mul_add{t}({}, {}, {})",
     any_dtype=True,
     triton="tl.fma({}, {}, {})",
+)
+define_row(
+    "fnma",
+    TERNARY,
+    lambda a, b, c: c - a * b,
+    lambda g, r, a, b, c: (-(g * b), -(g * a), g),
+    c="mul_add{t}(-{}, {}, {})",
+    any_dtype=True,
+    triton="tl.fma({} * -1, {}, {})",
 )
 define_row(
     "abs",

@@ -5,11 +5,13 @@ whatever inputs its derivatives need. It writes STATE_GRAD and X_GRAD, and adds 
 It shares the step's own nodes, so the intermediates that it needs are computed again.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from revstep.compiler.ir import custom_gradient, leaves, movement
 from revstep.compiler.ir.arrays import GRAD_KINDS, Access, Array, Kind, Names
 from revstep.compiler.ir.graph import Graph, Output
+from revstep.compiler.ir.index_map import IndexMap
 from revstep.compiler.ir.node import (
     Movement,
     Node,
@@ -23,6 +25,7 @@ from revstep.compiler.ir.origins import Origins, Role
 from revstep.compiler.ir.pointwise import equal, where
 from revstep.compiler.passes.accumulators import Accumulator
 from revstep.compiler.passes.activity import active_nodes, result_name
+from revstep.compiler.passes.cotangents import Term, factored, total
 
 
 def differentiate(
@@ -88,11 +91,16 @@ def _backpropagate(
     """The cotangents of the arrays, and of the reads of parameters, that the seeds reach."""
     nodes = topological(seed.value for seed in seeds)
     active = active_nodes(nodes, needs_grad)
-    cotangents: dict[Node, Node] = {}
+    terms: dict[Node, list[Term]] = defaultdict(list)  # of each node's cotangent
+    last_users: dict[Node, Node] = {}  # the sum of those belongs to the line that completes it
     for (array, mapping), value in seeds:
         if value in active:
-            seed = movement.reindex(leaves.array(_grad_array(array)), mapping)
-            cotangents[value] = accumulate(cotangents.get(value), seed)
+            terms[value].append(Term(movement.reindex(leaves.array(_grad_array(array)), mapping)))
+
+    def add(source: Node, term: Term, user: Node) -> None:
+        terms[source].append(term)
+        last_users[source] = user
+        origins.assign_derivative(term.value, user, Role.COTANGENT)
 
     reached: dict[Node, Node] = {}
     arrived: dict[Node, dict[Node, Node]] = {}  # at each `custom_backward`, by placeholder
@@ -100,25 +108,54 @@ def _backpropagate(
         if node in arrived:
             for source, gradient in custom_gradient.pull_back(node, arrived[node]):
                 if source in active:
-                    cotangents[source] = accumulate(cotangents.get(source), gradient)
-                    origins.assign_derivative(cotangents[source], node, Role.COTANGENT)
-        cotangent = cotangents.get(node)
-        if cotangent is None:
+                    add(source, Term(gradient), node)
+        if node not in terms:
             continue
-        origins.name_derivative(cotangent, node, Role.COTANGENT)
-        if node.op == "array" or node in accumulators:
-            reached[node] = cotangent
-            continue
-        if node.op == "custom_result":
+        sources = {arg for arg in node.args if arg in active}
+        is_input = node.op == "array" or node in accumulators
+        cotangent = total(terms.pop(node))
+        cotangent = _applied(cotangent) if is_input else _ready_for(node, cotangent, len(sources))
+        origins.assign_derivative(cotangent.value, last_users.get(node, node), Role.COTANGENT)
+        if cotangent.factor == 1:
+            origins.name_derivative(cotangent.value, node, Role.COTANGENT)
+        if is_input:
+            reached[node] = cotangent.value
+        elif node.op == "custom_result":
             _, placeholder, rule = node.args
-            arrived.setdefault(rule, {})[placeholder] = cotangent
-            continue
-        for position, arg in enumerate(node.args):
-            term = pull_back(node, cotangent, position, strong_zero) if arg in active else None
-            if term is not None:
-                cotangents[arg] = accumulate(cotangents.get(arg), term)
-                origins.assign_derivative(cotangents[arg], node, Role.COTANGENT)
+            arrived.setdefault(rule, {})[placeholder] = cotangent.value
+        else:
+            cotangent = cotangent._replace(shared=cotangent.shared or len(sources) > 1)
+            for position, arg in enumerate(node.args):
+                term = _term(node, cotangent, position, strong_zero) if arg in sources else None
+                if term is not None:
+                    add(arg, term, node)
     return reached
+
+
+def _applied(cotangent: Term) -> Term:
+    return cotangent if cotangent.factor == 1 else Term(cotangent.node())
+
+
+def _ready_for(node: Node, cotangent: Term, sources: int) -> Term:
+    """A node's cotangent, with its factor applied where waiting would be wrong or cost more."""
+    if node.op in ("custom_result", "cast"):
+        return _applied(cotangent)
+    if node.op == "reindex" and node.attribute(IndexMap).fixed_axes():
+        return _applied(cotangent)  # `store_stacks` looks for plain sums of such slabs
+    if sources == 1 or not isinstance(node.operation, Pointwise):
+        return cotangent
+    if node.op == "where":  # its halves can be joined with others' only under equal factors
+        return _applied(cotangent)
+    return cotangent if node.operation.routes_cotangent else cotangent.with_sign_only()
+
+
+def _term(node: Node, cotangent: Term, position: int, strong_zero: bool) -> Term | None:
+    """`pull_back`, of a cotangent that has a factor."""
+    value = pull_back(node, cotangent.value, position, strong_zero)
+    if value is None:
+        return None
+    term = factored(value, cotangent.factor, cotangent.value)
+    return term._replace(shared=cotangent.shared and term.value is cotangent.value)
 
 
 def pull_back(node: Node, cotangent: Node, position: int, strong_zero: bool) -> Node | None:
@@ -144,18 +181,3 @@ def times_derivative(node: Node, factor: Node, position: int, strong_zero: bool)
     if term is not None and strong_zero and not operation.routes_cotangent:
         return where(equal(factor, 0), 0, term)
     return term
-
-
-def accumulate(total: Node | None, term: Node) -> Node:
-    """total + term, in one instruction with any product or negation in either."""
-    if total is None:
-        return term
-    if term.op == "mul":
-        return apply("fma", *term.args, total)
-    if total.op == "mul":
-        return apply("fma", *total.args, term)
-    if term.op == "neg":
-        return total - term.args[0]
-    if total.op == "neg":
-        return term - total.args[0]
-    return total + term

@@ -10,7 +10,7 @@ from revstep.compiler.ir.node import Node, Nonlinear, Pointwise, apply, constant
 from revstep.compiler.ir.origins import Role
 from revstep.compiler.ir.pointwise import cast, equal, where
 from revstep.compiler.passes.activity import is_differentiable
-from revstep.compiler.passes.differentiate import accumulate, times_derivative
+from revstep.compiler.passes.differentiate import times_derivative
 from revstep.core.errors import Unsupported
 
 
@@ -38,7 +38,7 @@ def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = Fal
                 continue
             term = _push_forward(node, position, tangents[arg], strong_zero)
             if term is not None:
-                tangents[node] = accumulate(tangents.get(node), term)
+                tangents[node] = _accumulate(tangents.get(node), term)
         if node in tangents:
             origins.assign_derivative(tangents[node], node, Role.TANGENT)
             origins.name_derivative(tangents[node], node, Role.TANGENT)
@@ -77,3 +77,18 @@ def _push_forward(node: Node, position: int, tangent: Node, strong_zero: bool) -
     # NaN is replaced, since a tangent that is zero may still have a derivative.
     zero_times_infinity = equal(tangent, 0) & apply("ne", term, term)
     return where(zero_times_infinity, 0, term)
+
+
+def _accumulate(total: Node | None, term: Node) -> Node:
+    """total + term, in one instruction with any product or negation in either."""
+    if total is None:
+        return term
+    if term.op == "mul":
+        return apply("fma", *term.args, total)
+    if total.op == "mul":
+        return apply("fma", *total.args, term)
+    if term.op == "neg":
+        return total - term.args[0]
+    if total.op == "neg":
+        return term - total.args[0]
+    return total + term
