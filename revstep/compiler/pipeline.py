@@ -10,6 +10,7 @@ Every pass is a plain function whose result `dump`, `verify` and `evaluate` acce
 it in `GRAPH_PASSES` or in one of a `Target`'s lists.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -44,6 +45,7 @@ from revstep.compiler.passes.expand import (
 )
 from revstep.compiler.passes.extents import find_recurrence, find_streamed
 from revstep.compiler.passes.fuse import fuse, fuse_adjoint
+from revstep.compiler.passes.fusion_costs import Costs
 from revstep.compiler.passes.jvp import jvp
 from revstep.compiler.passes.layout import LaidOut, choose_layout
 from revstep.compiler.passes.legalize_types import legalize_types
@@ -54,6 +56,7 @@ from revstep.compiler.passes.rolled_stores import store_rolled
 from revstep.compiler.passes.saved import Cut, choose_cut, read_saved, require_saved, write_saved
 from revstep.compiler.passes.slabs import forward_writes, store_stacks
 from revstep.compiler.passes.split_fields import split_fields
+from revstep.compiler.passes.split_stages import split_stages
 from revstep.compiler.passes.sweeps import find_sweeps
 from revstep.compiler.passes.vmap import vmap
 from revstep.compiler.passes.work import estimate_work
@@ -80,6 +83,7 @@ class Target:
         accumulator_shape: The shape in which the cotangents of a parameter's read are summed.
         sums_by_tile: How it groups those into partial sums depends on all else that a stage does.
         expand: The passes that leave only operations that its stages can carry out.
+        costs: What `fuse` weighs against computing a value again.
         order: The passes that merge, order and group the stages.
         padded_bytes: The room that an array of scratch takes, given its size.
         plan: The passes that complete the schedule.
@@ -90,6 +94,7 @@ class Target:
     accumulator_shape: Callable[[IndexMap], Shape]
     sums_by_tile: bool
     expand: tuple[Callable[[Graph], Graph], ...]
+    costs: Costs
     order: tuple[Callable[[StagedGraph], StagedGraph], ...]
     padded_bytes: Callable[[int], int]
     plan: tuple[Callable[[Schedule], Schedule], ...]
@@ -114,7 +119,8 @@ TARGETS: dict[Backend, Target] = {
             expand_scatter_adds,
             store_cumsums,
         ),
-        order=(store_rolled, order_for_locality),
+        costs=Costs(load=1, store=6, stage=600, hidden=0, hidden_alone=0, most_streams=10),
+        order=(split_stages, store_rolled, order_for_locality),
         padded_bytes=c.padded_bytes,
         plan=(roll_up, divide_by_columns, find_streamed, place_barriers, find_sweeps),
         emit=c.emit,
@@ -130,6 +136,14 @@ TARGETS: dict[Backend, Target] = {
             expand_reductions,
             expand_scatters,
             expand_scatter_adds,
+        ),
+        costs=Costs(
+            load=0,
+            store=6,
+            stage=0,
+            hidden=6,
+            hidden_alone=28,
+            most_streams=math.inf,
         ),
         order=(order_for_launches,),
         padded_bytes=triton.padded_bytes,
@@ -285,7 +299,7 @@ class CompiledStep:
         """The forward step, fused."""
         with_y = with_y and self._has_y
         if with_y not in self._stages:
-            self._stages[with_y] = self._run(fuse, self._expanded(self._forward_graph(with_y)))
+            self._stages[with_y] = self._fused(self._forward_graph(with_y))
         return self._stages[with_y]
 
     def adjoint(self, needs_grad: Names, seeded: Names) -> Graph:
@@ -312,7 +326,7 @@ class CompiledStep:
     @collector.paused()
     def _saving_stages(self, with_y: bool, cut: Cut) -> StagedGraph:
         graph = self._run(write_saved, self._forward_graph(with_y), cut)
-        return self._run(fuse, self._expanded(self._run(split_fields, graph)))
+        return self._fused(self._run(split_fields, graph))
 
     @collector.paused()
     @progress.compiling("generating a step's kernels")
@@ -326,8 +340,9 @@ class CompiledStep:
                 adjoint = self._run(read_saved, adjoint, cut)
                 require_saved(adjoint, cut)
                 after_cut = self._run(read_saved, self._forward_graph(with_y), cut)
-                forward = self._run(fuse, self._expanded(after_cut))
-            staged = self._run(fuse_adjoint, self._expanded(self._simplified(adjoint)), forward)
+                forward = self._fused(after_cut)
+            expanded = self._expanded(self._simplified(adjoint))
+            staged = self._run(fuse_adjoint, expanded, forward, self._target.costs)
             inputs = {Kind.STATE_GRAD: Kind.STATE, Kind.X_GRAD: Kind.X}
             gives = ((inputs[a.kind], a.number) for a in adjoint.results() if a.kind in inputs)
             self._reverses_by_outputs[key] = Reverse(self._kernel(staged), frozenset(gives))
@@ -345,6 +360,9 @@ class CompiledStep:
         for graph_pass in self._target.expand:
             graph = self._run(graph_pass, graph)
         return graph
+
+    def _fused(self, graph: Graph) -> StagedGraph:
+        return self._run(fuse, self._expanded(graph), self._target.costs)
 
     @collector.paused()
     @progress.compiling("generating a step's kernels")

@@ -12,9 +12,14 @@ from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.index_map import Segment
 from revstep.compiler.ir.tables import Points
 from revstep.compiler.ir.verify import verify
+from revstep.compiler.passes.fuse import fuse
+from revstep.compiler.passes.fusion_costs import Costs
 from revstep.kernels.csr.checks import checked_pattern
 
 F64 = torch.float64
+
+# Stages are free, so that what is stored does not depend on the size of a grid.
+COSTS = Costs(load=1, store=6, stage=0, hidden=0, hidden_alone=0, most_streams=math.inf)
 
 
 def state(*shape, number=0, dtype=F64):
@@ -59,6 +64,10 @@ def stack(*fields):
     slab = (1, *fields[0].shape)
     places = (index_map.window(slab, {0: (-i, len(fields))}) for i in range(len(fields)))
     return movement.disjoint_sum_of(map(movement.reindex, fields, places))
+
+
+def fused(graph, **costs):
+    return fuse(graph, COSTS._replace(**costs))
 
 
 def points(cells, shape):

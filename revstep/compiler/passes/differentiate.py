@@ -17,7 +17,6 @@ from revstep.compiler.ir.node import (
     Node,
     Nonlinear,
     Pointwise,
-    apply,
     constant,
     topological,
 )

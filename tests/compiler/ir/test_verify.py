@@ -12,9 +12,8 @@ from revstep.compiler.ir.node import InvalidGraphError, apply, make
 from revstep.compiler.ir.verify import verify
 from revstep.compiler.passes.buffers import allocate_buffers
 from revstep.compiler.passes.expand import expand_reductions
-from revstep.compiler.passes.fuse import fuse
 from revstep.compiler.passes.lower import lower
-from tests.compiler.graphs import F64, roll, state, step
+from tests.compiler.graphs import F64, fused, roll, state, step
 
 U = state(5)
 NEXT = Array(Kind.NEXT, 0, (5,), F64)
@@ -50,7 +49,7 @@ def staged():
     """Three stages in a row. The last reads what both the others store."""
     first = apply("sin", U)
     second = apply("cos", roll(first, 1))
-    staged = allocate_buffers(fuse(step(roll(second, 1) + roll(first, 2))), lambda size: size)
+    staged = allocate_buffers(fused(step(roll(second, 1) + roll(first, 2))), lambda size: size)
     assert len(staged.groups) == 3
     verify(staged)
     verify(lower(staged, F64))
@@ -78,7 +77,7 @@ def test_buffers_cannot_overlap(staged):
 
 def test_a_sum_cannot_compute_its_operand():
     total = movement.reduce_sum(state(11) * 2, (11,), [0])
-    staged = fuse(expand_reductions(step(ys=[total])))
+    staged = fused(expand_reductions(step(ys=[total])))
     merged = replace(staged.stages()[-1], reads=())
     with pytest.raises(InvalidGraphError, match="must read from memory"):
         verify(replace(staged, groups=((merged,),)))

@@ -11,18 +11,19 @@ from revstep.compiler.ir.tables import Table
 from revstep.compiler.passes import fuse as fusion
 from revstep.compiler.passes.differentiate import differentiate
 from revstep.compiler.passes.expand import expand_reductions, inline_points
-from revstep.compiler.passes.fuse import fuse, fuse_adjoint
+from revstep.compiler.passes.fuse import fuse_adjoint
+from revstep.compiler.passes.split_stages import split_stages
 from tests.compiler import graphs
-from tests.compiler.graphs import assert_equivalent, roll, state, step, window
+from tests.compiler.graphs import assert_equivalent, fused, roll, state, step, window
 
 U, V = state(37), state(37, number=1)
 CHEAP, COSTLY = U * U + 1, apply("exp", U)
 POINTS = [graphs.points([7, 0, 36], (37,))]
 
 
-def stored(graph):
+def stored(graph, **costs):
     """The values that fusion stores, once its result is known to be right."""
-    staged = fuse(graph)
+    staged = fused(graph, **costs)
     assert_equivalent(graph, staged, graphs.random_inputs(graph, objects=POINTS))
     return [value for stage in staged.stages() for value in stage.stores]
 
@@ -44,7 +45,7 @@ def at_points(value):
 
 def test_pointwise_work_is_one_stage():
     assert stored(step(COSTLY * V, COSTLY + 1)) == []
-    assert len(fuse(step(COSTLY * V, COSTLY + 1)).stages()) == 1
+    assert len(fused(step(COSTLY * V, COSTLY + 1)).stages()) == 1
 
 
 def test_a_cheap_value_is_computed_again_at_its_neighbours():
@@ -59,7 +60,37 @@ def test_cheap_work_becomes_costly_as_stencils_nest():
     values = [CHEAP]
     for _ in range(5):
         values.append(roll(values[-1], 1) - roll(values[-1], -1))
-    assert stored(step(values[-1])) == [values[4]]
+    assert stored(step(values[-1])) == [values[2]]
+    assert stored(step(values[-1]), load=0, hidden_alone=28) == [values[4]]
+
+
+def test_more_readers_make_less_work_worth_storing():
+    value = U * V + U * U
+    assert stored(step(value - roll(value, 1))) == []
+    assert stored(step(movement.sum_of(roll(value, i) for i in range(5)))) == [value]
+
+
+def test_a_division_counts_for_more_than_a_product():
+    for value, expected in ((U * V, []), (U / V, [U / V])):
+        assert stored(step(value - roll(value, 1))) == expected
+
+
+def test_a_stage_costs_more_for_each_cell_of_a_small_grid():
+    for cells, count in ((5, 0), (997, 1)):
+        value = apply("exp", state(cells))
+        assert len(stored(step(value - roll(value, 1)), stage=600)) == count
+
+
+def test_work_that_is_the_same_in_every_cell_is_free():
+    value = U * apply("exp", graphs.broadcast(graphs.param(), 37))
+    assert stored(step(value - roll(value, 1))) == []
+
+
+def test_a_sum_of_many_stored_values_frees_their_buffers():
+    terms = [apply("sin", U * float(k)) for k in range(2, 6)]
+    total = movement.sum_of(roll(term, 1) for term in terms)
+    assert stored(step(total * V)) == terms
+    assert stored(step(total * V), most_streams=4) == [*terms, total]
 
 
 def test_a_costly_value_that_is_only_padded_is_not_stored():
@@ -96,18 +127,18 @@ def test_in_a_large_graph_only_values_that_share_costly_work_share_a_stage(
 ):
     monkeypatch.setattr(fusion, "_SMALL_GRAPH", 120 if small else 0)
     graph = step(COSTLY * 2, apply("exp", V), ys=[COSTLY * 3])
-    assert len(fuse(graph).stages()) == stages
-    assert_equivalent(graph, fuse(graph))
+    assert len(fused(graph).stages()) == stages
+    assert_equivalent(graph, fused(graph))
 
 
 def test_the_reverse_step_repeats_only_the_forward_stages_that_it_reads():
     linear = apply("exp", apply("detach", V))
     graph = step(apply("sin", roll(COSTLY, 1)) + roll(linear, 1))
-    forward = fuse(graph)
+    forward = fused(graph)
     assert set(stored(graph)) == {COSTLY, linear}
     names = frozenset([(Kind.STATE, 0)])
     adjoint = differentiate(graph, names, names, {})
-    reverse = fuse_adjoint(adjoint, forward)
+    reverse = fuse_adjoint(adjoint, forward, graphs.COSTS)
     assert [(stage.stores, stage.outputs) for stage in reverse.groups[0]] == [((COSTLY,), ())]
     assert_equivalent(adjoint, reverse)
 
@@ -116,7 +147,7 @@ def test_pads_in_a_row_do_not_compound():
     value = state(5)
     for _ in range(4):
         value = window(apply("sin", value), 0, 2 * value.shape[0])
-    for stage in fuse(step(ys=[value])).stages():
+    for stage in fused(step(ys=[value])).stages():
         sines = [node for node in stage.nodes() if node.op == "sin" and node not in stage.reads]
         assert all(stage.shape[0] <= 2 * sine.shape[0] for sine in sines)
 
@@ -125,6 +156,38 @@ def test_a_sum_is_stored_in_the_place_of_its_terms():
     terms = [apply("sin", state(13) * float(k)) for k in range(2, 70)]
     total = movement.sum_of(terms) + roll(apply("cos", state(13)), 1)
     graph = step(total, ys=[term * term for term in terms])
-    staged = fuse(graph)
+    staged = fused(graph)
     assert sum(len(stage.stores) for stage in staged.stages()) == 2
     assert_equivalent(graph, staged)
+
+
+def test_a_choice_is_stored_in_the_place_of_its_two_sides():
+    sides = COSTLY, apply("exp", V)
+    moved, chosen = sides[0] * sides[1], where(U > 0, *sides)
+    assert set(stored(step(roll(moved, 1) + chosen))) == {moved, chosen}
+
+
+def chain(value, length=50):
+    for k in range(length):
+        value = value * 0.5 + float(k)
+    return value
+
+
+def test_a_large_stage_is_divided_into_the_parts_that_it_adds():
+    parts = chain(U), chain(V)
+    graph = step(parts[0] + parts[1], ys=[parts[0] * U])
+    first, last = (staged := split_stages(fused(graph))).groups
+    assert {stage.stores for stage in first} == {(part,) for part in parts}
+    assert [stage.reads for stage in last] == [parts]
+    assert_equivalent(graph, staged)
+
+
+def test_a_large_stage_stays_whole_if_its_parts_share_their_work():
+    common = chain(U)
+    assert len(split_stages(fused(step(chain(common) + chain(common * V)))).stages()) == 1
+
+
+def test_an_earlier_value_is_stored_if_that_saves_a_depth():
+    earlier = apply("sin", roll(COSTLY, 1))
+    later = apply("cos", roll(COSTLY, 2))
+    assert set(stored(step(roll(earlier + roll(later, 1), 1)))) == {COSTLY, earlier, later}

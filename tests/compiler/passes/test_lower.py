@@ -6,16 +6,15 @@ import torch
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.node import apply
 from revstep.compiler.passes.buffers import allocate_buffers
-from revstep.compiler.passes.fuse import fuse
 from revstep.compiler.passes.lower import lower
 from tests.compiler import graphs
-from tests.compiler.graphs import F64, operations, roll, state, step, window
+from tests.compiler.graphs import F64, fused, operations, roll, state, step, window
 
 U, V = state(5), state(5, number=1)
 
 
 def lowered(graph):
-    schedule = lower(allocate_buffers(fuse(graph), lambda size: size), F64)
+    schedule = lower(allocate_buffers(fused(graph), lambda size: size), F64)
     graphs.assert_equivalent(graph, schedule)
     return schedule
 

@@ -9,10 +9,9 @@ from revstep.compiler.ir.movement import Scatter
 from revstep.compiler.ir.node import apply
 from revstep.compiler.passes.buffers import allocate_buffers
 from revstep.compiler.passes.expand import expand_scatters
-from revstep.compiler.passes.fuse import fuse
 from revstep.compiler.passes.order import order_for_launches, order_for_locality
 from tests.compiler import graphs
-from tests.compiler.graphs import assert_equivalent, roll, state, step
+from tests.compiler.graphs import assert_equivalent, fused, roll, state, step
 
 
 def chain(value, length):
@@ -30,14 +29,14 @@ def shapes(staged):
 
 
 def test_a_cpu_finishes_one_chain_before_it_starts_the_next():
-    assert shapes(fuse(TWO_CHAINS)) == [[5, 7], [5, 7], [5], [5]]
-    ordered = order_for_locality(fuse(TWO_CHAINS))
+    assert shapes(fused(TWO_CHAINS)) == [[5, 7], [5, 7], [5], [5]]
+    ordered = order_for_locality(fused(TWO_CHAINS))
     assert shapes(ordered) == [[7], [7], [5], [5], [5], [5]]
     assert_equivalent(TWO_CHAINS, ordered)
 
 
 def test_a_gpu_runs_each_stage_as_late_as_it_can():
-    ordered = order_for_launches(fuse(TWO_CHAINS))
+    ordered = order_for_launches(fused(TWO_CHAINS))
     assert shapes(ordered) == [[5], [5], [7, 5], [7, 5]]
     assert_equivalent(TWO_CHAINS, ordered)
 
@@ -45,7 +44,7 @@ def test_a_gpu_runs_each_stage_as_late_as_it_can():
 @pytest.mark.parametrize(("target", "size"), [(c, 2 * 24 * 8), (triton, 2 * 16 * 8)])
 def test_a_chain_of_any_length_takes_turns_in_two_buffers(target, size):
     graph = step(chain(state(16), 7))
-    staged = allocate_buffers(fuse(graph), target.padded_bytes)
+    staged = allocate_buffers(fused(graph), target.padded_bytes)
     assert (len(staged.buffers.arrays), len(staged.buffers.offsets)) == (7, 2)
     assert staged.buffers.size == size
     assert_equivalent(graph, staged)
@@ -54,7 +53,7 @@ def test_a_chain_of_any_length_takes_turns_in_two_buffers(target, size):
 def test_a_value_that_is_an_output_needs_no_scratch():
     first = apply("sin", state(5))
     graph = step(first, ys=[roll(first, 1)])
-    staged = allocate_buffers(fuse(graph), c.padded_bytes)
+    staged = allocate_buffers(fused(graph), c.padded_bytes)
     assert staged.buffers.arrays[first].kind is Kind.NEXT
     assert staged.buffers.size == 0
     assert_equivalent(graph, staged)
@@ -62,7 +61,7 @@ def test_a_value_that_is_an_output_needs_no_scratch():
 
 def test_a_scatter_keeps_a_row_for_each_point_and_one_of_zeros():
     graph = step(ys=[movement.scatter(state(2), (2,), Scatter(0, True, 0, (101, 7)))])
-    staged = allocate_buffers(fuse(expand_scatters(graph)), c.padded_bytes)
+    staged = allocate_buffers(fused(expand_scatters(graph)), c.padded_bytes)
     assert [array.shape for array in staged.buffers.zeroed] == [(3, 7)]
     inputs = graphs.random_inputs(graph, objects=[graphs.points([700, 3], (101, 7))])
     assert_equivalent(graph, staged, inputs)

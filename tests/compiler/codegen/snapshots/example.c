@@ -59,38 +59,39 @@ UNARY(tanh)
 
 void stage0(Part part, void *const *arguments) {
     enum { NY = 64 };
-    real *const u_ptr = arguments[0];
-    real *const u_next_grad_ptr = arguments[1];
-    real *const kappa_ptr = arguments[2];
+    real *const u_next_grad_ptr = arguments[0];
+    real *const kappa_ptr = arguments[1];
+    real *const u_ptr = arguments[2];
     real *const scratch0_ptr = arguments[3];
-    real *const scratch1_ptr = arguments[4];
+    real *const kappa_grad_ptr = arguments[4];
     // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-    const vec kappa_v8 = splat(kappa_ptr[0]);
-    const vec v10 = splat(1.0);
+    const vec kappa_v3 = splat(kappa_ptr[0]);
+    const vec v5 = splat(1.0);
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
         real *const u_row0 = u_ptr;
         real *const u_next_grad_row1 = u_next_grad_ptr;
         real *const scratch0_row2 = scratch0_ptr;
-        real *const scratch1_row3 = scratch1_ptr;
+        real *const kappa_grad_row3 = kappa_grad_ptr;
         FOR_EACH_VECTOR_PEELED(1, 0, 63,
             prefetch(u_row0 + y);
-            // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec u_v0 = EDGE ? load_between(load_between(splat(0), u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
-            const vec u_v1 = load_cells(EDGE, u_row0, 1, y, NY);
-            const vec v2 = u_v0 - u_v1;
-            const vec v3 = vec_tanh(v2);
             // adjoint of example.py:8: return u + flux - flux.roll(1)
-            const vec u_next_grad_v4 = EDGE ? load_between(load_between(splat(0), u_next_grad_row1 + 1, 1, y, 0, 63), u_next_grad_row1 - 63, 1, y, 63, 64) : load_strided(u_next_grad_row1 + 1, 1, y);
-            const vec v5 = -u_next_grad_v4;
-            const vec u_next_grad_v6 = load_cells(EDGE, u_next_grad_row1, 1, y, NY);
-            const vec flux_grad_v7 = v5 + u_next_grad_v6;
+            const vec u_next_grad_v0 = load_cells(EDGE, u_next_grad_row1, 1, y, NY);
+            const vec u_next_grad_v1 = EDGE ? load_between(load_between(splat(0), u_next_grad_row1 + 1, 1, y, 0, 63), u_next_grad_row1 - 63, 1, y, 63, 64) : load_strided(u_next_grad_row1 + 1, 1, y);
+            const vec flux_grad_v2 = u_next_grad_v0 - u_next_grad_v1;
             // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec v9 = flux_grad_v7 * kappa_v8;
-            const vec v11 = v3 * v3;
-            const vec v12 = v10 - v11;
-            const vec v13 = v9 * v12;
-            store_cells(EDGE, scratch0_row2, 1, y, NY, v3);
-            store_cells(EDGE, scratch1_row3, 1, y, NY, v13);
+            const vec v4 = flux_grad_v2 * kappa_v3;
+            // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+            const vec u_v6 = EDGE ? load_between(load_between(splat(0), u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
+            const vec u_v7 = load_cells(EDGE, u_row0, 1, y, NY);
+            const vec v8 = u_v6 - u_v7;
+            const vec v9 = vec_tanh(v8);
+            // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
+            const vec v10 = v9 * v9;
+            const vec v11 = v5 - v10;
+            const vec v12 = v4 * v11;
+            const vec v13 = flux_grad_v2 * v9;
+            store_cells(EDGE, scratch0_row2, 1, y, NY, v12);
+            store_cells(EDGE, kappa_grad_row3, 1, y, NY, load_cells(EDGE, kappa_grad_row3, 1, y, NY) + v13);
         )
     }
 }
@@ -98,37 +99,25 @@ void stage0(Part part, void *const *arguments) {
 void stage1(Part part, void *const *arguments) {
     enum { NY = 64 };
     real *const u_next_grad_ptr = arguments[0];
-    real *const scratch1_ptr = arguments[1];
-    real *const scratch0_ptr = arguments[2];
-    real *const u_grad_ptr = arguments[3];
-    real *const kappa_grad_ptr = arguments[4];
+    real *const scratch0_ptr = arguments[1];
+    real *const u_grad_ptr = arguments[2];
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
         real *const u_next_grad_row0 = u_next_grad_ptr;
-        real *const scratch1_row1 = scratch1_ptr;
-        real *const scratch0_row2 = scratch0_ptr;
-        real *const u_grad_row3 = u_grad_ptr;
-        real *const kappa_grad_row4 = kappa_grad_ptr;
-        FOR_EACH_VECTOR_PEELED(1, 1, 63,
+        real *const scratch0_row1 = scratch0_ptr;
+        real *const u_grad_row2 = u_grad_ptr;
+        FOR_EACH_VECTOR_PEELED(1, 1, 64,
             // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
             const vec u_next_grad_v0 = load_cells(EDGE, u_next_grad_row0, 1, y, NY);
-            const vec v1 = load_cells(EDGE, scratch1_row1, 1, y, NY);
+            const vec v1 = load_cells(EDGE, scratch0_row1, 1, y, NY);
             const vec v2 = u_next_grad_v0 - v1;
-            const vec v3 = EDGE ? load_between(load_between(splat(0), scratch1_row1 + 63, 1, y, 0, 1), scratch1_row1 - 1, 1, y, 1, 64) : load_strided(scratch1_row1 - 1, 1, y);
+            const vec v3 = EDGE ? load_between(load_between(splat(0), scratch0_row1 + 63, 1, y, 0, 1), scratch0_row1 - 1, 1, y, 1, 64) : load_strided(scratch0_row1 - 1, 1, y);
             const vec v4 = v2 + v3;
-            // adjoint of example.py:8: return u + flux - flux.roll(1)
-            const vec u_next_grad_v5 = EDGE ? load_between(load_between(splat(0), u_next_grad_row0 + 1, 1, y, 0, 63), u_next_grad_row0 - 63, 1, y, 63, 64) : load_strided(u_next_grad_row0 + 1, 1, y);
-            const vec v6 = -u_next_grad_v5;
-            const vec flux_grad_v7 = v6 + u_next_grad_v0;
-            // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec v8 = load_cells(EDGE, scratch0_row2, 1, y, NY);
-            const vec v9 = flux_grad_v7 * v8;
-            store_cells(EDGE, u_grad_row3, 1, y, NY, v4);
-            store_cells(EDGE, kappa_grad_row4, 1, y, NY, load_cells(EDGE, kappa_grad_row4, 1, y, NY) + v9);
+            store_cells(EDGE, u_grad_row2, 1, y, NY, v4);
         )
     }
 }
 
-// stage0(u, u_next_grad, kappa, scratch0, scratch1)
+// stage0(u_next_grad, kappa, u, scratch0, kappa_grad)
 // barrier
-// stage1(u_next_grad, scratch1, scratch0, u_grad, kappa_grad)
+// stage1(u_next_grad, scratch0, u_grad)
 // barrier
