@@ -62,6 +62,8 @@ class Driver:
                 self.state = tuple(stack[0].clone() for stack in self.store.read(slot, 1, 0))
             case schedule.Revolve():
                 self._revolve(action)
+            case schedule.Checkpoint() | schedule.Unwind():
+                self._follow_stretches(action)
 
     def _advance(self, start: int, stop: int, slot: int | None) -> None:
         longest = self.stepper.run_length
@@ -111,6 +113,16 @@ class Driver:
         start = self.first_step + segment.start
         for runs in _in_calls(schedule.runs(steps, segment.slots), self.stepper.run_length):
             self.cotangent = self.stepper.revolve(self.cotangent, start, runs, slots)
+            self.tick(int(runs[:, schedule.COUNT].sum()))
+
+    def _follow_stretches(self, action: schedule.Checkpoint | schedule.Unwind) -> None:
+        self.state = ()  # each stretch starts from its slot
+        slots = self.store.read(0, self.chunk, 0)
+        for runs in action.runs(self.stepper.run_length):
+            if isinstance(action, schedule.Checkpoint):
+                self.stepper.checkpoint(self.first_step, runs, slots)
+            else:
+                self.cotangent = self.stepper.revolve(self.cotangent, self.first_step, runs, slots)
             self.tick(int(runs[:, schedule.COUNT].sum()))
 
     def _ring_store(self) -> CompressedStore | None:

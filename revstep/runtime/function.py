@@ -59,6 +59,8 @@ def _run(loop: Loop, inputs: Leaves) -> Leaves:
         specs = tuple(map(Spec.of, state))
         read = stepper.taped_leaves()
         plan = planning.make(loop.tape, specs, loop.steps, read, stepper.intermediates())
+        if stepper.can_revolve:
+            plan = plan.with_stretches(stepper.run_length)
         return run_taped(loop, stepper, plan, inputs, needs_grad, tick)
 
 
@@ -80,7 +82,7 @@ def run_taped(
     with torch.no_grad():
         driver = _driver(stepper, plan, plan.open(stacks, file, stepper.codec), first_step, tick)
         driver.state = state
-        driver.run(schedule.forward(plan.blocks, plan.capacity - 1))
+        driver.run(plan.forward())
         outcome = stepper.finish(driver.state)
     recording = _Recording(loop.as_run_by(stepper), needs_grad, plan, file, first_step)
     finished = _ForwardPass(recording, stacks, inputs[len(state) :], outcome)
@@ -234,14 +236,12 @@ def _reverse(recording: _Recording, saved: _Saved, cotangents: Cotangents) -> Co
     # slot does not count as changing a saved tensor.
     stacks = tuple(aligned(stack.contiguous()).data for stack in saved.stacks)
     y_cotangents = cotangents[loop.state_count :]
-    slots = plan.capacity - 1
     with recording.lock:
         stepper = loop.reverse(saved.params, recording.needs_grad, saved.residuals, y_cotangents)
-        actions = schedule.backward(plan.blocks, slots)
+        actions = plan.backward()
         total_steps = plan.steps + plan.recomputed
         if recording.overwritten:  # but slot 0 keeps the first state for good
-            refill = schedule.forward(plan.blocks, slots)
-            actions = itertools.chain([schedule.Load(0)], refill, actions)
+            actions = itertools.chain([schedule.Load(0)], plan.forward(), actions)
             total_steps += plan.steps
         recording.overwritten = plan.capacity < plan.blocks
         with progress.bar(loop.progress, "backward", total_steps) as tick:

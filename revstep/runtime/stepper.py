@@ -44,7 +44,7 @@ class Stepper(ABC):
 
     Attributes:
         run_length: The longest run that returns soon enough for Ctrl-C and a progress bar.
-        can_revolve: Whether it has `revolve`.
+        can_revolve: Whether it has `revolve` and `checkpoint`.
         can_use_ring: Whether it has `advance_through` and `reverse_through`.
     """
 
@@ -89,6 +89,10 @@ class Stepper(ABC):
         Returns:
             The cotangent where the last run that reverses ends.
         """
+        raise NotImplementedError(f"{type(self).__name__} cannot follow a schedule")
+
+    def checkpoint(self, start: int, runs: schedule.Runs, slots: Leaves) -> None:
+        """As `revolve`, for runs that only skip from slot to slot, in either pass."""
         raise NotImplementedError(f"{type(self).__name__} cannot follow a schedule")
 
     def codec(self, specs: Specs, dtype: torch.dtype) -> Codec:

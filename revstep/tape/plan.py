@@ -3,7 +3,7 @@
 import errno
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -38,6 +38,10 @@ _LEAST_BLOCK_BYTES = 8 * 2**20
 # The share of a forward step that a reverse step is taken to repeat, if it reads states.
 _RECOMPUTED_BEFORE_CUT = 0.5
 
+# A stretch's record should stay in cache, and be long enough for a wavefront.
+_STRETCH_BYTES = 4 * 2**20
+_LEAST_STRETCH = 8
+
 _HOST = torch.device("cpu")
 
 
@@ -56,6 +60,7 @@ class Plan:
     intermediates: int = 0  # how many more specs there are, after the state's
     block: int = 1  # how many steps the schedule takes as one
     window: Specs = ()  # if it takes blocks: what is recorded of each step of one, to reverse it
+    stretch: int = 0  # if the schedule's checkpoints are evenly spaced, how far apart
 
     @property
     def blocks(self) -> int:
@@ -67,6 +72,22 @@ class Plan:
         """How many steps a reverse pass advances."""
         skipped = self.block * schedule.recomputed(self.blocks, self.capacity - 1)
         return skipped + self.steps if self.window else skipped
+
+    def forward(self) -> Iterator[schedule.Action]:
+        """The actions of the forward pass."""
+        return schedule.forward(self.blocks, self.capacity - 1, self.stretch)
+
+    def backward(self) -> Iterator[schedule.Action]:
+        """The actions of a reverse pass."""
+        return schedule.backward(self.blocks, self.capacity - 1, self.stretch)
+
+    def with_stretches(self, longest: int) -> "Plan":
+        """The plan for a stepper that can follow a schedule, in runs of up to `longest` steps."""
+        if self.capacity == self.steps or self.window or self.offloaded or self.lossy:
+            return self
+        preferred = max(_LEAST_STRETCH, _STRETCH_BYTES // total_bytes(self.specs))
+        stretch = schedule.even_stretch(self.steps, self.capacity - 1, min(preferred, longest))
+        return replace(self, stretch=stretch) if stretch <= longest else self
 
     def span(self, block: int) -> tuple[int, int]:
         """The start and the stop of the block with this number."""

@@ -8,6 +8,10 @@ slots take room for slots + 1 states. Ranges include `start` and exclude `stop`.
 
 With few slots, runs are a step or two long. So a segment that must be split is one action, Revolve,
 which `expand` turns into plain actions, and `runs` into an array for native code to follow.
+
+With many slots, no step is recomputed twice, and many splits are optimal. Even ones then make for
+short records that stay in cache: a checkpoint starts each *stretch* of a few steps, and the slots
+that are left record the last steps. Only native code follows those, by Checkpoint and Unwind.
 """
 
 import bisect
@@ -72,17 +76,61 @@ class Revolve(NamedTuple):
     slots: int
 
 
-Action: TypeAlias = Advance | Reverse | Store | Load | Revolve
+class Checkpoint(NamedTuple):
+    """From slot 0, advance to `stop`. The state after the i-th stretch, from 1, goes to slot i."""
+
+    stop: int
+    stretch: int
+
+    def runs(self, steps: int) -> Iterator[Runs]:
+        """The same work, in parts of about so many steps."""
+        return _stretches(self.stop, self.stretch, steps, backward=False)
 
 
-def forward(steps: int, slots: int) -> Iterator[Action]:
-    """The forward pass, from the first state to the last. Slot 0 keeps the first for good."""
-    return itertools.takewhile(_is_not_reverse, _whole_loop(steps, slots))
+class Unwind(NamedTuple):
+    """Take the cotangent from `stop` back to 0, over the slots that a Checkpoint has filled."""
+
+    stop: int
+    stretch: int
+
+    def runs(self, steps: int) -> Iterator[Runs]:
+        """The same work, in parts of about so many steps."""
+        for stretches in _stretches(self.stop, self.stretch, steps // 2, backward=True):
+            rows = stretches.repeat(2, 0)
+            rows[0::2, KIND] = RECORD
+            rows[0::2, COUNT] -= 1
+            rows[1::2, KIND] = REVERSE
+            yield rows[rows[:, COUNT] > 0]
 
 
-def backward(steps: int, slots: int) -> Iterator[Action]:
+Action: TypeAlias = Advance | Reverse | Store | Load | Revolve | Checkpoint | Unwind
+
+
+def forward(steps: int, slots: int, stretch: int = 0) -> Iterator[Action]:
+    """The forward pass, from the first state to the last. Slot 0 keeps the first for good.
+
+    A `stretch` must be one that `even_stretch` has given.
+    """
+    return itertools.takewhile(_is_not_reverse, _whole_loop(steps, slots, stretch))
+
+
+def backward(steps: int, slots: int, stretch: int = 0) -> Iterator[Action]:
     """The backward pass, which starts from the slots as `forward` leaves them."""
-    return itertools.dropwhile(_is_not_reverse, _whole_loop(steps, slots))
+    return itertools.dropwhile(_is_not_reverse, _whole_loop(steps, slots, stretch))
+
+
+def even_stretch(steps: int, slots: int, preferred: int) -> int:
+    """The length of stretch that the slots allow and is nearest to `preferred`, or else 0."""
+    if steps <= slots + 1:
+        return 0
+    roomiest = slots // 2 + 2  # with this one the slots cover the most steps
+
+    def fits(stretch: int) -> bool:
+        return _checkpoints(steps, slots, stretch) + stretch <= slots + 2
+
+    lengths = range(max(2, min(preferred, roomiest)), roomiest + 1)
+    first = bisect.bisect_left(lengths, True, key=fits)
+    return lengths[first] if first < len(lengths) else 0
 
 
 def expand(segment: Revolve, longest: int) -> Iterator[Action]:
@@ -121,8 +169,32 @@ class _Segment(NamedTuple):
     stored: bool  # whether its slot holds its first state already
 
 
-def _whole_loop(steps: int, slots: int) -> Iterator[Action]:
-    return _actions(Revolve(0, steps, 0, slots), steps, is_loop=True)
+def _whole_loop(steps: int, slots: int, stretch: int) -> Iterator[Action]:
+    if not stretch:
+        yield from _actions(Revolve(0, steps, 0, slots), steps, is_loop=True)
+        return
+    count = _checkpoints(steps, slots, stretch)
+    stop = steps - (slots + 1 - count)
+    yield from (Store(0), Checkpoint(stop, stretch), Load(count), Advance(stop, steps, count))
+    yield from (Reverse(stop, steps, count), Unwind(stop, stretch))
+
+
+def _checkpoints(steps: int, slots: int, stretch: int) -> int:
+    """The fewest stretches that leave enough slots to record the steps after them."""
+    return -((slots + 1 - steps) // (stretch - 1))
+
+
+def _stretches(stop: int, stretch: int, steps: int, *, backward: bool) -> Iterator[Runs]:
+    """A SKIP for each stretch before `stop`, in parts of about so many steps."""
+    numbers = range(-(-stop // stretch))
+    if backward:
+        numbers = numbers[::-1]
+    size = max(1, steps // stretch)
+    for first in range(0, len(numbers), size):
+        slots = np.array(numbers[first : first + size], np.int64)
+        starts = slots * stretch
+        counts = np.minimum(stretch, stop - starts)
+        yield np.stack([np.full_like(slots, SKIP), starts, counts, slots], 1)
 
 
 def _is_not_reverse(action: Action) -> bool:

@@ -6,13 +6,13 @@ import itertools
 import pytest
 
 from revstep.tape import schedule
-from revstep.tape.schedule import Advance, Load, Reverse, Revolve, Store
+from revstep.tape.schedule import Advance, Checkpoint, Load, Reverse, Revolve, Store, Unwind
 
 
-def as_actions(segment):
-    """A segment's runs, as the plain actions that they stand for."""
-    for kind, start, count, slot in schedule.runs(segment.stop - segment.start, segment.slots):
-        start, slot = start + segment.start, slot + segment.slot
+def as_actions(runs, first_step=0, first_slot=0):
+    """Runs, as the plain actions that they stand for."""
+    for kind, start, count, slot in runs:
+        start, slot = start + first_step, slot + first_slot
         if kind == schedule.REVERSE:
             yield Reverse(start, start + count, slot)
         elif kind == schedule.SKIP:
@@ -24,18 +24,23 @@ def as_actions(segment):
 def plain(actions, longest):
     """Segments of up to `longest` steps go by their runs, and longer ones are expanded."""
     for action in actions:
-        if not isinstance(action, Revolve):
+        if isinstance(action, Checkpoint | Unwind):
+            for runs in action.runs(longest):
+                yield from as_actions(runs)
+        elif not isinstance(action, Revolve):
             yield action
         elif action.stop - action.start <= longest:
-            yield from as_actions(action)
+            runs = schedule.runs(action.stop - action.start, action.slots)
+            yield from as_actions(runs, action.start, action.slot)
         else:
             yield from plain(schedule.expand(action, longest), longest)
 
 
-def execute(steps, slots, longest=0):
+def execute(steps, slots, longest=0, stretch=0):
     """Follow a schedule on step numbers. Returns how many steps the backward pass advanced."""
     held, state, cotangent, advanced = [None] * (slots + 1), 0, steps, 0
-    actions = itertools.chain(schedule.forward(steps, slots), schedule.backward(steps, slots))
+    passes = schedule.forward(steps, slots, stretch), schedule.backward(steps, slots, stretch)
+    actions = itertools.chain(*passes)
     for action in plain(actions, longest):
         match action:
             case Advance(start, stop, slot):
@@ -72,6 +77,15 @@ def test_no_schedule_recomputes_less(slots):
         least = fewest_advances(steps, slots) - (steps - 1)
         assert execute(steps, slots) == schedule.recomputed(steps, slots) == least
         assert execute(steps, slots, longest=11) == execute(steps, slots, longest=steps) == least
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3, 6, 7, 19])
+def test_even_stretches_are_optimal_too(slots):
+    for steps, preferred in itertools.product(range(1, 130), (1, 4, 50)):
+        stretch = schedule.even_stretch(steps, slots, preferred)
+        assert stretch or not slots + 1 < steps <= (slots + 2) ** 2 // 4
+        if stretch:
+            assert execute(steps, slots, 11, stretch) == schedule.recomputed(steps, slots)
 
 
 @pytest.mark.filterwarnings("ignore:Numba")

@@ -13,6 +13,7 @@ import torch
 import revstep
 from revstep import Tape
 from revstep.check import workload
+from revstep.core.specs import Spec
 from revstep.tape import plan, schedule, spill
 from tests.conftest import Target
 from tests.harness.allocations import Allocations
@@ -262,3 +263,22 @@ def test_sizes(text, count):
 def test_a_bad_option_is_named(options):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(options))} must be"):
         Tape(**options)
+
+
+@pytest.mark.parametrize("slots", [9, pytest.param(14, marks=pytest.mark.long)])
+def test_even_stretches_give_the_same_bits(fused, slots):
+    steps = 11 if fused.interpreted else 29
+    specs = (Spec((5, 19), torch.float64, torch.device("cpu")),)
+    assert plan.make(Tape(slots=slots), specs, 29).with_stretches(4).stretch
+    u, xs = leaf(5, 19, device=fused.device), leaf(steps, device=fused.device)
+
+    def gradients(tape):
+        def step(u, x):
+            return u.roll(1, 0) * x / (1 + u * u), u[2]
+
+        last, ys = revstep.scan(step, u, xs, every=3, tape=tape, backend=fused.backend)
+        found = [torch.autograd.grad((last, ys), (u, xs), (last, ys), True) for _ in range(2)]
+        return last, ys, *found[0], *found[1]
+
+    assert all(map(torch.equal, gradients(Tape(slots=slots)), gradients(None)))
+    assert_same_as_full(fused, None, {"slots": slots}, steps)

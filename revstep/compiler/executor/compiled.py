@@ -263,11 +263,15 @@ class CompiledStepper(Stepper):
         self, cotangent: Cotangents, start: int, runs: schedule.Runs, slots: Leaves
     ) -> Cotangents:
         """Run a table in which recomputations and reverse steps alternate."""
-        tape = {}
-        for i, stack in enumerate(slots):
-            tape[Kind.STATE, i] = Binding(stack, SOURCE, self._pair(Kind.STATE, i))
-            tape[Kind.NEXT, i] = Binding(stack, TARGET, self._pair(Kind.STATE, i))
-        return self._run_backward(cotangent, step_table.from_runs(start, runs), tape)
+        rows = step_table.from_runs(start, runs)
+        return self._run_backward(cotangent, rows, self._over_slots(slots))
+
+    def checkpoint(self, start: int, runs: schedule.Runs, slots: Leaves) -> None:
+        """Run a table of forward steps."""
+        rows = step_table.from_runs(start, runs)
+        kernels = self._forward_kernels(rows, None)
+        arrays = self._arrays | self._over_slots(slots)
+        self._execute(kernels, arrays, rows, np.zeros(len(rows), bool))
 
     def gradients(self) -> Cotangents:
         """Those of xs, then of the trace's parameters, each in its own dtype and on its device."""
@@ -338,6 +342,14 @@ class CompiledStepper(Stepper):
                 stack = self._workspace.native(as_real(stacks[array.number]), array.dtype)
                 arrays[array.name] = Binding(stack, TIME, first=first)
             self._workspace.execute(kernels, arrays, rows[stretch], reverses[stretch], conversions)
+
+    def _over_slots(self, slots: Leaves) -> dict[Name, Binding]:
+        """The state and its successor, wherever a row says that they are."""
+        arrays = {}
+        for i, stack in enumerate(slots):
+            arrays[Kind.STATE, i] = Binding(stack, SOURCE, self._pair(Kind.STATE, i))
+            arrays[Kind.NEXT, i] = Binding(stack, TARGET, self._pair(Kind.STATE, i))
+        return arrays
 
     def _saved_arrays(self, record: Leaves) -> dict[Name, Binding]:
         """The values of the cut, with which a record ends if the tape holds them."""

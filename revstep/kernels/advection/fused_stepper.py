@@ -126,6 +126,11 @@ class FusedStepper(Stepper):
         table = _revolve_table(runs.tobytes(), self._routines.from_runs)
         return self._run_backward(cotangent, table, tape, jobs)
 
+    def checkpoint(self, start: int, runs: schedule.Runs, slots: Leaves) -> None:
+        """Run a table of forward steps."""
+        job = self._forward_over_slots(slots[0], self._new_pair())
+        routine.execute({FORWARD: job}, self._routines.from_runs(runs), NO_FLUSHES, self._device)
+
     def codec(self, specs: Specs, dtype: torch.dtype) -> Codec:
         """That of its back end."""
         return (
