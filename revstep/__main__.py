@@ -100,13 +100,15 @@ def _demonstrate(args: argparse.Namespace) -> dict[str, str]:
     chosen = backends.select(
         args.backend, c0.device, functools.partial(load_implementation, problem)
     )
+    with torch.no_grad():
+        work = chosen.stepper((c0, kappa, kappa), workload.COUPLING).work()
     digits = 15 if c0.dtype == torch.float64 else 7
     return {
         "problem": f"{args.size} x {args.size}, {args.steps} steps, {args.dtype}, {c0.device}",
         "back end": chosen.name,
         **{label: f"{value:.{digits}g}" for label, value in zip(_LABELS, figures, strict=True)},
         "time": f"{best * 1e3:.2f} ms (first call {first * 1e3:.0f} ms)",
-        "tape": format_bytes(plan.make(Tape(), (Spec.of(c0),), args.steps).nbytes),
+        "tape": format_bytes(plan.make(Tape(), (Spec.of(c0),), args.steps, work=work).nbytes),
     }
 
 

@@ -103,7 +103,7 @@ def explain(
     specs = fused.traced.state_specs()
     if fused.code.program is not None:
         specs += tuple(map(Spec.of, fused.traced.rng_states.values()))
-    planned = _plan_tape(call, tape, specs, found.taped_leaves, found.intermediates)
+    planned = _plan_tape(call, tape, specs, found.taped_leaves, found.intermediates, found.work)
     if found.noise_bytes and torch.is_grad_enabled():
         contents = f"{format_bytes(found.noise_bytes)} of random numbers"
         if planned.nbytes:
@@ -124,11 +124,12 @@ def _plan_tape(
     specs: Specs,
     taped: list[bool] | None = None,
     intermediates: planning.Intermediates | None = None,
+    work: int | None = None,
 ) -> _PlannedTape:
     """`specs` are the state's, then those of any random generators that ride with it."""
     if not call.steps or not torch.is_grad_enabled():
         return _PlannedTape("none", 0, 1.0)
-    plan = planning.make(tape, specs, call.steps, taped, intermediates)
+    plan = planning.make(tape, specs, call.steps, taped, intermediates, work)
     named = zip(call.state.names, plan.specs, strict=False)
     held = [f"{name}: {describe(spec)}" for name, spec in named if spec.nbytes]
     hidden = plan.specs[len(call.state.specs) : plan.leaves]

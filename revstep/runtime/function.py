@@ -58,7 +58,8 @@ def _run(loop: Loop, inputs: Leaves) -> Leaves:
                 return stepper.finish(driver.state).outputs
         specs = tuple(map(Spec.of, state))
         read = stepper.taped_leaves()
-        plan = planning.make(loop.tape, specs, loop.steps, read, stepper.intermediates())
+        intermediates = stepper.intermediates()
+        plan = planning.make(loop.tape, specs, loop.steps, read, intermediates, stepper.work())
         if stepper.can_revolve:
             plan = plan.with_stretches(stepper.run_length)
         return run_taped(loop, stepper, plan, inputs, needs_grad, tick)

@@ -67,6 +67,10 @@ class Stepper(ABC):
         """What else it would have on the tape. If that is granted, records end with those."""
         return None
 
+    def work(self) -> int | None:
+        """The additions that recomputing a step takes, if it `can_revolve` and they are known."""
+        return None
+
     def finish(self, state: Leaves) -> Outcome:
         """End a forward pass, whose last state is `state`."""
         return Outcome(state)

@@ -20,7 +20,8 @@ class Tape:
 
     It holds no data and can serve any number of calls. With no budget every state is kept if they
     fit in half of the free memory. Otherwise some are kept, and the rest recomputed by the optimal
-    binomial schedule, which changes no bit of any gradient.
+    binomial schedule, which changes no bit of any gradient. A CPU also recomputes a light step
+    whose tape would pass 512 MiB, as that is quicker than filling fresh memory.
 
     Attributes:
         memory: The most bytes for stored states and their buffers: a number, or as in "2GiB".

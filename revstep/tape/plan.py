@@ -42,6 +42,10 @@ _RECOMPUTED_BEFORE_CUT = 0.5
 _STRETCH_BYTES = 4 * 2**20
 _LEAST_STRETCH = 8
 
+# A tape too large to be reused has fresh pages, which the system must zero. On two Zen 3 cores,
+# taping a value there costs about as much as this many additions in a step.
+_LIGHT_WORK = 40
+
 _HOST = torch.device("cpu")
 
 
@@ -191,11 +195,13 @@ def make(
     steps: int,
     read: list[bool] | None = None,
     intermediates: Intermediates | None = None,
+    work: int | None = None,
 ) -> Plan:
     """Plan the tape of `steps` steps of a state with these leaves.
 
     Leaves that are not `read` in reverse are stored only if steps must be recomputed. Unless they
     are a cut, `intermediates` are stored only on an exact tape in memory that holds every step.
+    `work` is that of one forward step, in additions, if native code can recompute it.
     """
     is_plain = tape.dtype is None and tape.offload is None
     if intermediates is not None and (intermediates.is_cut or is_plain):
@@ -204,11 +210,26 @@ def make(
             return replace(whole, intermediates=len(intermediates.specs))
         if intermediates.is_cut and tape.offload is None:
             return _with_blocks(_Planner(tape, specs, steps).plan(), held)
+    plan = None
     if read is not None and not all(read):
-        smaller = _Planner(tape, _only_read(specs, read), steps).whole()
-        if smaller is not None:
-            return smaller
-    return _Planner(tape, specs, steps).plan()
+        plan = _Planner(tape, _only_read(specs, read), steps).whole()
+    plan = plan or _Planner(tape, specs, steps).plan()
+    return plan if work is None else _thinned(plan, specs, work)
+
+
+def _thinned(plan: Plan, specs: Specs, work: int) -> Plan:
+    """The default tape with far fewer slots, if recomputing a state is quicker than taping it."""
+    if plan.nbytes <= host_memory.KEEP_BYTES or plan.tape != Tape():
+        return plan
+    values = sum(math.prod(spec.shape) for spec in plan.specs)
+    if work > _LIGHT_WORK * values or any(spec.device != _HOST for spec in specs):
+        return plan
+    reused = host_memory.KEEP_BYTES // 2 // total_bytes(specs)
+    slots = max(
+        2 * math.isqrt(plan.steps), min(plan.steps // _LEAST_STRETCH + _LEAST_STRETCH, reused)
+    )
+    thinned = _Planner(Tape(slots=slots), specs, plan.steps).plan()
+    return replace(thinned, tape=plan.tape) if 2 * thinned.nbytes <= plan.nbytes else plan
 
 
 def _with_blocks(plan: Plan, window: Specs) -> Plan:

@@ -265,9 +265,12 @@ def test_a_bad_option_is_named(options):
         Tape(**options)
 
 
+@pytest.mark.omit(
+    when=lambda fused, slots: fused.interpreted and slots == 9, because="it is too slow for CI"
+)
 @pytest.mark.parametrize("slots", [9, pytest.param(14, marks=pytest.mark.long)])
 def test_even_stretches_give_the_same_bits(fused, slots):
-    steps = 11 if fused.interpreted else 29
+    steps = 17 if fused.interpreted else 29
     specs = (Spec((5, 19), torch.float64, torch.device("cpu")),)
     assert plan.make(Tape(slots=slots), specs, 29).with_stretches(4).stretch
     u, xs = leaf(5, 19, device=fused.device), leaf(steps, device=fused.device)
@@ -282,3 +285,17 @@ def test_even_stretches_give_the_same_bits(fused, slots):
 
     assert all(map(torch.equal, gradients(Tape(slots=slots)), gradients(None)))
     assert_same_as_full(fused, None, {"slots": slots}, steps)
+
+
+def test_the_default_recomputes_a_light_step_sooner_than_fill_fresh_memory():
+    def report(step, steps=4000, **options):
+        return revstep.explain(step, leaf(256, 256), steps=steps, **options)
+
+    def light(u):
+        return u * u.roll(1, 0)
+
+    assert report(light).tape_bytes < 4000 * 256**2 * 8 / 6
+    assert report(light).recomputation < 2
+    assert report(light, steps=1000).recomputation == 1
+    assert report(light, tape=Tape(memory="4GiB")).recomputation == 1
+    assert report(lambda u: u.sin().exp(), steps=1100).recomputation == 1

@@ -160,6 +160,12 @@ class CompiledLoop(TracedLoop):
             read = self.code.read_in_reverse(active)
         return [(Kind.STATE, i) in read for i in range(self.state_count)]
 
+    def work(self) -> int | None:
+        """The additions in a forward step, unless it also draws, or its tables decide how many."""
+        with generating_code("building the forward kernels"):
+            work = self.code.forward(with_y=self.every == 1).work
+        return None if self.noise is not None or work.table_reads else work.fixed
+
     def cut(self, active: Names) -> Cut | None:
         """What the tape should hold of each step, if that is smaller than those leaves."""
         with generating_code("differentiating the step"):
@@ -230,6 +236,10 @@ class CompiledStepper(Stepper):
     def intermediates(self) -> Intermediates | None:
         """The values of the step's cut."""
         return self._loop.intermediates(self._active)
+
+    def work(self) -> int | None:
+        """As its loop has it."""
+        return self._loop.work()
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Run a table of forward steps."""

@@ -26,6 +26,7 @@ class Description(NamedTuple):
         source: Their generated code.
         taped_leaves: As `Stepper.taped_leaves` would give them.
         intermediates: As `Stepper.intermediates` would.
+        work: As `Stepper.work` would.
         noise_bytes: The size of the random numbers that are kept beside the tape.
     """
 
@@ -33,6 +34,7 @@ class Description(NamedTuple):
     source: str
     taped_leaves: list[bool] | None = None
     intermediates: Intermediates | None = None
+    work: int | None = None
     noise_bytes: int = 0
 
 
@@ -49,9 +51,9 @@ def describe(compiled: CompiledCall, tape: Tape) -> Description:
         whole = _describe_step(loop.code, active, labels, cut)
         summary = f"{whole.summary} per step"
         if loop.noise is None:
-            return Description(summary, whole.source, taped, intermediates)
+            return Description(summary, whole.source, taped, intermediates, loop.work())
         summary += ", on random numbers that are drawn ahead"
-        return Description(summary, whole.source, taped, intermediates, loop.noise.kept_bytes)
+        return Description(summary, whole.source, taped, intermediates, None, loop.noise.kept_bytes)
 
     plan = loop.make_plan(tuple(map(functorch.example_value, compiled.inputs)), needs_grad)
     part_labels = of_part(labels, compiled.traced.trace)

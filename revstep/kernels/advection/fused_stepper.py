@@ -94,6 +94,10 @@ class FusedStepper(Stepper):
         self._sums: list[Binding] = []
         self._recomputed_pair: Leaves = ()
 
+    def work(self) -> int:
+        """What the thread planner is told."""
+        return self._work
+
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Run a table of forward steps."""
         (c,) = state
