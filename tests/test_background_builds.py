@@ -187,7 +187,7 @@ def test_a_long_compilation_is_announced_once(monkeypatch, capsys):
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.delenv(progress.QUIET_VARIABLE)
     assert not compile_for(1, 1, 1, 1, 1, pause=2)
-    (line,) = compile_for(2, 1, 5, 5)
+    (line,) = compile_for(2, 1, 5, 5, pause=1.5)
     assert line.startswith("revstep: stirring")
     assert progress.QUIET_VARIABLE in line
     now[0] += 10

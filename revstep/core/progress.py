@@ -15,9 +15,13 @@ Tick: TypeAlias = Callable[[int], object]
 # With this environment variable set to 1, there is no notice.
 QUIET_VARIABLE = "REVSTEP_QUIET"
 
-# A compilation is long from this many seconds on, and has ended after a pause of so many.
+# A compilation is long from this many seconds on.
 _LONG_SECONDS = 3.0
-_PAUSE_SECONDS = 0.5
+
+# It has ended after a pause that is longer than it was itself, within these bounds. The work
+# between its marked pieces grows with them.
+_LEAST_PAUSE_SECONDS = 0.5
+_MOST_PAUSE_SECONDS = 5.0
 
 
 class _Compilation(threading.local):
@@ -27,6 +31,10 @@ class _Compilation(threading.local):
     started = 0.0
     paused = -math.inf
     is_announced = False
+
+    def has_ended(self, now: float) -> bool:
+        pause = min(max(self.paused - self.started, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
+        return not self.depth and now - self.paused > pause
 
 
 _latest = _Compilation()
@@ -48,7 +56,7 @@ def bar(shown: bool, name: str, steps: int) -> Iterator[Tick]:
 def compiling(activity: str) -> Iterator[None]:
     """Marks a piece of a compilation. The first to begin once that is long says so on stderr."""
     now = time.monotonic()
-    if not _latest.depth and now - _latest.paused > _PAUSE_SECONDS:
+    if _latest.has_ended(now):
         _latest.started = now
         _latest.is_announced = False
     if not _latest.is_announced and now - _latest.started >= _LONG_SECONDS:

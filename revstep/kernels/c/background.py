@@ -12,6 +12,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
+from revstep.core import processes
 from revstep.kernels.c import disk_cache
 from revstep.kernels.c.toolchain import BuildError, Compilation
 
@@ -32,9 +33,7 @@ _compilations: dict[int, dict[_Keys, Compilation]] = {}
 
 def cores() -> int:
     """How many cores to compile on."""
-    if hasattr(os, "sched_getaffinity"):
-        return min(_MOST_CORES, len(os.sched_getaffinity(0)))
-    return min(_MOST_CORES, os.cpu_count() or 1)
+    return min(_MOST_CORES, processes.usable_cores())
 
 
 def has_spare_core() -> bool:

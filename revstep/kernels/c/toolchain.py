@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from revstep.core import progress
+from revstep.core import processes, progress
 from revstep.kernels.c import disk_cache
 
 # The cure that most messages end with.
@@ -128,7 +128,8 @@ class Compilation:
     def close(self) -> None:
         """Stop the compiler if it still runs, and remove its directory."""
         with self._process:
-            self._process.kill()
+            if not self.has_ended():
+                processes.kill_tree(self._process.pid)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, command: Sequence[str], source: str) -> "subprocess.Popen[str]":
