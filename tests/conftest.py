@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from revstep.core import backends, cache, errors, progress
+from revstep.kernels.c import background
 from tests.harness import emulated, quick_builds
 from tests.support import ROOT, STUB_DRIVER
 
@@ -158,6 +159,7 @@ def _private_kernel_cache(tmp_path_factory):
             "REVSTEP_CACHE_DIR", os.environ.get("REVSTEP_TEST_CACHE", str(base / "kernels"))
         )
         yield
+        background.cancel()  # or what they have built would go to the user's cache at exit
 
 
 _last_test_built_quickly = False

@@ -127,17 +127,23 @@ def test_a_forked_child_builds_for_itself_and_exit_leaves_nothing(tmp_path, monk
     use_compiler(monkeypatch, tmp_path, 'case "$*" in *-DSLOW*) exec sleep 60;; esac; exec cc "$@"')
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = """
-        import atexit, glob, os
+        import glob, multiprocessing, os
         from revstep.kernels.c import build
         source = "int answer(void) { return 7; }"
-        build.start(build.Request.of(source, {"SLOW": 1}))
-        build.start(build.Request.of(source, {}))
-        if child := os.fork():
-            os.waitpid(child, 0)
+
+        def work(before_loading):
+            build.start(build.Request.of(source, {"SLOW": 1}))
+            build.start(build.Request.of(source, {}))
+            before_loading()
+            print(build.load(source, {}).functions.answer(), flush=True)
+
+        def work_in_a_child():
+            child = multiprocessing.get_context("fork").Process(target=work, args=(list,))
+            child.start()
+            child.join()
             assert len(glob.glob(f"{os.environ['TMPDIR']}/revstep-*")) == 2
-        print(build.load(source, {}).functions.answer(), flush=True)
-        atexit._run_exitfuncs()
-        os._exit(0)
+
+        work(work_in_a_child)
         """
     assert run_python(code, timeout=50).stdout == "7\n7\n"
     assert not list(tmp_path.glob("revstep-*"))

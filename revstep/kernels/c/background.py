@@ -5,9 +5,9 @@ No thread waits for them: one that has ended is collected by the next build, or 
 child leaves its parent's alone.
 """
 
-import atexit
 import contextlib
 import ctypes
+import multiprocessing.util
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
@@ -73,7 +73,6 @@ def finish(keys: Iterable[str]) -> dict[str, ctypes.CDLL]:
     return found
 
 
-@atexit.register
 def cancel() -> None:
     """Stop the compilers that are running, and keep the libraries of those that have ended."""
     for group, compilation in list(_own().items()):
@@ -85,6 +84,9 @@ def cancel() -> None:
 
 
 def _own() -> dict[_Keys, Compilation]:
+    if os.getpid() not in _compilations:
+        # Unlike a function of `atexit`, this is also called at the end of a worker process.
+        multiprocessing.util.Finalize(None, cancel, exitpriority=0)
     return _compilations.setdefault(os.getpid(), {})
 
 

@@ -94,9 +94,11 @@ def _searched_folders() -> Iterator[Path]:
 
 
 def _can_add_to(folder: Path) -> bool:
-    return os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & getattr(
-        os, "ST_NOEXEC", 0
-    )
+    try:
+        is_noexec = os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0)
+    except OSError:  # it has just been deleted
+        return False
+    return os.access(folder, os.W_OK) and not is_noexec
 
 
 def _digest(data: bytes) -> str:
