@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable
 
 from revstep.compiler.codegen import c_tasks
-from revstep.compiler.codegen.c_stage import CStage, Pointer, pointers
+from revstep.compiler.codegen.c_stage import CStage, Options, Pointer, pointers
 from revstep.compiler.codegen.c_types import c_type
 from revstep.compiler.codegen.code import Code, plus
 from revstep.compiler.ir.arrays import Array, Kind
@@ -37,8 +37,9 @@ _FEWEST_ROWS = 32
 _MOST_BLOCK_CELLS = 512
 _FEWEST_BLOCKS = 64
 
-# A step of no more values than this can afford a copy of its code for each end of a row.
-_MOST_PEELED_VALUES = 400
+# A step whose distinct stages have no more values than this can afford the time to build further
+# copies of their code, for the ends of rows and for the rim. Heavier steps gain nothing by them.
+_MOST_PEELED_VALUES = 800
 
 
 def accumulator_shape(read: IndexMap) -> Shape:
@@ -79,6 +80,19 @@ def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
     )
 
 
+def _distinct_values(schedule: Schedule) -> int:
+    """About how many values its functions have. Stages that share one have the same operations."""
+    outlines = {tuple(value.op for value in body.values) for body in schedule.bodies()}
+    return sum(map(len, outlines))
+
+
+def _taped(schedule: Schedule) -> set[Array]:
+    """The arrays that are worth prefetching. A forward step's state was written a moment ago."""
+    is_forward = any(array.kind is Kind.NEXT for array in schedule.arguments)
+    kinds = (Kind.SAVED,) if is_forward else (Kind.SAVED, Kind.STATE)
+    return {array for array in schedule.arguments if array.kind in kinds}
+
+
 class _PositionalNamer(Namer):
     """Names arrays and scalars by their first use, so that stages that do the same read alike."""
 
@@ -99,7 +113,8 @@ class _File:
     def __init__(self, schedule: Schedule, namer: Namer | None) -> None:
         self._schedule = schedule
         self._namer = namer
-        self._peeled = sum(len(body.values) for body in schedule.bodies()) <= _MOST_PEELED_VALUES
+        peeled = _distinct_values(schedule) <= _MOST_PEELED_VALUES
+        self._options = Options(schedule.dtype, peeled, _taped(schedule))
         self._bindings = {array: number for number, array in enumerate(schedule.arguments)}
         self._functions: list[Source] = []
         self._function_numbers: dict[str, int] = {}  # by their text with positional names
@@ -150,12 +165,12 @@ class _File:
 
     def _function(self, body: Body) -> int:
         """The number of a stage's function, which is added to the file if it is new."""
-        stage = CStage(body, self._schedule.dtype, self._peeled, _PositionalNamer())
+        stage = CStage(body, self._options, _PositionalNamer())
         key = stage.function("stage")
         if key not in self._function_numbers:
             number = self._function_numbers[key] = len(self._functions)
             if self._namer is not None:
-                stage = CStage(body, self._schedule.dtype, self._peeled, self._namer)
+                stage = CStage(body, self._options, self._namer)
             function = stage.function(f"stage{number}")
             self._functions.append(Source(self._declarations(body), function))
         return self._function_numbers[key]

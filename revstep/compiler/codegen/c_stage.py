@@ -1,31 +1,28 @@
 """Spells one stage as a C function, on the helpers in kernels/include/grid.h and cells.h.
 
 The function walks its part of the grid row by row. Along a row, `y` is the first cell of a vector,
-and `NY` the row's length.
-
-Most vectors lie in the longest segment of every index map, and take plain loads. These are the
-interior. The rest run a second copy of the code, with `EDGE` set, that masks each segment.
+and `NY` the row's length. c_regions.py says where a vector needs masks.
 """
 
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
 
 from revstep.compiler.codegen.c_indices import (
     along_row,
-    contains,
     last_axis,
-    source_index,
 )
+from revstep.compiler.codegen.c_regions import Region, Regions
 from revstep.compiler.codegen.c_types import c_type, pointer_type
-from revstep.compiler.codegen.code import axis_index, indented, plus, times
+from revstep.compiler.codegen.code import indented, plus
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.cumulative import LoweredCumsum
-from revstep.compiler.ir.index_map import IndexMap, Segment, Shape
+from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX, IndexedLoad, IndexedStore
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.loads import (
@@ -40,9 +37,6 @@ from revstep.compiler.ir.node import Constant, Node, Pointwise
 from revstep.compiler.ir.row_maps import row_shifts
 from revstep.compiler.ir.schedule import Body, Store
 
-# The share of an axis that a segment needs for the interior to be confined to it.
-_INTERIOR_SHARE = 0.75
-
 # As many as AVX2 has registers.
 _MOST_WAITING_STORES = 16
 
@@ -51,36 +45,13 @@ _MOST_WAITING_STORES = 16
 _SHORT_ROW_BYTES = 128
 _MOST_COPIED_VALUES = 400
 
+# A loop of no more values than this gains a twentieth by being unrolled.
+_MOST_UNROLLED_VALUES = 32
+
 _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 # How many lanes of the vector at `y` have a cell.
 _LANE_COUNT = "EDGE ? NY - y : LANES"
-
-
-class _Region(NamedTuple):
-    """How one index map lies across the rows, and across the interior.
-
-    Attributes:
-        row_test: The flag of the rows that it does not mask. None if it masks no row.
-        is_uniform: Whether it is in one segment, or else masked, throughout the interior.
-        segment: That segment.
-    """
-
-    row_test: str | None
-    is_uniform: bool
-    segment: Segment | None = None
-
-    def bounds(self, segment: Segment) -> str:
-        """The arguments for a segment's start and stop. In a masked row, they make it empty."""
-        if self.row_test is None:
-            return f"{segment.start}, {segment.stop}"
-        return f"{segment.start}, {self.row_test} ? {segment.stop} : {segment.start}"
-
-    def lanes(self, segment: Segment) -> str:
-        """The mask of the lanes that are in a segment."""
-        if segment.period == 1:
-            return f"lanes_between(y, {self.bounds(segment)})"
-        return f"lanes_spaced(y, {self.bounds(segment)}, {segment.period})"
 
 
 class _Lanes(NamedTuple):
@@ -113,13 +84,25 @@ def pointers(body: Body) -> list[Pointer]:
     ]
 
 
-class CStage:
-    """One stage's code. Its function takes a `Part` and the list of the body's `pointers`.
+class Options(NamedTuple):
+    """What a stage's code depends on in the rest of its step.
 
-    If it is `peeled`, the vectors at the ends of a row get copies of the code, with constant masks.
+    Attributes:
+        real: The working dtype.
+        peeled: Whether the ends of a row and the rim get copies of the code.
+        taped: The arrays that are likely to be slices of the tape.
     """
 
-    def __init__(self, body: Body, real: torch.dtype, peeled: bool, namer: Namer) -> None:
+    real: torch.dtype
+    peeled: bool
+    taped: Container[Array]
+
+
+class CStage:
+    """One stage's code. Its function takes a `Part` and the list of the body's `pointers`."""
+
+    def __init__(self, body: Body, options: Options, namer: Namer) -> None:
+        real, peeled, self._taped = options
         self._origins = _origins(body)
         self._scalars = [value.attrs for value in body.values if isinstance(value.attrs, Scalar)]
         self._body = body
@@ -130,13 +113,10 @@ class CStage:
         self._width = self._shape[-1]
 
         # Spelling the cells' code fills these in.
-        self._row_variables: dict[str, str] = {}  # by their value
+        self._regions = Regions(self._shape, has_affine_rows=peeled and not body.cumsums)
         self._prologue: list[str] = []  # before the first row
         self._row_prologue: list[str] = []
         self._row_epilogue: list[str] = []
-        self._interior_rows: dict[str, None] = {}  # the tests that such a row passes
-        self._interior_start = 0
-        self._interior_stop = self._width
 
         self._cell_code = [*self._prefetches(), *self._values_and_stores()]
         self._cell_code += map(self._copy_to_tape, body.streamed)
@@ -152,27 +132,18 @@ class CStage:
             element = c_type(scalar.dtype, self._real).element
             value = f"*({element} *)arguments[{len(arguments)}]"
             arguments.append(f"const {element} {self._namer.scalar(scalar)}_arg = {value};")
-        outer = self._shape[:-1]
-        indices = [
-            f"const int64_t i{axis} = {axis_index('row', outer, axis, '/')};"
-            for axis in range(len(outer))
-        ]
-        macro = "FOR_EACH_VECTOR_PEELED" if self._peeled else "FOR_EACH_VECTOR"
-        is_interior = " & ".join(self._interior_rows) or "1"
-        is_short = self._width * self._real.itemsize <= _SHORT_ROW_BYTES
-        has_edges = (self._interior_start, self._interior_stop) != (0, self._width)
-        if is_short and has_edges and len(self._body.values) > _MOST_COPIED_VALUES:
-            is_interior = "0"
         row = [
-            *indices,
+            *self._regions.indices(),
+            *self._regions.variables,
             *self._row_prologue,
-            f"{macro}({is_interior}, {self._interior_start}, {self._interior_stop},",
-            *indented(self._cell_code),
-            ")",
+            *self._loop_over_row(),
             *self._row_epilogue,
         ]
+        constants = f"NY = {self._width}"
+        if self._peeled:
+            constants += f", UNROLL = {2 if len(self._body.values) <= _MOST_UNROLLED_VALUES else 1}"
         statements = [
-            f"enum {{ NY = {self._width} }};",
+            f"enum {{ {constants} }};",
             *arguments,
             *self._prologue,
             "for (uint64_t row = part.first_row; row < part.end_row; row++) {",
@@ -181,6 +152,20 @@ class CStage:
         ]
         heading = f"void {name}(Part part, void *const *arguments) {{"
         return "\n".join([heading, *indented(statements), "}"])
+
+    def _loop_over_row(self) -> list[str]:
+        columns = self._regions.columns()
+        is_rim = self._regions.is_rim()
+        is_short = self._width * self._real.itemsize <= _SHORT_ROW_BYTES
+        if is_short and len(columns) < self._width and len(self._body.values) > _MOST_COPIED_VALUES:
+            is_rim = "1"
+        arguments = f"{is_rim}, {columns.start}, {columns.stop},"
+        if not self._peeled:
+            return [f"FOR_EACH_VECTOR({arguments}", *indented(self._cell_code), ")"]
+        arguments = f"{int(self._body.has_rows())}, {arguments}"
+        variables = indented(self._regions.variables_by_case)
+        variables = ["ROW_VARIABLES(", *variables, "),"] if variables else ["ROW_VARIABLES(),"]
+        return [f"FOR_EACH_VECTOR_PEELED({arguments}", *indented(variables + self._cell_code), ")"]
 
     def _values_and_stores(self) -> list[str]:
         lines: list[str] = []
@@ -247,80 +232,39 @@ class CStage:
         if access.map.reads_one_cell():
             return f"splat{t}({self._pointer(access.array)}[{self._corner(access)}])"
         row = self._row_pointer(access)
-        region = self._region(access.map)
-        edge = interior = f"splat{t}(0)"
+        region = self._regions.of(access.map)
+        edge = interior = zero = f"splat{t}(0)"
         for segment in last_axis(access.map).segments:
             offset, stride = along_row(access, segment)
             cells = f"{plus(row, offset)}, {stride}, y"
             arguments = f"{edge}, {cells}, {region.bounds(segment)}"
-            if segment.length == self._width and region.row_test and not region.is_uniform:
-                return f"{region.row_test} ? load_cells{t}(EDGE, {cells}, NY) : splat{t}(0)"
-            if segment.is_consecutive():
-                edge = f"load_between{t}({arguments})"
+            if segment.length == self._width:
+                edge = interior = self._in_row(region, f"load_cells{t}(EDGE, {cells}, NY)", t)
+            elif segment.is_consecutive():
+                is_first = edge == zero and not t
+                only = f"load_only({cells}, {region.bounds(segment)})"
+                edge = only if is_first else f"load_between{t}({arguments})"
+                if region.columns and region.columns.segment == segment:
+                    interior = self._in_row(region, f"load_strided{t}({cells})", t)
             else:
                 edge = f"load_spaced{t}({arguments}, {segment.period})"
-            if segment == region.segment:
-                if region.row_test is None and segment.length == self._width:
-                    return f"load_cells{t}(EDGE, {cells}, NY)"
-                interior = f"load_strided{t}({cells})"
-        return f"EDGE ? {edge} : {interior}" if region.is_uniform else edge
+        return region.chosen(edge, interior, zero)
+
+    @staticmethod
+    def _in_row(region: Region, load: str, t: str) -> str:
+        return load if region.row_test is None else f"({region.row_test} ? {load} : splat{t}(0))"
 
     def _in_bounds(self, mapping: IndexMap) -> str:
-        region = self._region(mapping)
-        segments = last_axis(mapping).segments
-        edge = " | ".join(map(region.lanes, segments))
-        if not region.is_uniform:
-            return edge
-        return f"EDGE ? {edge} : uniform_mask({int(region.segment is not None)})"
-
-    def _region(self, mapping: IndexMap) -> _Region:
-        """Shrinks the interior until the map is uniform in it, if that leaves most of it."""
-        row_test, share_of_rows = self._unmasked_rows(mapping)
-        if row_test is not None and share_of_rows <= 1 - _INTERIOR_SHARE:
-            self._interior_rows[f"!{row_test}"] = None
-            return _Region(row_test, is_uniform=True)
-
-        segments = last_axis(mapping).segments
-        if not all(segment.is_consecutive() for segment in segments):
-            return _Region(row_test, is_uniform=False)
-        ends = [0, *(end for s in segments for end in (s.start, s.stop)), self._width]
-        start, stop = max(itertools.pairwise(ends), key=lambda span: span[1] - span[0])
-        if share_of_rows < _INTERIOR_SHARE or stop - start < _INTERIOR_SHARE * self._width:
-            return _Region(row_test, is_uniform=False)
-
-        self._interior_start = max(self._interior_start, start)
-        self._interior_stop = min(self._interior_stop, stop)
-        segment = next((s for s in segments if (s.start, s.stop) == (start, stop)), None)
-        if row_test is not None and segment is not None:
-            self._interior_rows[row_test] = None
-        return _Region(row_test, is_uniform=True, segment=segment)
-
-    def _unmasked_rows(self, mapping: IndexMap) -> tuple[str | None, float]:
-        """The flag of the rows that a map does not mask, if it masks any, and their share."""
-        tests = []
-        share = 1.0
-        for number, axis in enumerate(mapping.axes[:-1]):
-            if axis.covered() < mapping.shape[number]:
-                spans = " || ".join(f"({contains(segment, number)})" for segment in axis.segments)
-                tests.append(spans if len(axis.segments) == 1 else f"({spans})")
-                share *= axis.covered() / mapping.shape[number]
-        if not tests:
-            return None, share
-        return self._per_row("const int", "in_bounds", " && ".join(tests)), share
+        region = self._regions.of(mapping)
+        edge = " | ".join(map(region.lanes, last_axis(mapping).segments))
+        is_inside = region.columns is not None and region.columns.segment is not None
+        interior = f"uniform_mask({region.row_test or 1 if is_inside else 0})"
+        return region.chosen(edge, interior, "uniform_mask(0)")
 
     def _row_pointer(self, access: Access) -> str:
-        """Where the row starts. A masked row gets one that exists, and is never read."""
         array, mapping = access
-        strides = index_map.strides(mapping.source)
-        terms = [self._pointer(array)]
-        for number, axis in enumerate(mapping.axes[:-1]):
-            if axis.source_axis is not None:
-                index = source_index(axis, number, mapping.shape[number])
-                factor = index if index.isidentifier() else f"({index})"
-                terms.append(times(factor, strides[axis.source_axis]))
-        name = f"{self._namer.array(array)}_row"
-        pointer = f"{pointer_type(array, self._real)}const"
-        return self._per_row(pointer, name, plus(" + ".join(terms), self._corner(access)))
+        declared_as, name = pointer_type(array, self._real), self._namer.array(array)
+        return self._regions.row_pointer(mapping, declared_as, name, self._corner(access))
 
     def _corner(self, access: Access) -> int:
         return access.map.corner() - self._origins[access.array]
@@ -355,7 +299,7 @@ class CStage:
         rows = math.prod(self._shape[load.batch_axes : -1])
         slot = f"row / {rows} * {load.field.shape[-2]} + {self._pointer(load.slots)}[row % {rows}]"
         start = f"{self._pointer(load.field)} + ({slot}) * NY"
-        row = self._per_row("real *const", f"{self._namer.array(load.field)}_row", start)
+        row = self._regions.variable("real *const", f"{self._namer.array(load.field)}_row", start)
         return f"load_cells(EDGE, {row}, 1, y, NY)"
 
     def _segment_sum(self, load: SegmentSumLoad) -> str:
@@ -398,7 +342,7 @@ class CStage:
 
     def _store_rolled(self, target: Access, value: str) -> str:
         row = self._row_pointer(target)
-        region = self._region(target.map)
+        region = self._regions.of(target.map)
         t = self._suffix(target.array.dtype)
         edge = []
         interior = None
@@ -406,7 +350,7 @@ class CStage:
             offset, stride = along_row(target, segment)
             cells = f"{plus(row, offset)}, {stride}, y"
             edge.append(f"STORE_BETWEEN({t}, {cells}, {region.bounds(segment)}, {value})")
-            if segment == region.segment:
+            if region.columns and region.columns.segment == segment:
                 interior = f"store_cells{t}(0, {cells}, NY, {value});"
         if interior is None:
             return " ".join(edge)
@@ -444,11 +388,10 @@ class CStage:
         return f"if ({tape}) stream({tape} + row * NY + y, load({row} + y));"
 
     def _prefetches(self) -> list[str]:
-        """States are slices of the tape, and so come from memory. Each field is asked for once."""
+        """The tape comes from memory. Each field of it is asked for once."""
         leaders: dict[tuple[Array, Shape], Access] = {}
         for array, mapping in self._body.reads() + self._body.writes():
-            is_state = array.kind in (Kind.STATE, Kind.NEXT) and array.dtype == self._real
-            if not is_state or mapping is None:
+            if array not in self._taped or array.dtype != self._real or mapping is None:
                 continue
             leader = leaders.get((array, mapping.fixed))
             is_ahead = leader is None or row_shifts(mapping) > row_shifts(leader.map)
@@ -465,13 +408,6 @@ class CStage:
 
     def _pointer(self, array: Array) -> str:
         return f"{self._namer.array(array)}_ptr"
-
-    def _per_row(self, declared_as: str, prefix: str, expression: str) -> str:
-        """The name of a variable that is computed once for each row."""
-        if expression not in self._row_variables:
-            name = self._row_variables[expression] = f"{prefix}{len(self._row_variables)}"
-            self._row_prologue.append(f"{declared_as} {name} = {expression};")
-        return self._row_variables[expression]
 
 
 def _origins(body: Body) -> dict[Array, int]:

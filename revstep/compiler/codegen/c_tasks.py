@@ -5,13 +5,11 @@ c_tiles.py. A model of time decides. Its unit is one addition on one cell, about
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from revstep.compiler.codegen import c_tiles
-from revstep.compiler.codegen.c_tiles import Tiling
-from revstep.compiler.ir.arrays import Kind
+from revstep.compiler.codegen.c_traffic import Traffic, barrier_time
 from revstep.compiler.ir.schedule import Body, Division, Schedule, Sweep
 from revstep.kernels.c import tasks
 from revstep.kernels.c.tasks import (
@@ -32,23 +30,8 @@ _LINE_BYTES = 64
 # Threads take columns if they would have fewer rows than this, and unequal counts of them.
 _LEAST_ROWS = 4
 
-# A barrier of two threads, with the wait for the neighbour's rows that follows; a call of a stage;
-# and a byte that is not in the core's own caches.
-_BARRIER_COST = 20_000
+# A call of a stage.
 _TASK_COST = 800
-_BYTE_COST = 0.5
-
-# What a thread may keep in its core's caches.
-_CACHE_BYTES = 384 * 2**10
-
-# How much of each field a task takes, at most.
-_TILE_BYTES = 16 * 2**10
-
-# The most steps in a sweep.
-_DEPTH = 8
-
-# The kinds of array that are in other memory at each step.
-_OF_ONE_STEP = (Kind.X, Kind.X_GRAD, Kind.Y, Kind.Y_GRAD, Kind.NOISE, Kind.TAPE)
 
 
 def plan(schedule: Schedule, team: int) -> Plan:
@@ -109,22 +92,18 @@ class _Planner:
         )
 
     def tiled_if_quicker(self, sweep: Sweep) -> Plan | None:
-        """The best plan of a sweep in tiles, if that beats taking it stage by stage."""
+        """The plan of a sweep in tiles, if that beats taking it stage by stage."""
         bodies = [body for number in sweep.phases for body in self._schedule.phases[number]]
         by_rows = {self._calls[body]: body for body in bodies if body.has_rows()}
         riders = [self._whole(body, 0) for body in bodies if not body.has_rows()]
-        memory = _Memory(list(by_rows.values()), sweep, self._team, self._schedule.dtype.itemsize)
-        if self._team == 1 and memory.is_cached:
+        traffic = Traffic(list(by_rows.values()), sweep, self._team, self._schedule.dtype)
+        tiling = traffic.best_tiling()
+        if tiling is None:
             return None
-
-        best = None
-        least = self._time(self.stage_by_stage(sweep.phases)) + memory.time_stage_by_stage()
-        for tiling in memory.tilings():
-            tiles = tasks.merged([*riders, c_tiles.tiled(by_rows, tiling, self._team)])
-            time = self._time(tiles) / tiling.depth + memory.time_in_tiles(tiling)
-            if time < least:
-                best, least = Plan(tiling.depth, self._team, tiles), time
-        return best
+        tiles = tasks.merged([*riders, c_tiles.tiled(by_rows, tiling, self._team)])
+        in_tiles = self._time(tiles) / tiling.depth + traffic.time(tiling)
+        by_stage = self._time(self.stage_by_stage(sweep.phases)) + traffic.time(None)
+        return Plan(tiling.depth, self._team, tiles) if in_tiles < by_stage else None
 
     def _whole(self, body: Body, phase: int) -> Tasks:
         division = body.division()
@@ -144,51 +123,5 @@ class _Planner:
         shares = np.bincount(
             work[:, PHASE] * self._team + work[:, SHARE], costs, phases * self._team
         )
-        barriers = phases * _BARRIER_COST * math.log2(self._team)
+        barriers = phases * barrier_time(self._team)
         return float(shares.reshape(phases, self._team).max(1).sum()) + barriers
-
-
-class _Memory:
-    """The model of a sweep's traffic, and the tilings that keep its rows in cache.
-
-    Attributes:
-        is_cached: Whether each thread's part of all its arrays fits the cache.
-    """
-
-    def __init__(self, bodies: list[Body], sweep: Sweep, team: int, itemsize: int) -> None:
-        self._sweep = sweep
-        self._team = team
-        largest = max((body.shape for body in bodies), key=math.prod)
-        self._grid = largest[-1 - len(sweep.reach) : -1]
-        self._tile_rows = max(
-            1, _TILE_BYTES * math.prod(self._grid) // math.prod(largest) // itemsize
-        )
-
-        arrays = {array for body in bodies for array in body.arrays()}
-        is_reverse = any(array.kind is Kind.NEXT_GRAD for array in arrays)
-        passing = (*_OF_ONE_STEP, Kind.STATE) if is_reverse else _OF_ONE_STEP
-        self._kept_bytes = sum(array.nbytes for array in arrays if array.kind not in passing)
-        self._stage_bytes = sum(
-            array.nbytes for body in bodies for array in body.arrays() if array.kind not in passing
-        )
-        self.is_cached = self._kept_bytes <= _CACHE_BYTES * team
-
-    def tilings(self) -> Iterator[Tiling]:
-        """Those worth weighing."""
-        rows = math.prod(self._grid)
-        depths = [1]
-        while self._sweep.spans_steps and depths[-1] < _DEPTH:
-            depths.append(2 * depths[-1])
-        for depth in depths:
-            if self.is_cached:
-                yield Tiling(self._grid, depth, rows, self._grid[-1])
-            else:
-                yield Tiling(self._grid, depth, self._tile_rows, self._grid[-1])
-
-    def time_stage_by_stage(self) -> float:
-        """Each stage moves all its arrays."""
-        return 0 if self.is_cached else _BYTE_COST * self._stage_bytes / self._team
-
-    def time_in_tiles(self, tiling: Tiling) -> float:
-        """Each array moves once in a sweep."""
-        return 0 if self.is_cached else _BYTE_COST * self._kept_bytes / self._team / tiling.depth

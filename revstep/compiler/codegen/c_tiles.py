@@ -87,9 +87,12 @@ class _Dependence(NamedTuple):
 class _Tiler:
     """Places the bodies of a sweep, one after another.
 
-    When a row is computed is a *stamp*: two integers, which order first by phase. The first then
-    orders by thread and turn, and the second by thread in reverse. So the maximum of some stamps
-    tells their last phase, whether one thread had all those of that phase, and its last turn.
+    A row's turn is its band and then its front, the tile within that band. Each is at least that of
+    every row that it depends on in its phase.
+
+    When a row is computed is a *stamp* of two integers. One orders by phase, thread and front, and
+    the other by phase, thread in reverse, and band. So the maximum of some stamps tells their last
+    phase, whether one thread had all those of that phase, and their last front and band.
     """
 
     def __init__(self, bodies: list[Body], tiling: Tiling, team: int) -> None:
@@ -109,31 +112,32 @@ class _Tiler:
     def place(self, body: Body) -> tuple[Integers, Integers, Integers]:
         """The phase, thread and turn of each row of the next body."""
         position, tile = self._positions[body.shape]
-        after = np.zeros((2, len(tile)), np.int64)
+        after = np.zeros_like(tile)
         for storage, rows, writes in self._dependences[body]:
             np.maximum(after, self._written[storage].take(rows, 1), out=after)
             if writes:
                 np.maximum(after, self._read[storage].take(rows, 1), out=after)
         if (block := body.division().block) > 1:  # its rows share a sum, so they stay together
             after = after.reshape(2, -1, block).max(2).repeat(block, 1)
-            position, tile = position[::block].repeat(block), tile[::block].repeat(block)
+            position, tile = position[::block].repeat(block), tile[:, ::block].repeat(block, 1)
 
-        phase, highest, turn = self._unpacked(after[0])
-        lowest = self._team - 1 - self._unpacked(after[1])[1]
-        home = self._home(position, phase)
-        waits = (after[0] > 0) & ((highest != home) | (lowest != home))
+        rest, turn = np.divmod(after, self._turns)
+        (phase, _), threads = np.divmod(rest, self._team)
+        has_others = (threads != self._both_ways(self._home(position, phase))).any(0)
+        waits = (after[0] > 0) & has_others
+        waits |= self._balancing_wedge(position, phase + waits, max(1, block))
         phase += waits
         thread = self._home(position, phase)
         turn = np.where(waits, tile, np.maximum(tile, turn))
 
-        threads = np.stack([thread, self._team - 1 - thread])
-        stamps = (phase * self._team + threads) * self._turns + turn
+        stamps = (phase * self._team + self._both_ways(thread)) * self._turns + turn
         for storage, rows, writes in self._dependences[body]:
             latest = self._written[storage] if writes else self._read[storage]
             for half in range(2):
                 np.maximum.at(latest[half], rows, stamps[half])
             latest[:, row_maps.MASKED] = 0
-        return phase, thread, turn
+        front, band = turn
+        return phase, thread, band * self._turns + front
 
     def end_step(self) -> None:
         """The next step reads what this one wrote, and may write over what this one read."""
@@ -143,10 +147,21 @@ class _Tiler:
                 self._written[storage] = self._written[result].copy()
                 np.maximum(self._read[result], self._read[storage], out=self._read[result])
 
-    def _unpacked(self, stamps: Integers) -> tuple[Integers, Integers, Integers]:
-        rest, turn = np.divmod(stamps, self._turns)
-        phase, thread = np.divmod(rest, self._team)
-        return phase, thread, turn
+    def _balancing_wedge(
+        self, position: Integers, phase: Integers, block: int
+    ) -> NDArray[np.bool_]:
+        """Rows at the grid's ends that should wait too, so that the first thread has a wedge.
+
+        On a periodic grid it has one already. Without it, two threads lose a tenth of their speed.
+        """
+        beside_cut = np.count_nonzero((phase == 1) & (self._home(position, phase) == 1))
+        count = beside_cut // (2 * block) * block
+        rows = np.arange(len(phase))
+        waits: NDArray[np.bool_] = (phase == 0) & ((rows < count) | (rows >= len(rows) - count))
+        return waits
+
+    def _both_ways(self, thread: Integers) -> Integers:
+        return np.stack([thread, self._team - 1 - thread])
 
     def _home(self, position: Integers, phase: Integers) -> Integers:
         """The thread whose strip has these rows of the grid, in these phases."""
@@ -154,7 +169,7 @@ class _Tiler:
         return (halves + phase % 2) // 2 % self._team
 
     def _position(self, shape: Shape) -> tuple[Integers, Integers]:
-        """For each row of a body, the grid's row that it lies at, and its tile, from 1."""
+        """For each row of a body: the grid's row that it lies at; its front and band, from 1."""
         grid, _, rows, band = self._tiling
         indices = np.indices(shape[:-1]).reshape(len(shape) - 1, -1)[-len(grid) :]
         lengths = shape[-1 - len(grid) : -1]
@@ -163,8 +178,7 @@ class _Tiler:
             for index, n, length in zip(indices, grid, lengths, strict=True)
         ]
         position: Integers = np.ravel_multi_index(scaled, grid)
-        tiles_per_band = math.ceil(math.prod(grid) / rows)
-        return position, 1 + scaled[-1] // band * tiles_per_band + position // rows
+        return position, 1 + np.stack([position // rows, scaled[-1] // band])
 
     def _dependences_of(self, body: Body, shared: set[Storage]) -> list[_Dependence]:
         found = {}

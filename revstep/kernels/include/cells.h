@@ -67,6 +67,17 @@ INLINE vec load_between(vec x, const real *p, int64_t stride, int64_t y, int64_t
     return lane_by_lane(x, p, stride, y, start, stop);
 }
 
+/* load_between into zeros, which on AVX needs no blend. */
+INLINE vec load_only(const real *p, int64_t stride, int64_t y, int64_t start, int64_t stop) {
+    const int is_whole = start <= y && y + LANES <= stop;
+    if (__builtin_constant_p(is_whole) && is_whole) return load_strided(p, stride, y);
+#if defined(__AVX__) && !defined(__AVX512F__)
+    if (stride == 1 && !(__builtin_constant_p(stop - start) && stop - start == 1))
+        return X86(_mm256_maskload)(p + y, (__m256i)lanes_between(y, start, stop));
+#endif
+    return load_between(splat(0), p, stride, y, start, stop);
+}
+
 /* A spaced piece has every `period`-th cell from `start` to `stop`, and its cell y is
  * p[y / period * stride]. These are its lanes in the vector at y, which is a multiple of LANES. */
 INLINE mask lanes_spaced(int64_t y, int64_t start, int64_t stop, int period) {
@@ -103,7 +114,7 @@ INLINE vec load_spaced(vec x, const real *p, int64_t stride, int64_t y, int64_t 
 
 /* The cells that exist. Only if `edge` is set can the vector overhang the row. */
 INLINE vec load_cells(int edge, const real *p, int64_t stride, int64_t y, int64_t ny) {
-    if (edge && stride && ny % LANES) return load_between(splat(0), p, stride, y, 0, ny);
+    if (edge && stride && ny % LANES) return load_only(p, stride, y, 0, ny);
     return load_strided(p, stride, y);
 }
 
@@ -237,15 +248,15 @@ INLINE vec segment_sum(const real *p, int64_t apart, const int32_t *starts, cons
         vec rows[LANES];
         for (int64_t j = first; j < last; j += LANES) {
             vec x = load_indexed(p, indices + j);
-            if (weighted == WEIGHTS_IN_ORDER) x *= load_between(splat(0), weights, 1, j, 0, last);
+            if (weighted == WEIGHTS_IN_ORDER) x *= load_only(weights, 1, j, 0, last);
             if (weighted == WEIGHTS_BY_TABLE) x *= load_indexed(weights, order + j);
             store(terms + j - first, x);
         }
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) {
-            rows[i] = load_between(splat(0), terms - first, 1, starts[i], 0, ends[i]);
+            rows[i] = load_only(terms - first, 1, starts[i], 0, ends[i]);
             for (int64_t j = starts[i] + LANES; j < ends[i]; j += LANES)
-                rows[i] += load_between(splat(0), terms - first, 1, j, 0, ends[i]);
+                rows[i] += load_only(terms - first, 1, j, 0, ends[i]);
         }
         return lane_sums(rows);
     }

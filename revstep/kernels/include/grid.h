@@ -1,47 +1,76 @@
-/* What generated C stands on: loops over the vectors of a row of NY cells. */
+/* What generated C stands on: loops over the vectors of a row of NY cells.
+ *
+ * Each runs its last argument, the code of one vector at `y`, over the columns of `part`. It makes
+ * several copies of that code, in which two constants say what masks are needed. RIM is 0 if the
+ * row is known to cross the interior, and EDGE is 0 if the vector is known to lie within the
+ * interior's columns, from `start` to `stop`.
+ */
 #pragma once
 #include "cells.h"
 #include "part.h"
 
-/* For states, which are slices of the tape and so come from memory. */
+/* For slices of the tape, which come from memory. */
 INLINE void prefetch(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES); }
 
-/* Runs the last argument, the code of one vector at `y`, over the columns of `part` in a row.
- *
- * If the row is `interior`, the vectors from `start` to `stop` need no masks, and run a copy of the
- * code in which EDGE is 0. All others run a copy in which it is 1.
- */
-#define FOR_EACH_VECTOR(interior, start, stop, ...)                                   \
-    for (int64_t y = part.first_column; y < part.end_column && y < NY; y += LANES)    \
-        if ((interior) && ((start == 0 && stop == NY && NY % LANES == 0) ||           \
-                           __builtin_expect(y >= start && y + LANES <= stop, 1))) {   \
-            enum { EDGE = 0 };                                                        \
+#define IS_INSIDE(start, stop)                                                        \
+    ((start == 0 && stop == NY && NY % LANES == 0) ||                                 \
+     __builtin_expect(y >= start && y + LANES <= stop, 1))
+
+/* Two copies: one for the interior, and one for all else. */
+#define FOR_EACH_VECTOR(rim, start, stop, ...)                                        \
+    for (int64_t y = part.first_column; y < part.end_column; y += LANES)              \
+        if (!(rim) && IS_INSIDE(start, stop)) {                                       \
+            enum { RIM = 0, EDGE = 0 };                                               \
             __VA_ARGS__                                                               \
         } else {                                                                      \
-            enum { EDGE = 1 };                                                        \
+            enum { RIM = 1, EDGE = 1 };                                               \
             __VA_ARGS__                                                               \
         }
 
-/* The same with the first and last vectors peeled off, so that their masks are constants. */
-#define FOR_EACH_VECTOR_PEELED(interior, start, stop, ...)                            \
-    enum { LAST = (NY - 1) / LANES * LANES };                                         \
-    if (start > LANES || stop < LAST || NY < 3 * LANES) {                             \
-        FOR_EACH_VECTOR(interior, start, stop, __VA_ARGS__)                           \
-    } else if (interior) {                                                            \
-        enum { FROM = start ? LANES : 0, TO = stop < LAST + LANES ? LAST : NY };      \
-        if (FROM > 0 && part.first_column == 0 && part.end_column > 0) {              \
-            enum { EDGE = 1, y = 0 };                                                 \
-            __VA_ARGS__                                                               \
-        }                                                                             \
-        const int64_t end = part.end_column < TO ? part.end_column : TO;              \
-        for (int64_t y = part.first_column ?: FROM; y < end; y += LANES) {            \
+/* Holds the declarations of a row that depend on RIM. */
+#define ROW_VARIABLES(...) __VA_ARGS__
+
+/* The edge vectors from `from` to `to`, unrolled so that their masks are constants. */
+#define PEELED(from, to, ...)                                                         \
+    if (from < to) {                                                                  \
+        _Pragma("GCC unroll 3") for (int64_t y = from; y < to; y += LANES)            \
+            if (first <= y && y < end) {                                              \
+                enum { EDGE = 1 };                                                    \
+                __VA_ARGS__                                                           \
+            }                                                                         \
+    }
+
+/* Copies for the first, the middle and the last vectors of the interior's rows, and two for the
+ * rim. Those two also serve a row with too many vectors at its edges to peel, and a part of a row
+ * in a stage that is usually given `whole_rows`. The middle is unrolled UNROLL times. */
+#define FOR_EACH_VECTOR_PEELED(whole_rows, rim, start, stop, variables, ...)          \
+    enum {                                                                            \
+        FROM = (start + LANES - 1) / LANES * LANES,                                   \
+        TO = stop / LANES * LANES > FROM ? stop / LANES * LANES : FROM,               \
+        CAN_PEEL = FROM <= 2 * LANES && NY - TO <= 3 * LANES && FROM <= NY            \
+    };                                                                                \
+    const int is_cut = whole_rows && part.end_column - part.first_column < NY;        \
+    if (CAN_PEEL && __builtin_expect(!is_cut && !(rim), 1)) {                         \
+        enum { RIM = 0 };                                                             \
+        variables                                                                     \
+        const int64_t first = whole_rows ? 0 : part.first_column;                     \
+        const int64_t end = whole_rows ? NY : part.end_column;                        \
+        PEELED(0, FROM, __VA_ARGS__)                                                  \
+        const int64_t from = first > FROM ? first : FROM, to = end < TO ? end : TO;   \
+        _Pragma("GCC unroll UNROLL") for (int64_t y = from; y < to; y += LANES) {     \
             enum { EDGE = 0 };                                                        \
             __VA_ARGS__                                                               \
         }                                                                             \
-        if (TO == (int)LAST && part.first_column <= LAST && part.end_column > LAST) { \
-            enum { EDGE = 1, y = LAST };                                              \
-            __VA_ARGS__                                                               \
-        }                                                                             \
+        PEELED(TO, NY, __VA_ARGS__)                                                   \
     } else {                                                                          \
-        FOR_EACH_VECTOR(0, 0, 0, __VA_ARGS__)                                         \
+        enum { RIM = 1 };                                                             \
+        variables                                                                     \
+        for (int64_t y = part.first_column; y < part.end_column; y += LANES)          \
+            if (IS_INSIDE(start, stop)) {                                             \
+                enum { EDGE = 0 };                                                    \
+                __VA_ARGS__                                                           \
+            } else {                                                                  \
+                enum { EDGE = 1 };                                                    \
+                __VA_ARGS__                                                           \
+            }                                                                         \
     }

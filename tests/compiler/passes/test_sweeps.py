@@ -114,7 +114,7 @@ def test_a_large_grid_is_shared_evenly_with_few_barriers(team):
     for schedule in schedules(step(roll(sin(roll(sin(u), 1) * u), -1) * u)):
         plan = c_tasks.plan(schedule, team)
         assert len(schedule.phases) > 1
-        assert plan.phases <= min(2, plan.depth)
+        assert plan.phases <= 2
         rows = np.bincount(plan.tasks[:, SHARE], plan.tasks[:, END_ROW] - plan.tasks[:, FIRST_ROW])
         assert len(rows) == team
         assert rows.max() < 1.05 * rows.mean()

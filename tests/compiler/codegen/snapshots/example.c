@@ -2,7 +2,7 @@
 UNARY(tanh)
 
 void stage0(Part part, void *const *arguments) {
-    enum { NY = 64 };
+    enum { NY = 64, UNROLL = 2 };
     real *const u_ptr = arguments[0];
     real *const kappa_ptr = arguments[1];
     real *const scratch0_ptr = arguments[2];
@@ -12,10 +12,10 @@ void stage0(Part part, void *const *arguments) {
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
         real *const u_row0 = u_ptr;
         real *const scratch0_row1 = scratch0_ptr;
-        FOR_EACH_VECTOR_PEELED(1, 0, 63,
-            prefetch(u_row0 + y);
+        FOR_EACH_VECTOR_PEELED(0, 0, 0, 63,
+            ROW_VARIABLES(),
             // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec u_v1 = EDGE ? load_between(load_between(splat(0), u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
+            const vec u_v1 = EDGE ? load_between(load_only(u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
             const vec u_v2 = load_cells(EDGE, u_row0, 1, y, NY);
             const vec v3 = u_v1 - u_v2;
             const vec v4 = vec_tanh(v3);
@@ -27,24 +27,23 @@ void stage0(Part part, void *const *arguments) {
 }
 
 void stage1(Part part, void *const *arguments) {
-    enum { NY = 64 };
+    enum { NY = 64, UNROLL = 2 };
     real *const u_ptr = arguments[0];
     real *const scratch0_ptr = arguments[1];
     real *const u_next_ptr = arguments[2];
     for (uint64_t row = part.first_row; row < part.end_row; row++) {
         real *const u_row0 = u_ptr;
-        real *const u_next_row1 = u_next_ptr;
-        real *const scratch0_row2 = scratch0_ptr;
-        FOR_EACH_VECTOR_PEELED(1, 1, 64,
-            prefetch(u_row0 + y);
-            prefetch(u_next_row1 + y);
+        real *const scratch0_row1 = scratch0_ptr;
+        real *const u_next_row2 = u_next_ptr;
+        FOR_EACH_VECTOR_PEELED(0, 0, 1, 64,
+            ROW_VARIABLES(),
             // example.py:8: return u + flux - flux.roll(1)
             const vec u_v0 = load_cells(EDGE, u_row0, 1, y, NY);
-            const vec flux_v1 = load_cells(EDGE, scratch0_row2, 1, y, NY);
+            const vec flux_v1 = load_cells(EDGE, scratch0_row1, 1, y, NY);
             const vec v2 = u_v0 + flux_v1;
-            const vec flux_v3 = EDGE ? load_between(load_between(splat(0), scratch0_row2 + 63, 1, y, 0, 1), scratch0_row2 - 1, 1, y, 1, 64) : load_strided(scratch0_row2 - 1, 1, y);
+            const vec flux_v3 = EDGE ? load_between(load_only(scratch0_row1 + 63, 1, y, 0, 1), scratch0_row1 - 1, 1, y, 1, 64) : load_strided(scratch0_row1 - 1, 1, y);
             const vec v4 = v2 - flux_v3;
-            store_cells(EDGE, u_next_row1, 1, y, NY, v4);
+            store_cells(EDGE, u_next_row2, 1, y, NY, v4);
         )
     }
 }
@@ -58,7 +57,7 @@ void stage1(Part part, void *const *arguments) {
 UNARY(tanh)
 
 void stage0(Part part, void *const *arguments) {
-    enum { NY = 64 };
+    enum { NY = 64, UNROLL = 2 };
     real *const u_next_grad_ptr = arguments[0];
     real *const kappa_ptr = arguments[1];
     real *const u_ptr = arguments[2];
@@ -72,16 +71,17 @@ void stage0(Part part, void *const *arguments) {
         real *const u_next_grad_row1 = u_next_grad_ptr;
         real *const scratch0_row2 = scratch0_ptr;
         real *const kappa_grad_row3 = kappa_grad_ptr;
-        FOR_EACH_VECTOR_PEELED(1, 0, 63,
+        FOR_EACH_VECTOR_PEELED(0, 0, 0, 63,
+            ROW_VARIABLES(),
             prefetch(u_row0 + y);
             // adjoint of example.py:8: return u + flux - flux.roll(1)
             const vec u_next_grad_v0 = load_cells(EDGE, u_next_grad_row1, 1, y, NY);
-            const vec u_next_grad_v1 = EDGE ? load_between(load_between(splat(0), u_next_grad_row1 + 1, 1, y, 0, 63), u_next_grad_row1 - 63, 1, y, 63, 64) : load_strided(u_next_grad_row1 + 1, 1, y);
+            const vec u_next_grad_v1 = EDGE ? load_between(load_only(u_next_grad_row1 + 1, 1, y, 0, 63), u_next_grad_row1 - 63, 1, y, 63, 64) : load_strided(u_next_grad_row1 + 1, 1, y);
             const vec flux_grad_v2 = u_next_grad_v0 - u_next_grad_v1;
             // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
             const vec v4 = flux_grad_v2 * kappa_v3;
             // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec u_v6 = EDGE ? load_between(load_between(splat(0), u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
+            const vec u_v6 = EDGE ? load_between(load_only(u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
             const vec u_v7 = load_cells(EDGE, u_row0, 1, y, NY);
             const vec v8 = u_v6 - u_v7;
             const vec v9 = vec_tanh(v8);
@@ -97,7 +97,7 @@ void stage0(Part part, void *const *arguments) {
 }
 
 void stage1(Part part, void *const *arguments) {
-    enum { NY = 64 };
+    enum { NY = 64, UNROLL = 2 };
     real *const u_next_grad_ptr = arguments[0];
     real *const scratch0_ptr = arguments[1];
     real *const u_grad_ptr = arguments[2];
@@ -105,12 +105,13 @@ void stage1(Part part, void *const *arguments) {
         real *const u_next_grad_row0 = u_next_grad_ptr;
         real *const scratch0_row1 = scratch0_ptr;
         real *const u_grad_row2 = u_grad_ptr;
-        FOR_EACH_VECTOR_PEELED(1, 1, 64,
+        FOR_EACH_VECTOR_PEELED(0, 0, 1, 64,
+            ROW_VARIABLES(),
             // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
             const vec u_next_grad_v0 = load_cells(EDGE, u_next_grad_row0, 1, y, NY);
             const vec v1 = load_cells(EDGE, scratch0_row1, 1, y, NY);
             const vec v2 = u_next_grad_v0 - v1;
-            const vec v3 = EDGE ? load_between(load_between(splat(0), scratch0_row1 + 63, 1, y, 0, 1), scratch0_row1 - 1, 1, y, 1, 64) : load_strided(scratch0_row1 - 1, 1, y);
+            const vec v3 = EDGE ? load_between(load_only(scratch0_row1 + 63, 1, y, 0, 1), scratch0_row1 - 1, 1, y, 1, 64) : load_strided(scratch0_row1 - 1, 1, y);
             const vec v4 = v2 + v3;
             store_cells(EDGE, u_grad_row2, 1, y, NY, v4);
         )
