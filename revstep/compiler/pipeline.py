@@ -57,6 +57,7 @@ from revstep.compiler.passes.saved import Cut, choose_cut, read_saved, require_s
 from revstep.compiler.passes.slabs import forward_writes, store_stacks
 from revstep.compiler.passes.split_fields import split_fields
 from revstep.compiler.passes.split_stages import split_stages
+from revstep.compiler.passes.stencil_weights import weigh_after_shifts
 from revstep.compiler.passes.sweeps import find_sweeps
 from revstep.compiler.passes.vmap import vmap
 from revstep.compiler.passes.work import estimate_work
@@ -308,7 +309,7 @@ class CompiledStep:
         if key not in self._adjoints:
             settings = (needs_grad, seeded, self.accumulators, self.strong_zero)
             adjoint = self._run(differentiate, self.graph, *settings)
-            self._adjoints[key] = self._without_custom(adjoint)
+            self._adjoints[key] = self._run(weigh_after_shifts, self._without_custom(adjoint))
         return self._adjoints[key]
 
     def jvp(self, tangent_names: Mapping[Name, Name]) -> "CompiledStep":
