@@ -11,7 +11,7 @@ import torch
 import revstep
 from revstep.check.cases import CASES
 from revstep.check.target import Target
-from revstep.kernels.c import build, toolchain, units
+from revstep.kernels.c import build, generated, tiered, toolchain, units
 from tests.test_build import use_compiler
 
 # Between them they use every header, in both precisions.
@@ -40,6 +40,12 @@ def needs(*programs):
 def hold_to_eager_autograd():
     for kind in KINDS:
         assert CASES[kind](Target("cpu", "c")).startswith("error")
+    revstep.release_memory()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiered, "most_functions", lambda: 0)
+        patch.setattr(generated, "is_cached", lambda program: False)
+        assert CASES["boundary conditions"](Target("cpu", "c")).startswith("error")
+    revstep.release_memory()
 
 
 @pytest.mark.filterwarnings("ignore:revstep.*OpenMP")

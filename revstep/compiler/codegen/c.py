@@ -1,14 +1,16 @@
 """Emits a schedule as C: a function for each stage, and the list of one step's calls.
 
 Stages that differ only in their arrays, or in the fixed indices at which they use them, share a
-function. kernels/c/stages.c makes the calls, as c_tasks.py divides them among the threads.
+function. kernels/c/stages.c makes the calls, as c_tasks.py divides them among the threads. If
+the functions would be too many, the stages start as bytecode, and kernels/c/tiered.py builds them.
 """
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 from revstep.compiler.codegen import c_tasks
+from revstep.compiler.codegen.c_bytecode import Assembler
 from revstep.compiler.codegen.c_stage import CStage, Options, Pointer, pointers
 from revstep.compiler.codegen.c_types import c_type
 from revstep.compiler.codegen.code import Code, plus
@@ -21,11 +23,16 @@ from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Pointwise
 from revstep.compiler.ir.schedule import Body, Schedule
 from revstep.compiler.ir.signatures import signature
-from revstep.kernels.c import generated
+from revstep.core import collector, progress
+from revstep.kernels.c import generated, tiered
 from revstep.kernels.c.tasks import Argument, Call
 from revstep.kernels.c.units import Source
+from revstep.kernels.routine import Routine
 
 _LINE_BYTES = 64
+
+# The number of that function, counted from the end of the file.
+_INTERPRETER = -1
 
 # A parameter that is uniform along rows sums its gradient in this many reals per row, the widest
 # vector's lanes, and not in a whole field. It needs rows enough to share among the threads.
@@ -68,16 +75,31 @@ def padded_bytes(size: int) -> int:
 
 def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
     """The C file of one step. With `labels` it ends in a comment that lists the calls."""
-    file = _File(schedule, None if labels is None else Namer(labels))
+    signatures = {body: signature(body) for body in schedule.bodies()}
+    is_tiered = labels is None and len(set(signatures.values())) > tiered.most_functions()
+    assembler = Assembler(schedule.dtype) if is_tiered else None
+    file = _File(schedule, signatures, None if labels is None else Namer(labels), assembler)
     program = file.program()
+    load: Callable[[], Routine] = functools.partial(generated.GeneratedRoutine, program)
+    if is_tiered:
+        whole = functools.cache(lambda: _whole_program(schedule))
+        load = functools.partial(tiered.TieredRoutine, program, whole, file.costs())
     source = program.text() if labels is None else f"{program.text()}\n{file.listing()}\n"
     return Code(
         source,
         len(program.calls),
         check=functools.cache(generated.runtime),
         start=functools.partial(generated.start, program),
-        load=functools.cache(lambda: generated.load(program)),
+        load=functools.cache(load),
     )
+
+
+@collector.paused()
+@progress.compiling("generating a step's kernels")
+def _whole_program(schedule: Schedule) -> generated.Program:
+    """A step's code, none of which is interpreted."""
+    signatures = {body: signature(body) for body in schedule.bodies()}
+    return _File(schedule, signatures, None, None).program()
 
 
 def _distinct_values(schedule: Schedule) -> int:
@@ -108,9 +130,19 @@ class _PositionalNamer(Namer):
 
 
 class _File:
-    """One step's functions and calls. With no `namer`, arrays are named by their positions."""
+    """One step's functions and calls. With no `namer`, arrays are named by their positions.
 
-    def __init__(self, schedule: Schedule, namer: Namer | None) -> None:
+    With an `assembler`, all the stages that it can take are interpreted, by the last function.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        signatures: Mapping[Body, Hashable],
+        namer: Namer | None,
+        assembler: Assembler | None,
+    ) -> None:
+        self._assembler = assembler
         self._schedule = schedule
         self._namer = namer
         peeled = _distinct_values(schedule) <= _MOST_PEELED_VALUES
@@ -118,8 +150,10 @@ class _File:
         self._bindings = {array: number for number, array in enumerate(schedule.arguments)}
         self._functions: list[Source] = []
         self._function_numbers: dict[str, int] = {}  # by their text with positional names
-        self._by_signature: dict[Hashable, int] = {}  # the same, known without spelling a body
-        self._calls = {body: self._call(body) for body in schedule.bodies()}
+        self._by_signature: dict[Hashable, Call] = {}  # the first of each kind
+        self._calls = {body: self._call(body, key) for body, key in signatures.items()}
+        if assembler is not None:
+            self._functions.append(assembler.interpreter(f"stage{len(self._functions)}"))
 
     def program(self) -> generated.Program:
         return generated.Program(
@@ -128,7 +162,15 @@ class _File:
             calls=tuple(self._calls.values()),
             barriers=len(self._schedule.phases),
             plan=functools.partial(c_tasks.plan, self._schedule),
+            bytecode=self._assembler.words if self._assembler else (),
         )
+
+    def costs(self) -> tiered.Costs:
+        """Those of the stages that are interpreted."""
+        calls = {body: call for body, call in self._calls.items() if call.function == _INTERPRETER}
+        distinct = {call.start: len(body.values) for body, call in calls.items()}
+        cells = sum(math.prod(body.shape) * len(body.values) for body in calls)
+        return tiered.Costs.of(cells, len(distinct), sum(distinct.values()))
 
     def listing(self) -> str:
         """The calls, as comments."""
@@ -155,13 +197,17 @@ class _File:
             includes.append('#include "cumsum.h"')
         return (*includes, *sorted(dtypes), *sorted(functions))
 
-    def _call(self, body: Body) -> Call:
-        """The call that runs a stage."""
-        key = signature(body)
-        number = self._by_signature.get(key)
-        if number is None:
-            number = self._by_signature[key] = self._function(body)
-        return Call(number, tuple(map(self._argument, pointers(body))))
+    def _call(self, body: Body, key: Hashable) -> Call:
+        """The call that runs a stage, whose signature is `key`."""
+        own = pointers(body)
+        first = self._by_signature.get(key)
+        if first is None:
+            start = self._assembler.add(body, own) if self._assembler else None
+            first = (
+                Call(self._function(body), ()) if start is None else Call(_INTERPRETER, (), start)
+            )
+            self._by_signature[key] = first
+        return first._replace(arguments=tuple(map(self._argument, own)))
 
     def _function(self, body: Body) -> int:
         """The number of a stage's function, which is added to the file if it is new."""

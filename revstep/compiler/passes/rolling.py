@@ -20,6 +20,7 @@ from revstep.compiler.ir.graph import rebuilt
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.node import Node, Type, make, topological
 from revstep.compiler.ir.origins import Origins
+from revstep.compiler.ir.pointwise import cast
 from revstep.compiler.ir.schedule import Body, Buffers, Schedule, Store
 from revstep.compiler.ir.signatures import signature
 
@@ -41,7 +42,7 @@ _MOST_CODE = 0.6
 
 def roll_up(schedule: Schedule, padded_bytes: Callable[[int], int]) -> Schedule:
     """The schedule with its loops in pieces, each a phase of its own."""
-    scratch = _Scratch(schedule.buffers, padded_bytes)
+    scratch = _Scratch(schedule, padded_bytes)
     phases: list[tuple[Body, ...]] = []
     for phase in schedule.phases:
         whole = []
@@ -60,13 +61,17 @@ def roll_up(schedule: Schedule, padded_bytes: Callable[[int], int]) -> Schedule:
 class _Scratch:
     """Adds arrays to a block of scratch, for the values that pass between pieces."""
 
-    def __init__(self, buffers: Buffers, padded_bytes: Callable[[int], int]) -> None:
-        self._buffers = buffers
+    def __init__(self, schedule: Schedule, padded_bytes: Callable[[int], int]) -> None:
+        self._buffers = schedule.buffers
+        self._real = schedule.dtype
         self._padded_bytes = padded_bytes
         self._added: list[Array] = []
         self._free: dict[Type, list[Array]] = defaultdict(list)
 
     def take(self, dtype: torch.dtype, shape: Shape) -> Array:
+        """An array for values of a dtype. Masks are kept as zeros and ones."""
+        if dtype == torch.bool:
+            dtype = self._real
         if free := self._free[Type(dtype, shape)]:
             return free.pop()
         number = len(self._buffers.offsets) + len(self._added)
@@ -129,24 +134,16 @@ def _count_slabs(body: Body) -> int:
 def _computed_operands(body: Body) -> dict[Node, list[Node]]:
     """In order, the values that belong to one piece, each with those that it is computed from.
 
-    Any piece has its own loads, its own masks, which cannot be stored, and its own copy of what is
-    shallow and the same in every cell.
+    Any piece has its own loads, and its own copy of what is shallow and the same in every cell.
     """
     invariants = body.invariants() if body.shape else {v for v in body.values if v.shape is None}
     depths: dict[Node, int] = {}  # of those
     operands: dict[Node, list[Node]] = {}
-    behind_masks: dict[Node, list[Node]] = {}
     for value in body.values:
         if value in invariants:
             depths[value] = 1 + max(map(depths.__getitem__, value.args), default=0)
-        if not value.args or (value in depths and depths[value] <= _SHALLOW):
-            continue
-        behind = [arg for arg in value.args if arg in operands]
-        behind += [node for arg in value.args for node in behind_masks.get(arg, ())]
-        if value.dtype == torch.bool:
-            behind_masks[value] = list(dict.fromkeys(behind))
-        else:
-            operands[value] = behind
+        if value.args and not (value in depths and depths[value] <= _SHALLOW):
+            operands[value] = [arg for arg in value.args if arg in operands]
     return operands
 
 
@@ -232,9 +229,10 @@ def _bodies(
                 array = scratch.take(value.dtype, body.shape)
                 released[last_readers[value]].append(array)
                 kept[value] = Access.whole(array)
-                stores.append(Store(kept[value], value))
+                stores.append(Store(kept[value], cast(value, array.dtype)))
         bodies.append(_body(body, stores, loads))
-        loads.update({value: make("load", attrs=kept[value]) for value in passed})
+        for value in passed:
+            loads[value] = cast(make("load", attrs=kept[value]), value.dtype)
         for array in released[piece]:
             scratch.release(array)
     return bodies
@@ -259,4 +257,4 @@ def _body(whole: Body, stores: list[Store], loads: dict[Node, Node]) -> Body:
             new[value] = rebuilt(value, tuple(map(new.__getitem__, value.args)))
             origins.replace(value, new[value], whole.origins)
     own = tuple(Store(target, new[value]) for target, value in stores)
-    return Body(whole.shape, tuple(dict.fromkeys(new.values())), own, origins)
+    return Body(whole.shape, tuple(topological(store.value for store in own)), own, origins)

@@ -107,6 +107,14 @@ def start(request: Request) -> bool:
     return bool(missing)
 
 
+def is_cached(request: Request) -> bool:
+    """Whether the disk cache has all of a request's sources."""
+    try:
+        return not disk_cache.missing(_keys(_toolchain(os.environ.get("CC", "")), request))
+    except BuildError:
+        return False
+
+
 def _toolchain(cc: str) -> Toolchain:
     """The best flags that the compiler is not known to refuse."""
     return _probed.get(cc) or next(toolchain.candidates(toolchain.find_compiler(cc)))

@@ -5,6 +5,7 @@ reverse step shares with the forward step, or an edited step with its earlier fo
 """
 
 import ctypes
+from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,10 @@ from revstep.kernels.step_table import Binding
 _RUNTIME = Path(__file__).with_name("stages.c")
 _RUNTIME_DEFINES = {"REAL_BYTES": 8}
 
+# The fields of a Call in stages.c, of which the first is its function.
+_CALL_WORDS = 4
+_WORD_BYTES = 8
+
 _OPTIONS = ("-fno-math-errno",)
 
 
@@ -32,6 +37,7 @@ class Program(NamedTuple):
         calls: Those of one step.
         barriers: How many a step has if its stages are not interleaved.
         plan: Given the size of a team, how it is to take the calls.
+        bytecode: That of the stages which are interpreted.
     """
 
     dtype: torch.dtype
@@ -39,6 +45,7 @@ class Program(NamedTuple):
     calls: tuple[Call, ...]
     barriers: int
     plan: Callable[[int], Plan]
+    bytecode: Sequence[int] = ()
 
     def text(self) -> str:
         """The file that defines its functions."""
@@ -46,18 +53,35 @@ class Program(NamedTuple):
 
 
 class GeneratedRoutine(CRoutine):
-    """The `take_steps` of stages.c, with the addresses of a program's functions."""
+    """The `take_steps` of stages.c, with the addresses of a program's functions.
 
-    def __init__(self, runtime: build.Library, program: Program, addresses: Sequence[int]) -> None:
-        super().__init__(runtime, "take_steps", program.barriers)
+    Making one builds the program or finds it cached, or else raises BackendUnavailableError.
+    """
+
+    def __init__(self, program: Program) -> None:
+        start(program)
+        super().__init__(runtime(), "take_steps", program.barriers)
         self._program = program
         self._memory = Memory()
         self._plans: dict[int, tuple[Sequence[int], object]] = {}  # by team, with their arrays
+        bytecode = self._memory.pack(program.bytecode)
         words = []
-        for function, arguments in program.calls:
+        for _, arguments, first in program.calls:
             packed = self._memory.pack([word for argument in arguments for word in argument])
-            words += [addresses[function], packed, len(arguments)]
-        self._calls = self._memory.pack(words)
+            words += [0, packed, len(arguments), bytecode + first * _WORD_BYTES]
+        self._calls = array("q", words)
+        self.use_functions(program)
+
+    def use_functions(self, program: Program) -> None:
+        """Make the calls with the functions of this program. Another thread may be running them."""
+        request, symbols = _request(program)
+        build.start(request)
+        addresses = [
+            ctypes.c_int64.from_buffer(library.functions[symbol]).value
+            for library, symbol in zip(build.load_all(request), symbols, strict=True)
+        ]
+        for number, call in enumerate(program.calls):
+            self._calls[number * _CALL_WORDS] = addresses[call.function]
 
     def plan(self, team: int, bindings: Sequence[Binding], memory: Memory) -> Sequence[int]:
         """The `Plan` of stages.c."""
@@ -65,7 +89,7 @@ class GeneratedRoutine(CRoutine):
             plan = self._program.plan(team)
             starts, tasks = plan.starts(), np.ascontiguousarray(plan.tasks[:, CALL:])
             arrays = starts.ctypes.data, tasks.ctypes.data
-            words = (plan.depth, plan.phases, plan.shares, *arrays, self._calls)
+            words = (plan.depth, plan.phases, plan.shares, *arrays, self._calls.buffer_info()[0])
             self._plans.setdefault(team, (words, (starts, tasks)))  # another thread's may be in use
         return self._plans[team][0]
 
@@ -85,16 +109,9 @@ def start(program: Program) -> bool:
     return build.start(_request(program)[0])
 
 
-def load(program: Program) -> GeneratedRoutine:
-    """Build a program or find it cached. Raises BackendUnavailableError if it cannot be built."""
-    request, symbols = _request(program)
-    build.start(request)
-    time_loop = runtime()
-    addresses = [
-        ctypes.c_int64.from_buffer(library.functions[symbol]).value
-        for library, symbol in zip(build.load_all(request), symbols, strict=True)
-    ]
-    return GeneratedRoutine(time_loop, program, addresses)
+def is_cached(program: Program) -> bool:
+    """Whether none of a program would have to be built."""
+    return build.is_cached(_request(program)[0])
 
 
 def _request(program: Program) -> tuple[build.Request, list[str]]:

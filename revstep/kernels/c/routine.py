@@ -61,6 +61,9 @@ class CRoutine(Routine):
     def plan(self, team: int, bindings: Sequence[Binding], memory: Memory) -> Sequence[int]:
         """The fields of the structure that tells `take_steps` how `team` threads share the work."""
 
+    def before_steps(self, count: int) -> None:
+        """Is told that it is about to take at most so many steps."""
+
     @staticmethod
     def run_table(
         jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device
@@ -74,6 +77,7 @@ class CRoutine(Routine):
         memory = Memory()
         job_addresses = [0] * (max(jobs) + 1)
         for code, job in jobs.items():
+            routines[code].before_steps(len(rows))
             job_addresses[code] = memory.pack(routines[code]._words(job.bindings, team, memory))
         table = _pack_table(rows, job_addresses, flushes, memory)
         owners = (memory, jobs, rows, flushes)
@@ -92,6 +96,7 @@ class CRoutine(Routine):
         owners = (memory, words, job, rows)
 
         def launch(tensors: Sequence[Tensor]) -> None:
+            self.before_steps(1)
             for offset, tensor in zip(offsets, tensors, strict=True):
                 words[offset] = tensor.data_ptr()
             threads.call(run_table, team, table, keep_alive=(owners, tensors))

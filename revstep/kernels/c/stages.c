@@ -10,6 +10,7 @@ typedef struct {
     Stage *function;
     const Argument *arguments;
     int64_t argument_count;
+    void *bytecode; /* for the function of interpreter.h */
 } Call;
 
 typedef struct {
@@ -26,7 +27,8 @@ typedef struct {
 } Plan;
 
 static void run_task(const Job *job, const Call *call, const Step at, const Part *part) {
-    void *pointers[call->argument_count];
+    void *slots[1 + call->argument_count], **const pointers = slots + 1;
+    pointers[-1] = call->bytecode;
     for (int64_t i = 0; i < call->argument_count; i++) {
         const Argument argument = call->arguments[i];
         pointers[i] = (char *)array_at(&job->arrays[argument.binding], at) + argument.offset;

@@ -33,10 +33,14 @@ class Argument(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A stage's function, by its number in the file, with its arguments."""
+    """A stage's function, by its number in the file, with its arguments.
+
+    If that function is the interpreter, the stage starts at the word `start` of the bytecode.
+    """
 
     function: int
     arguments: tuple[Argument, ...]
+    start: int = 0
 
 
 class Plan(NamedTuple):

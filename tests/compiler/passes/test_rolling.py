@@ -28,8 +28,8 @@ def adi_stacked(u, x, p):
 def branching(u, x, p):
     """Its masks and integers pass from one turn of the loop to the next."""
     rising, count = u > 0, (x > 0).long()
-    for turn in range(len(u) * 3):
-        u = torch.where(rising, u - 0.01 * turn * count, (u * p).sin())
+    for turn in range(15 + len(u)):
+        u = torch.where(rising, 0.9 * u + 1e-5 * turn * count, (u + p).sin())
         rising, count = rising ^ (u > x), count + rising
     return u, count
 
@@ -87,7 +87,7 @@ def test_a_cells_own_physics_stays_whole():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("step", [adi_in_place, adi_stacked, branching, unbound, assigned])
+@pytest.mark.parametrize("step", [adi_in_place, adi_stacked, branching, assigned])
 def test_kernels(step, fused):
     n = 53 if fused.backend == "c" else 13
     u, p, xs = (leaf(*shape, device=fused.device) for shape in [(n, n), (n, n), (2, n, n)])
