@@ -18,13 +18,54 @@ INLINE bits mask_to_bits(mask m) { return m; }
 INLINE mask bits_to_mask(bits b) { return b; }
 #endif
 
+/* Lanes of all ones or all zeros, as bytes and back. GCC would convert those one at a time. */
+typedef int8_t byte_bits __attribute__((vector_size(LANES)));
+#if defined(__AVX2__) && !defined(__clang__) && __GNUC__ >= 12
+#if REAL_BYTES == 8
+#define LANE "q"
+#else
+#define LANE "d"
+#endif
+
+INLINE byte_bits bits_to_bytes(bits b) {
+    byte_bits bytes;
+#if defined(__AVX512F__)
+    __asm__("vpmov" LANE "b %1, %x0" : "=x"(bytes) : "v"(b));
+#else
+    __asm__("vextracti128 $1, %1, %x0; vpackssdw %x0, %x1, %x0; vpacksswb %x0, %x0, %x0"
+            : "=&x"(bytes)
+            : "x"(b));
+    if (REAL_BYTES == 8) __asm__("vpacksswb %x0, %x0, %x0" : "+x"(bytes));
+#endif
+    return bytes;
+}
+
+INLINE bits bytes_to_bits(byte_bits lanes) {
+    bits b;
+    __asm__("vpmovsxb" LANE " %x1, %0" : "=v"(b) : "x"(lanes));
+    return b;
+}
+#undef LANE
+#else
+INLINE byte_bits bits_to_bytes(bits b) { return __builtin_convertvector(b, byte_bits); }
+INLINE bits bytes_to_bits(byte_bits lanes) { return __builtin_convertvector(lanes, bits); }
+#endif
+
+/* Such lanes, from the width of `real` to that of the vector type V, and from any width back. */
+#define RESIZE_BITS(b, V)                                                                          \
+    (sizeof(V) == LANES ? __builtin_convertvector(bits_to_bytes(b), V)                             \
+                        : __builtin_convertvector(b, V))
+#define AS_BITS(b)                                                                                 \
+    (sizeof(b) == LANES ? bytes_to_bits(__builtin_convertvector(b, byte_bits))                     \
+                        : __builtin_convertvector(b, bits))
+
 /* x in another dtype. The suffix of `real` is empty. */
 typedef vec signed_vec;
 #define CONVERT(x, from, to) (vec##to) __builtin_convertvector((signed_vec##from)(x), signed_vec##to)
 
 #define DEFINE_COMPARISON(t, name, op)                                                             \
     INLINE mask is_##name##t(vec##t a, vec##t b) {                                                 \
-        return bits_to_mask(__builtin_convertvector((signed_vec##t)a op(signed_vec##t) b, bits));  \
+        return bits_to_mask(AS_BITS((signed_vec##t)a op(signed_vec##t) b));                        \
     }
 
 /* T is the dtype in memory, U that in registers, and I the signed integer of the same size. */
@@ -40,7 +81,7 @@ typedef vec signed_vec;
     DEFINE_COMPARISON(t, ne, !=)                                                                   \
     INLINE vec##t splat##t(T x) { return (U)x - (vec##t){0}; }                                     \
     INLINE vec##t choose##t(mask m, vec##t a, vec##t b) {                                          \
-        const bits##t chosen = __builtin_convertvector(mask_to_bits(m), bits##t);                  \
+        const bits##t chosen = RESIZE_BITS(mask_to_bits(m), bits##t);                              \
         return (vec##t)((chosen & (bits##t)a) | (~chosen & (bits##t)b));                           \
     }                                                                                              \
     INLINE vec##t vec_relu##t(vec##t a) {                                                          \
