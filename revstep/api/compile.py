@@ -10,6 +10,7 @@ import torch
 
 from revstep.api.loop import Settings, run_call
 from revstep.api.promises import Promised
+from revstep.compiler.executor.express import Request
 from revstep.core import tracing
 from revstep.core.backends import untraced
 from revstep.core.specs import Leaves
@@ -116,7 +117,7 @@ class _OneStep(Call):
     def __init__(
         self, step: Callable[..., Any], promise: Promise, keywords: tuple[str, ...]
     ) -> None:
-        super().__init__(step, scanning=True, every=1, promise=promise._replace(variant=keywords))
+        super().__init__(step, scanning=True, every=1, promise=promise)
         self._keywords = keywords
 
     def result(self, outputs: Leaves) -> Any:
@@ -151,8 +152,20 @@ def _one_step(compiled: Promised, args: tuple[Any, ...], kwargs: dict[str, Any])
     step, promise = compiled.unwrapped()
     if not args or tracing.is_tracing() or is_inside_step():
         return step(*args, **kwargs)
-    return untraced(_run)(_OneStep(step, promise, tuple(kwargs)), *args, *kwargs.values())
+    keywords = tuple(kwargs)
+    promise = promise._replace(variant=keywords)
+    return untraced(_run)(step, promise, keywords, *args, *kwargs.values())
 
 
-def _run(call: Call, state: object, *args: object) -> Any:
-    return run_call(call, call.bind(state, None, args, 1), _DEFAULTS)
+def _run(
+    step: Callable[..., Any],
+    promise: Promise,
+    keywords: tuple[str, ...],
+    state: object,
+    *args: object,
+) -> Any:
+    request = Request.of(promise, state, None, _DEFAULTS.backend, (1, 1))
+    if request is not None and (found := request.run(step, promise.instance, args)):
+        return found[0]
+    call = _OneStep(step, promise, keywords)
+    return run_call(call, call.bind(state, None, args, 1), _DEFAULTS, request)

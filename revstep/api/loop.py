@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from revstep.api import promises
+from revstep.compiler.executor.adapters import FailedCheck
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
+from revstep.compiler.executor.express import Request
 from revstep.compiler.frontend import tracer
 from revstep.core import backends, checks, errors, functorch, tracing
 from revstep.core.backends import Backend, untraced
@@ -107,12 +109,23 @@ def _run(
 ) -> Any:
     """`scan`, or `loop` if `every` is None."""
     step, promise = promises.unwrap(step)
+    request = None
+    tape, backend, progress, strong_zero = settings
+    if promise is not None and tape is None and progress is False and strong_zero is False:
+        request = Request.of(promise, state, xs, backend, (steps, every))
+        if request is not None and (found := request.run(step, promise.instance, args)):
+            return found[0]
     call = Call(step, scanning=every is not None, every=every or 1, promise=promise)
-    return run_call(call, call.bind(state, xs, args, steps), settings)
+    return run_call(call, call.bind(state, xs, args, steps), settings, request)
 
 
-def run_call(call: Call, inputs: CallInputs, settings: Settings) -> Any:
-    """What the user gets from a call that has been bound to `inputs`."""
+def run_call(
+    call: Call, inputs: CallInputs, settings: Settings, request: Request | None = None
+) -> Any:
+    """What the user gets from a call that has been bound to `inputs`.
+
+    If it came as a `request`, the next one like it may be spared this.
+    """
     for outer in tracer.open_tracers():
         outer.note_inner_loop(scan if call.scanning else loop, inputs.flat())
     tape = options.checked(settings.tape)
@@ -124,7 +137,7 @@ def run_call(call: Call, inputs: CallInputs, settings: Settings) -> Any:
         outputs = plain.unrolled(call, inputs.state, inputs.xs, show_progress=settings.progress)
     else:
         with tracing.outside_selective_checkpoints():
-            outputs = _execute(call, inputs, tape, settings)
+            outputs = _execute(call, inputs, tape, settings, request)
     return call.result(outputs)
 
 
@@ -143,7 +156,9 @@ def _must_unroll(call: Call, settings: Settings) -> bool:
     return Substitution.is_lifting() and not settings.strong_zero
 
 
-def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: Settings) -> Leaves:
+def _execute(
+    call: Call, inputs: CallInputs, tape: Tape, settings: Settings, request: Request | None
+) -> Leaves:
     """The loop's outputs, from the fastest executor that can give them."""
     _, backend, progress, strong_zero = settings
     eager_loop.keep_heap_between_steps()
@@ -152,15 +167,19 @@ def _execute(call: Call, inputs: CallInputs, tape: Tape, settings: Settings) -> 
     fused = compilation.fused
     if fused is not None:
         _announce_unfused(fused, backend)
+        if request is not None and compilation.reuse is not None:
+            request.remember(fused, compilation.reuse)
+        has_failed_check = False
         try:
-            outputs = fused.run(backend, tape=tape, progress=progress)
+            return fused.run(backend, tape=tape, progress=progress)
         except InvalidTraceError as error:  # a traced step has no side effects, so it can restart
             backends.fall_back(backend, str(error))
-        else:
-            if outputs is None:  # a check has failed, and the step itself should raise
-                outputs = eager_loop.run(call, inputs, (), tape=tape, show_progress=progress)
-                required = fused.backend if strong_zero else backend
-                backends.fall_back(required, "one of the step's checks failed, and it went on")
+        except FailedCheck:
+            has_failed_check = True
+        if has_failed_check:  # the step itself should raise
+            outputs = eager_loop.run(call, inputs, (), tape=tape, show_progress=progress)
+            required = fused.backend if strong_zero else backend
+            backends.fall_back(required, "one of the step's checks failed, and it went on")
             return outputs
     if not functorch.in_transform_or_forward_ad():
         return eager_loop.run(call, inputs, compilation.taken, tape=tape, show_progress=progress)

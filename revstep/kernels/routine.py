@@ -15,6 +15,7 @@ from revstep.core.tensors import aligned
 from revstep.kernels import step_table
 from revstep.kernels.accumulators import NO_FLUSHES, Flushes
 from revstep.kernels.step_table import Binding, Rows
+from revstep.runtime import replay
 
 Launcher: TypeAlias = Callable[[Sequence[Tensor]], None]
 
@@ -28,6 +29,11 @@ class Routine(ABC):
         jobs: Mapping[int, "Job"], rows: Rows, flushes: Flushes, device: torch.device
     ) -> None:
         """Carry out `execute` for jobs whose routines are all of this back end."""
+
+    @staticmethod
+    def native_call(jobs: Mapping[int, "Job"], rows: Rows) -> replay.NativeCall | None:
+        """`run_table` with no flushes, for a replay to make on other memory, if it can."""
+        return None
 
     def launcher(self, job: "Job", places: Sequence[int], device: torch.device) -> Launcher:
         """A function that takes one step of a job, with new tensors at `places` of its bindings.
@@ -63,3 +69,5 @@ def execute(jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch
         step_table.check_device(job.bindings, device)
     first_job = next(iter(jobs.values()))
     first_job.routine.run_table(jobs, rows, flushes, device)
+    if (capture := replay.open_capture()) is not None:
+        capture.add_native(None if flushes.rows else first_job.routine.native_call(jobs, rows))

@@ -1,5 +1,6 @@
 """A user's step with its arguments, as a function of flat tuples of tensors."""
 
+import copy
 import itertools
 import math
 import sys
@@ -232,6 +233,12 @@ class Call:
         if not candidates:
             return torch.device("cpu")
         return max(candidates, key=lambda spec: math.prod(spec.shape)).device
+
+    def emptied(self) -> "Call":
+        """A copy for `result` alone, which holds neither the step nor its arguments."""
+        other = copy.copy(self)
+        vars(other).update(step=None, promise=None, args=[], _arguments=[])
+        return other
 
     def outline(self) -> list[object]:
         """The containers of the state and xs, to compare with another call's."""

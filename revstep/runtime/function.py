@@ -56,13 +56,16 @@ def _run(loop: Loop, inputs: Leaves) -> Leaves:
                 driver = Driver(stepper, MemoryStore(()), tick, state=state)
                 driver.run([schedule.Advance(0, loop.steps)])
                 return stepper.finish(driver.state).outputs
-        specs = tuple(map(Spec.of, state))
-        read = stepper.taped_leaves()
-        intermediates = stepper.intermediates()
-        plan = planning.make(loop.tape, specs, loop.steps, read, intermediates, stepper.work())
-        if stepper.can_revolve:
-            plan = plan.with_stretches(stepper.run_length)
-        return run_taped(loop, stepper, plan, inputs, needs_grad, tick)
+        return run_taped(loop, stepper, plan_tape(loop, stepper, inputs), inputs, needs_grad, tick)
+
+
+def plan_tape(loop: Loop, stepper: Stepper, inputs: Leaves) -> planning.Plan:
+    """The tape for all the steps of a forward pass."""
+    specs = tuple(map(Spec.of, inputs[: loop.state_count]))
+    read = stepper.taped_leaves()
+    intermediates = stepper.intermediates()
+    plan = planning.make(loop.tape, specs, loop.steps, read, intermediates, stepper.work())
+    return plan.with_stretches(stepper.run_length) if stepper.can_revolve else plan
 
 
 def run_taped(
@@ -78,17 +81,29 @@ def run_taped(
     `inputs` starts with the state before those steps, which has `plan.leaves` leaves.
     """
     first_step = loop.steps - plan.steps
-    state = inputs[: plan.leaves]
     stacks, file = plan.allocate()
     with torch.no_grad():
-        driver = _driver(stepper, plan, plan.open(stacks, file, stepper.codec), first_step, tick)
-        driver.state = state
-        driver.run(plan.forward())
-        outcome = stepper.finish(driver.state)
-    recording = _Recording(loop.as_run_by(stepper), needs_grad, plan, file, first_step)
-    finished = _ForwardPass(recording, stacks, inputs[len(state) :], outcome)
+        store = plan.open(stacks, file, stepper.codec)
+        outcome = record(stepper, plan, store, first_step, inputs, tick)
+    recording = Recording(loop.as_run_by(stepper), needs_grad, plan, file, first_step)
+    finished = _ForwardPass(recording, stacks, inputs[plan.leaves :], outcome)
     outputs: Leaves = _TapedLoop.apply(finished, *inputs, *outcome.captured)
     return outputs
+
+
+def record(
+    stepper: Stepper,
+    plan: planning.Plan,
+    store: Store,
+    first_step: int,
+    inputs: Leaves,
+    tick: progress.Tick = lambda steps: None,
+) -> Outcome:
+    """Take a forward pass that fills `store`. Gradients must be off."""
+    driver = _driver(stepper, plan, store, first_step, tick)
+    driver.state = inputs[: plan.leaves]
+    driver.run(plan.forward())
+    return stepper.finish(driver.state)
 
 
 def _driver(
@@ -101,7 +116,7 @@ def _driver(
 
 
 @dataclass
-class _Recording:
+class Recording:
     """All that a reverse pass needs but tensors, which autograd saves."""
 
     loop: Loop
@@ -114,20 +129,22 @@ class _Recording:
 
 
 class _ForwardPass(NamedTuple):
-    recording: _Recording
+    recording: Recording
     stacks: Leaves  # the tape's slots, unless they are in a file
     params: Leaves
     outcome: Outcome
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
     """Read only to run the loop again, so changing the first state is no error until then."""
 
     tensors: Leaves
     versions: list[int]
 
 
-class _Saved(NamedTuple):
+class Saved(NamedTuple):
+    """The tensors that a reverse pass reads, with the parameters as they were at first."""
+
     stacks: Leaves
     params: Leaves
     residuals: Leaves
@@ -140,7 +157,7 @@ class _TapedLoop(torch.autograd.Function):
     def forward(ctx: Any, finished: _ForwardPass, *inputs: Tensor) -> Leaves:
         recording, stacks, params, outcome = finished
         ctx.recording = recording
-        ctx.inputs = _Inputs(inputs, list(map(version, inputs)))
+        ctx.inputs = Inputs(inputs, list(map(version, inputs)))
         snapshots: Leaves = ()
         ctx.guard = None
         if not recording.loop.detects_changed_params:
@@ -158,49 +175,58 @@ class _TapedLoop(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> Cotangents:
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         refuse_batched(*given)
-        needs_grad = ctx.needs_input_grad[1:]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        # A backward pass that is differentiated or transformed may run the loop from its inputs.
-        transformed = torch.is_grad_enabled() or functorch.in_transform_or_forward_ad()
-        saved = _unpack(ctx, strict=transformed)
-        inputs: _Inputs = ctx.inputs
+        saved = _unpack(ctx, strict=is_backward_transformed())
+        inputs: Inputs = ctx.inputs
         if not torch_private.backward_retains_graph():
             ctx.inputs = None
-        reverse = functools.partial(_reverse_or_rerun, ctx.recording, saved, inputs)
-        if not transformed:
-            return None, *masked(reverse(cotangents), needs_grad)
-        if _were_modified(inputs.tensors, inputs.versions):
-            raise RuntimeError(
-                "an input of the loop that higher derivatives need has been modified by an "
-                "inplace operation; change it after them, or give the loop a clone"
-            )
-        pullback = Pullback(inputs.tensors, needs_grad, reverse)
-        return None, *transforms.backward(ctx.recording.loop, pullback, cotangents)
+        return None, *backward(ctx.recording, saved, inputs, cotangents, ctx.needs_input_grad[1:])
+
+
+def is_backward_transformed() -> bool:
+    """Whether a backward pass is differentiated or transformed, and so may run the loop again."""
+    return torch.is_grad_enabled() or functorch.in_transform_or_forward_ad()
+
+
+def backward(
+    recording: Recording, saved: Saved, inputs: Inputs, cotangents: Cotangents, needs_grad: Mask
+) -> Cotangents:
+    """The gradients of a recorded loop's inputs, which can be differentiated if they are to be."""
+    pull_back = functools.partial(_reverse_or_rerun, recording, saved, inputs)
+    if not is_backward_transformed():
+        return masked(pull_back(cotangents), needs_grad)
+    if _were_modified(inputs.tensors, inputs.versions):
+        raise RuntimeError(
+            "an input of the loop that higher derivatives need has been modified by an "
+            "inplace operation; change it after them, or give the loop a clone"
+        )
+    pullback = Pullback(inputs.tensors, needs_grad, pull_back)
+    return transforms.backward(recording.loop, pullback, cotangents)
 
 
 def _were_modified(tensors: Leaves, versions: list[int]) -> bool:
     return list(map(version, tensors)) != versions
 
 
-def _unpack(ctx: Any, *, strict: bool) -> _Saved:
+def _unpack(ctx: Any, *, strict: bool) -> Saved:
     """What `forward` saved, with the parameters as they were then."""
     saved = iter(ctx.saved_tensors)
     stacks, params, residuals, snapshots = (tuple(itertools.islice(saved, n)) for n in ctx.counts)
     if ctx.guard is not None:
         params = ctx.guard.restore(params, snapshots, strict=strict)
-    return _Saved(stacks, params, residuals)
+    return Saved(stacks, params, residuals)
 
 
 def _reverse_or_rerun(
-    recording: _Recording, saved: _Saved, inputs: _Inputs, cotangents: Cotangents
+    recording: Recording, saved: Saved, inputs: Inputs, cotangents: Cotangents
 ) -> Cotangents:
-    """`_reverse`, or if its kernels cannot be generated, both passes of the loop's fallback.
+    """`reverse`, or if its kernels cannot be generated, both passes of the loop's fallback.
 
     That needs a tape of its own, since this one may lack the leaves that the kernels do not read.
     """
     try:
-        return _reverse(recording, saved, cotangents)
+        return reverse(recording, saved, cotangents)
     except CompileError as error:
         fallback = recording.loop.fall_back(error)
     count = recording.loop.state_count
@@ -216,7 +242,7 @@ def _reverse_or_rerun(
     return pullback.reverse(cotangents)
 
 
-def _differs_from_tape(state: Leaves, recording: _Recording, saved: _Saved) -> bool:
+def _differs_from_tape(state: Leaves, recording: Recording, saved: Saved) -> bool:
     """Whether slot 0 shows a write to the first state that left no version, as NumPy's do.
 
     It can tell only for the leaves that the tape holds exactly, in memory.
@@ -229,7 +255,7 @@ def _differs_from_tape(state: Leaves, recording: _Recording, saved: _Saved) -> b
     return False
 
 
-def _reverse(recording: _Recording, saved: _Saved, cotangents: Cotangents) -> Cotangents:
+def reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cotangents:
     """One reverse pass: from the outputs' cotangents to the inputs' gradients."""
     loop = recording.loop
     plan = recording.plan

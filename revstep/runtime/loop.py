@@ -11,7 +11,7 @@ Each executor has one implementation: compiled, partial, eager, and the hand-wri
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -108,6 +108,17 @@ class Loop(ABC):
         outcome's captured tensors.
         """
         return self
+
+    def replay_key(self) -> Hashable | None:
+        """What decides the work of its passes, besides its settings, its inputs and `numbers`.
+
+        None unless they do nothing but PyTorch's calls and step tables in C.
+        """
+        return None
+
+    def numbers(self) -> Sequence[float]:
+        """Python numbers that its steppers hand to PyTorch as this very list, and do not read."""
+        return []
 
     def fall_back(self, error: CompileError) -> "Loop":
         """The same loop with no generated code, after one warning. Raises if that is ruled out."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from revstep.core import functorch, torch_private
 from revstep.core.checksum import checksum, words
 from revstep.core.specs import Leaves
+from revstep.core.tensors import dense
 
 # Up to this size, one copy is quicker than two checksums and about as small.
 _COPIED_BYTES = 2**16
@@ -59,11 +60,16 @@ class ParamGuard:
             if (strict or not entry.is_copy) and not _was_hooked(entry, param, snapshot):
                 with torch.no_grad(), functorch.outside_transforms():
                     if entry.is_copy:
-                        _require_equal(words(param.contiguous()), words(snapshot.contiguous()))
+                        require_unchanged(param, snapshot)
                     else:
                         _require_equal(checksum(param), snapshot)
             restored.append(snapshot if entry.is_copy else param)
         return tuple(restored)
+
+
+def require_unchanged(param: Tensor, copy: Tensor) -> None:
+    """Raise unless a parameter has the bits of an earlier copy."""
+    _require_equal(words(dense(param)), words(copy.contiguous()))
 
 
 def _was_hooked(entry: _Entry, param: Tensor, snapshot: Tensor) -> bool:

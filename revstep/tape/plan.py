@@ -21,7 +21,7 @@ from revstep.tape.staging import Staging
 from revstep.tape.store import Store
 
 # A tape below this is taken to fit, which saves a short loop the time of asking.
-_SURELY_FITS = 16 * 2**20
+SURELY_FITS = 16 * 2**20
 
 # A buffer holds enough states to make a transfer or a native call worth starting.
 _BUFFER_BYTES = 4 * 2**20
@@ -302,7 +302,7 @@ class _Planner:
                 f"memory={self._least_bytes} ({format_bytes(self._least_bytes)})"
             )
         full_bytes = self._steps * self._slot_bytes
-        if budget is not None or self._tape.slots is not None or full_bytes <= _SURELY_FITS:
+        if budget is not None or self._tape.slots is not None or full_bytes <= SURELY_FITS:
             return self._limited_to(budget)
         device = _main_device(self._tape, self._specs)
         if device.type == "cuda":

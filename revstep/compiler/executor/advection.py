@@ -5,6 +5,7 @@ compiled from the PyTorch twin of its step, which is why it is here.
 """
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -17,7 +18,7 @@ from revstep.eager.loop import EagerLoop
 from revstep.kernels.advection.backends import Implementation, load_implementation
 from revstep.kernels.advection.problem import ParamFlags, Problem
 from revstep.kernels.advection.torch_stepper import step
-from revstep.runtime import function
+from revstep.runtime import short
 from revstep.runtime.call import Call
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.stepper import Stepper
@@ -41,7 +42,7 @@ class AdvectionLoop(Loop):
 
     def run(self, inputs: Leaves) -> Leaves:
         """A batched parameter first gets axes of size 1 between its batch axis and its own."""
-        return function.run(self, self._broadcastable(inputs))
+        return short.run(self, self._broadcastable(inputs))
 
     def forward(self, inputs: Leaves, needs_grad: Mask) -> Stepper:
         """The stepper of the fastest back end that the user allows."""
@@ -68,6 +69,12 @@ class AdvectionLoop(Loop):
                 spec = spec._replace(shape=(size, *ones, *spec.shape))
             specs.append(spec)
         return replace(self, specs=tuple(specs))
+
+    def replay_key(self) -> Hashable | None:
+        """Only the C kernels' passes can be replayed."""
+        if self.backend not in ("auto", "c") or self.specs[0].device.type != "cpu":
+            return None
+        return AdvectionLoop, self.backend, repr(self.coupling)
 
     def _stepper(self, params: Leaves, needs_grad: Mask) -> Stepper:
         if needs_grad not in self._loaded:

@@ -7,6 +7,8 @@ t in the first if t is even, and else in the second.
 
 import itertools
 import math
+import weakref
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -21,11 +23,13 @@ from revstep.compiler.executor.noise import Noise
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
 from revstep.compiler.ir.arrays import Kind, Name, Names
+from revstep.compiler.ir.tables import Points
 from revstep.compiler.passes.saved import Cut, NotSavedError
 from revstep.compiler.pipeline import CompiledStep, Kernel, Reverse
 from revstep.core.specs import Cotangents, Leaves, Spec, Specs
 from revstep.core.tensors import as_real
 from revstep.kernels import step_table
+from revstep.kernels.csr.pattern import Pattern
 from revstep.kernels.rounding import c_codec
 from revstep.kernels.routine import Job
 from revstep.kernels.step_table import (
@@ -148,6 +152,19 @@ class CompiledLoop(TracedLoop):
         if isinstance(error.cause, NotSavedError):
             return replace(self, may_cut=False)
         return super().fall_back(error)
+
+    def replay_key(self) -> Hashable | None:
+        """Integers and index tables are worked on in Python, so they are part of it."""
+        if self.noise is not None or self.code.backend != "c":
+            return None
+        scalars, objects = self.constants
+        integers = [scalar if type(scalar) is int else None for scalar in scalars]
+        tables = [weakref.ref(found) for found in objects if isinstance(found, Points | Pattern)]
+        return self.code, self.may_cut, *integers, *tables
+
+    def numbers(self) -> Sequence[float]:
+        """The trace's scalars."""
+        return self.constants.scalars
 
     def active(self, needs_grad: Mask) -> Names:
         """The inputs and results that depend, at some step, on an input that needs a gradient."""

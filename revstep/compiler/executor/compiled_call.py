@@ -1,14 +1,22 @@
 """One call of a loop whose step has been traced and compiled, from which its `Loop` is made."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from revstep.compiler.executor.adapters import (
+    Adapter,
+    ChecksLeaf,
+    GeneratorLeaves,
+    NoiseAhead,
+    Side,
+)
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.complex_leaves import ComplexLeaves, real_specs
 from revstep.compiler.executor.fallback import Fallback, run_trace
-from revstep.compiler.executor.noise import Noise, drawing_step
+from revstep.compiler.executor.noise import Noise
 from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.compiler.executor.parts import CompiledTrace, compile_trace
 from revstep.compiler.executor.transposed import Transposer
@@ -21,7 +29,6 @@ from revstep.core import functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec
-from revstep.core.tensors import as_real
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import context, transforms
 from revstep.tape.options import Tape
@@ -34,10 +41,8 @@ class CompiledCall(NamedTuple):
         traced: The trace, and the values that this call gives its inputs.
         code: The trace as one compiled step, or as parts.
         backend: The one that the kernels are for.
-        inputs: The loop's: the state, the generators' states if the step draws between its parts,
-            xs, and the trace's parameters.
-        complex_leaves: Which of those, and of its outputs, are real views of the user's, if any.
-        transposer: What took those to the kernels' layout, if that is not the user's.
+        inputs: The loop's.
+        adapters: What took the user's state and xs, and the trace's parameters, to those.
         unfused: The user's calls that stay in PyTorch, if any do.
         no_kernels: Why all of the step runs in PyTorch, if it does.
     """
@@ -46,84 +51,55 @@ class CompiledCall(NamedTuple):
     code: CompiledTrace
     backend: Backend
     inputs: Leaves
-    complex_leaves: ComplexLeaves | None
-    transposer: Transposer | None
+    adapters: list[Adapter]
     unfused: str | None
     no_kernels: str | None
 
     def loop(self, requested: Backend, *, tape: Tape, progress: bool) -> CompiledLoop | PartialLoop:
         """The loop to run on `inputs`, for a user who asked for the back end `requested`."""
-        call = self.traced.call
-        trace = self.traced.trace
+        traced, code = self.traced, self.code
+        call, trace = traced.call, traced.trace
         xs_count = len(call.xs.specs)
-        split = self.code.split
-        constants = Constants(self.traced.scalars, self.traced.objects)
-        autocast = context.current_autocast({"cpu", trace.device.type})
+        constants = Constants(traced.scalars, traced.objects)
+        step = functools.partial(run_trace, trace, constants, xs_count)
+        side = Side(call.state.specs, call.y.specs if call.y else (), constants, step)
+        for adapter in self.adapters:
+            side = adapter.inner(side)
         settings: dict[str, Any] = {
-            "state_count": (split.rest if split else trace).leaves,
+            "state_count": len(side.state),
             "xs_count": xs_count,
             "steps": call.steps,
             "every": call.every,
             "tape": tape,
             "progress": progress,
         }
-        step = functools.partial(run_trace, trace, constants, xs_count)
+        autocast = context.current_autocast({"cpu", trace.device.type})
+        in_pytorch = functools.partial(EagerLoop, **settings, step=side.step, autocast=autocast)
         noise = None
-        if split is not None:
-            states = self.traced.rng_states
-            noise = Noise(trace, split, constants, states, steps=call.steps, tape=tape)
-            step = functools.partial(drawing_step, step, split.rest.leaves, list(states))
-        state_specs, y_specs = self.traced.state_specs(), call.y.specs if call.y else ()
-        if self.complex_leaves is not None:
-            step = functools.partial(self.complex_leaves.step, step)
-            state_specs, y_specs = real_specs(state_specs), real_specs(y_specs)
-        if self.transposer is not None:
-            step = functools.partial(self.transposer.step, step)
-            state_specs = self.transposer.state_specs()
-            with functorch.outside_transforms():
-                objects = self.transposer.transposition.objects(constants.objects)
-            constants = constants._replace(objects=objects)
-        in_pytorch = functools.partial(EagerLoop, **settings, step=step, autocast=autocast)
-        if noise is not None:
+        if code.split is not None:
+            states = traced.rng_states
+            noise = Noise(trace, code.split, constants, states, steps=call.steps, tape=tape)
             in_pytorch = functools.partial(in_pytorch, rng_replay=noise.replay(trace.device))
         # Only kernels implement strong_zero, so it binds as a named back end does.
-        required = self.backend if self.traced.strong_zero else requested
+        required = self.backend if traced.strong_zero else requested
         settings["fallback"] = Fallback(in_pytorch, required)
-        settings["constants"] = constants
-        settings["y_specs"] = y_specs
-        if self.code.whole is not None:
-            return CompiledLoop(
-                **settings, code=self.code.whole, state_specs=state_specs, noise=noise
-            )
-        assert self.code.program is not None
-        return PartialLoop(**settings, program=self.code.program, autocast=autocast)
+        settings["constants"] = side.constants
+        settings["y_specs"] = side.y
+        if code.whole is not None:
+            return CompiledLoop(**settings, code=code.whole, state_specs=side.state, noise=noise)
+        assert code.program is not None
+        return PartialLoop(**settings, program=code.program, autocast=autocast)
 
-    def run(self, requested: Backend, *, tape: Tape, progress: bool) -> Leaves | None:
+    def run(self, requested: Backend, *, tape: Tape, progress: bool) -> Leaves:
         """The last state and the ys. The generators are left as the plain loop leaves them.
 
-        If one of the step's checks has failed it gives None, and leaves them as they were.
+        If one of the step's checks has failed it raises FailedCheck, and leaves them as they were.
         """
         loop = self.loop(requested, tape=tape, progress=progress)
         outputs = transforms.run(loop, self.inputs)
-        if self.transposer is not None:
-            outputs = self.transposer.outputs(outputs)
-        if self.complex_leaves is not None:
-            outputs = self.complex_leaves.restored(outputs)
-        own = len(self.traced.call.state.specs)
-        if self.traced.has_checks:
-            if not outputs[own]:
-                return None
-            outputs = outputs[:own] + outputs[own + 1 :]
-        if isinstance(loop, CompiledLoop):
-            if loop.noise is not None:
-                loop.noise.advance_generators()
-            return outputs
-        generators = self.traced.rng_states
-        end = own + len(generators)
-        with functorch.outside_transforms():
-            for generator, state in zip(generators, outputs[own:end], strict=True):
-                generator.set_state(functorch.example_value(state).clone())
-        return outputs[:own] + outputs[end:]
+        for adapter in reversed(self.adapters):
+            outputs = adapter.outputs(outputs, loop)
+        return outputs
 
 
 def compile_call(
@@ -134,11 +110,9 @@ def compile_call(
     Raises Unsupported if no part of the step is worth a kernel, unless a transform is open. Any
     trace is of use to one of those, since it knows all that the step captures.
     """
-    trace = traced.trace
-    code = compile_trace(trace, backend, traced.strong_zero, may_transpose)
-    if code.split is not None:
-        trace = code.split.rest
-    unfused = _describe_unfused(traced, code.unfused)
+    code = compile_trace(traced.trace, backend, traced.strong_zero, may_transpose)
+    trace = code.split.rest if code.split else traced.trace
+    unfused = _describe_unfused(traced, code.unfused) if code.unfused else None
     fused_parts = code.program.compiled_parts() if code.program else []
     _check_determinism([code.whole] if code.whole else [p.code for p in fused_parts], trace)
     no_kernels = None
@@ -153,20 +127,32 @@ def compile_call(
             raise Unsupported(no_kernels)
     for part in fused_parts:
         part.code.forward(True).check()
-    rng_states = () if code.split else traced.rng_states.values()
-    inputs = (*traced.with_checks(state), *rng_states, *xs, *traced.params)
-    complex_leaves = None if code.whole is None else ComplexLeaves.of(trace, inputs)
-    if complex_leaves is not None:
-        inputs = tuple(map(as_real, inputs))
-    transposer = None
+
+    inputs = (*state, *xs, *traced.params)
+    adapters = list(_adapters(traced, code, trace, inputs))
+    for adapter in adapters:
+        inputs = adapter.inputs(inputs)
+    return CompiledCall(traced, code, backend, inputs, adapters, unfused, no_kernels)
+
+
+def _adapters(
+    traced: TraceResult, code: CompiledTrace, trace: Trace, inputs: Leaves
+) -> Iterator[Adapter]:
+    """Generators come before checks, so that a failed check leaves them alone."""
+    own = len(traced.call.state.specs)
+    if code.split is not None:
+        yield NoiseAhead(trace.leaves, tuple(traced.rng_states))
+    elif traced.rng_states:
+        yield GeneratorLeaves(own, traced.rng_states)
+    if traced.has_checks:
+        yield (checks := ChecksLeaf(own, trace.device))
+        inputs = checks.inputs(inputs)
+    if code.whole is not None and (complex_leaves := ComplexLeaves.of(trace, inputs)):
+        yield complex_leaves
     if code.transposition is not None:
-        state_specs = real_specs(traced.state_specs())
+        state = real_specs(traced.state_specs())
         params = real_specs(tuple(map(Spec.of, traced.params)))
-        transposer = Transposer(code.transposition, state_specs, len(xs), params)
-        inputs = transposer.inputs(inputs)
-    return CompiledCall(
-        traced, code, backend, inputs, complex_leaves, transposer, unfused, no_kernels
-    )
+        yield Transposer(code.transposition, state, len(traced.call.xs.specs), params)
 
 
 def _check_determinism(steps: list[CompiledStep], trace: Trace) -> None:

@@ -21,12 +21,14 @@ class Compilation(NamedTuple):
         reason: Why there is none, as a clause.
         taken: The loop's first steps, which tracing took and which cannot be taken again.
         side_effect: What tracing saw the step change under a transform, where no step can be kept.
+        reuse: For a promised step, the trace that has served again.
     """
 
     fused: CompiledCall | None
     reason: str | None = None
     taken: Sequence[TakenStep] = ()
     side_effect: str | None = None
+    reuse: promised.Reuse | None = None
 
 
 def try_compile(
@@ -60,8 +62,8 @@ def try_compile(
         return Compilation(None, str(error))
 
     if call.promise is not None:
-        if not explaining and (fused := _recall(call, inputs, target, strong_zero=strong_zero)):
-            return Compilation(fused)
+        if not explaining and (found := _recall(call, inputs, target, strong_zero=strong_zero)):
+            return found
         promised.separate_floats(call)
     recorder = Recorder(call, inputs, strong_zero=strong_zero, all_sites=explaining)
     may_recall = backend == "auto" and not strong_zero and not explaining
@@ -80,15 +82,17 @@ def try_compile(
 
 def _recall(
     call: Call, inputs: CallInputs, target: Backend, *, strong_zero: bool
-) -> CompiledCall | None:
+) -> Compilation | None:
     """A promised step's call, if one of its traces serves. If not, tracing it will say why."""
-    traced = promised.recall(call, inputs, strong_zero=strong_zero)
-    if traced is None:
+    found = promised.recall(call, inputs, strong_zero=strong_zero)
+    if found is None:
         return None
+    traced, reuse = found
     try:
-        return compile_call(traced, inputs.state, inputs.xs, target, may_transpose=True)
+        fused = compile_call(traced, inputs.state, inputs.xs, target, may_transpose=True)
     except (Unsupported, BackendUnavailableError):
         return None
+    return Compilation(fused, reuse=reuse)
 
 
 def _compile(

@@ -1,41 +1,50 @@
-"""Lets a step that fuses whole run on real tensors only, by viewing its complex ones as real.
+"""Lets a step that fuses whole run on real tensors only, by viewing its complex ones as real."""
 
-It is done in PyTorch, outside the loop, so autograd and `torch.func` follow by themselves.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from revstep.compiler.executor.adapters import Adapter, Side, Step
 from revstep.compiler.frontend.instructions import Trace
 from revstep.core.specs import Leaves, Spec, Specs
 from revstep.core.tensors import as_real
+from revstep.runtime.loop import Loop
 
 
-class ComplexLeaves(NamedTuple):
-    """Which of a loop's inputs and outputs are complex for the user."""
+@dataclass(frozen=True)
+class ComplexLeaves(Adapter):
+    """Says which of a loop's inputs and outputs are complex for the user."""
 
-    inputs: Sequence[bool]
-    outputs: Sequence[bool]
+    complex_inputs: Sequence[bool]
+    complex_outputs: Sequence[bool]
 
     @classmethod
     def of(cls, trace: Trace, inputs: Leaves) -> "ComplexLeaves | None":
-        """Those of a loop that takes this step on these inputs. None if there are none."""
+        """That of a loop that takes this step on these inputs. None if it has no such leaves."""
         results = (trace.instructions[number].spec for number in trace.results)
         outputs = [spec is not None and spec.dtype.is_complex for spec in results]
-        found = cls([leaf.is_complex() for leaf in inputs], outputs)
-        return found if any(found.inputs) or any(found.outputs) else None
+        given = [leaf.is_complex() for leaf in inputs]
+        return cls(given, outputs) if any(given) or any(outputs) else None
 
-    def restored(self, outputs: Leaves) -> Leaves:
-        """The user's state and ys, as views of the loop's."""
-        pairs = zip(outputs, self.outputs, strict=True)
+    def inputs(self, inputs: Leaves) -> Leaves:
+        """Real views."""
+        return tuple(map(as_real, inputs))
+
+    def inner(self, outer: Side) -> Side:
+        """Each complex leaf has a last axis of two."""
+        step = functools.partial(self._step, outer.step)
+        return Side(real_specs(outer.state), real_specs(outer.y), outer.constants, step)
+
+    def outputs(self, outputs: Leaves, loop: Loop) -> Leaves:
+        """Complex views."""
+        pairs = zip(outputs, self.complex_outputs, strict=True)
         return tuple(torch.view_as_complex(t.contiguous()) if flag else t for t, flag in pairs)
 
-    def step(self, step: Callable[[Leaves], Leaves], inputs: Leaves) -> Leaves:
-        """Take the user's step on the loop's inputs."""
-        pairs = zip(inputs, self.inputs, strict=True)
+    def _step(self, step: Step, inputs: Leaves) -> Leaves:
+        pairs = zip(inputs, self.complex_inputs, strict=True)
         return tuple(map(as_real, step(tuple(_joined(t) if flag else t for t, flag in pairs))))
 
 

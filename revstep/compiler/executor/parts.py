@@ -29,11 +29,20 @@ class CompiledTrace(NamedTuple):
     split: noise.Split | None = None
 
 
+# A known step comes with the same trace again, which would be slow to hash. It is held for its id.
+_by_identity: cache.Table[tuple[Trace, CompiledTrace | Unsupported]] = cache.Table(16)
+
+
 def compile_trace(
     trace: Trace, backend: Backend, strong_zero: bool, may_transpose: bool = True
 ) -> CompiledTrace:
     """Partition and schedule a trace. Raises Unsupported for one that is past a limit."""
-    outcome = _compiled_or_refused(trace, backend, strong_zero, may_transpose)
+    key = (id(trace), backend, strong_zero, may_transpose)
+    found = _by_identity.get(key)
+    if found is None:
+        outcome = _compiled_or_refused(trace, backend, strong_zero, may_transpose)
+        found = _by_identity.put(key, (trace, outcome))
+    _, outcome = found
     if isinstance(outcome, Unsupported):
         raise outcome.copy()
     return outcome

@@ -8,7 +8,7 @@ from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.ir.arrays import Kind, Names
 from revstep.core import cache
 from revstep.core.specs import Leaves, Specs
-from revstep.runtime import function
+from revstep.runtime import short
 from revstep.runtime.compile_error import CompileError
 from revstep.runtime.loop import Loop, Mask
 
@@ -29,7 +29,7 @@ class TracedLoop(Loop):
 
     def run(self, inputs: Leaves) -> Leaves:
         """A trace knows all of its inputs, so there is nothing to prepare."""
-        return function.run(self, inputs)
+        return short.run(self, inputs)
 
     def fall_back(self, error: CompileError) -> Loop:
         """PyTorch runs the trace, unless the user named a back end."""

@@ -1,18 +1,21 @@
 """Takes a call's tensors to the layout of its kernels, and the last state back.
 
-It is done in PyTorch, outside the loop, so autograd and `torch.func` follow by themselves and the
-tape holds the kernels' layout.
+So the tape holds the kernels' layout.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
+from revstep.compiler.executor.adapters import Adapter, Side, Step
 from revstep.compiler.ir.arrays import Kind
 from revstep.compiler.passes.layout import Transposition
+from revstep.core import functorch
 from revstep.core.specs import Leaves, Specs
+from revstep.runtime.loop import Loop
 
 
-class Transposer(NamedTuple):
+@dataclass(frozen=True)
+class Transposer(Adapter):
     """Transposes the leaves of one call.
 
     Attributes:
@@ -27,10 +30,14 @@ class Transposer(NamedTuple):
     xs_count: int
     params: Specs
 
-    def state_specs(self) -> Specs:
-        """The state as the kernels have it."""
+    def inner(self, outer: Side) -> Side:
+        """The state is transposed, and so are lists of points."""
         layout = self.transposition.layout
-        return tuple(spec._replace(shape=layout.shape(spec.shape)) for spec in self.state)
+        state = tuple(spec._replace(shape=layout.shape(spec.shape)) for spec in self.state)
+        with functorch.outside_transforms():
+            objects = self.transposition.objects(outer.constants.objects)
+        constants = outer.constants._replace(objects=objects)
+        return Side(state, outer.y, constants, functools.partial(self._step, outer.step))
 
     def inputs(self, inputs: Leaves) -> Leaves:
         """The kernels' state, xs and parameters, as views of the user's."""
@@ -39,13 +46,13 @@ class Transposer(NamedTuple):
             leaves[place] = self.transposition.layout.applied(leaves[place])
         return tuple(leaves)
 
-    def outputs(self, outputs: Leaves) -> Leaves:
+    def outputs(self, outputs: Leaves, loop: Loop) -> Leaves:
         """The user's state and ys, from the kernels'."""
         shapes = (spec.shape for spec in self.state)
         state = map(self.transposition.layout.undone, outputs, shapes)
         return (*state, *outputs[len(self.state) :])
 
-    def step(self, step: Callable[[Leaves], Leaves], inputs: Leaves) -> Leaves:
+    def _step(self, step: Step, inputs: Leaves) -> Leaves:
         """Take a step that was written for the user's layout, on inputs in the kernels'."""
         layout = self.transposition.layout
         leaves = list(inputs)

@@ -1,5 +1,6 @@
 """The memory of a compiled step, for one pass of a loop: parameters, tables, scratch and sums."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from revstep.kernels.accumulators import Accumulators
 from revstep.kernels.routine import Job, Launcher
 from revstep.kernels.step_table import Binding, Rows
 from revstep.kernels.transfer import upload
+from revstep.runtime import replay
 
 _OUT_OF_RANGE = (
     "index out of range: the step computed it from the state or xs, and no memory was touched. "
@@ -131,7 +133,9 @@ class Workspace:
             gradient = parameter_gradient(sums)
             if param.is_complex():
                 gradient = torch.complex(gradient[..., 0], gradient[..., 1])
-            gradients[number] = gradient.reshape(param.shape).to(param)
+            if gradient.shape != param.shape:
+                gradient = gradient.reshape(param.shape)
+            gradients[number] = gradient.to(param)
         return gradients
 
     def _check_indices(self, flag: Tensor) -> None:
@@ -172,9 +176,13 @@ class Workspace:
                 return self._sums.add(array, zeros)
             case Array(kind=Kind.SORTED_PARAM, variant=int(pattern)):
                 weights = self.native(self._params[array.number], array.dtype)
-                return tables.in_transposed_order(weights, objects, pattern)
+                find = functools.partial(
+                    tables.find, objects, tables.Table.TRANSPOSED_ORDER, pattern
+                )
+                return tables.in_transposed_order(weights, replay.constant(find))
             case Array(table=tables.Table() as table):
-                return aligned(upload(tables.find(objects, table, array.number), self._device))
+                find = functools.partial(tables.find, objects, table, array.number)
+                return aligned(upload(replay.constant(find), self._device))
         raise AssertionError(f"no tensor was bound to {array}")
 
     def _new_scratch(self, kernel: Kernel) -> Tensor:

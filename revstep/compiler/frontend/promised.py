@@ -12,10 +12,11 @@ Otherwise the step is traced again. One that has no log or no paths is traced at
 """
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from revstep.compiler.frontend import call_log, outer_modes, tracing
 from revstep.compiler.frontend.call_log import CallLog, signature
@@ -61,12 +62,41 @@ class _Entry(NamedTuple):
     result_form: ResultForm
 
 
+class Reuse(NamedTuple):
+    """An entry that has served a call, with that call's floats: its arguments, and the log's."""
+
+    entry: _Entry
+    arguments: list[str]
+    floats: dict[int, float]
+
+    @property
+    def known(self) -> KnownTrace:
+        """The entry's trace."""
+        return self.entry.known
+
+    def parameters(
+        self, step: object, instance: object, args: Sequence[object]
+    ) -> list[Tensor] | None:
+        """The trace's, if it serves a call with the same floats, whose state and xs are alike."""
+        entry = self.entry
+        values = _find_outside(entry, _roots(instance, [step, *args], len(args)))
+        if values is None:
+            return None
+        if self.arguments and list(map(repr, _float_arguments(args))) != self.arguments:
+            return None
+        if not call_log.replay(entry.log, values, self.floats):
+            return None
+        return [values[slot] for slot in entry.log.params]
+
+
 # By the owner of a promise: for each form, its entries. Both are in the order of their last use.
 _entries = cache.weak_table()
 _lock = threading.Lock()
 
 
-def recall(call: Call, inputs: CallInputs, *, strong_zero: bool) -> TraceResult | None:
+def recall(
+    call: Call, inputs: CallInputs, *, strong_zero: bool
+) -> tuple[TraceResult, Reuse] | None:
     """The trace of a promised step, with this call's parameters, if an entry serves."""
     assert call.promise is not None
     by_form = _entries.get(call.promise.owner)
@@ -110,7 +140,9 @@ def remember(recorder: Recorder) -> None:
             located[slot] = tensor
     defaults = rng.default_generators(call.device)
     objects = [value for value in log.objects if value not in defaults]
-    found = paths.find(recording.snapshot, _roots(call), 2, [*located.values(), *objects])
+    assert call.promise is not None
+    roots = _roots(call.promise.instance, call.snapshot_roots(), len(call.args))
+    found = paths.find(recording.snapshot, roots, 2, [*located.values(), *objects])
     if found is None:
         return
     entry = _Entry(
@@ -119,7 +151,7 @@ def remember(recorder: Recorder) -> None:
         paths=found,
         located=tuple((slot, log.outside[slot]) for slot in located),
         values=values,
-        floats=list(map(repr, _float_arguments(call))),
+        floats=list(map(repr, _float_arguments(call.args))),
         outline=call.outline(),
         result_form=call.result_form(),
         formulas=_find_formulas(recorder, recording, log),
@@ -129,23 +161,39 @@ def remember(recorder: Recorder) -> None:
     _store(call, _form(call, inputs, strong_zero=recorder.strong_zero), entry)
 
 
-def _reuse(entry: _Entry, call: Call, *, strong_zero: bool) -> TraceResult | None:
-    found = entry.paths.follow(_roots(call))
-    if found is None or entry.outline != call.outline():
+def _reuse(entry: _Entry, call: Call, *, strong_zero: bool) -> tuple[TraceResult, Reuse] | None:
+    assert call.promise is not None
+    if entry.outline != call.outline():
+        return None
+    found = _find_outside(
+        entry, _roots(call.promise.instance, call.snapshot_roots(), len(call.args))
+    )
+    if found is None:
+        return None
+    arguments = _float_arguments(call.args)
+    spelt = list(map(repr, arguments))
+    floats: dict[int, float] | None = {}
+    if spelt != entry.floats:
+        floats = entry.formulas.evaluate(arguments) if entry.formulas else None
+    if floats is None or not call_log.replay(entry.log, found, floats):
+        return None
+    call.set_result_form(entry.result_form)
+    params = [found[slot] for slot in entry.log.params]
+    traced = tracing.from_known(entry.known, call, params, floats, strong_zero=strong_zero)
+    return traced, Reuse(entry, spelt, floats)
+
+
+def _find_outside(entry: _Entry, roots: list[object]) -> list[Any] | None:
+    """By slot, the outside tensors that the step would find now, if they are like the old ones."""
+    found = entry.paths.follow(roots)
+    if found is None:
         return None
     values = entry.values.copy()
     for (slot, expected), tensor in zip(entry.located, found, strict=False):
         if signature(tensor) != expected:
             return None
         values[slot] = tensor
-    floats: dict[int, float] | None = {}
-    if entry.floats and list(map(repr, arguments := _float_arguments(call))) != entry.floats:
-        floats = entry.formulas.evaluate(arguments) if entry.formulas else None
-    if floats is None or not call_log.replay(entry.log, values, floats):
-        return None
-    call.set_result_form(entry.result_form)
-    params = [values[slot] for slot in entry.log.params]
-    return tracing.from_known(entry.known, call, params, floats, strong_zero=strong_zero)
+    return values
 
 
 def _store(call: Call, form: Hashable, entry: _Entry) -> None:
@@ -178,24 +226,23 @@ def _form(call: Call, inputs: CallInputs, *, strong_zero: bool) -> Hashable:
     )
 
 
-def _roots(call: Call) -> list[object]:
-    """The step and its instance, which count as captured, and then the arguments."""
-    assert call.promise is not None
-    step, *arguments = call.snapshot_roots()
-    for place, value in enumerate(call.args):
-        if type(value) is float:
-            arguments[place] = float
-    return [step, call.promise.instance, *arguments]
+def _roots(instance: object, given: list[object], arg_count: int) -> list[object]:
+    """The instance and then a call's `snapshot_roots`, without the values of float arguments."""
+    roots = [instance, *given]
+    for place in range(2, 2 + arg_count):
+        if type(roots[place]) is float:
+            roots[place] = float
+    return roots
 
 
-def _float_arguments(call: Call) -> list[float]:
-    return [arg for arg in call.args if type(arg) is float]
+def _float_arguments(args: Sequence[object]) -> list[float]:
+    return [arg for arg in args if type(arg) is float]
 
 
 def _find_formulas(recorder: Recorder, recording: Recording, log: CallLog) -> Formulas | None:
     """Not for a step that could keep a symbol, or tell it from a float."""
     call, snapshot = recorder.call, recording.snapshot
-    arguments = _float_arguments(call)
+    arguments = _float_arguments(call.args)
     if not arguments or recording.tracer.builder.has_bodies:
         return None
     if id(type) in snapshot.reached or snapshot.stored_a_float():

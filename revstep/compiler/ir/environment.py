@@ -39,7 +39,8 @@ class Environment:
         if array.kind is Kind.SORTED_PARAM:
             assert array.variant is not None
             weights = self.array(array._replace(kind=Kind.PARAM, variant=None))
-            return tables.in_transposed_order(weights, self.objects, array.variant)
+            order = tables.find(self.objects, tables.Table.TRANSPOSED_ORDER, array.variant)
+            return tables.in_transposed_order(weights, order)
         return as_real(self.tensors[array.name]).reshape(array.shape).to(array.dtype)
 
     def table(self, table: Table, number: int) -> Tensor:

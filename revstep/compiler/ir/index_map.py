@@ -427,6 +427,8 @@ def transpose(index_map: IndexMap, cotangent: Tensor) -> Tensor:
 
     Along a broadcast axis that is not masked, `cotangent` may be partial sums, of any count.
     """
+    if not index_map.source and not index_map.is_masked():
+        return cotangent.sum()
     axes = index_map.axes
     broadcasts = [number for number, axis in enumerate(axes) if axis.source_axis is None]
     for number in broadcasts:

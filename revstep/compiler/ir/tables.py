@@ -133,9 +133,8 @@ def find(objects: Sequence[object], table: Table, number: int) -> Tensor:
     return owner.once(table, lambda: F.pad(_of_pattern(owner, table).int(), (0, _OVERHANG)))
 
 
-def in_transposed_order(weights: Tensor, objects: Sequence[object], pattern: int) -> Tensor:
-    """A pattern's weights, in the order of its transpose's entries."""
-    order = find(objects, Table.TRANSPOSED_ORDER, pattern)
+def in_transposed_order(weights: Tensor, order: Tensor) -> Tensor:
+    """A pattern's weights in the order of its transpose's entries, given TRANSPOSED_ORDER."""
     return weights.index_select(-1, order[: weights.shape[-1]])
 
 

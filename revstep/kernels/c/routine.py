@@ -3,7 +3,7 @@
 import ctypes
 from abc import abstractmethod
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -14,10 +14,14 @@ from revstep.kernels.accumulators import NO_FLUSHES, Flushes
 from revstep.kernels.c import build, threads
 from revstep.kernels.routine import Job, Launcher, Routine
 from revstep.kernels.step_table import Binding, Rows
+from revstep.runtime.replay import NativeCall
 
 # The fields of a job before its bindings, and those of each binding, which starts with its address.
 _JOB_WORDS = 3
 _BINDING_WORDS = 5
+
+# Which of a binding's fields point to its stack, and to its pair.
+_ADDRESS_WORDS = (0, 3, 4)
 
 # The size and alignment of a Barrier of threads.h.
 _BARRIER_BYTES = 256
@@ -59,7 +63,10 @@ class CRoutine(Routine):
 
     @abstractmethod
     def plan(self, team: int, bindings: Sequence[Binding], memory: Memory) -> Sequence[int]:
-        """The fields of the structure that tells `take_steps` how `team` threads share the work."""
+        """The fields of the structure that tells `take_steps` how `team` threads share the work.
+
+        It must not point into the bindings, which a replay moves.
+        """
 
     def before_steps(self, count: int) -> None:
         """Is told that it is about to take at most so many steps."""
@@ -69,19 +76,22 @@ class CRoutine(Routine):
         jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device
     ) -> None:
         """Run the table in one native call."""
-        routines = {code: cast(CRoutine, job.routine) for code, job in jobs.items()}
-        library = next(iter(routines.values()))._library  # each one has the time loop
-        work = max(job.work // routines[code]._barriers for code, job in jobs.items())
-        team = threads.team_size(library, work)
+        run, _ = _prepare(jobs, rows, flushes)
+        run((jobs, flushes))
 
-        memory = Memory()
-        job_addresses = [0] * (max(jobs) + 1)
+    @staticmethod
+    def native_call(jobs: Mapping[int, Job], rows: Rows) -> NativeCall:
+        """It holds the structures and the routines, and none of the jobs' tensors."""
+        run, words = _prepare(jobs, rows, NO_FLUSHES)
+        pointers = []
         for code, job in jobs.items():
-            routines[code].before_steps(len(rows))
-            job_addresses[code] = memory.pack(routines[code]._words(job.bindings, team, memory))
-        table = _pack_table(rows, job_addresses, flushes, memory)
-        owners = (memory, jobs, rows, flushes)
-        threads.call(library.functions.run_table, team, table, keep_alive=owners)
+            for place, binding in enumerate(job.bindings):
+                start = _JOB_WORDS + _BINDING_WORDS * place
+                tensors = (binding.stack, *binding.pair)
+                for offset, tensor in zip(_ADDRESS_WORDS, tensors, strict=False):
+                    if tensor is not None and tensor.numel():
+                        pointers.append((words[code], start + offset, tensor))
+        return NativeCall(run, pointers)
 
     def launcher(self, job: Job, places: Sequence[int], device: torch.device) -> Launcher:
         """The structures are packed once, and a launch only writes addresses into them."""
@@ -110,6 +120,33 @@ class CRoutine(Routine):
         for binding in bindings:
             words += binding.words()
         return words
+
+
+def _prepare(
+    jobs: Mapping[int, Job], rows: Rows, flushes: Flushes
+) -> tuple[Callable[[object], None], dict[int, "array[int]"]]:
+    """A function that runs a table, given the owner of its arrays; and each job's fields."""
+    routines = {code: cast(CRoutine, job.routine) for code, job in jobs.items()}
+    library = next(iter(routines.values()))._library  # each one has the time loop
+    work = max(job.work // routines[code]._barriers for code, job in jobs.items())
+    team = threads.team_size(library, work)
+
+    memory = Memory()
+    words = {}
+    job_addresses = [0] * (max(jobs) + 1)
+    for code, job in jobs.items():
+        words[code] = array("q", routines[code]._words(job.bindings, team, memory))
+        job_addresses[code] = words[code].buffer_info()[0]
+    table = _pack_table(rows, job_addresses, flushes, memory)
+    run_table = library.functions.run_table
+    structures = (memory, words, routines, rows)
+
+    def run(owner: object) -> None:
+        for routine in routines.values():
+            routine.before_steps(len(rows))
+        threads.call(run_table, team, table, keep_alive=(structures, owner))
+
+    return run, words
 
 
 def _pack_table(
