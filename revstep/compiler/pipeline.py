@@ -28,7 +28,7 @@ from revstep.compiler.ir.schedule import Schedule, StagedGraph
 from revstep.compiler.ir.verify import verify
 from revstep.compiler.passes import rolling
 from revstep.compiler.passes.accumulators import plan_accumulators
-from revstep.compiler.passes.activity import active_arrays, result_name
+from revstep.compiler.passes.activity import active_arrays, result_name, with_reached_leaves
 from revstep.compiler.passes.barriers import place_barriers
 from revstep.compiler.passes.buffers import allocate_buffers
 from revstep.compiler.passes.columns import divide_by_columns
@@ -306,6 +306,10 @@ class CompiledStep:
     def adjoint(self, needs_grad: Names, seeded: Names) -> Graph:
         """The reverse step's graph."""
         key = (needs_grad, seeded)
+        whole = self._adjoints.get((needs_grad, needs_grad.intersection(self.results)))
+        if key not in self._adjoints and whole is not None:
+            seeded = with_reached_leaves(whole, seeded)
+            key = (needs_grad, seeded)
         if key not in self._adjoints:
             settings = (needs_grad, seeded, self.accumulators, self.strong_zero)
             adjoint = self._run(differentiate, self.graph, *settings)

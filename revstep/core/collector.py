@@ -8,6 +8,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+# Only a long step makes so many. Most live on, and would be examined once in each generation.
+_MANY_OBJECTS = 50_000
+
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
@@ -19,4 +22,7 @@ def paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            gc.freeze()  # and with the next call, moves them to the oldest generation unexamined
+            gc.unfreeze()
         gc.enable()

@@ -152,6 +152,10 @@ class Body:
 
     def arrays(self) -> list[Array]:
         """Each array that it reads or writes, once."""
+        return self._arrays.copy()
+
+    @functools.cached_property
+    def _arrays(self) -> list[Array]:
         used = [use.array for use in self.reads() + self.writes()]
         for target, _ in self.stores:
             if isinstance(target, SlotStore):
@@ -163,6 +167,10 @@ class Body:
 
     def division(self) -> Division:
         """How threads divide its cells."""
+        return self._division
+
+    @functools.cached_property
+    def _division(self) -> Division:
         *outer, width = self.shape or (1,)
         targets = [store.target for store in self.stores]
         sums = [target for target in targets if isinstance(target, Access) and target.is_reducing()]

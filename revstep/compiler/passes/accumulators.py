@@ -43,7 +43,7 @@ class Accumulator(NamedTuple):
 
     def gradient(self, total: Tensor) -> Tensor:
         """This read's share of the parameter's gradient, from the array's last values."""
-        return index_map.transpose(self.map, total)
+        return total.sum() if self.entry == () else index_map.transpose(self.map, total)
 
 
 def parameter_gradient(totals: Sequence[tuple[Accumulator, Tensor]]) -> Tensor:

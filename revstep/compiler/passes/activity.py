@@ -7,6 +7,9 @@ from revstep.compiler.ir.custom_gradient import differentiable_operands, is_cust
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.node import Node, Pointwise
 
+# By the kind of a result's cotangent, the kind in that result's name.
+_SEED_KINDS = {Kind.NEXT_GRAD: Kind.STATE, Kind.Y_GRAD: Kind.Y}
+
 
 def is_differentiable(node: Node) -> bool:
     """Whether a derivative passes through it. None does through `detach`, a mask or an integer."""
@@ -40,3 +43,24 @@ def active_arrays(step: Graph, needs_grad: Names) -> Names:
         if reached <= needs_grad:
             return needs_grad
         needs_grad |= reached
+
+
+def with_reached_leaves(adjoint: Graph, seeded: Names) -> Names:
+    """`seeded`, with the leaves of the state that an adjoint for more seeds shows them to reach.
+
+    `differentiate` would add those too, but makes a pass for each step that they take to spread.
+    """
+    sources: dict[Node, Names] = {}  # by node, the results whose cotangents it depends on
+    for node in adjoint.nodes():
+        found: Names = frozenset()
+        if node.op == "array" and (array := node.attribute(Array)).kind in _SEED_KINDS:
+            found = frozenset({(_SEED_KINDS[array.kind], array.number)})
+        for arg in node.args:
+            found = sources[arg] if found <= sources[arg] else found | sources[arg]
+        sources[node] = found
+    leaves = [(t.array.number, v) for t, v in adjoint.outputs if t.array.kind is Kind.STATE_GRAD]
+    while True:
+        reached = {(Kind.STATE, number) for number, value in leaves if sources[value] & seeded}
+        if reached <= seeded:
+            return seeded
+        seeded |= reached

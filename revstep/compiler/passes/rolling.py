@@ -6,15 +6,17 @@ function. A value passes from one piece to a later one through scratch.
 
 A value's level is the length of the longest chain of operations behind it. The levels of a
 recurrence repeat with some period, and a piece is a connected part of one span of so many levels.
+A recurrence that is the same in every cell, as constant pivots are, is computed first and once.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import eq
 
 import torch
 
+from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import rebuilt
 from revstep.compiler.ir.index_map import Shape
@@ -54,8 +56,7 @@ def roll_up(schedule: Schedule, padded_bytes: Callable[[int], int]) -> Schedule:
                 phases += [(piece,) for piece in pieces]
         if whole:
             phases.append(tuple(whole))
-    used = {use.array for phase in phases for body in phase for use in body.writes()}
-    return replace(schedule, phases=tuple(phases), buffers=scratch.buffers(used))
+    return replace(schedule, phases=tuple(phases), buffers=scratch.buffers())
 
 
 class _Scratch:
@@ -66,6 +67,7 @@ class _Scratch:
         self._real = schedule.dtype
         self._padded_bytes = padded_bytes
         self._added: list[Array] = []
+        self._kept = 0
         self._free: dict[Type, list[Array]] = defaultdict(list)
 
     def take(self, dtype: torch.dtype, shape: Shape) -> Array:
@@ -81,13 +83,22 @@ class _Scratch:
     def release(self, array: Array) -> None:
         self._free[Type(array.dtype, array.shape)].append(array)
 
-    def buffers(self, used: set[Array]) -> Buffers:
-        """The block, with those of the added arrays that are `used`."""
+    def keep(self) -> None:
+        """Keep the arrays that have been added."""
+        self._kept = len(self._added)
+
+    def discard(self) -> None:
+        """Drop those that have been added since the last `keep`. None is in use."""
+        for array in self._added[self._kept :]:
+            self._free[Type(array.dtype, array.shape)].remove(array)
+        del self._added[self._kept :]
+
+    def buffers(self) -> Buffers:
+        """The block, with the added arrays."""
         offsets, size = dict(self._buffers.offsets), self._buffers.size
         for array in self._added:
-            if array in used:
-                offsets[array] = size
-                size += self._padded_bytes(array.nbytes)
+            offsets[array] = size
+            size += self._padded_bytes(array.nbytes)
         return replace(self._buffers, offsets=offsets, size=size)
 
 
@@ -105,15 +116,65 @@ def _rolled(body: Body, scratch: _Scratch) -> list[Body] | None:
         return None
     if not all(isinstance(store.target, Access) for store in body.stores):
         return None
-    operands = _computed_operands(body)
-    levels: dict[Node, int] = {}
-    for value, behind in operands.items():
-        levels[value] = 1 + max(map(levels.__getitem__, behind), default=0)
-    if max(levels.values(), default=0) < _LOOP_LEVELS and _count_slabs(body) < _LOOP_SLABS:
+    levels = _levels(body.values)
+    if max(levels.values()) < _LOOP_LEVELS and _count_slabs(body) < _LOOP_SLABS:
         return None
-    pieces = _bodies(body, _pieces(body, operands, _spans(operands, levels)), operands, scratch)
+
+    numbers = {value: scratch.take(value.dtype, ()) for value in _deep_invariants(body, levels)}
+    parts = _with_numbers_apart(body, numbers) if numbers else [body]
+    pieces = [piece for part in parts for piece in _cut(part, scratch)]
+    for array in numbers.values():
+        scratch.release(array)
     distinct = {signature(piece): _size(piece) for piece in pieces}
-    return pieces if sum(distinct.values()) <= _MOST_CODE * _size(body) else None
+    if sum(distinct.values()) > _MOST_CODE * _size(body):
+        scratch.discard()
+        return None
+    scratch.keep()
+    return pieces
+
+
+def _levels(values: Iterable[Node]) -> dict[Node, int]:
+    levels: dict[Node, int] = {}
+    for value in values:
+        levels[value] = 1 + max(map(levels.__getitem__, value.args)) if value.args else 0
+    return levels
+
+
+def _deep_invariants(body: Body, levels: dict[Node, int]) -> list[Node]:
+    """The values that the cells take from a recurrence which is the same in all of them."""
+    invariants = body.invariants() if body.shape else set()
+    used = {arg for value in body.values if value not in invariants for arg in value.args}
+    used.update(store.value for store in body.stores)
+    return [v for v in body.values if v in invariants and v in used and levels[v] > _SHALLOW]
+
+
+def _with_numbers_apart(body: Body, numbers: dict[Node, Array]) -> list[Body]:
+    """A body of one cell that stores some invariants in these arrays, and then the rest."""
+    in_one_cell = {
+        value: make("load", attrs=Access(access.array, access.map._replace(shape=(), axes=())))
+        for value in body.values
+        if isinstance(access := value.attrs, Access) and access.map.reads_one_cell()
+    }
+    stores = [Store(Access.whole(a), cast(value, a.dtype)) for value, a in numbers.items()]
+    everywhere = index_map.broadcast((), body.shape)
+    assert everywhere is not None
+    loads = {
+        value: cast(make("load", attrs=Access(array, everywhere)), value.dtype)
+        for value, array in numbers.items()
+    }
+    return [_body(replace(body, shape=()), stores, in_one_cell), _body(body, body.stores, loads)]
+
+
+def _cut(body: Body, scratch: _Scratch) -> list[Body]:
+    """A body's pieces. Each has its own loads, and its own copy of the shallow invariants."""
+    levels = _levels(body.values)
+    invariants = body.invariants() if body.shape else {v for v in body.values if v.shape is None}
+    operands: dict[Node, list[Node]] = {}  # by each of the other values, those that it reads
+    for value in body.values:
+        if value.args and (value not in invariants or levels[value] > _SHALLOW):
+            operands[value] = [arg for arg in value.args if arg in operands]
+    spans = _spans(operands, {value: levels[value] for value in operands})
+    return _bodies(body, _pieces(body, operands, spans), operands, scratch)
 
 
 def _size(body: Body) -> int:
@@ -129,22 +190,6 @@ def _count_slabs(body: Body) -> int:
         elif mapping is not None and not (body.shape and mapping.reads_one_cell()):
             slabs[array].add(mapping.fixed)
     return max(map(len, slabs.values()), default=0)
-
-
-def _computed_operands(body: Body) -> dict[Node, list[Node]]:
-    """In order, the values that belong to one piece, each with those that it is computed from.
-
-    Any piece has its own loads, and its own copy of what is shallow and the same in every cell.
-    """
-    invariants = body.invariants() if body.shape else {v for v in body.values if v.shape is None}
-    depths: dict[Node, int] = {}  # of those
-    operands: dict[Node, list[Node]] = {}
-    for value in body.values:
-        if value in invariants:
-            depths[value] = 1 + max(map(depths.__getitem__, value.args), default=0)
-        if value.args and not (value in depths and depths[value] <= _SHALLOW):
-            operands[value] = [arg for arg in value.args if arg in operands]
-    return operands
 
 
 def _spans(operands: dict[Node, list[Node]], levels: dict[Node, int]) -> dict[Node, int]:
@@ -246,7 +291,7 @@ def _is_whole_scratch(target: object) -> bool:
     )
 
 
-def _body(whole: Body, stores: list[Store], loads: dict[Node, Node]) -> Body:
+def _body(whole: Body, stores: Sequence[Store], loads: dict[Node, Node]) -> Body:
     """The part of a body that makes some stores, given the `loads` of some of its values."""
     origins = Origins()
     new: dict[Node, Node] = {}
