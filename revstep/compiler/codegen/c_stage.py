@@ -7,7 +7,7 @@ and `NY` the row's length. c_regions.py says where a vector needs masks.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from revstep.compiler.codegen.c_indices import (
     along_row,
     last_axis,
 )
+from revstep.compiler.codegen.c_loops import Loop, divide_into_loops
 from revstep.compiler.codegen.c_regions import Region, Regions
 from revstep.compiler.codegen.c_types import c_type, pointer_type
 from revstep.compiler.codegen.code import indented, plus
@@ -118,8 +119,18 @@ class CStage:
         self._row_prologue: list[str] = []
         self._row_epilogue: list[str] = []
 
-        self._cell_code = [*self._prefetches(), *self._values_and_stores()]
-        self._cell_code += map(self._copy_to_tape, body.streamed)
+        self._names = {
+            value: f"{namer.value_prefix(value, body.origins)}{number}"
+            for number, value in enumerate(body.values)
+        }
+        self._invariants = body.invariants() if body.shape else set()
+        invariants = [value for value in body.values if value in self._invariants]
+        self._prologue += self._statements(invariants, {}, {})
+        prefetches = self._prefetches()
+        self._loops = divide_into_loops(body, real)
+        self._cell_codes = list(map(self._cell_code, self._loops))
+        self._cell_codes[0][:0] = prefetches
+        self._cell_codes[-1] += map(self._copy_to_tape, body.streamed)
         self._row_epilogue += map(self._cumsum, body.cumsums)
 
     def function(self, name: str) -> str:
@@ -136,7 +147,7 @@ class CStage:
             *self._regions.indices(),
             *self._regions.variables,
             *self._row_prologue,
-            *self._loop_over_row(),
+            *self._loops_over_row(),
             *self._row_epilogue,
         ]
         constants = f"NY = {self._width}"
@@ -153,7 +164,23 @@ class CStage:
         heading = f"void {name}(Part part, void *const *arguments) {{"
         return "\n".join([heading, *indented(statements), "}"])
 
-    def _loop_over_row(self) -> list[str]:
+    def _loops_over_row(self) -> list[str]:
+        if len(self._loops) == 1:
+            return self._loop(self._cell_codes[0], self._body.has_rows())
+        counts: dict[torch.dtype, int] = {}
+        for loop in self._loops:
+            for value, slot in loop.passed.items():
+                counts[value.dtype] = max(counts.get(value.dtype, 0), slot + 1)
+        lines = [f"{self._type(t)} passed_{self._type(t)}[{n}][CHUNK];" for t, n in counts.items()]
+        for number, (loop, code) in enumerate(zip(self._loops, self._cell_codes, strict=True)):
+            loads = not all(isinstance(value.operation, Pointwise) for value in loop.values)
+            if loads or loop.stores or number in (0, len(self._loops) - 1):
+                lines += ["{", *indented(self._loop(code, whole_rows=False)), "}"]
+            else:
+                lines += ["FOR_EACH_VECTOR_ALIKE {", *indented(code), "}"]
+        return ["FOR_EACH_CHUNK {", *indented(lines), "}"]
+
+    def _loop(self, code: list[str], whole_rows: bool) -> list[str]:
         columns = self._regions.columns()
         is_rim = self._regions.is_rim()
         is_short = self._width * self._real.itemsize <= _SHORT_ROW_BYTES
@@ -161,38 +188,56 @@ class CStage:
             is_rim = "1"
         arguments = f"{is_rim}, {columns.start}, {columns.stop},"
         if not self._peeled:
-            return [f"FOR_EACH_VECTOR({arguments}", *indented(self._cell_code), ")"]
-        arguments = f"{int(self._body.has_rows())}, {arguments}"
+            return [f"FOR_EACH_VECTOR({arguments}", *indented(code), ")"]
+        arguments = f"{int(whole_rows)}, {arguments}"
         variables = indented(self._regions.variables_by_case)
         variables = ["ROW_VARIABLES(", *variables, "),"] if variables else ["ROW_VARIABLES(),"]
-        return [f"FOR_EACH_VECTOR_PEELED({arguments}", *indented(variables + self._cell_code), ")"]
+        return [f"FOR_EACH_VECTOR_PEELED({arguments}", *indented(variables + code), ")"]
 
-    def _values_and_stores(self) -> list[str]:
-        lines: list[str] = []
-        invariants = self._body.invariants() if self._body.shape else set()
-        names: dict[Node, str] = {}
-        last_comments: dict[bool, str | None] = {}  # by whether they are in the prologue
-        stores = self._stores_by_last_value()
-        for value in self._body.values:
+    def _cell_code(self, loop: Loop) -> list[str]:
+        values = [value for value in loop.values if value not in self._invariants]
+        after: dict[Node, list[str]] = defaultdict(list)  # the statements that follow each
+        for value, slot in loop.passed.items():
+            after[value].append(f"{self._slot(value, slot)} = {self._names[value]};")
+        # Many values that waited for the end to be stored would spill.
+        is_early = len(loop.stores) > _MOST_WAITING_STORES or len(self._loops) > 1
+        early = set(values) if is_early else set()
+        last = []
+        for store in loop.stores:
+            if store.value in early and not isinstance(store.target, IndexedStore):
+                after[store.value].append(self._store(store, self._names))
+            else:
+                last.append(store)
+        lines = self._statements(values, after, loop.received)
+        return lines + [self._store(store, self._names) for store in last]
+
+    def _statements(
+        self, values: list[Node], after: Mapping[Node, list[str]], slots: Mapping[Node, int]
+    ) -> list[str]:
+        """The definitions of some values, each after those of its operands that lie in `slots`."""
+        lines = []
+        unread = dict(slots)
+        last_comment = None
+        for value in values:
             comment = self._namer.comment(value, self._body.origins)
-            place = self._prologue if value in invariants else lines
-            if comment not in (None, last_comments.get(value in invariants)):
-                last_comments[value in invariants] = comment
-                place.append(f"// {comment}")
-            names[value] = f"{self._namer.value_prefix(value, self._body.origins)}{len(names)}"
-            vector = "mask" if value.dtype == torch.bool else f"vec{self._suffix(value.dtype)}"
-            place.append(f"const {vector} {names[value]} = {self._expression(value, names)};")
-            lines += [self._store(store, names) for store in stores[value]]
+            if comment not in (None, last_comment):
+                last_comment = comment
+                lines.append(f"// {comment}")
+            for arg in value.args:
+                if arg in unread:
+                    lines.append(self._definition(arg, self._slot(arg, unread.pop(arg))))
+            lines.append(self._definition(value, self._expression(value, self._names)))
+            lines += after.get(value, ())
         return lines
 
-    def _stores_by_last_value(self) -> dict[Node, list[Store]]:
-        """By the value that each comes after. Many values that waited for the end would spill."""
-        stores = defaultdict(list)
-        has_many = len(self._body.stores) > _MOST_WAITING_STORES
-        for store in self._body.stores:
-            is_early = has_many and not isinstance(store.target, IndexedStore)
-            stores[store.value if is_early else self._body.values[-1]].append(store)
-        return stores
+    def _definition(self, value: Node, expression: str) -> str:
+        return f"const {self._type(value.dtype)} {self._names[value]} = {expression};"
+
+    def _slot(self, value: Node, slot: int) -> str:
+        return f"passed_{self._type(value.dtype)}[{slot}][IN_CHUNK]"
+
+    def _type(self, dtype: torch.dtype) -> str:
+        return "mask" if dtype == torch.bool else f"vec{self._suffix(dtype)}"
 
     def _expression(self, value: Node, names: dict[Node, str]) -> str:
         t = self._suffix(value.dtype)

@@ -16,8 +16,9 @@ always in a small graph.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from revstep.compiler.ir.arrays import Access
 from revstep.compiler.ir.graph import Graph, Output
@@ -30,6 +31,11 @@ from revstep.compiler.passes.shared_values import with_shared_values
 
 # A graph is small up to this many pointwise operations.
 _SMALL_GRAPH = 120
+
+# An operation of this cost, such as `pow`, takes longer than a trip to main memory and back.
+_SLOW_CALL = 60
+
+_Groups: TypeAlias = Sequence[tuple[Stage, ...]]
 
 
 class Root(NamedTuple):
@@ -91,7 +97,33 @@ def fuse_adjoint(adjoint: Graph, forward: StagedGraph, costs: Costs) -> StagedGr
         needed.update(value for stage in kept for value in stage.reads)
         if kept:
             groups.append(tuple(kept))
-    return StagedGraph((*reversed(groups), *backward.groups), adjoint.origins)
+    return StagedGraph(_with_calls_kept(groups[::-1], backward.groups), adjoint.origins)
+
+
+def _with_calls_kept(forward: _Groups, backward: _Groups) -> tuple[tuple[Stage, ...], ...]:
+    """Both, where the first stores the results of the slowest functions that both would call."""
+    calls = {stage: _slow_calls(stage) for group in (*forward, *backward) for stage in group}
+    repeated = {call for group in backward for stage in group for call in calls[stage]}
+    repeated.difference_update(v for group in backward for stage in group for v in stage.stores)
+    kept: set[Node] = set()
+
+    def storing(stage: Stage) -> Stage:
+        new = [call for call in calls[stage] if call in repeated and call not in kept]
+        kept.update(new)
+        return replace(stage, stores=(*stage.stores, *new)) if new else stage
+
+    def reading(stage: Stage) -> Stage:
+        if kept.isdisjoint(calls[stage]):
+            return stage
+        return stage_of(stage.shape, roots_of(stage), kept.union(stage.reads))
+
+    first = [tuple(map(storing, group)) for group in forward]
+    return (*first, *(tuple(map(reading, group)) for group in backward))
+
+
+def _slow_calls(stage: Stage) -> list[Node]:
+    slow = (node for node in stage.nodes() if node.operation.cost >= _SLOW_CALL)
+    return [node for node in slow if node.shape == stage.shape and node not in stage.reads]
 
 
 def stage_of(shape: Shape, roots: list[Root], in_memory: set[Node]) -> Stage:

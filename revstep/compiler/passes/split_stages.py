@@ -1,4 +1,4 @@
-"""Divides a large stage into the heavy parts that it only adds up, and a last one that adds them.
+"""Divides a large stage into the heavy parts that it only adds up, and stages that add them.
 
 An adjoint often has such a stage, since many fluxes add to the cotangent of one velocity. Apart,
 the parts use fewer fields at a time, and those that are alike are compiled once.
@@ -29,30 +29,32 @@ def split_stages(staged: StagedGraph) -> StagedGraph:
     for group in staged.groups:
         divided = [_divided(stage) for stage in group]
         groups.append(tuple(part for parts, _ in divided for part in parts))
-        groups.append(tuple(last for _, last in divided if last is not None))
+        groups.append(tuple(stage for _, after in divided for stage in after))
     return replace(staged, groups=tuple(filter(None, groups)))
 
 
-def _divided(stage: Stage) -> tuple[list[Stage], Stage | None]:
-    """Its heavy parts, and the stage that follows them."""
+def _divided(stage: Stage) -> tuple[list[Stage], list[Stage]]:
+    """Its heavy parts, and the stages that follow them."""
     nodes, reads, roots = stage.nodes(), set(stage.reads), roots_of(stage)
     if len(nodes) < 4 * _HEAVY:
-        return [stage], None
+        return [stage], []
     heavy, last = _heavy_and_last(nodes, reads)
     passed = [arg for node in last for arg in node.args if arg in heavy and arg not in last]
     is_storable = all(value.dtype != torch.bool for value in passed)
     if not is_storable or not all(isinstance(node.operation, Pointwise) for node in last):
-        return [stage], None
+        return [stage], []
 
     early = [root for root in roots if root.value in heavy and root.value not in last]
     late = [root for root in roots if root not in early]
     early = list(dict.fromkeys([*early, *map(Root, passed)]))
     clusters = clusters_of(early, reads, heavy)
     parts = [stage_of(stage.shape, cluster, reads) for cluster in clusters]
-    after = stage_of(stage.shape, late, reads.union(passed)) if late else None
-    work = sum(map(_work, [*parts, after] if after else parts))
+    in_memory = reads.union(passed)
+    sums = clusters_of(late, in_memory, set(last))
+    after = [stage_of(stage.shape, cluster, in_memory) for cluster in sums]
+    work = sum(map(_work, parts + after))
     if len(parts) < 2 or work > (1 + _MOST_GROWTH) * _work(stage):
-        return [stage], None
+        return [stage], []
     return parts, after
 
 

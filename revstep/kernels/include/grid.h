@@ -74,3 +74,22 @@ INLINE void prefetch(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES);
                 __VA_ARGS__                                                           \
             }                                                                         \
     }
+
+/* A stage of several loops takes a row in chunks of CHUNK vectors, so that what one loop passes to
+ * the next stays in cache. Within a chunk `part` is that chunk, and the vector at y is IN_CHUNK. */
+enum { CHUNK = 16 };
+#define IN_CHUNK ((uint64_t)(y - part.first_column) / LANES)
+
+INLINE Part chunk_at(Part part, int64_t first) {
+    const int64_t end = first + CHUNK * LANES;
+    part.first_column = first;
+    part.end_column = end < part.end_column ? end : part.end_column;
+    return part;
+}
+
+#define FOR_EACH_CHUNK                                                                \
+    for (Part whole = part, part = chunk_at(whole, whole.first_column);               \
+         part.first_column < whole.end_column; part = chunk_at(whole, part.end_column))
+
+/* One copy, for a loop that touches no field. */
+#define FOR_EACH_VECTOR_ALIKE for (int64_t y = part.first_column; y < part.end_column; y += LANES)

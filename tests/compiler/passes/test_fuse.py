@@ -191,3 +191,15 @@ def test_an_earlier_value_is_stored_if_that_saves_a_depth():
     earlier = apply("sin", roll(COSTLY, 1))
     later = apply("cos", roll(COSTLY, 2))
     assert set(stored(step(roll(earlier + roll(later, 1), 1)))) == {COSTLY, earlier, later}
+
+
+def test_the_reverse_step_keeps_a_power_from_its_forward_stage():
+    power = apply("pow", apply("abs", U), V)
+    graph = step(apply("sin", roll(power + U, 1)))
+    names = frozenset([(Kind.STATE, 0), (Kind.STATE, 1)])
+    adjoint = differentiate(graph, names, names, {})
+    reverse = fuse_adjoint(adjoint, fused(graph), graphs.COSTS)
+    assert [
+        power in stage.nodes() and power not in stage.reads for stage in reverse.stages()
+    ].count(True) == 1
+    assert_equivalent(adjoint, reverse)
