@@ -120,7 +120,7 @@ TARGETS: dict[Backend, Target] = {
             expand_scatter_adds,
             store_cumsums,
         ),
-        costs=Costs(load=1, store=6, stage=600, hidden=0, hidden_alone=0, most_streams=10),
+        costs=Costs(load=1, store=6, stage=600, hidden=0, hidden_alone=0, most_streams=10, border=0.05),
         order=(split_stages, store_rolled, order_for_locality),
         padded_bytes=c.padded_bytes,
         plan=(roll_up, divide_by_columns, find_streamed, place_barriers, find_sweeps),

@@ -28,6 +28,12 @@ _SPACED_READ_COST = 16
 _CONVERSION_COST = 8
 _FEW_CELLS = 256
 
+# A border is at most this share of its field. A value is computed again for so many of them, while
+# its work has so few pieces, since each border adds a copy of those to the code.
+_BORDER_SHARE = 1 / 32
+_MOST_BORDERS = 2
+_MOST_COPIED_PIECES = 96
+
 
 class Costs(NamedTuple):
     """What memory and stages cost on one target.
@@ -40,6 +46,8 @@ class Costs(NamedTuple):
         hidden_alone: The same in a step that may be a single stage, where a second costs a launch.
         most_streams: A stage should read no more stored fields than this for one value, if it is
             their only reader. Their buffers can then be used again while they are in cache.
+        border: The share of its cost that work on a border alone has. It is 1 unless the
+            interior has code of its own, without that work or any masks.
     """
 
     load: float
@@ -48,6 +56,7 @@ class Costs(NamedTuple):
     hidden: float
     hidden_alone: float
     most_streams: float
+    border: float = 1
 
     def price(self, reads: int, cells: int) -> float:
         """The work that storing a field must save, if it has so many readers."""
@@ -74,6 +83,7 @@ class Analysis:
         self._costs = costs
         self._indirect: set[Node] = set()  # computed by or from an indirect operation
         self._invariant: set[Node] = set()  # the same in every cell, and so computed once
+        self._on_border: set[Node] = set()  # zero everywhere else
         self._work: dict[Node, dict[object, float]] = {}  # unless heavy: each piece's cost
         self._fewest_cells: dict[Node, int] = {}  # by costly node: of those inlined into it
         self._streams: dict[Node, set[Node]] = {}  # the stored values that only it leads to
@@ -169,18 +179,40 @@ class Analysis:
         for arg in node.args:
             work |= self._work.get(arg, {})
         if node.op == "reindex":
-            work = {(piece, node): cost for piece, cost in work.items()}
+            share = 1.0
+            if _unmasked_cells(node) <= _BORDER_SHARE * math.prod(node.field_shape):
+                self._on_border.add(node)
+                share = self._costs.border
+            work = {(piece, node): share * cost for piece, cost in work.items()}
             if not node.attribute(IndexMap).is_consecutive():
                 work[node] = _SPACED_READ_COST
         if is_pointwise:
             work[node] = _CONVERSION_COST if _converts_a_field(node) else node.operation.cost
+            if self._vanishes_in_interior(node):
+                work[node] *= self._costs.border
         return work
+
+    def _vanishes_in_interior(self, node: Node) -> bool:
+        if node.op in ("where", "update_slice"):
+            return node.args[0].op == "in_bounds"
+        return node.op in ("add", "sub") and not self._on_border.isdisjoint(node.args)
+
+    def _moves_only_borders(self, movers: list[Node], node: Node) -> bool:
+        """Whether a value that is used in place is also read along a border or two, and no more."""
+        if self._costs.border == 1 or not len(movers) <= min(_MOST_BORDERS, self._uses[node] - 1):
+            return False
+        if node in self._heavy or len(self._work[node]) > _MOST_COPIED_PIECES:
+            return False
+        most = _BORDER_SHARE * math.prod(node.field_shape)
+        return all(m.op == "reindex" and _unmasked_cells(m) <= most for m in movers)
 
     def _is_worth_storing(self, node: Node, work: float) -> bool:
         """Whether computing it for each operation that moves its cells would cost more."""
         # A stack reads each operand once, at its own cell.
         movers = [mover for mover in self._movers.get(node, ()) if mover.op != "stack"]
         if not movers or self._repeats_no_work(movers[0], node):
+            return False
+        if self._moves_only_borders(movers, node):
             return False
         # Even with one reader, what is behind it may be needed at its own cell too.
         reads = max(2, len(movers) + (self._uses[node] > len(movers)))
@@ -215,6 +247,10 @@ class Analysis:
         if streams:
             self._streams[node] = streams
         return False
+
+
+def _unmasked_cells(reindex: Node) -> int:
+    return math.prod(axis.covered() for axis in reindex.attribute(IndexMap).axes)
 
 
 def _converts_a_field(node: Node) -> bool:
