@@ -40,6 +40,7 @@ from revstep.compiler.passes.expand import (
     expand_scatter_adds,
     expand_scatters,
     inline_points,
+    slice_csr_gathers,
     store_cumsums,
     sum_by_cell,
 )
@@ -116,11 +117,14 @@ TARGETS: dict[Backend, Target] = {
             store_stacks,
             expand_reductions,
             sum_by_cell,
+            slice_csr_gathers,
             expand_scatters,
             expand_scatter_adds,
             store_cumsums,
         ),
-        costs=Costs(load=1, store=6, stage=600, hidden=0, hidden_alone=0, most_streams=10, border=0.05),
+        costs=Costs(
+            load=1, store=6, stage=600, hidden=0, hidden_alone=0, most_streams=10, border=0.05
+        ),
         order=(split_stages, store_rolled, order_for_locality),
         padded_bytes=c.padded_bytes,
         plan=(roll_up, divide_by_columns, find_streamed, place_barriers, find_sweeps),

@@ -191,6 +191,8 @@ class _File:
         includes = ['#include "grid.h"']
         if dtypes:
             includes.append('#include "dtypes.h"')
+        if any(array.kind is Kind.TABLE for array in body.arrays()):
+            includes.append('#include "indirect.h"')
         if BAD_INDEX in body.arrays():
             includes.append('#include "indexed.h"')
         if body.cumsums:

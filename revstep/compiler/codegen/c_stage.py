@@ -1,4 +1,4 @@
-"""Spells one stage as a C function, on the helpers in kernels/include/grid.h and cells.h.
+"""Spells one stage as a C function, on the helpers in kernels/include/grid.h and its kin.
 
 The function walks its part of the grid row by row. Along a row, `y` is the first cell of a vector,
 and `NY` the row's length. c_regions.py says where a vector needs masks.
@@ -37,6 +37,7 @@ from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Constant, Node, Pointwise
 from revstep.compiler.ir.row_maps import row_shifts
 from revstep.compiler.ir.schedule import Body, Store
+from revstep.compiler.ir.tables import Table
 
 # As many as AVX2 has registers.
 _MOST_WAITING_STORES = 16
@@ -333,6 +334,8 @@ class CStage:
     def _gather(self, load: GatherLoad) -> str:
         lanes = self._lanes(load.field, load.batch_axes)
         index = f"{self._pointer(load.indices)} + {lanes.position}"
+        if load.indices.table is Table.ENTRY_ROWS and lanes.step:
+            return f"gather_ascending({lanes.field}, {index}, {_LANE_COUNT})"
         return f"gather({lanes.field}, {index}, {lanes.step}, {_LANE_COUNT})"
 
     def _indexed(self, field: Array, index: str) -> str:
@@ -350,9 +353,11 @@ class CStage:
     def _segment_sum(self, load: SegmentSumLoad) -> str:
         lanes = self._lanes(load.field, load.batch_axes)
         starts = f"{self._pointer(load.starts)} + {lanes.position}"
+        if load.slices is not None:
+            return self._sliced_sum(load, load.slices)
         ends = f"{self._pointer(load.ends)} + {lanes.position}" if load.ends else f"{starts} + 1"
         weights = order = "0"
-        weighting = 0  # as cells.h numbers them: no weights, weights, or weights in an order
+        weighting = 0  # as indirect.h numbers them: no weights, weights, or weights in an order
         if load.weights is not None:
             *batch, entries = load.weights.shape
             rows = math.prod(self._shape[len(batch) : -1])
@@ -364,6 +369,12 @@ class CStage:
         segments = f"{starts}, {ends}, {lanes.step}, {_LANE_COUNT}"
         terms = f"{self._pointer(load.indices)}, {weights}, {weighting}, {order}"
         return f"segment_sum({lanes.field}, {segments}, {terms})"
+
+    def _sliced_sum(self, load: SegmentSumLoad, slices: Array) -> str:
+        size = math.prod(load.field.shape[load.batch_axes :])
+        tables = ", ".join(map(self._pointer, (load.starts, slices, load.indices)))
+        weights = "0, 0" if load.weights is None else f"{self._pointer(load.weights)}, 1"
+        return f"sliced_sum({self._pointer(load.field)} + row * {size}, y, {tables}, {weights})"
 
     # Stores
 

@@ -174,12 +174,10 @@ class Workspace:
             case Array(kind=Kind.PARAM_GRAD):
                 zeros = torch.zeros(array.shape, dtype=array.dtype, device=self._device)
                 return self._sums.add(array, zeros)
-            case Array(kind=Kind.SORTED_PARAM, variant=int(pattern)):
+            case Array(kind=Kind.SORTED_PARAM, table=tables.Table() as order, variant=int(pattern)):
                 weights = self.native(self._params[array.number], array.dtype)
-                find = functools.partial(
-                    tables.find, objects, tables.Table.TRANSPOSED_ORDER, pattern
-                )
-                return tables.in_transposed_order(weights, replay.constant(find))
+                find = functools.partial(tables.find, objects, order, pattern)
+                return tables.in_order(weights, replay.constant(find))
             case Array(table=tables.Table() as table):
                 find = functools.partial(tables.find, objects, table, array.number)
                 return aligned(upload(replay.constant(find), self._device))

@@ -32,7 +32,7 @@ class Kind(enum.StrEnum):
     TABLE = enum.auto()  # an index table
     IOTA = enum.auto()  # 0, 1, 2, …; its number is its length
     BAD_INDEX = enum.auto()  # a flag, which a kernel sets at an index that is out of range
-    SORTED_PARAM = enum.auto()  # a CSR pattern's weights, in the order of its transpose
+    SORTED_PARAM = enum.auto()  # a CSR pattern's weights, in the order that its table gives
     SCRATCH = enum.auto()  # a value that one stage stores for another
     WORKSPACE = enum.auto()  # the block in which all scratch lies
     TAPE = enum.auto()  # where a forward step copies a leaf of its state
@@ -65,7 +65,7 @@ class Array(NamedTuple):
     Attributes:
         number: Of the leaf or parameter; for a table, of the trace's object that it comes from.
         shape: With no axis of length one, except in an accumulator. A table's is unknown, and ().
-        table: Which table it is, if it is one.
+        table: Which table it is, if it is one, or which one a SORTED_PARAM is sorted by.
         variant: Tells apart the arrays of one kind that come from one parameter: the number of a
             PARAM_GRAD's accumulator, or of a SORTED_PARAM's pattern.
     """
@@ -100,6 +100,8 @@ class Array(NamedTuple):
     def __str__(self) -> str:
         """An identifier that no other array of the step has."""
         stem = f"{self.table or self.kind}{self.number}"
+        if self.kind is Kind.SORTED_PARAM:
+            stem = f"param{self.number}_in_{self.table}"
         return stem if self.variant is None else f"{stem}_{self.variant}"
 
 

@@ -32,15 +32,16 @@ class Environment:
         """An array's present values."""
         if array in self.written:
             return self.written[array]
-        if array.table is not None:
+        if array.kind is Kind.TABLE:
+            assert array.table is not None
             return self.table(array.table, array.number)
         if array.kind is Kind.IOTA:
             return torch.arange(array.number, dtype=array.dtype, device="cpu")
         if array.kind is Kind.SORTED_PARAM:
+            assert array.table is not None
             assert array.variant is not None
-            weights = self.array(array._replace(kind=Kind.PARAM, variant=None))
-            order = tables.find(self.objects, tables.Table.TRANSPOSED_ORDER, array.variant)
-            return tables.in_transposed_order(weights, order)
+            weights = self.array(array._replace(kind=Kind.PARAM, table=None, variant=None))
+            return tables.in_order(weights, self.table(array.table, array.variant))
         return as_real(self.tensors[array.name]).reshape(array.shape).to(array.dtype)
 
     def table(self, table: Table, number: int) -> Tensor:

@@ -7,9 +7,10 @@ The emitters spell them in their own code, since that is where the targets diffe
 import math
 from typing import NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
-from revstep.compiler.ir import gathers, index_map
+from revstep.compiler.ir import gathers, index_map, slices
 from revstep.compiler.ir.arrays import Access, Array
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.gathers import by_entry
@@ -55,6 +56,7 @@ class SegmentSumLoad(NamedTuple):
 
     Cell i sums weights[order[j]] * field[indices[j]], for j from starts[i] to before ends[i]. With
     no `ends` that is starts[i + 1], with no `order` it is weights[j], and with no `weights` one.
+    With `slices`, the indices and weights lie in the order of slices.py.
     """
 
     field: Array
@@ -65,6 +67,7 @@ class SegmentSumLoad(NamedTuple):
     ends: Array | None = None
     weights: Array | None = None
     order: Array | None = None
+    slices: Array | None = None
 
 
 class ComputedGather(NamedTuple):
@@ -146,14 +149,16 @@ def _evaluate_segment_sum(attrs: SegmentSumLoad, environment: Environment) -> Te
     count = math.prod(attrs.shape[attrs.batch_axes :])
     starts = environment.array(attrs.starts)
     ends = starts[1 : count + 1] if attrs.ends is None else environment.array(attrs.ends)
-    entries = int(ends[-1])
+    entries = torch.arange(int(ends[-1]), device="cpu")
+    if attrs.slices is not None:
+        entries = slices.of(starts[: count + 1]).places
     field = by_entry(environment.array(attrs.field), attrs.batch_axes)
-    terms = field[:, environment.array(attrs.indices)[:entries]]
+    terms = field[:, environment.array(attrs.indices)[entries]]
     if attrs.weights is not None:
         weights = environment.array(attrs.weights)
         if attrs.order is not None:
-            weights = weights[..., environment.array(attrs.order)[:entries]]
-        terms = gathers.weighted(terms, weights)
+            entries = environment.array(attrs.order)[entries]
+        terms = gathers.weighted(terms, weights[..., entries])
     return gathers.sum_segments(terms, starts[:count], ends).reshape(attrs.shape)
 
 

@@ -103,6 +103,7 @@ class CsrGather(NamedTuple):
     transposed: bool
     batch_axes: int
     shape: Shape
+    sliced: bool = False  # whether a kernel is to read the pattern in the order of slices.py
 
 
 # Building nodes. A function takes an operand's shape too where that operand may be uniform.

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from revstep.compiler.ir import slices
 from revstep.compiler.ir.index_map import Shape, squeezed
 from revstep.kernels.csr.pattern import Pattern
 
@@ -56,6 +57,14 @@ class Table(enum.StrEnum):
     TRANSPOSED_INDICES = enum.auto()
     TRANSPOSED_ORDER = enum.auto()  # by entry of the transpose: which entry of the pattern it is
     ENTRY_ROWS = enum.auto()  # by entry: its row
+
+    # The same two matrices in the order of slices.py.
+    SLICES = enum.auto()
+    SLICED_INDICES = enum.auto()
+    SLICED_ORDER = enum.auto()  # by place: which entry of the pattern is there
+    TRANSPOSED_SLICES = enum.auto()
+    TRANSPOSED_SLICED_INDICES = enum.auto()
+    TRANSPOSED_SLICED_ORDER = enum.auto()
 
 
 class Points:
@@ -133,9 +142,9 @@ def find(objects: Sequence[object], table: Table, number: int) -> Tensor:
     return owner.once(table, lambda: F.pad(_of_pattern(owner, table).int(), (0, _OVERHANG)))
 
 
-def in_transposed_order(weights: Tensor, order: Tensor) -> Tensor:
-    """A pattern's weights in the order of its transpose's entries, given TRANSPOSED_ORDER."""
-    return weights.index_select(-1, order[: weights.shape[-1]])
+def in_order(weights: Tensor, order: Tensor) -> Tensor:
+    """A pattern's weights, in the order that one of its tables gives."""
+    return weights.index_select(-1, order[:-_OVERHANG])
 
 
 def _of_pattern(pattern: Pattern, table: Table) -> Tensor:
@@ -150,7 +159,30 @@ def _of_pattern(pattern: Pattern, table: Table) -> Tensor:
             return pattern.transpose().offsets
         case Table.TRANSPOSED_INDICES:
             return pattern.transpose().indices
+        case Table.SLICES | Table.SLICED_INDICES | Table.SLICED_ORDER:
+            return _sliced(pattern, transposed=False)[table]
+        case Table.TRANSPOSED_SLICES:
+            return _sliced(pattern, transposed=True)[Table.SLICES]
+        case Table.TRANSPOSED_SLICED_INDICES:
+            return _sliced(pattern, transposed=True)[Table.SLICED_INDICES]
+        case Table.TRANSPOSED_SLICED_ORDER:
+            return _sliced(pattern, transposed=True)[Table.SLICED_ORDER]
     order = pattern.transpose().order
     assert table is Table.TRANSPOSED_ORDER
     assert order is not None
     return order
+
+
+def _sliced(pattern: Pattern, transposed: bool) -> dict[Table, Tensor]:
+    def derive() -> dict[Table, Tensor]:
+        rows, order = pattern, torch.arange(pattern.entries, device=pattern.device)
+        if transposed:
+            rows, order = pattern.transpose(), _of_pattern(pattern, Table.TRANSPOSED_ORDER)
+        layout = slices.of(rows.offsets)
+        return {
+            Table.SLICES: layout.table.flatten(),
+            Table.SLICED_INDICES: layout.arranged(rows.indices.int()),
+            Table.SLICED_ORDER: layout.arranged(order.int()),
+        }
+
+    return pattern.once(("sliced", transposed), derive)

@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from revstep.compiler.ir import index_map, movement
+from revstep.compiler.ir import index_map, movement, slices
+from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.cumulative import Cumulative, parallel_scan
 from revstep.compiler.ir.graph import Graph, rebuilt
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.indexed import Cleared
 from revstep.compiler.ir.maxima import Maximum
-from revstep.compiler.ir.movement import PartialReduction, Reduction, Scatter
+from revstep.compiler.ir.movement import CsrGather, PartialReduction, Reduction, Scatter
 from revstep.compiler.ir.node import Node, apply, constant, make
 
 # The most terms in one partial sum, which bounds both its rounding error and its serial work.
@@ -99,6 +100,26 @@ def sum_by_cell(graph: Graph) -> Graph:
         return rebuilt(node, args)
 
     return graph.rewrite(expand)
+
+
+def slice_csr_gathers(graph: Graph) -> Graph:
+    """A `csr_gather` reads its pattern in slices, unless its weights would have to be rearranged.
+
+    Those of a parameter are rearranged only once in a pass, and so they may.
+    """
+
+    def expand(node: Node, args: tuple[Node, ...]) -> Node:
+        is_tall = node.op == "csr_gather" and node.field_shape[-1] >= slices.HEIGHT
+        if is_tall and all(map(_is_shared_parameter, args[1:])):
+            return make("csr_gather", args, node.attribute(CsrGather)._replace(sliced=True))
+        return rebuilt(node, args)
+
+    return graph.rewrite(expand)
+
+
+def _is_shared_parameter(weights: Node) -> bool:
+    is_parameter = weights.op == "array" and weights.attribute(Array).kind is Kind.PARAM
+    return is_parameter and len(weights.field_shape) == 1
 
 
 def expand_scatters(graph: Graph) -> Graph:

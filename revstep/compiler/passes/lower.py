@@ -43,6 +43,24 @@ from revstep.compiler.ir.pointwise import where
 from revstep.compiler.ir.schedule import Body, Buffers, Schedule, Stage, StagedGraph, Store
 from revstep.compiler.ir.tables import Table
 
+# By whether a CSR gather is transposed and sliced: its starts, indices, weights' order and slices.
+_CSR_TABLES: dict[tuple[bool, bool], tuple[Table, Table, Table | None, Table | None]] = {
+    (False, False): (Table.OFFSETS, Table.INDICES, None, None),
+    (False, True): (Table.OFFSETS, Table.SLICED_INDICES, Table.SLICED_ORDER, Table.SLICES),
+    (True, False): (
+        Table.TRANSPOSED_OFFSETS,
+        Table.TRANSPOSED_INDICES,
+        Table.TRANSPOSED_ORDER,
+        None,
+    ),
+    (True, True): (
+        Table.TRANSPOSED_OFFSETS,
+        Table.TRANSPOSED_SLICED_INDICES,
+        Table.TRANSPOSED_SLICED_ORDER,
+        Table.TRANSPOSED_SLICES,
+    ),
+}
+
 
 def lower(staged: StagedGraph, dtype: torch.dtype) -> Schedule:
     """A schedule with a phase for each group of stages, whose buffers have been allocated."""
@@ -235,21 +253,20 @@ def _points_by_cell(sums: Node, values: Array) -> SegmentSumLoad:
 
 
 def _csr_rows(attrs: CsrGather, field: Array, weights: Array | None) -> SegmentSumLoad:
-    starts, indices = Table.OFFSETS, Table.INDICES
-    order = None
-    if attrs.transposed:
-        starts, indices = Table.TRANSPOSED_OFFSETS, Table.TRANSPOSED_INDICES
-        if weights is not None and weights.kind is Kind.PARAM:
-            # They are the same at every step, so they are sorted once and then read in order.
-            weights = weights._replace(kind=Kind.SORTED_PARAM, variant=attrs.number)
-        elif weights is not None:
-            order = Array.of_table(Table.TRANSPOSED_ORDER, attrs.number)
+    starts, indices, order, slices = _CSR_TABLES[attrs.transposed, attrs.sliced]
+    if weights is None:
+        order = None
+    elif order is not None and weights.kind is Kind.PARAM:
+        # They are the same at every step, so they are sorted once and then read in order.
+        weights = weights._replace(kind=Kind.SORTED_PARAM, table=order, variant=attrs.number)
+        order = None
     return SegmentSumLoad(
         field=field,
         starts=Array.of_table(starts, attrs.number),
         indices=Array.of_table(indices, attrs.number),
         weights=weights,
-        order=order,
+        order=None if order is None else Array.of_table(order, attrs.number),
+        slices=None if slices is None else Array.of_table(slices, attrs.number),
         batch_axes=attrs.batch_axes,
         shape=attrs.shape,
     )
