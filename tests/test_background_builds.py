@@ -2,6 +2,7 @@
 
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -116,7 +117,7 @@ def test_ctrl_c_stops_every_compiler(tmp_path, monkeypatch):
     for number in (1, 2):
         build.start(request(number))
     processes = [compilation._process for compilation in background._own().values()]
-    monkeypatch.setattr(progress, "compiling", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(progress, "compiling", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         answers(1)
     assert [process.returncode for process in processes] == [-signal.SIGKILL] * 2

@@ -68,7 +68,7 @@ def test_in_the_gradient_of_a_hoisted_call(monkeypatch):
 
 
 def test_in_a_tangent(monkeypatch):
-    monkeypatch.setattr(jvp, "accumulate", lambda total, term: term)
+    monkeypatch.setattr(jvp, "_accumulate", lambda total, term: term)
     assert fault_in(run_kernels=False).startswith("the pass `jvp`: next0 is ")
 
 

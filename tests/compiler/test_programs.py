@@ -90,11 +90,12 @@ def test_random_programs_compile_for_every_target(seed):
     assert {binary.target for binary in compile_launches(run_random, seed)} == set(TARGETS)
 
 
-def test_the_advection_step_is_one_kernel_each_way_and_gives_the_known_values(fused):
+def test_the_advection_step_fuses_and_gives_the_known_values(fused):
     c, speed, kappa = workload.inputs(64, torch.float64, fused.device)
     options = {"backend": fused.backend}
     report = revstep.explain(workload.plain_step, c, c * speed, kappa, 0.1, steps=9, **options)
-    assert (report.unfused, report.kernels) == (None, "1 forward, 1 reverse per step")
+    count = 2 if fused.backend == "c" else 1  # a CPU stores the fluxes, and a GPU recomputes them
+    assert (report.unfused, report.kernels) == (None, f"{count} forward, {count} reverse per step")
     assert "The reverse step" in report.source
     if not fused.interpreted:
         solve = lambda *a: revstep.loop(workload.plain_step, *a[:4], steps=a[4], **options)  # noqa: E731

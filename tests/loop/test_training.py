@@ -165,10 +165,12 @@ def test_ctrl_c_stops_either_pass_and_leaves_all_usable(tmp_path):
             lambda: revstep.loop(torch.sin, c, steps=10**9, backend="torch"),
             pending.backward,
         ):
-            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
+            timer.start()
             try:
                 run()
             except KeyboardInterrupt:
+                timer.join()
                 assert torch.is_grad_enabled() and threading.active_count() <= 2
                 assert torch.equal(gradient(), expected)
             else:

@@ -69,7 +69,7 @@ def test_a_large_step(step, reason):
 )
 def test_limits_that_are_slow_to_reach(limit, reason, monkeypatch):
     monkeypatch.setattr(limits if hasattr(limits, limit) else kernel_limits, limit, 29)
-    u, step = leaf(7), repeated(diffuse, 30)
+    u, step = leaf(7), repeated(lambda u: diffuse(u).sin(), 30)
     revstep.release_memory()  # of a refusal under another limit
     with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*{reason}"):
         assert_drop_in(lambda solve: solve(step, u, steps=2), (u,), backend="auto")
