@@ -20,7 +20,8 @@ from revstep.compiler.ir.indexed import BAD_INDEX
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.namer import Namer
-from revstep.compiler.ir.node import Pointwise
+from revstep.compiler.ir.node import Node, Pointwise
+from revstep.compiler.ir.origins import Origins
 from revstep.compiler.ir.schedule import Body, Schedule
 from revstep.compiler.ir.signatures import signature
 from revstep.core import collector, progress
@@ -127,6 +128,9 @@ class _PositionalNamer(Namer):
 
     def scalar(self, scalar: Scalar) -> str:
         return self._positions.setdefault(scalar, f"argument{len(self._positions)}")
+
+    def value_prefix(self, node: Node, origins: Origins) -> str:
+        return "v"
 
 
 class _File:

@@ -110,12 +110,16 @@ class CStage:
         self._body = body
         self._real = real
         self._namer = namer
-        self._peeled = peeled
+        self._loops = divide_into_loops(body, real)
+        # A stage of several loops is bound by arithmetic. Without copies or prefetches, one
+        # function serves it in the forward step and in the reverse one.
+        is_light = len(self._loops) == 1
+        self._peeled = peeled and is_light
         self._shape = body.shape or (1,)
         self._width = self._shape[-1]
 
         # Spelling the cells' code fills these in.
-        self._regions = Regions(self._shape, has_affine_rows=peeled and not body.cumsums)
+        self._regions = Regions(self._shape, has_affine_rows=self._peeled and not body.cumsums)
         self._prologue: list[str] = []  # before the first row
         self._row_prologue: list[str] = []
         self._row_epilogue: list[str] = []
@@ -127,8 +131,7 @@ class CStage:
         self._invariants = body.invariants() if body.shape else set()
         invariants = [value for value in body.values if value in self._invariants]
         self._prologue += self._statements(invariants, {}, {})
-        prefetches = self._prefetches()
-        self._loops = divide_into_loops(body, real)
+        prefetches = self._prefetches() if is_light else []
         self._cell_codes = list(map(self._cell_code, self._loops))
         self._cell_codes[0][:0] = prefetches
         self._cell_codes[-1] += map(self._copy_to_tape, body.streamed)
@@ -167,7 +170,7 @@ class CStage:
 
     def _loops_over_row(self) -> list[str]:
         if len(self._loops) == 1:
-            return self._loop(self._cell_codes[0], self._body.has_rows())
+            return self._loop(self._cell_codes[0])
         counts: dict[torch.dtype, int] = {}
         for loop in self._loops:
             for value, slot in loop.passed.items():
@@ -176,12 +179,12 @@ class CStage:
         for number, (loop, code) in enumerate(zip(self._loops, self._cell_codes, strict=True)):
             loads = not all(isinstance(value.operation, Pointwise) for value in loop.values)
             if loads or loop.stores or number in (0, len(self._loops) - 1):
-                lines += ["{", *indented(self._loop(code, whole_rows=False)), "}"]
+                lines += ["{", *indented(self._loop(code)), "}"]
             else:
                 lines += ["FOR_EACH_VECTOR_ALIKE {", *indented(code), "}"]
         return ["FOR_EACH_CHUNK {", *indented(lines), "}"]
 
-    def _loop(self, code: list[str], whole_rows: bool) -> list[str]:
+    def _loop(self, code: list[str]) -> list[str]:
         columns = self._regions.columns()
         is_rim = self._regions.is_rim()
         is_short = self._width * self._real.itemsize <= _SHORT_ROW_BYTES
@@ -190,7 +193,7 @@ class CStage:
         arguments = f"{is_rim}, {columns.start}, {columns.stop},"
         if not self._peeled:
             return [f"FOR_EACH_VECTOR({arguments}", *indented(code), ")"]
-        arguments = f"{int(whole_rows)}, {arguments}"
+        arguments = f"{int(self._body.has_rows())}, {arguments}"
         variables = indented(self._regions.variables_by_case)
         variables = ["ROW_VARIABLES(", *variables, "),"] if variables else ["ROW_VARIABLES(),"]
         return [f"FOR_EACH_VECTOR_PEELED({arguments}", *indented(variables + code), ")"]
