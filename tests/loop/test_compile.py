@@ -308,6 +308,39 @@ def test_all_that_is_in_an_argument_is_read_at_every_call(traces):
     assert len(traces) == 5
 
 
+class Defaults:
+    scale = 0.5
+
+
+def with_scale(value, scale):
+    value.scale = scale
+    return value
+
+
+MATRIX = np.arange(49.0).reshape(7, 7) / 49
+RECORDS = np.array([(0.1,), (0.2,)], dtype=[("scale", "f8")])
+
+
+@pytest.mark.parametrize(
+    ("read", "first", "second"),
+    [
+        (lambda a: a.scale, Defaults(), with_scale(Defaults(), 0.2)),
+        (lambda a: a.scale, with_scale(torch.ones(1), 0.1), with_scale(torch.ones(1), 0.2)),
+        (lambda a: float(a[0, 1]), MATRIX, MATRIX.T),
+        (lambda a: float(a["scale"]), RECORDS[0], RECORDS[1]),
+    ],
+    ids=["default", "tensor", "transpose", "record"],
+)
+def test_arguments_that_hardly_differ_are_told_apart(traces, read, first, second):
+    def step(u, kappa, options):
+        return diffuse(u, kappa * read(options))
+
+    fast = revstep.compile(step)
+    for options in (first, first, first, second, second):
+        check(fast, step, leaf(7), leaf(7), options)
+    assert len(traces) == 2
+
+
 @pytest.mark.parametrize(
     "step",
     [

@@ -124,6 +124,7 @@ class _Search:
         self._links: list[_Link] = []
         self._values: list[Any] = []
         self._numbers: dict[tuple[int, bool], int] = {}  # by id, and whether under an argument
+        self._opened: set[tuple[int, bool]] = set()  # the same, for `_visit_other_tensor`
         self._needed = {0}
         self._atoms: list[int] = []  # the captured ones, which are kept if their parents are
         self._pending: deque[tuple[int, bool]] = deque()
@@ -203,9 +204,9 @@ class _Search:
             self._atoms.append(number)
             return number
         is_tensor = issubclass(type(value), Tensor)
-        if is_tensor and id(value) not in self._targets:
-            return self._add(parent, read, _is_tensor, value)
         key = (id(value), is_argument and not is_tensor)
+        if is_tensor and (id(value) not in self._targets or key in self._numbers):
+            return self._visit_other_tensor(parent, read, value, is_argument=is_argument)
         if key in self._numbers:
             return self._add(parent, read, None, value, self._numbers[key])
 
@@ -215,6 +216,20 @@ class _Search:
             self.found[id(value)] = number
             self._needed.add(number)
         self._pending.append((number, is_argument and not _is_shared(value)))
+        return number
+
+    def _visit_other_tensor(
+        self, parent: int, read: _Read, tensor: Tensor, *, is_argument: bool
+    ) -> int:
+        """One that is no target, or that has been found already. Its attributes may still count."""
+        first = self._numbers.get((id(tensor), False))
+        if first is None:
+            number = self._add(parent, read, _is_tensor, tensor)
+        else:
+            number = self._add(parent, read, None, tensor, first)
+        if (id(tensor), is_argument) not in self._opened:
+            self._opened.add((id(tensor), is_argument))
+            self._pending.append((number, is_argument))
         return number
 
     def _add(
@@ -277,8 +292,8 @@ class _Search:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 yield _Edge(operator.attrgetter(name))
-        if vars(function):
-            yield _Edge(vars, check=_always, parts=self._attributes(vars(function)))
+        members = vars(function)
+        yield _Edge(vars, check=_of_length(len(members)), parts=self._attributes(members))
 
     def _instance_edges(self, value: object) -> Iterator[_Edge]:
         layout = layouts.layout(type(value))
@@ -286,7 +301,13 @@ class _Search:
             size = len(reader([value]))
             parts = _items(range(size))
             yield _Edge(functools.partial(_contents, reader), check=_of_length(size), parts=parts)
-        if layout.get_dict is not None and (members := layout.get_dict(value)):
+        # What those readers give only shows a change to one object. Another may lie otherwise.
+        if issubclass(type(value), np.ndarray):
+            yield _Edge(operator.attrgetter("strides"))
+        elif type(value) in (np.void, memoryview):
+            yield _Edge(operator.methodcaller("tobytes"))
+        if layout.get_dict is not None:
+            members = layout.get_dict(value)
             compared: tuple[str, ...] = ()
             if issubclass(type(value), torch.nn.Module):
                 compared = ("training", *torch_private.MODULE_TABLES, *hook_tables())
