@@ -232,6 +232,25 @@ def test_a_tensor_in_the_place_of_a_captured_number_gets_its_gradient():
     check(fast, step, leaf(7), wrt=[field, kappa])
 
 
+def test_a_tensor_may_come_where_there_was_none(traces):
+    options = Defaults()
+    options.forcing, options.sources = None, []
+
+    def step(u, kappa):
+        if options.forcing is not None:
+            kappa = kappa * options.forcing
+        return diffuse(u, sum(options.sources, kappa))
+
+    fast, source = revstep.compile(step), leaf(7)
+    check(fast, step, leaf(7), leaf(7))
+    options.sources.append(source)
+    check(fast, step, leaf(7), leaf(7), wrt=[source])
+    options.forcing, options.sources = source, []
+    for _ in range(2):
+        check(fast, step, leaf(7), leaf(7), wrt=[source])
+    assert len(traces) == 3
+
+
 def test_float_arguments_need_no_new_trace(traces):
     kappa = leaf(7)
 

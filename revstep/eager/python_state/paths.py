@@ -5,8 +5,9 @@ tensor is known by every path that leads to it: through globals, cells, attribut
 Following them from the roots gives the tensors that the step would find now, or shows that it
 might do something else.
 
-What the step *captures* is fixed, so only the paths to tensors and modules are kept there. Its
-*arguments* are read at every call, so under those every path is kept, and Python values compared.
+What the step *captures* is fixed, so only the paths to tensors, modules and vacant places are kept
+there. Its *arguments* are read at every call, so under those every path is kept, and Python values
+compared.
 """
 
 import enum
@@ -184,10 +185,12 @@ class _Search:
             if is_argument or edge.is_compared:
                 self._needed.add(self._visit(parent, edge.read, value, is_argument=True))
             elif edge.is_named:
-                self._visit(parent, edge.read, value, is_argument=False)
+                number = self._visit(parent, edge.read, value, is_argument=False)
+                if _is_vacant(value):
+                    self._needed.add(number)
         elif self._is_in_reach(value, edge):
             number = self._visit(parent, edge.read, value, is_argument=is_argument)
-            if is_argument or edge.is_compared:
+            if is_argument or edge.is_compared or (edge.is_named and _is_vacant(value)):
                 self._needed.add(number)
 
     def _is_in_reach(self, value: object, edge: _Edge) -> bool:
@@ -340,6 +343,11 @@ def _items(keys: Collection[Any]) -> list[_Edge]:
 
 def _is_atom(value: object) -> bool:
     return type(value) in readers.ATOMS or issubclass(type(value), np.number | np.bool_)
+
+
+def _is_vacant(value: Any) -> bool:
+    """Whether it is what stands where tensors may come later: None, or an empty container."""
+    return value is None or (type(value) in (list, tuple, *_DICTS) and not value)
 
 
 def _is_shared(value: Any) -> bool:
