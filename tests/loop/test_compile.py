@@ -486,6 +486,21 @@ def test_methods_keep_their_objects_apart(traces):
     assert len(traces) == 6
 
 
+def test_an_object_with_slots_does_not_inherit_the_traces_of_its_address():
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        scale: float
+
+        @revstep.compile
+        def step(self, u, kappa):
+            return diffuse(u, self.scale * kappa)
+
+    model = Slotted(0.0)
+    for scale in (0.1, 0.2):
+        model.scale = scale  # which is all that shows of a new object in the old one's memory
+        check(model.step, lambda u, k, scale=scale: diffuse(u, scale * k), leaf(7), leaf(7))
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_uses_its_own_parameters(duplicate):
     holder = Holder()

@@ -82,6 +82,9 @@ def find(
 
     The first `captured` roots are the step's own, and the rest its arguments. The snapshot is of a
     call that used the targets. Tensors among those may be replaced later, and others may not.
+
+    The first root is the object of a method. Unless it can be told from a later one at its address,
+    it counts as an argument.
     """
     with torch_private.disable_torch_function():
         search = _Search(snapshot, set(map(id, targets)))
@@ -135,7 +138,8 @@ class _Search:
         self._needed.add(self._add(0, len, functools.partial(operator.eq, len(roots)), None))
         for place, root in enumerate(roots):
             read = operator.itemgetter(place)
-            self._needed.add(self._visit(0, read, root, is_argument=place >= captured))
+            is_argument = place >= captured or (place == 0 and not _has_identity(root))
+            self._needed.add(self._visit(0, read, root, is_argument=is_argument))
         # A step gets at these by importing them, and by calling any module.
         for value in self._reached.values():
             if type(value) is types.ModuleType and not libraries.is_trusted(value.__name__):
@@ -348,6 +352,11 @@ def _is_atom(value: object) -> bool:
 def _is_vacant(value: Any) -> bool:
     """Whether it is what stands where tensors may come later: None, or an empty container."""
     return value is None or (type(value) in (list, tuple, *_DICTS) and not value)
+
+
+def _has_identity(value: object) -> bool:
+    """Whether a captured object is checked by a weak reference."""
+    return type(value).__weakrefoffset__ != 0 and not issubclass(type(value), dict | tuple)
 
 
 def _is_shared(value: Any) -> bool:
