@@ -220,6 +220,18 @@ def test_rebound_variables_are_followed(traces):
         a, b = leaf(7), leaf(7)  # they are no longer one tensor
 
 
+def test_parameters_may_be_tied_later():
+    pair = nn.ParameterList([leaf(7), leaf(7)])
+
+    def step(u):
+        return diffuse(u, sum(pair.parameters()))
+
+    fast = revstep.compile(step)
+    check(fast, step, leaf(7), wrt=list(pair))
+    pair[1] = pair[0]
+    check(fast, step, leaf(7), wrt=[pair[0]])
+
+
 def test_a_tensor_in_the_place_of_a_captured_number_gets_its_gradient():
     kappa, field = 0.1, leaf(7)
 

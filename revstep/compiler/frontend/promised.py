@@ -186,7 +186,7 @@ def _reuse(entry: _Entry, call: Call, *, strong_zero: bool) -> tuple[TraceResult
 def _find_outside(entry: _Entry, roots: list[object]) -> list[Any] | None:
     """By slot, the outside tensors that the step would find now, if they are like the old ones."""
     found = entry.paths.follow(roots)
-    if found is None:
+    if found is None or len(set(map(id, found))) < len(found):  # the step can see that two are one
         return None
     values = entry.values.copy()
     for (slot, expected), tensor in zip(entry.located, found, strict=False):
