@@ -403,6 +403,35 @@ def test_hoisted_work_of_every_kind_is_done_again(traces):
     assert len(traces) == 1
 
 
+def scaled_in_place(kappa, dt):
+    return kappa * torch.as_tensor(np.ones(7)).mul_(dt)
+
+
+def filled_later(convert, kappa, dt):
+    array = np.ones(7)
+    shared = convert(array)
+    before = shared * kappa
+    array[:] = 0.5
+    return before * shared * dt
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        scaled_in_place,
+        functools.partial(filled_later, torch.as_tensor),
+        functools.partial(filled_later, torch.from_numpy),
+    ],
+)
+def test_memory_that_an_array_and_a_tensor_share_may_be_written(factor):
+    def step(u, kappa, dt):
+        return diffuse(u, factor(kappa, dt))
+
+    fast = revstep.compile(step)
+    for dt in (1.0, 0.5, 0.5):
+        check(fast, step, leaf(7), leaf(7), dt)
+
+
 def test_scan_with_nested_values_and_checks(traces):
     def step(state, x, kappa):
         assert (state["v"] < 50).all()

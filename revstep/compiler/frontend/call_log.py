@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -136,6 +137,8 @@ def filled(pattern: Any, values: Sequence[Any], floats: Mapping[int, float]) -> 
         return floats.get(id(pattern), pattern)
     if kind is tuple or kind is list:
         return kind([filled(item, values, floats) for item in pattern])
+    if kind is np.ndarray:  # a call may share its memory with a tensor that the next one writes
+        return pattern.copy(order="K")
     if kind is slice:
         return slice(*filled((pattern.start, pattern.stop, pattern.step), values, floats))
     return pattern

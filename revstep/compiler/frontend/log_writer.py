@@ -58,6 +58,7 @@ class LogWriter:
         self._objects: dict[int, object] = {}
         self._fixed_floats: set[int] = set()
         self._cells: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+        self._shared = hoisting.UnversionedWrites()  # of the slots whose memory is an array's
         self._has_failed = False
         self._pending: tuple[tuple[object, ...], int] | None = None  # a context, and an instruction
         try:
@@ -98,7 +99,7 @@ class LogWriter:
 
     def finish(self, results: Leaves, params: list[Tensor]) -> CallLog | None:
         """The log of a step that gave `results`, and a trace with these parameters."""
-        if self._has_failed or self._pending is not None:
+        if self._has_failed or self._pending is not None or self._shared.happened():
             return None
         # A log makes no recorded write, so a constant that the step overwrote needs no copy.
         sources = [self._builder.copied.get(id(param), param) for param in params]
@@ -251,6 +252,7 @@ class LogWriter:
             raise _NotLoggable
         slot = Slot(self._size, tensor.shape)
         self._size += 1
+        self._shared.watch_if_shared(tensor)
         self._patterns[id(tensor)] = (weakref.ref(tensor), slot)
         return slot
 
