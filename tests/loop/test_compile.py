@@ -305,6 +305,21 @@ def test_a_float_that_decides_the_kernel_is_not_taken_for_a_scalar():
         check(fast, step, leaf(7), p)
 
 
+@pytest.mark.filterwarnings("ignore:revstep")
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda u, k, p: diffuse(u, nn.functional.dropout(k, p)),
+        lambda u, k, p: diffuse(torch.alpha_dropout(u, p, True), k),
+    ],
+    ids=["hoisted", "varying"],
+)
+def test_a_dropout_may_start_from_zero(step):
+    fast = revstep.compile(step)
+    for p in (0.0, 0.5):
+        check(fast, step, leaf(7), leaf(7), p, loop=revstep.loop)
+
+
 def test_no_symbol_is_left_in_the_users_objects():
     model = Model()
     model.dt = 0.5

@@ -5,6 +5,7 @@ traced at every call.
 """
 
 import collections
+import re
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -30,6 +31,9 @@ _VALUES = frozenset(
     {bool, int, float, complex, str, range, types.NoneType, types.EllipsisType}
     | {torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+
+# These draw unless a probability is 0 or 1, and a trace that has no draw cannot come to make one.
+_MAY_DRAW = re.compile("dropout|attention|^(lstm|gru|rnn_)")
 
 
 class _NotLoggable(Exception):
@@ -144,8 +148,12 @@ class LogWriter:
         arg_patterns = self._pattern(args)
         kwarg_patterns = {key: self._pattern(value) for key, value in kwargs.items()}
         is_hoisted = self._is_hoisted(operands, tensors_in(result))
-        if is_hoisted and func is primitives.apply_function:
+        # The values of its operand decide whether `rrelu` draws.
+        if is_hoisted and (func is primitives.apply_function or "rrelu" in name):
             raise _NotLoggable
+        if _MAY_DRAW.search(name):
+            floats = _floats_in((*args, *kwargs.values()))
+            self._fixed_floats.update(id(value) for value in floats if value in (0, 1))
         indices: tuple[tuple[Slot, Tensor], ...] = ()
         if not is_hoisted:
             indices = tuple(self._indices(func, name, operands))
