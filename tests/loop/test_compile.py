@@ -447,6 +447,19 @@ def test_memory_that_an_array_and_a_tensor_share_may_be_written(factor):
         check(fast, step, leaf(7), leaf(7), dt)
 
 
+def test_the_step_may_catch_an_error_that_later_values_cause():
+    def step(u, kappa, tau):
+        try:
+            kappa = torch.linalg.cholesky(kappa.diag()).diag() * (1 / tau)
+        except (torch.linalg.LinAlgError, ZeroDivisionError):
+            kappa = 2 * kappa
+        return diffuse(u, kappa)
+
+    fast = revstep.compile(step)
+    for sign, tau in ((1, 0.5), (1, 0.5), (-1, 0.5), (1, 0.0)):
+        check(fast, step, leaf(7), sign * leaf(7).exp(), tau)
+
+
 def test_scan_with_nested_values_and_checks(traces):
     def step(state, x, kappa):
         assert (state["v"] < 50).all()

@@ -116,7 +116,13 @@ def replay(log: CallLog, values: list[Any], floats: Mapping[int, float]) -> bool
         for call in log.prologue:
             if not has_indices(call, values):
                 return False
-            if call.is_hoisted and not bind(call.result, run(call, values, floats), values):
+            if not call.is_hoisted:
+                continue
+            try:
+                result = run(call, values, floats)
+            except Exception:  # the step may catch it, and else raises it from its own line
+                return False
+            if not bind(call.result, result, values):
                 return False
     return True
 

@@ -36,10 +36,13 @@ class Formulas(NamedTuple):
     outputs: dict[int, int]
 
     def evaluate(self, arguments: Sequence[float]) -> dict[int, float] | None:
-        """The new values of the log's floats, by id. None if a power has made one complex."""
+        """The new values of the log's floats, by id. None if one fails, or comes out complex."""
         registers = list(arguments)
-        for function, operands in self.operations:
-            registers.append(function(*[registers[number] for number in operands]))
+        try:
+            for function, operands in self.operations:
+                registers.append(function(*[registers[number] for number in operands]))
+        except ArithmeticError:  # the step may catch it
+            return None
         floats = {identity: registers[number] for identity, number in self.outputs.items()}
         return floats if all(type(value) is float for value in floats.values()) else None
 
