@@ -112,7 +112,8 @@ def test_a_step_may_count_its_calls():
 
     fast = revstep.compile(step)
     for steps in (1, 3):
-        check(fast, diffuse, leaf(7), leaf(7), steps=steps)
+        for _ in range(2):
+            check(fast, diffuse, leaf(7), leaf(7), steps=steps)
         calls.clear()
         check(fast, diffuse, leaf(7), leaf(7), steps=steps)
         assert not calls
@@ -129,6 +130,27 @@ def test_a_step_that_computes_with_what_it_changes_is_still_refused(change):
 
     with pytest.raises(RuntimeError, match="changes from one call to the next"):
         fused_loop(revstep.compile(step), leaf(7), steps=3)
+
+
+class Clocked:
+    def __init__(self):
+        self.n, self.generator = 0, torch.Generator()
+
+    def counting(self, u, kappa):
+        self.n += 1
+        return diffuse(u, kappa * self.n)
+
+    def seeding(self, u, kappa):
+        self.generator.manual_seed(3)
+        return diffuse(u, kappa * torch.rand(7, generator=self.generator))
+
+
+@pytest.mark.filterwarnings("ignore:revstep")
+@pytest.mark.parametrize("name", ["counting", "seeding"])
+def test_a_single_step_that_computes_with_what_it_changes_is_not_reused(name):
+    fast, step = revstep.compile(getattr(Clocked(), name)), getattr(Clocked(), name)
+    for _ in range(3):
+        check(fast, step, leaf(7), leaf(7), steps=1, loop=revstep.loop)
 
 
 def test_captured_python_values_are_fixed():

@@ -93,6 +93,9 @@ class Reuse(NamedTuple):
 _entries = cache.weak_table()
 _lock = threading.Lock()
 
+# By owner and form too: what a single step did at its last call, if it changed a count as well.
+_unconfirmed = cache.weak_table()
+
 
 def recall(
     call: Call, inputs: CallInputs, *, strong_zero: bool
@@ -128,6 +131,10 @@ def remember(recorder: Recorder) -> None:
         return
     if recording.changed or not call.result_form().is_reusable():
         return
+    inputs = CallInputs(recorder.state, recorder.xs, ())
+    form = _form(call, inputs, strong_zero=recorder.strong_zero)
+    if recorder.has_counted and call.steps == 1 and not _has_repeated(call, form, recording):
+        return
     assert tracer.writer is not None
     from_numpy = {id(tracer.captured_versions[place].tensor()) for place in tracer.from_numpy}
     values: list[Any] = [None] * log.size
@@ -157,8 +164,19 @@ def remember(recorder: Recorder) -> None:
         formulas=_find_formulas(recorder, recording, log),
     )
     call.set_result_form(entry.result_form)  # the search for formulas may have stopped halfway
-    inputs = CallInputs(recorder.state, recorder.xs, ())
-    _store(call, _form(call, inputs, strong_zero=recorder.strong_zero), entry)
+    _store(call, form, entry)
+
+
+def _has_repeated(call: Call, form: Hashable, recording: Recording) -> bool:
+    """Whether a single step did as at its last call. If not, it may compute with its count."""
+    assert call.promise is not None
+    with _lock:
+        by_form = _unconfirmed.setdefault(call.promise.owner, {})
+        last = by_form.pop(form, None)
+        by_form[form] = recording.behaviour
+        if len(by_form) > _MOST_ENTRIES:
+            del by_form[next(iter(by_form))]
+    return bool(last == recording.behaviour)
 
 
 def _reuse(entry: _Entry, call: Call, *, strong_zero: bool) -> tuple[TraceResult, Reuse] | None:
