@@ -48,6 +48,8 @@ _QUERY_NAMES = """shape dtype device ndim nbytes itemsize layout is_cpu is_cuda 
 _QUERIES = frozenset(_QUERY_NAMES.split())
 _EMPTY = frozenset({"empty", "empty_like", "new_empty"})
 _ZEROS = frozenset({"zeros", "zeros_like", "new_zeros"})
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_AUGMENTED_ASSIGNMENTS = frozenset(f"__i{name}__" for name in _OPERATORS.split())
 
 
 class NativeCall(NamedTuple):
@@ -279,7 +281,7 @@ class Capture(TorchFunctionMode):
         tensors = nested.tensors_in((*args, *kwargs.values()))
         results = nested.tensors_in(result)
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        writes |= name.startswith("__i") or "out" in kwargs
+        writes |= name in _AUGMENTED_ASSIGNMENTS or "out" in kwargs
         if not (results or writes) or not all(id(tensor) in self._numbers for tensor in tensors):
             self._has_failed = True
         elif name in _EMPTY | _ZEROS and result.is_cpu and result.is_contiguous():

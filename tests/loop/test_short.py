@@ -130,6 +130,7 @@ def test_the_hand_written_op_is_replayed(replays):
     "function",
     [
         lambda inputs: [inputs[0] * float(inputs[0].sum())],
+        lambda inputs: [inputs[0] * int(inputs[0].sum())],
         lambda inputs: [inputs[0] + torch.from_numpy(inputs[0].numpy())],
         lambda inputs, outside=torch.ones(3): [inputs[0] + outside],  # noqa: B008
     ],
