@@ -7,11 +7,15 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import revstep
+from revstep.compiler import pipeline
 from revstep.compiler.frontend import recording
+from revstep.compiler.passes.saved import NotSavedError
+from revstep.kernels.c import tiered
 from revstep.runtime import replay
 from tests.loop.support import leaf, plain_loop, plain_scan
 from tests.loop.test_compile import assert_same, check, diffuse, fused_loop, fused_scan
 from tests.support import advection_arrays, check_advection
+from tests.tape import test_cuts
 
 WRAPPERS = pytest.mark.parametrize(
     "wrap", [lambda step: step, revstep.compile], ids=["", "compile"]
@@ -117,6 +121,44 @@ def test_a_changed_parameter_is_an_error_or_does_no_harm(replays):
     kappa.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
+
+
+def check_scan(fast, step, inputs, *arguments):
+    ours = functools.partial(fused_scan, fast, *arguments)
+    assert_same(ours, functools.partial(plain_scan, step, *arguments), inputs)
+
+
+@pytest.mark.parametrize("is_enough", [True, False])
+def test_a_tape_of_a_cut_is_replayed(replays, monkeypatch, is_enough):
+    def fail(adjoint, cut):
+        raise NotSavedError
+
+    if not is_enough:
+        monkeypatch.setattr(pipeline, "require_saved", fail)
+    fast = revstep.compile(test_cuts.step)
+    for _ in range(4):
+        state, xs, k = test_cuts.problem()
+        check_scan(fast, test_cuts.step, [*state, xs, k], state, xs, k)
+    assert len(replays) >= 4
+
+
+def test_a_replay_goes_from_interpreted_stages_to_built_ones(replays, monkeypatch):
+    built = []
+    monkeypatch.setattr(tiered, "most_functions", lambda: 0)
+    monkeypatch.setattr(tiered.Costs, "of", lambda *_: tiered.Costs(1, 12, 0))
+    use_functions = tiered.TieredRoutine.use_functions
+
+    def noting(routine, program):
+        if not program.bytecode:
+            built.append(len(replays))
+        use_functions(routine, program)
+
+    monkeypatch.setattr(tiered.TieredRoutine, "use_functions", noting)
+    for _ in range(6):
+        check(diffuse, diffuse, leaf(37), leaf(37))
+    revstep.release_memory()
+    assert built
+    assert 0 < min(built) <= max(built) < len(replays)
 
 
 def test_the_hand_written_op_is_replayed(replays):
