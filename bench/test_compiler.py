@@ -1,6 +1,8 @@
 """Steps in plain PyTorch, fused by `loop`, beside the hand-written op, torch.compile and JAX."""
 
 import functools
+import statistics
+import timeit
 
 import numpy as np
 import pytest
@@ -46,6 +48,20 @@ def test_compressible_scaling(compare, n):
     run = model("revstep", n, 229)
     assert np.isfinite(run()).all()
     compare("compressible, per million cells and steps", f"N = {n}", run, 2, per=n * n * 229 / 1e6)
+
+
+def test_compressible_on_two_threads(record):
+    """The rounds alternate, so that both see the same machine."""
+    run, before = model("revstep"), torch.get_num_threads()
+    seconds = {2: [], 1: []}
+    for _ in range(20):
+        for threads, times in seconds.items():
+            torch.set_num_threads(threads)
+            times.append(timeit.timeit(run, number=1))
+    torch.set_num_threads(before)
+    for threads, times in seconds.items():
+        figures = {"median s": statistics.median(times)}
+        record("compressible, N = 64, by threads", str(threads), min(times), **figures)
 
 
 def fused(c, u, kappa, dt, steps):
