@@ -29,6 +29,16 @@ def active_nodes(nodes: Iterable[Node], needs_grad: Container[Name]) -> set[Node
     return active
 
 
+def dependents(nodes: Iterable[Node], kinds: Container[Kind]) -> set[Node]:
+    """Those of `nodes`, which are in order, that are computed from an array of these kinds."""
+    found: set[Node] = set()
+    for node in nodes:
+        is_source = node.op == "array" and node.attribute(Array).kind in kinds
+        if is_source or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
 def result_name(result: Array) -> Name:
     """The name by which a loop knows one of a step's results: the next state's is the state's."""
     return (Kind.STATE, result.number) if result.kind is Kind.NEXT else result.name

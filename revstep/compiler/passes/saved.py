@@ -9,7 +9,7 @@ adjoint reads it there. Both compute what they did before, bit for bit.
 """
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,7 @@ from revstep.compiler.ir.graph import Graph, Output, rebuilt
 from revstep.compiler.ir.node import Node, Pointwise
 from revstep.compiler.ir.origins import Origins
 from revstep.compiler.ir.pointwise import cast
+from revstep.compiler.passes.activity import dependents
 from revstep.compiler.passes.min_cut import min_cut
 
 # A cut must be no more than this share of the leaves that the adjoint reads. One that only drops a
@@ -52,8 +53,8 @@ class Cut:
 def choose_cut(step: Graph, adjoint: Graph) -> Cut | None:
     """The smallest cut for an adjoint, or None if the leaves that it reads are about as small."""
     nodes = adjoint.nodes()
-    from_cotangent = _dependents(nodes, (Kind.NEXT_GRAD, Kind.Y_GRAD))
-    from_state = _dependents(nodes, (Kind.STATE,))
+    from_cotangent = dependents(nodes, (Kind.NEXT_GRAD, Kind.Y_GRAD))
+    from_state = dependents(nodes, (Kind.STATE,))
     in_step = set(step.nodes())
     costs = {n: _cost(n, in_step) for n in nodes if n in from_state and n not in from_cotangent}
     read = [arg for node in nodes if node in from_cotangent for arg in node.args]
@@ -103,16 +104,6 @@ def require_saved(adjoint: Graph, cut: Cut) -> None:
     for array in adjoint.inputs():
         if array.kind is Kind.STATE and array.number not in cut.leaves:
             raise NotSavedError(f"the tape lacks {array}")
-
-
-def _dependents(nodes: list[Node], kinds: Container[Kind]) -> set[Node]:
-    """Those of `nodes`, which are in order, that are computed from an array of these kinds."""
-    found: set[Node] = set()
-    for node in nodes:
-        is_source = node.op == "array" and node.attribute(Array).kind in kinds
-        if is_source or not found.isdisjoint(node.args):
-            found.add(node)
-    return found
 
 
 def _cost(value: Node, in_step: set[Node]) -> float:

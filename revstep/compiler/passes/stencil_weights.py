@@ -4,20 +4,26 @@ The adjoint of Σ wₖ·shiftₖ(u) is Σ shiftₖᵀ(wₖ·g). Fusion would sto
 else compute g once for each. As Σ wₖ·shiftₖᵀ(g) it stores g alone, and each term is a multiply-add.
 `differentiate` does as much for the constants that it can see, but most weights are run-time
 numbers, such as a quotient by the grid's spacing.
+
+The forward values that an adjoint computes again are left alone. They must round as they did in the
+step, or a tie would fall the other way.
 """
 
 from collections import defaultdict
 
+from revstep.compiler.ir.arrays import Kind
 from revstep.compiler.ir.graph import Graph, rebuilt
 from revstep.compiler.ir.index_map import IndexMap
 from revstep.compiler.ir.movement import materialize, reindex
 from revstep.compiler.ir.node import Node, apply, make
+from revstep.compiler.passes.activity import dependents
 
 
 def weigh_after_shifts(adjoint: Graph) -> Graph:
-    """The adjoint in which no field is shifted under several weights."""
+    """The adjoint in which no cotangent is shifted under several weights."""
+    cotangents = dependents(adjoint.nodes(), (Kind.NEXT_GRAD, Kind.Y_GRAD))
     products: dict[Node, set[Node]] = defaultdict(set)  # by their field
-    for node in filter(_is_shift_of_product, adjoint.nodes()):
+    for node in filter(_is_shift_of_product, cotangents):
         products[node.args[0].args[0]].add(node.args[0])
     chosen = {product for found in products.values() if len(found) > 1 for product in found}
     if not chosen:

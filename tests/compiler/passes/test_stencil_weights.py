@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from revstep.compiler.ir import leaves
+from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.passes.stencil_weights import weigh_after_shifts
 from tests.compiler.graphs import (
@@ -16,12 +17,12 @@ from tests.compiler.graphs import (
     param,
     random_inputs,
     roll,
-    state,
     step,
     window,
 )
+from tests.compiler.support import assert_fused_matches
 
-G = state(7, 11) * param(7, 11)
+G = leaves.array(Array(Kind.NEXT_GRAD, 0, (7, 11), F64)) * param(7, 11)
 NEAR, FAR = leaves.scalar(0, F64), leaves.scalar(1, F64)
 
 
@@ -46,3 +47,14 @@ def test_a_weight_that_is_not_finite_reaches_no_masked_cell(weight):
 def test_a_single_weight_stays_where_it_is():
     graph = step(roll(G * NEAR, 1) + roll(G * NEAR, -1))
     assert weigh_after_shifts(graph) is graph
+
+
+def test_a_tie_in_the_steps_own_stencil_falls_as_it_did_forward(fused):
+    def jump(u, a, b):
+        return u + ((u * b).roll(-1) - (u * a).roll(1)).abs()
+
+    u, a, b = (
+        torch.full(shape, value, dtype=F64, device=fused.device, requires_grad=True)
+        for shape, value in (((37,), 0.7), ((), 0.1), ((), 0.1))
+    )
+    assert_fused_matches(lambda solve: solve(jump, u, a, b, steps=1), (u, a, b), fused)
