@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from revstep.compiler.ir.arrays import Access, Array
 from revstep.compiler.ir.leaves import Scalar
+from revstep.compiler.ir.loads import Indirect
 from revstep.compiler.ir.node import Node
 from revstep.compiler.ir.schedule import Body
 
@@ -18,7 +19,8 @@ _SETTINGS = [
 def signature(body: Body) -> Hashable:
     """Equal for bodies that differ only in those, and use them in the same order.
 
-    Several slabs of one array must lie equally far apart. Indirect accesses must be the very same.
+    Several slabs of one array must lie equally far apart. A body with an indirect access is
+    like no other.
     """
     arrays: dict[Array, tuple[int, int]] = {}  # each one's position, and the first slab's corner
 
@@ -39,6 +41,7 @@ def signature(body: Body) -> Hashable:
         lines.append((value.op, attrs, *map(numbers.__getitem__, value.args)))
         numbers[value] = len(numbers)
     lines += [(anonymous(target), numbers[value]) for target, value in body.stores]
-    if any(use.map is None for use in body.reads() + body.writes()) or body.streamed:
+    is_indirect = any(isinstance(value.attrs, Indirect) for value in body.values)
+    if is_indirect or body.streamed or any(use.map is None for use in body.reads() + body.writes()):
         lines.append(body)  # it names arrays in other ways too, so it is like no other
     return tuple(lines)
