@@ -26,15 +26,24 @@ _SUMS = ("add", "strict_add", "sub", "fma", "fnma")
 def split_stages(staged: StagedGraph) -> StagedGraph:
     """The same stages, with those divided that fall into heavy parts at little cost."""
     groups: list[tuple[Stage, ...]] = []
+    stored = {value for stage in staged.stages() for value in stage.stores}
     for group in staged.groups:
-        divided = [_divided(stage) for stage in group]
+        divided = []
+        for stage in group:
+            parts, after = _divided(stage, stored)
+            stored.update(value for part in parts for value in part.stores)
+            divided.append((parts, after))
         groups.append(tuple(part for parts, _ in divided for part in parts))
         groups.append(tuple(stage for _, after in divided for stage in after))
     return replace(staged, groups=tuple(filter(None, groups)))
 
 
-def _divided(stage: Stage) -> tuple[list[Stage], list[Stage]]:
-    """Its heavy parts, and the stages that follow them."""
+def _divided(stage: Stage, stored: set[Node]) -> tuple[list[Stage], list[Stage]]:
+    """Its heavy parts, and the stages that follow them.
+
+    A value has one buffer and one writer, so the parts cannot pass what another stage has `stored`.
+    That arises where a reverse step computes a forward value for a second time.
+    """
     nodes, reads, roots = stage.nodes(), set(stage.reads), roots_of(stage)
     if len(nodes) < 4 * _HEAVY:
         return [stage], []
@@ -42,6 +51,8 @@ def _divided(stage: Stage) -> tuple[list[Stage], list[Stage]]:
     passed = [arg for node in last for arg in node.args if arg in heavy and arg not in last]
     is_storable = all(value.dtype != torch.bool for value in passed)
     if not is_storable or not all(isinstance(node.operation, Pointwise) for node in last):
+        return [stage], []
+    if not stored.isdisjoint(set(passed).difference(stage.stores)):
         return [stage], []
 
     early = [root for root in roots if root.value in heavy and root.value not in last]

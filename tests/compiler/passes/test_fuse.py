@@ -187,6 +187,17 @@ def test_a_large_stage_stays_whole_if_its_parts_share_their_work():
     assert len(split_stages(fused(step(chain(common) + chain(common * V)))).stages()) == 1
 
 
+def test_two_stages_never_pass_the_same_part():
+    value = apply("sin", chain(U) + chain(V))
+    graph = step(apply("sin", roll(value, 1)), V)
+    names = frozenset([(Kind.STATE, 0), (Kind.STATE, 1)])
+    adjoint = differentiate(graph, names, names, {})
+    staged = split_stages(fuse_adjoint(adjoint, fused(graph), graphs.COSTS))
+    stores = [value for stage in staged.stages() for value in stage.stores]
+    assert stores.count(chain(U)) == 1
+    assert_equivalent(adjoint, staged)
+
+
 def test_an_earlier_value_is_stored_if_that_saves_a_depth():
     earlier = apply("sin", roll(COSTLY, 1))
     later = apply("cos", roll(COSTLY, 2))
