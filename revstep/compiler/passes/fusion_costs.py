@@ -28,11 +28,13 @@ _SPACED_READ_COST = 16
 _CONVERSION_COST = 8
 _FEW_CELLS = 256
 
-# A border is at most this share of its field. A value is computed again for so many of them, while
-# its work has so few pieces, since each border adds a copy of those to the code.
+# A border is at most this share of its field. A value is computed again for so many of them.
 _BORDER_SHARE = 1 / 32
 _MOST_BORDERS = 2
-_MOST_COPIED_PIECES = 96
+
+# Work on borders costs next to nothing, but each one adds a copy of all that is behind it to the
+# code. So work of more pieces than this is heavy too.
+_MOST_PIECES = 96
 
 
 class Costs(NamedTuple):
@@ -119,7 +121,8 @@ class Analysis:
         cells = math.prod(node.field_shape)
         pieces = self._work_behind(node)
         work = sum(pieces.values())
-        if work > _HEAVY or node in self._indirect or not self._heavy.isdisjoint(inlined):
+        is_large = work > _HEAVY or (self._costs.border < 1 and len(pieces) > _MOST_PIECES)
+        if is_large or node in self._indirect or not self._heavy.isdisjoint(inlined):
             self._heavy.add(node)
             work = math.inf
         else:
@@ -201,7 +204,7 @@ class Analysis:
         """Whether a value that is used in place is also read along a border or two, and no more."""
         if self._costs.border == 1 or not len(movers) <= min(_MOST_BORDERS, self._uses[node] - 1):
             return False
-        if node in self._heavy or len(self._work[node]) > _MOST_COPIED_PIECES:
+        if node in self._heavy:
             return False
         most = _BORDER_SHARE * math.prod(node.field_shape)
         return all(m.op == "reindex" and _unmasked_cells(m) <= most for m in movers)
