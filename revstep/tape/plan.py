@@ -182,11 +182,13 @@ class Intermediates(NamedTuple):
         specs: Theirs.
         read: For each leaf of the state, whether the reverse pass still reads it.
         is_cut: They are taped to save memory. Otherwise it is to save time, at a cost in memory.
+        needs_range: They must not be rounded to float16, in which a row's least values vanish.
     """
 
     specs: Specs
     read: list[bool]
     is_cut: bool = False
+    needs_range: bool = False
 
 
 def make(
@@ -203,6 +205,8 @@ def make(
     are a cut, `intermediates` are stored only on an exact tape in memory that holds every step.
     `work` is that of one forward step, in additions, if native code can recompute it.
     """
+    if intermediates is not None and intermediates.needs_range and tape.dtype == torch.float16:
+        intermediates = None
     is_plain = tape.dtype is None and tape.offload is None
     if intermediates is not None and (intermediates.is_cut or is_plain):
         held = _only_read(specs, intermediates.read) + intermediates.specs

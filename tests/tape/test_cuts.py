@@ -98,6 +98,21 @@ def test_a_rounded_cut():
     torch.testing.assert_close(gradients(tape=tape), gradients(), rtol=0, atol=0.05)
 
 
+def test_float16_does_not_round_away_the_guard_of_a_divisor():
+    def friction(state):
+        depth, bed = state
+        return depth + 1e-20 / (depth + bed + 1e-15), bed
+
+    depth = torch.linspace(-1, 1, 67, dtype=torch.float64).relu().requires_grad_()
+    state = depth, 0.5 * depth.detach()
+    assert "what the gradients read" in revstep.explain(friction, state, steps=1).tape
+    exact, rounded = (
+        torch.autograd.grad(revstep.loop(friction, state, steps=1, tape=tape)[0].sum(), depth)
+        for tape in (None, Tape(dtype=torch.float16))
+    )
+    torch.testing.assert_close(rounded, exact, rtol=0.01, atol=0)
+
+
 def test_states_are_taped_if_a_reverse_step_needs_more_than_the_cut(monkeypatch):
     def fail(adjoint, cut):
         raise NotSavedError

@@ -195,7 +195,8 @@ class CompiledLoop(TracedLoop):
             return None
         device = self.state_specs[0].device
         specs = tuple(Spec(array.shape, array.dtype, device) for array in cut.arrays.values())
-        return Intermediates(specs, [i in cut.leaves for i in range(self.state_count)], is_cut=True)
+        read = [i in cut.leaves for i in range(self.state_count)]
+        return Intermediates(specs, read, is_cut=True, needs_range=cut.needs_range)
 
 
 def _with_batch_axis(specs: Specs, size: int) -> Specs:

@@ -9,7 +9,7 @@ adjoint reads it there. Both compute what they did before, bit for bit.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +30,11 @@ _LARGEST_SHARE = 7 / 8
 # Each value is one more array for every run of steps to bind.
 _MOST_VALUES = 64
 
+# The operations that can be infinite at zero, each with the position of that operand.
+_POLES = {"div": 1} | dict.fromkeys(
+    ("inverse_square", "inverse_sqrt", "pow", "pow_decremented", "log", "log2", "log10"), 0
+)
+
 
 class NotSavedError(Exception):
     """An adjoint reads a leaf of the state by a path that the cut does not cross."""
@@ -43,11 +48,14 @@ class Cut:
         leaves: The numbers of the state's leaves that it holds as they are.
         arrays: For each other value, the array in which it is saved. A mask takes a byte a cell.
         origins: Those of the adjoint that it was chosen for.
+        needs_range: Whether the adjoint may divide by one of those values, which therefore must
+            not be rounded to zero. The guard in `q / (h + 1e-12)` is lost if the sum is.
     """
 
     leaves: frozenset[int]
     arrays: Mapping[Node, Array]
     origins: Origins
+    needs_range: bool
 
 
 def choose_cut(step: Graph, adjoint: Graph) -> Cut | None:
@@ -68,7 +76,7 @@ def choose_cut(step: Graph, adjoint: Graph) -> Cut | None:
     whole = frozenset(value.attribute(Array).number for value in values if value.op == "array")
     computed = (value for value in values if value.op != "array")
     arrays = {value: _array(value, number) for number, value in enumerate(computed)}
-    return Cut(whole, arrays, adjoint.origins)
+    return Cut(whole, arrays, adjoint.origins, _reach_a_pole(arrays, nodes))
 
 
 def write_saved(step: Graph, cut: Cut) -> Graph:
@@ -104,6 +112,17 @@ def require_saved(adjoint: Graph, cut: Cut) -> None:
     for array in adjoint.inputs():
         if array.kind is Kind.STATE and array.number not in cut.leaves:
             raise NotSavedError(f"the tape lacks {array}")
+
+
+def _reach_a_pole(values: Container[Node], nodes: list[Node]) -> bool:
+    """Whether any of `nodes`, which are in order, has a pole in a float made of these values."""
+    reached: set[Node] = set()
+    for node in nodes:
+        if node.op in _POLES and node.args[_POLES[node.op]] in reached:
+            return True
+        if node.dtype.is_floating_point and (node in values or not reached.isdisjoint(node.args)):
+            reached.add(node)
+    return False
 
 
 def _cost(value: Node, in_step: set[Node]) -> float:
