@@ -34,6 +34,16 @@ def branching(u, x, p):
     return u, count
 
 
+def uniform_pivots(u, x, p):
+    """Its pivots and their signs are the same in every cell of a row."""
+    pivot = x[0, 1].expand_as(u[0])
+    rows = [u[0]]
+    for row in u[1:]:
+        pivot = (1.7 * pivot + p[1, 0]).sin() * 0.9
+        rows.append(torch.where(pivot > 0.3, row - pivot * rows[-1], x[0] * rows[-1]))
+    return torch.stack(rows), pivot
+
+
 def schedules(step, *shape):
     graph, _ = traced_step(step, leaf(*shape), leaf(*shape))
     code = CompiledStep(graph, F64, "c", strong_zero=False)
@@ -56,6 +66,7 @@ def short_loops(monkeypatch):
     [
         (adi_in_place, (13, 13)),
         (branching, (5, 3)),
+        (uniform_pivots, (7, 5)),
         pytest.param(adi_stacked, (13, 11), marks=pytest.mark.long),
         pytest.param(unbound, (5, 13), marks=pytest.mark.long),
         pytest.param(assigned, (5, 13), marks=pytest.mark.long),
@@ -77,6 +88,14 @@ def test_a_long_solve_has_little_code_and_few_barriers(step):
         assert len(schedule.phases) <= 8
 
 
+@pytest.mark.usefixtures("short_loops")
+def test_a_recurrence_that_is_the_same_in_every_cell_is_computed_in_one():
+    forward, _ = schedules(uniform_pivots, 13, 5)
+    sines = [body.shape for body in forward.bodies() for value in body.values if value.op == "sin"]
+    assert sines.count(()) == 12
+    assert len(sines) < 2 * 12
+
+
 def test_a_cells_own_physics_stays_whole():
     def lattice(f, x, p):
         density = sum(f.unbind())
@@ -87,7 +106,7 @@ def test_a_cells_own_physics_stays_whole():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("step", [adi_in_place, adi_stacked, branching, assigned])
+@pytest.mark.parametrize("step", [adi_in_place, adi_stacked, branching, uniform_pivots, assigned])
 def test_kernels(step, fused):
     n = 53 if fused.backend == "c" else 13
     u, p, xs = (leaf(*shape, device=fused.device) for shape in [(n, n), (n, n), (2, n, n)])
