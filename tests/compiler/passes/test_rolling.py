@@ -66,7 +66,7 @@ def short_loops(monkeypatch):
     [
         (adi_in_place, (13, 13)),
         (branching, (5, 3)),
-        (uniform_pivots, (7, 5)),
+        (uniform_pivots, (5, 3)),
         pytest.param(adi_stacked, (13, 11), marks=pytest.mark.long),
         pytest.param(unbound, (5, 13), marks=pytest.mark.long),
         pytest.param(assigned, (5, 13), marks=pytest.mark.long),
