@@ -113,6 +113,28 @@ def test_float16_does_not_round_away_the_guard_of_a_divisor():
     torch.testing.assert_close(rounded, exact, rtol=0.01, atol=0)
 
 
+@pytest.mark.parametrize(
+    "spiky",
+    [lambda h: 1 / (h + 1e-20), lambda h: h.where(h > 0, 1e30), lambda h: (70 - 70 * h).exp()],
+    ids=["reciprocal", "sentinel", "exp"],
+)
+def test_float16_does_not_lose_a_row_beside_its_largest_cells(spiky):
+    depth = torch.linspace(-1, 1, 67, dtype=torch.float64).relu()
+    k = leaf(67)
+
+    def step(state):
+        total, depth, bed = state
+        return total + k * spiky(depth + bed), depth, bed
+
+    state = 0 * depth, depth, 0.5 * depth
+    assert "what the gradients read" in revstep.explain(step, state, steps=1).tape
+    exact, rounded = (
+        torch.autograd.grad(revstep.loop(step, state, steps=1, tape=tape)[0].sum(), k)
+        for tape in (None, Tape(dtype=torch.float16))
+    )
+    torch.testing.assert_close(rounded, exact, rtol=0.1, atol=0)
+
+
 def test_states_are_taped_if_a_reverse_step_needs_more_than_the_cut(monkeypatch):
     def fail(adjoint, cut):
         raise NotSavedError

@@ -17,7 +17,7 @@ import torch
 from revstep.compiler.ir import leaves
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Access, Array, Kind
 from revstep.compiler.ir.graph import Graph, Output, rebuilt
-from revstep.compiler.ir.node import Node, Pointwise
+from revstep.compiler.ir.node import Node, Pointwise, is_zero, topological
 from revstep.compiler.ir.origins import Origins
 from revstep.compiler.ir.pointwise import cast
 from revstep.compiler.passes.activity import dependents
@@ -35,6 +35,32 @@ _POLES = {"div": 1} | dict.fromkeys(
     ("inverse_square", "inverse_sqrt", "pow", "pow_decremented", "log", "log2", "log10"), 0
 )
 
+# The operations whose results span about as many orders of magnitude as their operands.
+_MILD = frozenset(
+    [
+        "add",
+        "strict_add",
+        "disjoint_add",
+        "sub",
+        "neg",
+        "mul",
+        "fma",
+        "fnma",
+        "abs",
+        "relu",
+        "maximum",
+        "minimum",
+        "square",
+        "sqrt",
+        "sin",
+        "cos",
+        "tanh",
+        "cast",
+        "detach",
+        "zero_grad",
+    ]
+)
+
 
 class NotSavedError(Exception):
     """An adjoint reads a leaf of the state by a path that the cut does not cross."""
@@ -48,8 +74,9 @@ class Cut:
         leaves: The numbers of the state's leaves that it holds as they are.
         arrays: For each other value, the array in which it is saved. A mask takes a byte a cell.
         origins: Those of the adjoint that it was chosen for.
-        needs_range: Whether the adjoint may divide by one of those values, which therefore must
-            not be rounded to zero. The guard in `q / (h + 1e-12)` is lost if the sum is.
+        needs_range: Whether a row's least values may matter, and so must not be rounded to zero.
+            The guard in `q / (h + 1e-12)` would be lost with the sum, and the wet cells of
+            `1 / (h + 1e-12)` beside the dry ones.
     """
 
     leaves: frozenset[int]
@@ -76,7 +103,9 @@ def choose_cut(step: Graph, adjoint: Graph) -> Cut | None:
     whole = frozenset(value.attribute(Array).number for value in values if value.op == "array")
     computed = (value for value in values if value.op != "array")
     arrays = {value: _array(value, number) for number, value in enumerate(computed)}
-    return Cut(whole, arrays, adjoint.origins, _reach_a_pole(arrays, nodes))
+    behind = from_state.intersection(topological(arrays))
+    is_wide = any(_may_widen_range(node, from_state) for node in behind)
+    return Cut(whole, arrays, adjoint.origins, is_wide or _reach_a_pole(arrays, nodes))
 
 
 def write_saved(step: Graph, cut: Cut) -> Graph:
@@ -112,6 +141,17 @@ def require_saved(adjoint: Graph, cut: Cut) -> None:
     for array in adjoint.inputs():
         if array.kind is Kind.STATE and array.number not in cut.leaves:
             raise NotSavedError(f"the tape lacks {array}")
+
+
+def _may_widen_range(node: Node, from_state: Container[Node]) -> bool:
+    """Whether a few of its cells may dwarf the rest, as a reciprocal's or a sentinel's do."""
+    if not isinstance(node.operation, Pointwise) or not node.dtype.is_floating_point:
+        return False
+    if node.op in ("where", "update_slice"):
+        return not all(is_zero(arg) or arg in from_state for arg in node.args[1:])
+    if node.op == "div":
+        return node.args[1].shape is not None
+    return node.op not in _MILD
 
 
 def _reach_a_pole(values: Container[Node], nodes: list[Node]) -> bool:
