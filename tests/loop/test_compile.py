@@ -266,6 +266,46 @@ def test_a_tensor_in_the_place_of_a_captured_number_gets_its_gradient():
     check(fast, step, leaf(7), wrt=[field, kappa])
 
 
+class Defaults:
+    scale = 0.5
+
+
+def with_scale(value, scale):
+    value.scale = scale
+    return value
+
+
+def assign(options, tensor):
+    options.scale = tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: with_scale(Defaults(), 0.2), lambda o: o.scale, assign),
+        (Defaults, lambda o: o.scale, assign),
+        (lambda: with_scale(Defaults(), np.ones(7)), lambda o: torch.as_tensor(o.scale), assign),
+        (lambda: with_scale(Defaults(), 0.2), lambda o, name="scale": getattr(o, name), assign),
+        (lambda: {"scale": 0.2}, lambda o: o["scale"], lambda o, t: o.update(scale=t)),
+        (lambda: {"n": 1}, lambda o: o.get("scale", 0.2), lambda o, t: o.update(scale=t)),
+        (lambda: [0.2], lambda o: o[0], lambda o, t: o.__setitem__(0, t)),
+    ],
+    ids=["float", "default", "array", "computed name", "entry", "new entry", "item"],
+)
+def test_a_tensor_may_come_into_an_object_that_held_none(traces, make, read, change):
+    options, scale = make(), leaf(7)
+
+    def step(u, kappa):
+        return diffuse(u, kappa * read(options))
+
+    fast = revstep.compile(step)
+    for _ in range(2):
+        check(fast, step, leaf(7), leaf(7))
+    change(options, scale)
+    check(fast, step, leaf(7), leaf(7), wrt=[scale])
+    assert len(traces) == 2
+
+
 def test_a_tensor_may_come_where_there_was_none(traces):
     options = Defaults()
     options.forcing, options.sources = None, []
@@ -374,15 +414,6 @@ def test_all_that_is_in_an_argument_is_read_at_every_call(traces):
         options = Options(leaf(7), scale, table)
         check(fast, step, leaf(7), options, {"n": [n]}, lambda k, c=c: k + c, wrt=[options.kappa])
     assert len(traces) == 5
-
-
-class Defaults:
-    scale = 0.5
-
-
-def with_scale(value, scale):
-    value.scale = scale
-    return value
 
 
 MATRIX = np.arange(49.0).reshape(7, 7) / 49

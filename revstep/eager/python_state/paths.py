@@ -5,9 +5,9 @@ tensor is known by every path that leads to it: through globals, cells, attribut
 Following them from the roots gives the tensors that the step would find now, or shows that it
 might do something else.
 
-What the step *captures* is fixed, so only the paths to tensors, modules and vacant places are kept
-there. Its *arguments* are read at every call, so under those every path is kept, and Python values
-compared.
+What the step *captures* is fixed, so there the paths lead only to tensors and modules, and to the
+places where those may come later. Its *arguments* are read at every call, so under those every path
+is kept, and Python values compared.
 """
 
 import enum
@@ -39,6 +39,9 @@ _PASSED_THROUGH = (list, tuple, dict, set, frozenset, np.ndarray, types.ModuleTy
 _SHARED = (type, types.ModuleType, types.BuiltinFunctionType, enum.Enum)
 
 _DICTS = (dict, OrderedDict, defaultdict)
+
+# A longer captured list of floats is a table, and is not searched for new tensors at every call.
+_MOST_COEFFICIENTS = 16
 
 
 class _Link(NamedTuple):
@@ -103,6 +106,7 @@ class _Edge(NamedTuple):
         check: For a view that `read` makes, such as a `__dict__`. Its own edges are then `parts`.
         is_captured: Whether it leads out of the arguments, as to a function's globals.
         is_compared: Whether its value must stay as it is, though it is captured.
+        is_variable: Whether it is a place where the user may later put a tensor or a module.
     """
 
     read: _Read
@@ -111,6 +115,7 @@ class _Edge(NamedTuple):
     parts: Sequence["_Edge"] = ()
     is_captured: bool = False
     is_compared: bool = False
+    is_variable: bool = False
 
 
 class _Search:
@@ -123,7 +128,7 @@ class _Search:
     def __init__(self, snapshot: Snapshot, targets: set[int]) -> None:
         self.found: dict[int, int] = {}
         self._reached = snapshot.reached
-        self._names = snapshot.attribute_names()
+        self._is_named = snapshot.may_name
         self._targets = targets
         self._links: list[_Link] = []
         self._values: list[Any] = []
@@ -131,6 +136,7 @@ class _Search:
         self._opened: set[tuple[int, bool]] = set()  # the same, for `_visit_other_tensor`
         self._needed = {0}
         self._atoms: list[int] = []  # the captured ones, which are kept if their parents are
+        self._variables: list[int] = []  # the captured ones that hold no tensor or module
         self._pending: deque[tuple[int, bool]] = deque()
 
     def run(self, roots: Sequence[object], captured: int) -> None:
@@ -160,12 +166,16 @@ class _Search:
                 leading[link.same_as].append(number)
                 leading[number].append(link.same_as)
         kept: set[int] = set()
-        pending = list(self._needed)
+        pending = [*self._needed, *(self._links[number - 1].parent for number in self._variables)]
         while pending:
             if (number := pending.pop()) not in kept:
                 kept.add(number)
                 pending += leading[number]
         kept.update([number for number in self._atoms if self._links[number - 1].parent in kept])
+        for number in set(self._variables) - kept:
+            link = self._links[number - 1]
+            self._links[number - 1] = link._replace(check=_has_no_gradient, same_as=0)
+            kept.add(number)
         renumbered = {old: new for new, old in enumerate(sorted(kept))}
         links = [self._links[number - 1] for number in sorted(kept - {0})]
         return Paths(
@@ -181,7 +191,7 @@ class _Search:
         is_argument = is_argument and not edge.is_captured
         if edge.check is not None:
             view = self._add(parent, edge.read, edge.check, value)
-            if is_argument:
+            if is_argument or edge.is_variable:
                 self._needed.add(view)
             for part in edge.parts:
                 self._take(view, part, is_argument=is_argument)
@@ -190,12 +200,21 @@ class _Search:
                 self._needed.add(self._visit(parent, edge.read, value, is_argument=True))
             elif edge.is_named:
                 number = self._visit(parent, edge.read, value, is_argument=False)
-                if _is_vacant(value):
-                    self._needed.add(number)
+                self._note_captured(number, edge)
         elif self._is_in_reach(value, edge):
             number = self._visit(parent, edge.read, value, is_argument=is_argument)
-            if is_argument or edge.is_compared or (edge.is_named and _is_vacant(value)):
+            if is_argument or edge.is_compared:
                 self._needed.add(number)
+            elif edge.is_named:
+                self._note_captured(number, edge)
+
+    def _note_captured(self, number: int, edge: _Edge) -> None:
+        """Keep the link to a captured value if a tensor could come in its place, or into it."""
+        value = self._values[number]
+        if _is_vacant(value) or type(value) in _DICTS:
+            self._needed.add(number)
+        elif edge.is_variable and _has_no_gradient(value) and not issubclass(type(value), _SHARED):
+            self._variables.append(number)
 
     def _is_in_reach(self, value: object, edge: _Edge) -> bool:
         if edge.is_compared or id(value) in self._reached or id(value) in self._targets:
@@ -207,7 +226,7 @@ class _Search:
             if is_argument or value is None:
                 number = self._add(parent, read, _equal_to(value), value)
             else:  # a tensor in a number's place would silently get no gradient
-                number = self._add(parent, read, _is_no_tensor, value)
+                number = self._add(parent, read, _has_no_gradient, value)
             self._atoms.append(number)
             return number
         is_tensor = issubclass(type(value), Tensor)
@@ -269,9 +288,14 @@ class _Search:
     def _edges(self, value: Any) -> Iterator[_Edge]:
         cls = type(value)
         if cls in (list, tuple):
-            yield from _items(range(len(value)))
+            is_short = len(value) <= _MOST_COEFFICIENTS
+            for place, item in enumerate(value):
+                yield _Edge(
+                    operator.itemgetter(place), is_variable=is_short and type(item) is float
+                )
         elif cls in _DICTS and all(map(_is_atom, value)):
-            yield from _items(value)
+            for key in list(value):
+                yield _Edge(operator.itemgetter(key), is_variable=True)
         elif cls is types.FunctionType:
             yield from self._function_edges(value)
         elif cls is types.BuiltinFunctionType or cls is types.MethodWrapperType:
@@ -288,14 +312,14 @@ class _Search:
 
     def _function_edges(self, function: types.FunctionType) -> Iterator[_Edge]:
         for place in range(len(function.__closure__ or ())):
-            yield _Edge(functools.partial(_cell, place))
+            yield _Edge(functools.partial(_cell, place), is_variable=True)
         scope = function.__globals__
         if libraries.is_trusted(scope.get("__name__")):
             return
         names = scope if id(scope) in self._reached else bytecode.uses(function.__code__).globals
         for name in list(names):
             if name in scope:
-                yield _Edge(functools.partial(_global, name), is_captured=True)
+                yield _Edge(functools.partial(_global, name), is_captured=True, is_variable=True)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 yield _Edge(operator.attrgetter(name))
@@ -306,7 +330,7 @@ class _Search:
         layout = layouts.layout(type(value))
         for reader in layout.readers:
             size = len(reader([value]))
-            parts = _items(range(size))
+            parts = [_Edge(operator.itemgetter(place)) for place in range(size)]
             yield _Edge(functools.partial(_contents, reader), check=_of_length(size), parts=parts)
         # What those readers give only shows a change to one object. Another may lie otherwise.
         if issubclass(type(value), np.ndarray):
@@ -320,9 +344,12 @@ class _Search:
                 compared = ("training", *torch_private.MODULE_TABLES, *hook_tables())
             parts = self._attributes(members, compared)
             # A new attribute could hide one of the class's.
-            yield _Edge(layout.get_dict, check=_of_length(len(members)), parts=parts)
+            check = _of_length(len(members))
+            is_variable = not issubclass(type(value), Tensor)
+            yield _Edge(layout.get_dict, check=check, parts=parts, is_variable=is_variable)
         for name, member in layout.slots.items():
-            yield _Edge(functools.partial(readers.slot_value, member), name in self._names)
+            read = functools.partial(readers.slot_value, member)
+            yield _Edge(read, self._is_named(name), is_variable=True)
         if layout.classes:
             yield _Edge(type, is_captured=True)
 
@@ -330,7 +357,12 @@ class _Search:
         self, members: Mapping[str, Any], compared: Collection[str] = ()
     ) -> list[_Edge]:
         return [
-            _Edge(operator.itemgetter(name), name in self._names, is_compared=name in compared)
+            _Edge(
+                operator.itemgetter(name),
+                self._is_named(name),
+                is_compared=name in compared,
+                is_variable=True,
+            )
             for name in list(members)
         ]
 
@@ -339,10 +371,6 @@ class _Search:
 def hook_tables() -> tuple[str, ...]:
     """The attributes in which any module keeps its forward and backward hooks."""
     return tuple(filter(re.compile(".*ward_(pre_)?hooks").fullmatch, module_internals()))
-
-
-def _items(keys: Collection[Any]) -> list[_Edge]:
-    return [_Edge(operator.itemgetter(key)) for key in keys]
 
 
 def _is_atom(value: object) -> bool:
@@ -402,8 +430,8 @@ def _is_tensor(value: object) -> bool:
     return issubclass(type(value), Tensor)
 
 
-def _is_no_tensor(value: object) -> bool:
-    return not issubclass(type(value), Tensor)
+def _has_no_gradient(value: object) -> bool:
+    return not issubclass(type(value), (Tensor, torch.nn.Module))
 
 
 def _constant(value: object, roots: object) -> object:
