@@ -153,6 +153,41 @@ def test_a_single_step_that_computes_with_what_it_changes_is_not_reused(name):
         check(fast, step, leaf(7), leaf(7), steps=1, loop=revstep.loop)
 
 
+class Cached:
+    def __init__(self):
+        self.dt, self.cache = None, {}
+
+    def in_attributes(self, u, kappa, dt):
+        if self.dt != dt:
+            self.dt, self.decay = dt, torch.ones(7) * dt
+        return diffuse(u, kappa * self.decay)
+
+    def in_a_dict(self, u, kappa, dt):
+        if self.cache.get("dt") != dt:
+            self.cache.update(dt=dt, decay=torch.ones(7) * dt)
+        return diffuse(u, kappa * self.cache["decay"])
+
+
+@pytest.mark.filterwarnings("ignore:revstep")
+@pytest.mark.parametrize("name", ["in_attributes", "in_a_dict"])
+def test_a_step_may_keep_a_cache_for_its_last_arguments(traces, name):
+    fast, step = revstep.compile(getattr(Cached(), name)), getattr(Cached(), name)
+    for dt in (0.5, 0.5, 0.5, 0.25, 0.5, 0.5):
+        check(fast, step, leaf(7), leaf(7), dt, loop=revstep.loop)
+    traces.clear()
+    check(fast, step, leaf(7), leaf(7), 0.5)
+    assert not traces
+
+
+@pytest.mark.filterwarnings("ignore:revstep")
+def test_a_plain_call_may_refill_a_compiled_steps_cache():
+    step = Cached().in_attributes
+    fast = revstep.compile(step)
+    for dt in (0.5, 0.5, 0.25):
+        step(leaf(7), leaf(7), dt)
+        check(fast, step, leaf(7), leaf(7), 0.5, loop=revstep.loop)
+
+
 def test_captured_python_values_are_fixed():
     scale, options = 0.5, {"power": 2}
     kappa = leaf(7)

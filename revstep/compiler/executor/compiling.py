@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from revstep.compiler.executor import express
 from revstep.compiler.executor.compiled_call import CompiledCall, compile_call
 from revstep.compiler.frontend import guards, promised, tracing
 from revstep.compiler.frontend.recording import Recorder, TakenStep
@@ -75,6 +76,11 @@ def try_compile(
         required = target if strong_zero else backend
         reason = errors.report_internal_error(error, "compiling the step", required)
         return _not_fused(recorder, reason)
+    finally:
+        # Older traces may have found a cache as it was for their own arguments.
+        if call.promise is not None and (recorder.has_changed_state or recorder.side_effect):
+            promised.forget(call.promise.owner)
+            express.forget(call.promise.owner)
     if outcome.reason is not None:
         _announce(outcome.reason, backend, strong_zero=strong_zero, explaining=explaining)
     return outcome

@@ -132,6 +132,12 @@ class Request(NamedTuple):
                 del routes[next(iter(routes))]
 
 
+def forget(owner: object) -> None:
+    """Drop all the routes of a step."""
+    with _lock:
+        _routes.pop(owner, None)
+
+
 def _leaves(value: Any) -> Leaves | None:
     if value is None:
         return ()

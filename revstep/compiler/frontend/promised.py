@@ -117,6 +117,12 @@ def recall(
     return None
 
 
+def forget(owner: object) -> None:
+    """Drop all the entries of a step."""
+    with _lock:
+        _entries.pop(owner, None)
+
+
 def separate_floats(call: Call) -> None:
     """Make each float argument an object of its own, which no literal in the step can be."""
     call.args = [float.fromhex(arg.hex()) if type(arg) is float else arg for arg in call.args]

@@ -172,6 +172,7 @@ class Recorder:
         last_call: The tracer of the last call on real values, and the snapshot from before it.
         has_counted: Whether a step that is promised to be pure has counted or logged its calls.
             That is passed over, as it is how one finds out when a step is traced.
+        has_changed_state: Whether such a step has changed anything else, as by filling a cache.
         accepted: The recording that stands for all steps, once there is one.
     """
 
@@ -190,6 +191,7 @@ class Recorder:
         self.is_refused_for_certain = False
         self.last_call: tuple[Tracer, Snapshot] | None = None
         self.has_counted = False
+        self.has_changed_state = False
         self.accepted: Recording | None = None
         self._filled_cache = False  # under a transform
         self._generators = rng.Generators(self.devices)
@@ -216,6 +218,8 @@ class Recorder:
         self.last_call = traced.tracer, snapshot
         self.is_refused_for_certain = traced.tracer.reads_before_refusal == 0
         changed = snapshot.change()
+        if changed and self.call.promise is not None and not snapshot.only_counted():
+            self.has_changed_state = True
         # A later call follows one that counts, so it counts too.
         if is_next and t == 0 and not changed and self._can_be_repeated(traced):
             self.taken.clear()

@@ -7,7 +7,8 @@ might do something else.
 
 What the step *captures* is fixed, so there the paths lead only to tensors and modules, and to the
 places where those may come later. Its *arguments* are read at every call, so under those every path
-is kept, and Python values compared.
+is kept, and Python values compared. So they are under a variable that the step itself both assigns
+and reads, as it does the key of a cache.
 """
 
 import enum
@@ -17,7 +18,7 @@ import re
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,6 +40,8 @@ _PASSED_THROUGH = (list, tuple, dict, set, frozenset, np.ndarray, types.ModuleTy
 _SHARED = (type, types.ModuleType, types.BuiltinFunctionType, enum.Enum)
 
 _DICTS = (dict, OrderedDict, defaultdict)
+
+_ASSIGNMENT = (bytecode.End.REBOUND,)
 
 # A longer captured list of floats is a table, and is not searched for new tensors at every call.
 _MOST_COEFFICIENTS = 16
@@ -107,6 +110,7 @@ class _Edge(NamedTuple):
         is_captured: Whether it leads out of the arguments, as to a function's globals.
         is_compared: Whether its value must stay as it is, though it is captured.
         is_variable: Whether it is a place where the user may later put a tensor or a module.
+        is_argument: Whether its value counts as an argument, though its parent may be captured.
     """
 
     read: _Read
@@ -116,6 +120,7 @@ class _Edge(NamedTuple):
     is_captured: bool = False
     is_compared: bool = False
     is_variable: bool = False
+    is_argument: bool = False
 
 
 class _Search:
@@ -129,6 +134,8 @@ class _Search:
         self.found: dict[int, int] = {}
         self._reached = snapshot.reached
         self._is_named = snapshot.may_name
+        self._counts = {label.rpartition(".")[2] for label in snapshot.changes(tensors=False)}
+        self._cache_keys = _assigned_and_read(snapshot.reached.values()) - self._counts
         self._targets = targets
         self._links: list[_Link] = []
         self._values: list[Any] = []
@@ -188,7 +195,7 @@ class _Search:
 
     def _take(self, parent: int, edge: _Edge, *, is_argument: bool) -> None:
         value = edge.read(self._values[parent])
-        is_argument = is_argument and not edge.is_captured
+        is_argument = edge.is_argument or (is_argument and not edge.is_captured)
         if edge.check is not None:
             view = self._add(parent, edge.read, edge.check, value)
             if is_argument or edge.is_variable:
@@ -311,15 +318,15 @@ class _Search:
             yield from self._instance_edges(value)
 
     def _function_edges(self, function: types.FunctionType) -> Iterator[_Edge]:
-        for place in range(len(function.__closure__ or ())):
-            yield _Edge(functools.partial(_cell, place), is_variable=True)
+        for place, name in enumerate(function.__code__.co_freevars):
+            yield self._variable(functools.partial(_cell, place), name)
         scope = function.__globals__
         if libraries.is_trusted(scope.get("__name__")):
             return
         names = scope if id(scope) in self._reached else bytecode.uses(function.__code__).globals
         for name in list(names):
             if name in scope:
-                yield _Edge(functools.partial(_global, name), is_captured=True, is_variable=True)
+                yield self._variable(functools.partial(_global, name), name, is_captured=True)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 yield _Edge(operator.attrgetter(name))
@@ -349,7 +356,7 @@ class _Search:
             yield _Edge(layout.get_dict, check=check, parts=parts, is_variable=is_variable)
         for name, member in layout.slots.items():
             read = functools.partial(readers.slot_value, member)
-            yield _Edge(read, self._is_named(name), is_variable=True)
+            yield self._variable(read, name, is_named=self._is_named(name))
         if layout.classes:
             yield _Edge(type, is_captured=True)
 
@@ -357,14 +364,33 @@ class _Search:
         self, members: Mapping[str, Any], compared: Collection[str] = ()
     ) -> list[_Edge]:
         return [
-            _Edge(
+            self._variable(
                 operator.itemgetter(name),
-                self._is_named(name),
+                name,
+                is_named=self._is_named(name),
                 is_compared=name in compared,
-                is_variable=True,
             )
             for name in list(members)
         ]
+
+    def _variable(self, read: _Read, name: str, **options: Any) -> _Edge:
+        return _Edge(read, is_variable=True, is_argument=name in self._cache_keys, **options)
+
+
+def _assigned_and_read(reached: Iterable[Any]) -> set[str]:
+    """The attributes, globals and cells that any branch of the user's functions uses both ways."""
+    assigned, read = set(), set()
+    for function in reached:
+        if type(function) is not types.FunctionType or _is_shared(function):
+            continue
+        uses = bytecode.uses(function.__code__)
+        for names in (uses.attributes, uses.globals, uses.cells):
+            for name, paths in names.items():
+                if _ASSIGNMENT in paths:
+                    assigned.add(name)
+                if paths != {_ASSIGNMENT}:
+                    read.add(name)
+    return assigned & read
 
 
 @functools.cache
