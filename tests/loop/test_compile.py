@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import pickle
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -641,6 +642,27 @@ def test_methods_keep_their_objects_apart(traces):
         u = leaf(7)
         assert_same(functools.partial(model, u), functools.partial(plain, u), [u, model.rate])
     assert len(traces) == 6
+
+
+@dataclasses.dataclass(slots=True)
+class SlottedOptions:
+    scale: float
+    calls: int
+
+
+@pytest.mark.parametrize("cls", [SlottedOptions, types.SimpleNamespace])
+def test_a_captured_object_does_not_inherit_the_traces_of_its_address(traces, cls):
+    options = cls(scale=0.0, calls=0)
+
+    def step(u, kappa):
+        options.calls += 1
+        return diffuse(u, options.scale * kappa)
+
+    fast = revstep.compile(step)
+    for scale in (0.1, 0.1, 0.2):
+        options.scale = scale  # which is all that shows of a new object in the old one's memory
+        check(fast, step, leaf(7), leaf(7))
+    assert len(traces) == 2
 
 
 def test_an_object_with_slots_does_not_inherit_the_traces_of_its_address():

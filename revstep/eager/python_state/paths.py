@@ -344,37 +344,48 @@ class _Search:
             yield _Edge(operator.attrgetter("strides"))
         elif type(value) in (np.void, memoryview):
             yield _Edge(operator.methodcaller("tobytes"))
+        # Without a weak reference, only its fields tell it from a later object at its address.
+        by_value = not _has_identity(value)
         if layout.get_dict is not None:
             members = layout.get_dict(value)
             compared: tuple[str, ...] = ()
             if issubclass(type(value), torch.nn.Module):
                 compared = ("training", *torch_private.MODULE_TABLES, *hook_tables())
-            parts = self._attributes(members, compared)
+            parts = self._attributes(members, compared, by_value=by_value)
             # A new attribute could hide one of the class's.
             check = _of_length(len(members))
             is_variable = not issubclass(type(value), Tensor)
             yield _Edge(layout.get_dict, check=check, parts=parts, is_variable=is_variable)
         for name, member in layout.slots.items():
             read = functools.partial(readers.slot_value, member)
-            yield self._variable(read, name, is_named=self._is_named(name))
+            yield self._attribute(read, name, by_value=by_value)
         if layout.classes:
             yield _Edge(type, is_captured=True)
 
     def _attributes(
-        self, members: Mapping[str, Any], compared: Collection[str] = ()
+        self, members: Mapping[str, Any], compared: Collection[str] = (), *, by_value: bool = False
     ) -> list[_Edge]:
         return [
-            self._variable(
-                operator.itemgetter(name),
-                name,
-                is_named=self._is_named(name),
-                is_compared=name in compared,
+            self._attribute(
+                operator.itemgetter(name), name, by_value=by_value, is_compared=name in compared
             )
             for name in list(members)
         ]
 
-    def _variable(self, read: _Read, name: str, **options: Any) -> _Edge:
-        return _Edge(read, is_variable=True, is_argument=name in self._cache_keys, **options)
+    def _attribute(
+        self, read: _Read, name: str, *, by_value: bool, is_compared: bool = False
+    ) -> _Edge:
+        is_named = self._is_named(name)
+        is_argument = name in self._cache_keys or (
+            by_value and is_named and name not in self._counts
+        )
+        return _Edge(
+            read, is_named, is_compared=is_compared, is_variable=True, is_argument=is_argument
+        )
+
+    def _variable(self, read: _Read, name: str, *, is_captured: bool = False) -> _Edge:
+        is_argument = name in self._cache_keys
+        return _Edge(read, is_captured=is_captured, is_variable=True, is_argument=is_argument)
 
 
 def _assigned_and_read(reached: Iterable[Any]) -> set[str]:
