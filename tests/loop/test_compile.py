@@ -325,8 +325,9 @@ def assign(options, tensor):
         (lambda: {"scale": 0.2}, lambda o: o["scale"], lambda o, t: o.update(scale=t)),
         (lambda: {"n": 1}, lambda o: o.get("scale", 0.2), lambda o, t: o.update(scale=t)),
         (lambda: [0.2], lambda o: o[0], lambda o, t: o.__setitem__(0, t)),
+        (lambda: [lambda: 0.2], lambda o: o[-1](), lambda o, t: o.append(lambda: t)),
     ],
-    ids=["float", "default", "array", "computed name", "entry", "new entry", "item"],
+    ids=["float", "default", "array", "computed name", "entry", "new entry", "item", "term"],
 )
 def test_a_tensor_may_come_into_an_object_that_held_none(traces, make, read, change):
     options, scale = make(), leaf(7)

@@ -218,7 +218,8 @@ class _Search:
     def _note_captured(self, number: int, edge: _Edge) -> None:
         """Keep the link to a captured value if a tensor could come in its place, or into it."""
         value = self._values[number]
-        if _is_vacant(value) or type(value) in _DICTS:
+        has_fixed_length = type(value) in (list, tuple) and not self._counts  # it may be a log
+        if _is_vacant(value) or type(value) in _DICTS or has_fixed_length:
             self._needed.add(number)
         elif edge.is_variable and _has_no_gradient(value) and not issubclass(type(value), _SHARED):
             self._variables.append(number)
