@@ -343,6 +343,25 @@ def test_a_tensor_may_come_into_an_object_that_held_none(traces, make, read, cha
     assert len(traces) == 2
 
 
+class Trained(Model):
+    def __init__(self):
+        super().__init__()
+        self.losses, self.metrics = [0.5], {0: [0.5]}
+
+    def forward(self, u, name):
+        return diffuse(u, getattr(self, name))  # this could reach anything, even `__init__`
+
+
+def test_records_that_the_step_does_not_read_need_no_new_trace(traces):
+    model = Trained()
+    fast = revstep.compile(model)
+    for model.epoch in range(3):
+        check(fast, model, leaf(7), "rate", wrt=[model.rate])
+        model.losses.append(0.5)
+        model.metrics[model.epoch + 1] = [0.5]
+    assert len(traces) == 1
+
+
 def test_a_tensor_may_come_where_there_was_none(traces):
     options = Defaults()
     options.forcing, options.sources = None, []

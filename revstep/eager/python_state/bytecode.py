@@ -42,6 +42,7 @@ Paths: TypeAlias = dict[str, set[Path]]
 
 
 WHOLE: frozenset[Path] = frozenset({()})
+ASSIGNED: Path = (End.REBOUND,)
 
 
 class Uses(NamedTuple):
@@ -161,7 +162,7 @@ def _no_uses() -> Uses:
 def _path(listing: list[dis.Instruction], at: int) -> Path:
     """The subscripts and attributes that follow the name at the instruction `at`."""
     if listing[at].opname.startswith(("STORE", "DELETE")):
-        return (End.REBOUND,)
+        return ASSIGNED
     path: list[object] = []
     end = at + 1
     while end + 1 < len(listing):

@@ -41,8 +41,6 @@ _SHARED = (type, types.ModuleType, types.BuiltinFunctionType, enum.Enum)
 
 _DICTS = (dict, OrderedDict, defaultdict)
 
-_ASSIGNMENT = (bytecode.End.REBOUND,)
-
 # A longer captured list of floats is a table, and is not searched for new tensors at every call.
 _MOST_COEFFICIENTS = 16
 
@@ -133,7 +131,8 @@ class _Search:
     def __init__(self, snapshot: Snapshot, targets: set[int]) -> None:
         self.found: dict[int, int] = {}
         self._reached = snapshot.reached
-        self._is_named = snapshot.may_name
+        self._names = snapshot.attribute_names()
+        self._reflects = snapshot.reflects()
         self._counts = {label.rpartition(".")[2] for label in snapshot.changes(tensors=False)}
         self._cache_keys = _assigned_and_read(snapshot.reached.values()) - self._counts
         self._targets = targets
@@ -144,6 +143,7 @@ class _Search:
         self._needed = {0}
         self._atoms: list[int] = []  # the captured ones, which are kept if their parents are
         self._variables: list[int] = []  # the captured ones that hold no tensor or module
+        self._records: set[int] = set()  # the containers that no code names, and those in them
         self._pending: deque[tuple[int, bool]] = deque()
 
     def run(self, roots: Sequence[object], captured: int) -> None:
@@ -181,7 +181,7 @@ class _Search:
         kept.update([number for number in self._atoms if self._links[number - 1].parent in kept])
         for number in set(self._variables) - kept:
             link = self._links[number - 1]
-            self._links[number - 1] = link._replace(check=_has_no_gradient, same_as=0)
+            self._links[number - 1] = link._replace(check=_is_plain_value, same_as=0)
             kept.add(number)
         renumbered = {old: new for new, old in enumerate(sorted(kept))}
         links = [self._links[number - 1] for number in sorted(kept - {0})]
@@ -205,23 +205,28 @@ class _Search:
         elif _is_atom(value):
             if is_argument or edge.is_compared:
                 self._needed.add(self._visit(parent, edge.read, value, is_argument=True))
-            elif edge.is_named:
+            elif edge.is_named or edge.is_variable:
                 number = self._visit(parent, edge.read, value, is_argument=False)
                 self._note_captured(number, edge)
         elif self._is_in_reach(value, edge):
             number = self._visit(parent, edge.read, value, is_argument=is_argument)
             if is_argument or edge.is_compared:
                 self._needed.add(number)
-            elif edge.is_named:
+            else:
                 self._note_captured(number, edge)
 
     def _note_captured(self, number: int, edge: _Edge) -> None:
         """Keep the link to a captured value if a tensor could come in its place, or into it."""
         value = self._values[number]
+        is_in_record = self._links[number - 1].parent in self._records
+        if type(value) in (list, tuple, *_DICTS) and (is_in_record or not edge.is_named):
+            self._records.add(number)  # such as a model's past losses, which keep growing
+        if is_in_record:
+            return
         has_fixed_length = type(value) in (list, tuple) and not self._counts  # it may be a log
-        if _is_vacant(value) or type(value) in _DICTS or has_fixed_length:
+        if edge.is_named and (_is_vacant(value) or type(value) in _DICTS or has_fixed_length):
             self._needed.add(number)
-        elif edge.is_variable and _has_no_gradient(value) and not issubclass(type(value), _SHARED):
+        elif edge.is_variable and _is_plain_value(value) and not issubclass(type(value), _SHARED):
             self._variables.append(number)
 
     def _is_in_reach(self, value: object, edge: _Edge) -> bool:
@@ -234,7 +239,7 @@ class _Search:
             if is_argument or value is None:
                 number = self._add(parent, read, _equal_to(value), value)
             else:  # a tensor in a number's place would silently get no gradient
-                number = self._add(parent, read, _has_no_gradient, value)
+                number = self._add(parent, read, _is_plain_value, value)
             self._atoms.append(number)
             return number
         is_tensor = issubclass(type(value), Tensor)
@@ -376,12 +381,17 @@ class _Search:
     def _attribute(
         self, read: _Read, name: str, *, by_value: bool, is_compared: bool = False
     ) -> _Edge:
-        is_named = self._is_named(name)
-        is_argument = name in self._cache_keys or (
-            by_value and is_named and name not in self._counts
+        is_named = name in self._names
+        is_field = by_value and is_named and name not in self._counts
+        may_be_computed = self._reflects and not (
+            layouts.is_special(name) or name in module_internals()
         )
         return _Edge(
-            read, is_named, is_compared=is_compared, is_variable=True, is_argument=is_argument
+            read,
+            is_named,
+            is_compared=is_compared,
+            is_variable=is_named or may_be_computed,
+            is_argument=is_field or name in self._cache_keys,
         )
 
     def _variable(self, read: _Read, name: str, *, is_captured: bool = False) -> _Edge:
@@ -395,12 +405,14 @@ def _assigned_and_read(reached: Iterable[Any]) -> set[str]:
     for function in reached:
         if type(function) is not types.FunctionType or _is_shared(function):
             continue
+        if function.__name__ in ("__init__", "__post_init__"):  # they assign to new objects
+            continue
         uses = bytecode.uses(function.__code__)
         for names in (uses.attributes, uses.globals, uses.cells):
             for name, paths in names.items():
-                if _ASSIGNMENT in paths:
+                if bytecode.ASSIGNED in paths:
                     assigned.add(name)
-                if paths != {_ASSIGNMENT}:
+                if paths != {bytecode.ASSIGNED}:
                     read.add(name)
     return assigned & read
 
@@ -468,7 +480,7 @@ def _is_tensor(value: object) -> bool:
     return issubclass(type(value), Tensor)
 
 
-def _has_no_gradient(value: object) -> bool:
+def _is_plain_value(value: object) -> bool:
     return not issubclass(type(value), (Tensor, torch.nn.Module))
 
 

@@ -5,14 +5,14 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, cast
 
 import torch
 
 from revstep.core import cache
-from revstep.eager.python_state.layouts import is_special
-from revstep.eager.python_state.objects import Walk, module_internals
+from revstep.eager.python_state.bytecode import ASSIGNED
+from revstep.eager.python_state.objects import Walk
 from revstep.eager.python_state.variables import Line
 
 # Past this many items, following the call costs less than a static snapshot does.
@@ -121,14 +121,13 @@ class Snapshot:
         """Whether a float is somewhere that it was not, even in the place of an equal one."""
         return float in map(type, self._findings.new_values(unequal=False))
 
-    def may_name(self, attribute: str) -> bool:
-        """Whether the code that it has reached mentions an attribute, or could compute its name."""
-        attributes = self._walk.attributes
-        if attribute in attributes.names:
-            return True
-        return attributes.reflects and not (
-            is_special(attribute) or attribute in module_internals()
-        )
+    def attribute_names(self) -> Container[str]:
+        """Those that the code which it has reached mentions, other than to assign them."""
+        return {name for name, paths in self._walk.attributes.names.items() if paths != {ASSIGNED}}
+
+    def reflects(self) -> bool:
+        """Whether that code can also compute the name of an attribute."""
+        return self._walk.attributes.reflects
 
     def watching(
         self, allowed: Allowed = Allowed.ANYTHING
