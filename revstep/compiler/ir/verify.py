@@ -74,7 +74,9 @@ def _verify_stages(staged: StagedGraph) -> None:
             for value in stage.reads:
                 require(value in stored, f"{value} must be stored by an earlier group")
             _verify_stage(stage)
-        stored.update(value for stage in group for value in stage.stores)
+        for value in (value for stage in group for value in stage.stores):
+            require(value not in stored, f"{value} must be stored only once")
+            stored.add(value)
     if staged.buffers is not None:
         _verify_buffers(staged.groups, staged.buffers)
 

@@ -62,6 +62,13 @@ def test_a_stage_cannot_read_its_own_group(staged):
         verify(replace(staged, groups=groups))
 
 
+def test_a_value_has_one_writer(staged):
+    first, *rest = staged.groups
+    for groups in ((first + first, *rest), (first, first, *rest)):
+        with pytest.raises(InvalidGraphError, match="stored only once"):
+            verify(replace(staged, groups=groups))
+
+
 def test_live_values_cannot_share_a_buffer(staged):
     first, second = staged.buffers.arrays
     shared = dict.fromkeys((first, second), staged.buffers.arrays[first])
