@@ -135,6 +135,30 @@ def test_our_intrinsics_give_the_same_code_as_the_compilers_own(command, size):
     assert instructions() == instructions("-DSYSTEM_INTRINSICS")
 
 
+@needs("gcc")
+@pytest.mark.parametrize("size", [4, 8])
+def test_the_c_library_computes_a_function_of_a_constant_too(tmp_path, size):
+    """Padding is a constant in one copy of a stage's code, and may tie with a loaded cell."""
+    (tmp_path / "main.c").write_text(
+        """#include "vector_math.h"
+        LANEWISE_UNARY(sinh) LANEWISE_UNARY(log1p) LANEWISE_UNARY(log10)
+        __attribute__((flatten)) int main(void) {
+            int wrong = 0;
+            _Pragma("GCC unroll 12") for (int i = 1; i <= 12; i++) {
+                const volatile real cell = i / 4.0;
+                wrong |= vec_sinh(splat(i / 4.0))[0] != vec_sinh(splat(cell))[0];
+                wrong |= vec_log1p(splat(i / 4.0))[0] != vec_log1p(splat(cell))[0];
+                wrong |= vec_log10(splat(i / 4.0))[0] != vec_log10(splat(cell))[0];
+            }
+            return wrong;
+        }
+        """
+    )
+    flags = [*toolchain._FLAGS, *generated._OPTIONS, f"-DREAL_BYTES={size}", f"-I{build._HEADERS}"]
+    subprocess.run(["gcc", *flags, "main.c", "-lm"], cwd=tmp_path, check=True)
+    subprocess.run([tmp_path / "a.out"], check=True)
+
+
 @needs(ARM_GCC, "qemu-aarch64")
 @pytest.mark.parametrize("size", [4, 8])
 def test_arm_rounds_a_multiply_add_once(tmp_path, size):

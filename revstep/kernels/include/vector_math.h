@@ -54,12 +54,17 @@ COMPARISON(ne, !=, _CMP_NEQ_UQ)
     for (int i = 0; i < LANES; i++) r[i] = SCALAR(name)(__VA_ARGS__); \
     return r
 
+/* Keeps the compiler from knowing a vector's value. It would work out a function of a constant by
+ * itself, and may round it otherwise than the C library. Padding is a constant in some copies of a
+ * stage's code, and would then not tie with an equal cell. */
+#define HIDE(a) __asm__("" : "+m"(a))
+
 /* These macros define vec_<name> for a function of <math.h>. A generated file uses them for the
  * functions that it needs. */
 #define LANEWISE_UNARY(name) \
-    static inline vec vec_##name(vec a) { EACH(name, a[i]); }
+    static inline vec vec_##name(vec a) { HIDE(a); EACH(name, a[i]); }
 #define LANEWISE_BINARY(name) \
-    static inline vec vec_##name(vec a, vec b) { EACH(name, a[i], b[i]); }
+    static inline vec vec_##name(vec a, vec b) { HIDE(a); HIDE(b); EACH(name, a[i], b[i]); }
 
 /* For those of which glibc has vector forms, which are within 4 units in the last place. */
 #if defined(__AVX2__) && defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 35)
