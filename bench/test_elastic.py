@@ -162,10 +162,11 @@ def deepwave_answer(case):
 @pytest.mark.parametrize("system", [*TAPES, "Deepwave", "plain loop"])
 @pytest.mark.parametrize("case", CASES)
 def test_elastic(compare, case, system):
+    # First, since the plain loop takes 14 GB in 2-D, which this process would then keep.
+    figures = measure.cold(prepare, system, case)
+    figures["MiB per step"] = figures["added MiB"] / CASES[case][1]
     run = prepare(system, case)
     tolerance = 1e-2 if TAPES.get(system) else 1e-3
     for actual, expected in zip(run(), deepwave_answer(case), strict=True):
         assert (actual - expected).norm() < tolerance * expected.norm()
-    figures = measure.cold(prepare, system, case)
-    figures["MiB per step"] = figures["added MiB"] / CASES[case][1]
     compare(f"elastic waves, {case}", system, run, 2 if system == "plain loop" else 7, **figures)
