@@ -50,6 +50,10 @@ _MOST_COPIED_VALUES = 400
 # A loop of no more values than this gains a twentieth by being unrolled.
 _MOST_UNROLLED_VALUES = 32
 
+# A window spans at most the widest vector, and gains nothing on a row of fewer than eight of those.
+_WINDOW_BYTES = 64
+_LEAST_SLID_BYTES = 8 * _WINDOW_BYTES
+
 _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 # How many lanes of the vector at `y` have a cell.
@@ -129,11 +133,14 @@ class CStage:
             for number, value in enumerate(body.values)
         }
         self._invariants = body.invariants() if body.shape else set()
+        self._windows: dict[str, list[int]] = {}
         invariants = [value for value in body.values if value in self._invariants]
         self._prologue += self._statements(invariants, {}, {})
         prefetches = self._prefetches() if is_light else []
+        if self._peeled and self._width * real.itemsize >= _LEAST_SLID_BYTES:
+            self._windows = self._find_windows()
         self._cell_codes = list(map(self._cell_code, self._loops))
-        self._cell_codes[0][:0] = prefetches
+        self._cell_codes[0][:0] = prefetches + [f"SLIDE_WINDOW({row})" for row in self._windows]
         self._cell_codes[-1] += map(self._copy_to_tape, body.streamed)
         self._row_epilogue += map(self._cumsum, body.cumsums)
 
@@ -194,7 +201,8 @@ class CStage:
         if not self._peeled:
             return [f"FOR_EACH_VECTOR({arguments}", *indented(code), ")"]
         arguments = f"{int(self._body.has_rows())}, {arguments}"
-        variables = indented(self._regions.variables_by_case)
+        windows = [f"OPEN_WINDOW({row}, {at[0]}, {at[-1]})" for row, at in self._windows.items()]
+        variables = indented(self._regions.variables_by_case + windows)
         variables = ["ROW_VARIABLES(", *variables, "),"] if variables else ["ROW_VARIABLES(),"]
         return [f"FOR_EACH_VECTOR_PEELED({arguments}", *indented(variables + code), ")"]
 
@@ -297,7 +305,29 @@ class CStage:
                     interior = self._in_row(region, f"load_strided{t}({cells})", t)
             else:
                 edge = f"load_spaced{t}({arguments}, {segment.period})"
+        if row in self._windows and (at := self._interior_offset(access)) is not None:
+            interior = self._in_row(region, f"IN_WINDOW({row}, {at})", t)
         return region.chosen(edge, interior, zero)
+
+    def _find_windows(self) -> dict[str, list[int]]:
+        """The rows that window.h can slide along, each with its offsets in ascending order."""
+        offsets: dict[str, set[int]] = defaultdict(set)
+        for value in self._body.values:
+            access = value.attrs
+            if isinstance(access, Access) and (at := self._interior_offset(access)) is not None:
+                offsets[self._row_pointer(access)].add(at)
+        lanes = _WINDOW_BYTES // self._real.itemsize
+        return {row: sorted(at) for row, at in offsets.items() if 0 < max(at) - min(at) <= lanes}
+
+    def _interior_offset(self, access: Access) -> int | None:
+        """That from its row, if in the interior it reads consecutive cells of the working dtype."""
+        if access.array.dtype != self._real or access.map.reads_one_cell():
+            return None
+        region = self._regions.of(access.map)
+        if region.is_on_rim or region.columns is None or region.columns.segment is None:
+            return None
+        offset, stride = along_row(access, region.columns.segment)
+        return offset if stride == 1 else None
 
     @staticmethod
     def _in_row(region: Region, load: str, t: str) -> str:

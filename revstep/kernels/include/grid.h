@@ -8,6 +8,7 @@
 #pragma once
 #include "cells.h"
 #include "part.h"
+#include "window.h"
 
 /* For slices of the tape, which come from memory. */
 INLINE void prefetch(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES); }
@@ -50,14 +51,16 @@ INLINE void prefetch(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES);
         CAN_PEEL = FROM <= 2 * LANES && NY - TO <= 3 * LANES && FROM <= NY            \
     };                                                                                \
     const int is_cut = whole_rows && part.end_column - part.first_column < NY;        \
+    const int64_t first = whole_rows ? 0 : part.first_column;                         \
+    const int64_t end = whole_rows ? NY : part.end_column;                            \
+    const int64_t middle_start = first > FROM ? first : FROM;                         \
+    const int64_t middle_end = end < TO ? end : TO;                                   \
     if (CAN_PEEL && __builtin_expect(!is_cut && !(rim), 1)) {                         \
         enum { RIM = 0 };                                                             \
         variables                                                                     \
-        const int64_t first = whole_rows ? 0 : part.first_column;                     \
-        const int64_t end = whole_rows ? NY : part.end_column;                        \
         PEELED(0, FROM, __VA_ARGS__)                                                  \
-        const int64_t from = first > FROM ? first : FROM, to = end < TO ? end : TO;   \
-        _Pragma("GCC unroll UNROLL") for (int64_t y = from; y < to; y += LANES) {     \
+        _Pragma("GCC unroll UNROLL")                                                  \
+        for (int64_t y = middle_start; y < middle_end; y += LANES) {                  \
             enum { EDGE = 0 };                                                        \
             __VA_ARGS__                                                               \
         }                                                                             \

@@ -13,10 +13,13 @@ void stage0(Part part, void *const *arguments) {
         real *const u_row0 = u_ptr;
         real *const scratch0_row1 = scratch0_ptr;
         FOR_EACH_VECTOR_PEELED(0, 0, 0, 63,
-            ROW_VARIABLES(),
+            ROW_VARIABLES(
+                OPEN_WINDOW(u_row0, 0, 1)
+            ),
+            SLIDE_WINDOW(u_row0)
             // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec u_v1 = EDGE ? load_between(load_only(u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
-            const vec u_v2 = load_cells(EDGE, u_row0, 1, y, NY);
+            const vec u_v1 = EDGE ? load_between(load_only(u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : IN_WINDOW(u_row0, 1);
+            const vec u_v2 = EDGE ? load_cells(EDGE, u_row0, 1, y, NY) : IN_WINDOW(u_row0, 0);
             const vec v3 = u_v1 - u_v2;
             const vec v4 = vec_tanh(v3);
             const vec flux_v5 = kappa_v0 * v4;
@@ -36,12 +39,15 @@ void stage1(Part part, void *const *arguments) {
         real *const scratch0_row1 = scratch0_ptr;
         real *const u_next_row2 = u_next_ptr;
         FOR_EACH_VECTOR_PEELED(0, 0, 1, 64,
-            ROW_VARIABLES(),
+            ROW_VARIABLES(
+                OPEN_WINDOW(scratch0_row1, -1, 0)
+            ),
+            SLIDE_WINDOW(scratch0_row1)
             // example.py:8: return u + flux - flux.roll(1)
             const vec u_v0 = load_cells(EDGE, u_row0, 1, y, NY);
-            const vec flux_v1 = load_cells(EDGE, scratch0_row1, 1, y, NY);
+            const vec flux_v1 = EDGE ? load_cells(EDGE, scratch0_row1, 1, y, NY) : IN_WINDOW(scratch0_row1, 0);
             const vec v2 = u_v0 + flux_v1;
-            const vec flux_v3 = EDGE ? load_between(load_only(scratch0_row1 + 63, 1, y, 0, 1), scratch0_row1 - 1, 1, y, 1, 64) : load_strided(scratch0_row1 - 1, 1, y);
+            const vec flux_v3 = EDGE ? load_between(load_only(scratch0_row1 + 63, 1, y, 0, 1), scratch0_row1 - 1, 1, y, 1, 64) : IN_WINDOW(scratch0_row1, -1);
             const vec v4 = v2 - flux_v3;
             store_cells(EDGE, u_next_row2, 1, y, NY, v4);
         )
@@ -72,17 +78,22 @@ void stage0(Part part, void *const *arguments) {
         real *const scratch0_row2 = scratch0_ptr;
         real *const kappa_grad_row3 = kappa_grad_ptr;
         FOR_EACH_VECTOR_PEELED(0, 0, 0, 63,
-            ROW_VARIABLES(),
+            ROW_VARIABLES(
+                OPEN_WINDOW(u_next_grad_row1, 0, 1)
+                OPEN_WINDOW(u_row0, 0, 1)
+            ),
             prefetch(u_row0 + y);
+            SLIDE_WINDOW(u_next_grad_row1)
+            SLIDE_WINDOW(u_row0)
             // adjoint of example.py:8: return u + flux - flux.roll(1)
-            const vec u_next_grad_v0 = load_cells(EDGE, u_next_grad_row1, 1, y, NY);
-            const vec u_next_grad_v1 = EDGE ? load_between(load_only(u_next_grad_row1 + 1, 1, y, 0, 63), u_next_grad_row1 - 63, 1, y, 63, 64) : load_strided(u_next_grad_row1 + 1, 1, y);
+            const vec u_next_grad_v0 = EDGE ? load_cells(EDGE, u_next_grad_row1, 1, y, NY) : IN_WINDOW(u_next_grad_row1, 0);
+            const vec u_next_grad_v1 = EDGE ? load_between(load_only(u_next_grad_row1 + 1, 1, y, 0, 63), u_next_grad_row1 - 63, 1, y, 63, 64) : IN_WINDOW(u_next_grad_row1, 1);
             const vec flux_grad_v2 = u_next_grad_v0 - u_next_grad_v1;
             // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
             const vec v4 = flux_grad_v2 * kappa_v3;
             // example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
-            const vec u_v6 = EDGE ? load_between(load_only(u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : load_strided(u_row0 + 1, 1, y);
-            const vec u_v7 = load_cells(EDGE, u_row0, 1, y, NY);
+            const vec u_v6 = EDGE ? load_between(load_only(u_row0 + 1, 1, y, 0, 63), u_row0 - 63, 1, y, 63, 64) : IN_WINDOW(u_row0, 1);
+            const vec u_v7 = EDGE ? load_cells(EDGE, u_row0, 1, y, NY) : IN_WINDOW(u_row0, 0);
             const vec v8 = u_v6 - u_v7;
             const vec v9 = vec_tanh(v8);
             // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
@@ -106,12 +117,15 @@ void stage1(Part part, void *const *arguments) {
         real *const scratch0_row1 = scratch0_ptr;
         real *const u_grad_row2 = u_grad_ptr;
         FOR_EACH_VECTOR_PEELED(0, 0, 1, 64,
-            ROW_VARIABLES(),
+            ROW_VARIABLES(
+                OPEN_WINDOW(scratch0_row1, -1, 0)
+            ),
+            SLIDE_WINDOW(scratch0_row1)
             // adjoint of example.py:7: flux = kappa * torch.tanh(u.roll(-1) - u)
             const vec u_next_grad_v0 = load_cells(EDGE, u_next_grad_row0, 1, y, NY);
-            const vec v1 = load_cells(EDGE, scratch0_row1, 1, y, NY);
+            const vec v1 = EDGE ? load_cells(EDGE, scratch0_row1, 1, y, NY) : IN_WINDOW(scratch0_row1, 0);
             const vec v2 = u_next_grad_v0 - v1;
-            const vec v3 = EDGE ? load_between(load_only(scratch0_row1 + 63, 1, y, 0, 1), scratch0_row1 - 1, 1, y, 1, 64) : load_strided(scratch0_row1 - 1, 1, y);
+            const vec v3 = EDGE ? load_between(load_only(scratch0_row1 + 63, 1, y, 0, 1), scratch0_row1 - 1, 1, y, 1, 64) : IN_WINDOW(scratch0_row1, -1);
             const vec v4 = v2 + v3;
             store_cells(EDGE, u_grad_row2, 1, y, NY, v4);
         )
