@@ -14,7 +14,7 @@
 
 #define SLIDES(row) (USES_WINDOWS && !RIM && row##_HIGH - row##_LOW <= LANES)
 
-/* WINDOW for code that is compiled, but not run, with an n out of range. */
+/* A row that does not slide can have an n that WINDOW would not compile. */
 #define WINDOW_IF_SLIDES(row, a, b, n) WINDOW(a, b, (SLIDES(row) ? (n) : 0))
 
 /* Among a row's variables. It leaves the cells before the first leading vector in the last lanes. */
