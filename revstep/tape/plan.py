@@ -29,8 +29,10 @@ _BUFFER_BYTES = 4 * 2**20
 # The buffers are no more than one in this many of the tape's bytes.
 _BUFFER_SHARE = 32
 
-# For a ring, they may be this share.
+# For a ring, they may be this share. Without a budget, the least ring may be the second: with none,
+# every step returns to Python.
 _RING_SHARE = 6
+_LEAST_RING_SHARE = 2
 
 # A block's states add up to at least this, so that its steps outweigh its calls from Python.
 _LEAST_BLOCK_BYTES = 8 * 2**20
@@ -359,6 +361,8 @@ class _Planner:
         ring = 0
         if not self._offloaded:
             ring = min(compressed.RING_STATES, tape_bytes // _RING_SHARE // self._buffer_bytes)
+            if budget is None:
+                ring = max(ring, min(2, tape_bytes // _LEAST_RING_SHARE // self._buffer_bytes))
         return max(1, ring, min(worthwhile, affordable))
 
 

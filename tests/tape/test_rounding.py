@@ -79,25 +79,42 @@ def scan_with_noise(tape):
     return torch.autograd.grad(ys, inputs, ys)
 
 
-@pytest.mark.parametrize("options", [{}, {"slots": 40}], ids=str)
-@pytest.mark.parametrize("run", [advect, pytest.param(scan_with_noise, marks=pytest.mark.long)])
-def test_a_ring_gives_the_bits_that_pytorchs_rounding_does(run, options, monkeypatch):
-    tape = Tape(dtype=torch.float16, **options)
+def assert_ring_is_exact(run, tape, monkeypatch):
+    """Returns the sizes of the rings that `run` used."""
     rings, through_ring = [], c_codec.through_ring
 
     def counted(ring, *args, **kwargs):
-        rings.append(ring)
+        rings.append(len(ring[0].exact))
         return through_ring(ring, *args, **kwargs)
 
     def unavailable(*args):
         raise BackendUnavailableError("no compiler")
 
-    monkeypatch.setattr(plan, "_RING_SHARE", 1)
     monkeypatch.setattr(c_codec, "through_ring", counted)
     actual = run(tape)
-    assert rings
     monkeypatch.setattr(c_codec, "_conversion", unavailable)
     assert all(map(torch.equal, actual, run(tape)))
+    return set(rings)
+
+
+@pytest.mark.parametrize("options", [{}, {"slots": 40}], ids=str)
+@pytest.mark.parametrize("run", [advect, pytest.param(scan_with_noise, marks=pytest.mark.long)])
+def test_a_ring_gives_the_bits_that_pytorchs_rounding_does(run, options, monkeypatch):
+    monkeypatch.setattr(plan, "_RING_SHARE", 1)
+    assert assert_ring_is_exact(run, Tape(dtype=torch.float16, **options), monkeypatch)
+
+
+def test_a_short_tape_has_the_least_ring(monkeypatch):
+    u = leaf(37, 67, dtype=torch.float32)
+
+    def step(u):
+        return u + 0.1 * (u.roll(1, 0) - u * u.abs())
+
+    def run(tape):
+        last = revstep.loop(step, u, steps=23, tape=tape, backend="c")
+        return torch.autograd.grad(last, u, last)
+
+    assert assert_ring_is_exact(run, Tape(dtype=torch.bfloat16), monkeypatch) == {2}
 
 
 @pytest.mark.long

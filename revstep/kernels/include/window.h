@@ -17,7 +17,7 @@
 /* A row that does not slide can have an n that WINDOW would not compile. */
 #define WINDOW_IF_SLIDES(row, a, b, n) WINDOW(a, b, (SLIDES(row) ? (n) : 0))
 
-/* Among a row's variables. It leaves the cells before the first leading vector in the last lanes. */
+/* Among a row's variables. The last lanes get the cells before the first leading vector. */
 #define OPEN_WINDOW(row, low, high)                                                   \
     enum { row##_LOW = low, row##_HIGH = high };                                      \
     vec row##_trail = {0}, row##_lead = {0};                                          \
