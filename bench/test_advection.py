@@ -29,7 +29,7 @@ def test_gradient(compare, n, steps, system):
     if system in JAX_SYSTEMS:
         pytest.importorskip("enzyme_ad" if "enzyme" in system else "jax")
     figures = measure.cold(prepare, system, n, steps)
-    if system == "revstep":
+    if system == "revstep" and (n, steps) in SIZES:  # the larger ones keep only checkpoints
         tape = steps * n * n * 8
         figures |= {"tape MiB": tape / 2**20, "bytes": 2 * tape}
     run = prepare(system, n, steps)

@@ -50,18 +50,23 @@ def test_compressible_scaling(compare, n):
     compare("compressible, per million cells and steps", f"N = {n}", run, 2, per=n * n * 229 / 1e6)
 
 
-def test_compressible_on_two_threads(record):
-    """The rounds alternate, so that both see the same machine."""
-    run, before = model("revstep"), torch.get_num_threads()
-    seconds = {2: [], 1: []}
-    for _ in range(20):
-        for threads, times in seconds.items():
+def test_compressible_in_turns(record):
+    """The rounds alternate, so that all see the same machine."""
+    ours, before = model("revstep"), torch.get_num_threads()
+    turns = {
+        "revstep": (ours, 2),
+        "revstep, one thread": (ours, 1),
+        "torch.compile": (model("torch.compile"), 2),
+    }
+    seconds = {system: [] for system in turns}
+    for _ in range(21):
+        for system, (run, threads) in turns.items():
             torch.set_num_threads(threads)
-            times.append(timeit.timeit(run, number=1))
+            seconds[system].append(timeit.timeit(run, number=1))
     torch.set_num_threads(before)
-    for threads, times in seconds.items():
-        figures = {"median s": statistics.median(times)}
-        record("compressible, N = 64, by threads", str(threads), min(times), **figures)
+    for system, (_, *warm) in seconds.items():
+        figures = {"median s": statistics.median(warm)}
+        record("compressible, N = 64, in turns", system, min(warm), **figures)
 
 
 def fused(c, u, kappa, dt, steps):
