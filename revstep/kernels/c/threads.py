@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import torch
 
@@ -71,17 +72,30 @@ def team_size(library: Library, work: int) -> int:
 def call(function: Callable[..., None], team: int, *arguments: object, keep_alive: object) -> None:
     """Call the C `function(team, *arguments)`, which starts `team` OpenMP threads.
 
-    `keep_alive` owns the memory that the arguments point to. It is held until the function
-    returns, even if Ctrl-C ends this call first.
+    Ctrl-C waits for the function to return. `keep_alive` owns the memory that the arguments point
+    to, and is held until then even if a second Ctrl-C ends the wait.
     """
     if team == 1 or os.getpid() == _pool_owner:
         function(team, *arguments)
         return
     # A forked child inherits GNU OpenMP's pool without its threads and would wait for them for
     # ever. A pool belongs to the thread that started it, so a new thread gets a working one.
-    runner = threading.Thread(target=lambda owner: function(team, *arguments), args=(keep_alive,))
-    runner.start()
-    runner.join()
+    outcome: Future[None] = Future()
+
+    def run(owner: object) -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function(team, *arguments))
+            except Exception as error:
+                outcome.set_exception(error)
+
+    runner = threading.Thread(target=run, args=(keep_alive,))
+    try:
+        runner.start()
+        outcome.result()
+    finally:
+        if not outcome.cancel():
+            runner.join()
 
 
 def _stack_bytes() -> int:
