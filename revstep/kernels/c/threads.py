@@ -85,7 +85,8 @@ def call(function: Callable[..., None], team: int, *arguments: object, keep_aliv
     def run(owner: object) -> None:
         if outcome.set_running_or_notify_cancel():
             try:
-                outcome.set_result(function(team, *arguments))
+                function(team, *arguments)
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 
