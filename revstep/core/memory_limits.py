@@ -4,8 +4,10 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
+
+from revstep.core import cgroups
 
 if sys.platform != "win32":
     import resource
@@ -16,7 +18,6 @@ _ROOT = Path("/")
 class _Cgroup(NamedTuple):
     """Where one version of cgroups keeps its figures."""
 
-    mount: str
     limits: tuple[str, ...]
     usage: str
     page_cache: tuple[str, ...]  # in memory.stat; the kernel drops it before it enforces a limit
@@ -24,13 +25,11 @@ class _Cgroup(NamedTuple):
 
 # Past memory.high a process is not killed, but without swap it all but stops.
 _V2 = _Cgroup(
-    "sys/fs/cgroup",
     ("memory.max", "memory.high"),
     "memory.current",
     ("inactive_file", "active_file"),
 )
 _V1 = _Cgroup(
-    "sys/fs/cgroup/memory",
     ("memory.limit_in_bytes",),
     "memory.usage_in_bytes",
     ("total_inactive_file", "total_active_file"),
@@ -60,27 +59,17 @@ def _machine(root: Path) -> Iterator[int]:
 
 
 def _containers(root: Path) -> Iterator[int]:
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except (OSError, ValueError):
-        return
-    for membership in memberships:
-        _, controllers, path = membership.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        version = _V1 if controllers else _V2
-        group = PurePosixPath(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / version.mount / ancestor
-            for limit in version.limits:
-                # A group without a limit has no such file, or "max" in it.
-                with contextlib.suppress(OSError, ValueError):
-                    yield max(0, int((folder / limit).read_text()) - _in_use(folder, version))
+    for folder, version in cgroups.enclosing(root, "memory"):
+        names = _V1 if version == 1 else _V2
+        for limit in names.limits:
+            # A group without a limit has no such file, or "max" in it.
+            with contextlib.suppress(OSError, ValueError):
+                yield max(0, int((folder / limit).read_text()) - _in_use(folder, names))
 
 
-def _in_use(folder: Path, version: _Cgroup) -> int:
-    used = int((folder / version.usage).read_text())
-    for key in version.page_cache:
+def _in_use(folder: Path, names: _Cgroup) -> int:
+    used = int((folder / names.usage).read_text())
+    for key in names.page_cache:
         with contextlib.suppress(OSError, ValueError):  # sandboxes leave entries out
             used -= _entry(folder / "memory.stat", key)
     return used

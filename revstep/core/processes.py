@@ -6,9 +6,14 @@ import os
 import signal
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from revstep.core import cgroups
 
 _ROOT = Path("/")
+
+# Where each version of cgroups keeps a quota of CPU time and its period.
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -35,23 +40,10 @@ def kill_tree(pid: int) -> None:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except (OSError, ValueError):
-        return
-    for membership in memberships:
-        _, controllers, path = membership.split(":", 2)
-        if not controllers:  # version 2 of cgroups
-            mount, files = "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        group = PurePosixPath(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            # A group without a quota has no such file, or "max" or -1 in it.
-            with contextlib.suppress(OSError, ValueError):
-                text = " ".join((root / mount / ancestor / file).read_text() for file in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+    for folder, version in cgroups.enclosing(root, "cpu"):
+        # A group without a quota has no such file, or "max" or -1 in it.
+        with contextlib.suppress(OSError, ValueError):
+            text = " ".join((folder / file).read_text() for file in _QUOTA_FILES[version])
+            quota, period = map(int, text.split())
+            if quota > 0:
+                yield math.ceil(quota / period)
