@@ -29,8 +29,8 @@ _BUFFER_BYTES = 4 * 2**20
 # The buffers are no more than one in this many of the tape's bytes.
 _BUFFER_SHARE = 32
 
-# For a ring, they may be this share. Without a budget, the least ring may be the second: with none,
-# every step returns to Python.
+# For a ring, they may be this share. Unless the user sets a budget, the least ring may be the
+# second: with none, every step returns to Python.
 _RING_SHARE = 6
 _LEAST_RING_SHARE = 2
 
@@ -361,7 +361,7 @@ class _Planner:
         ring = 0
         if not self._offloaded:
             ring = min(compressed.RING_STATES, tape_bytes // _RING_SHARE // self._buffer_bytes)
-            if budget is None:
+            if options.budget(self._tape) is None:
                 ring = max(ring, min(2, tape_bytes // _LEAST_RING_SHARE // self._buffer_bytes))
         return max(1, ring, min(worthwhile, affordable))
 

@@ -117,6 +117,12 @@ def test_a_short_tape_has_the_least_ring(monkeypatch):
     assert assert_ring_is_exact(run, Tape(dtype=torch.bfloat16), monkeypatch) == {2}
 
 
+def test_a_tape_that_is_held_to_the_free_memory_has_the_least_ring(monkeypatch):
+    monkeypatch.setattr(plan, "free_bytes", lambda device: 2**40)
+    state = Spec((4099, 4111), torch.float32, torch.device("cpu"))
+    assert plan.make(Tape(dtype=torch.bfloat16), (state,), 23).chunk == 2
+
+
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:revstep.*OpenMP")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
