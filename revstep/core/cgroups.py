@@ -13,9 +13,9 @@ class Group(NamedTuple):
 
 
 def enclosing(root: Path, controller: str) -> Iterator[Group]:
-    """Those that may limit a resource, such as "cpu" or "memory". A folder need not exist.
+    """The groups that may limit this process's use of a resource, such as "cpu" or "memory".
 
-    `root` is the directory that holds /proc and /sys.
+    A group's folder need not exist. `root` is the directory that holds /proc and /sys.
     """
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()

@@ -108,7 +108,7 @@ class Replay:
             addresses[number] = values[number].data_ptr()
         for operation in self._operations:
             operation(values, addresses)
-        self._lock.release()  # not after Ctrl-C, as a native call may still be running then
+        self._lock.release()  # not after Ctrl-C: a second one can leave a native call running
         return [None if number is None else values[number] for number in self._results]
 
 

@@ -29,10 +29,13 @@ _BUFFER_BYTES = 4 * 2**20
 # The buffers are no more than one in this many of the tape's bytes.
 _BUFFER_SHARE = 32
 
-# For a ring, they may be this share. Unless the user sets a budget, the least ring may be the
-# second: with none, every step returns to Python.
+# A ring's buffers may be one in this many of the tape's bytes.
 _RING_SHARE = 6
+
+# Without a ring, every step returns to Python. So unless the user sets a budget, the least ring may
+# take one in this many of the tape's bytes.
 _LEAST_RING_SHARE = 2
+_LEAST_RING_STATES = 2
 
 # A block's states add up to at least this, so that its steps outweigh its calls from Python.
 _LEAST_BLOCK_BYTES = 8 * 2**20
@@ -362,7 +365,8 @@ class _Planner:
         if not self._offloaded:
             ring = min(compressed.RING_STATES, tape_bytes // _RING_SHARE // self._buffer_bytes)
             if options.budget(self._tape) is None:
-                ring = max(ring, min(2, tape_bytes // _LEAST_RING_SHARE // self._buffer_bytes))
+                room = tape_bytes // _LEAST_RING_SHARE // self._buffer_bytes
+                ring = max(ring, min(_LEAST_RING_STATES, room))
         return max(1, ring, min(worthwhile, affordable))
 
 

@@ -133,7 +133,7 @@ class CStage:
             for number, value in enumerate(body.values)
         }
         self._invariants = body.invariants() if body.shape else set()
-        self._windows: dict[str, list[int]] = {}
+        self._windows: dict[str, tuple[int, int]] = {}
         invariants = [value for value in body.values if value in self._invariants]
         self._prologue += self._statements(invariants, {}, {})
         prefetches = self._prefetches() if is_light else []
@@ -201,7 +201,9 @@ class CStage:
         if not self._peeled:
             return [f"FOR_EACH_VECTOR({arguments}", *indented(code), ")"]
         arguments = f"{int(self._body.has_rows())}, {arguments}"
-        windows = [f"OPEN_WINDOW({row}, {at[0]}, {at[-1]})" for row, at in self._windows.items()]
+        windows = [
+            f"OPEN_WINDOW({row}, {low}, {high})" for row, (low, high) in self._windows.items()
+        ]
         variables = indented(self._regions.variables_by_case + windows)
         variables = ["ROW_VARIABLES(", *variables, "),"] if variables else ["ROW_VARIABLES(),"]
         return [f"FOR_EACH_VECTOR_PEELED({arguments}", *indented(variables + code), ")"]
@@ -309,18 +311,22 @@ class CStage:
             interior = self._in_row(region, f"IN_WINDOW({row}, {at})", t)
         return region.chosen(edge, interior, zero)
 
-    def _find_windows(self) -> dict[str, list[int]]:
-        """The rows that window.h can slide along, each with its offsets in ascending order."""
+    def _find_windows(self) -> dict[str, tuple[int, int]]:
+        """The rows that window.h can slide along, each with its lowest and highest offset."""
         offsets: dict[str, set[int]] = defaultdict(set)
         for value in self._body.values:
             access = value.attrs
             if isinstance(access, Access) and (at := self._interior_offset(access)) is not None:
                 offsets[self._row_pointer(access)].add(at)
         lanes = _WINDOW_BYTES // self._real.itemsize
-        return {row: sorted(at) for row, at in offsets.items() if 0 < max(at) - min(at) <= lanes}
+        spans = {row: (min(at), max(at)) for row, at in offsets.items()}
+        return {row: (low, high) for row, (low, high) in spans.items() if 0 < high - low <= lanes}
 
     def _interior_offset(self, access: Access) -> int | None:
-        """That from its row, if in the interior it reads consecutive cells of the working dtype."""
+        """The offset of an access along its row, in the interior.
+
+        None unless it reads consecutive cells of the working dtype there.
+        """
         if access.array.dtype != self._real or access.map.reads_one_cell():
             return None
         region = self._regions.of(access.map)

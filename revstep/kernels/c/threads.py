@@ -95,6 +95,7 @@ def call(function: Callable[..., None], team: int, *arguments: object, keep_aliv
         runner.start()
         outcome.result()
     finally:
+        # After Ctrl-C, a call that has not begun is cancelled, and one that has is waited for.
         if not outcome.cancel():
             runner.join()
 

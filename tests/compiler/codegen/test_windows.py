@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import revstep
-from revstep.check.target import Target
 from tests.compiler.support import assert_fused_matches
+from tests.conftest import Target
 from tests.loop.support import leaf
 from tests.test_build import use_compiler
 
@@ -49,6 +49,6 @@ def test_windows_give_the_bits_of_plain_loads(monkeypatch, tmp_path, step, shape
         revstep.release_memory()
         torch.manual_seed(1)
         run = lambda solve: solve(step, u, k, steps=3)  # noqa: E731
-        results.append(assert_fused_matches(run, (u, k), Target("cpu", "c")))
+        results.append(assert_fused_matches(run, (u, k), Target("c", "cpu")))
     revstep.release_memory()
     torch.testing.assert_close(*results, rtol=0, atol=0)
