@@ -77,7 +77,11 @@ def _disjoint_add(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _divided(g: Node, b: Node) -> Node:
-    """g / b. Dividing by a number or a 0-d tensor costs one division for the whole grid."""
+    """g / b. Dividing by a number or a 0-d tensor costs one division for the whole grid.
+
+    A field's reciprocal is not shared among its divisions: 1 / b overflows for a subnormal b where
+    g / b may not, and the compressible model is no faster on a CPU even without these divisions.
+    """
     is_number = b.op in ("constant", "scalar") or (b.op == "reindex" and b.args[0].shape == ())
     return g * (1 / b) if is_number else g / b
 
