@@ -24,6 +24,7 @@ LAYERS = (
     "revstep.compiler.debug",
     "revstep.compiler.executor",
     "revstep.compiler.pipeline",
+    "revstep.compiler.targets",
     "revstep.compiler.frontend",
     "revstep.compiler.passes",
     "revstep.compiler.codegen",

@@ -7,61 +7,38 @@ A step that fuses whole goes through `lay_out` first. If its tape is to hold a `
 through `write_saved` and the adjoint through `read_saved`, before they are simplified.
 
 Every pass is a plain function whose result `dump`, `verify` and `evaluate` accept. To add one, put
-it in `GRAPH_PASSES` or in one of a `Target`'s lists.
+it in `GRAPH_PASSES` or in one of a `Target`'s lists, in targets.py.
 """
 
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
-from revstep.compiler.codegen import c, triton
-from revstep.compiler.codegen.code import Code
 from revstep.compiler.ir.arrays import Kind, Name, Names
 from revstep.compiler.ir.custom_gradient import has_custom
 from revstep.compiler.ir.graph import Graph
-from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.schedule import Schedule, StagedGraph
 from revstep.compiler.ir.verify import verify
-from revstep.compiler.passes import rolling
 from revstep.compiler.passes.accumulators import plan_accumulators
 from revstep.compiler.passes.activity import active_arrays, result_name, with_reached_leaves
-from revstep.compiler.passes.barriers import place_barriers
 from revstep.compiler.passes.buffers import allocate_buffers
-from revstep.compiler.passes.columns import divide_by_columns
 from revstep.compiler.passes.differentiate import differentiate
 from revstep.compiler.passes.drop_custom_gradients import drop_custom_gradients
-from revstep.compiler.passes.expand import (
-    expand_cumsums,
-    expand_reductions,
-    expand_scatter_adds,
-    expand_scatters,
-    inline_points,
-    slice_csr_gathers,
-    store_cumsums,
-    sum_by_cell,
-)
-from revstep.compiler.passes.extents import find_recurrence, find_streamed
 from revstep.compiler.passes.fuse import fuse, fuse_adjoint
-from revstep.compiler.passes.fusion_costs import Costs
 from revstep.compiler.passes.jvp import jvp
 from revstep.compiler.passes.layout import LaidOut, choose_layout
 from revstep.compiler.passes.legalize_types import legalize_types
 from revstep.compiler.passes.lower import lower
-from revstep.compiler.passes.order import order_for_launches, order_for_locality
 from revstep.compiler.passes.reshapes import cancel_reshapes
-from revstep.compiler.passes.rolled_stores import store_rolled
 from revstep.compiler.passes.saved import Cut, choose_cut, read_saved, require_saved, write_saved
-from revstep.compiler.passes.slabs import forward_writes, store_stacks
+from revstep.compiler.passes.slabs import forward_writes
 from revstep.compiler.passes.split_fields import split_fields
-from revstep.compiler.passes.split_stages import split_stages
 from revstep.compiler.passes.stencil_weights import weigh_after_shifts
-from revstep.compiler.passes.sweeps import find_sweeps
 from revstep.compiler.passes.vmap import vmap
 from revstep.compiler.passes.work import estimate_work
+from revstep.compiler.targets import TARGETS, Target
 from revstep.core import cache, collector, errors, progress
 from revstep.core.backends import Backend
 from revstep.kernels.routine import Routine
@@ -74,88 +51,6 @@ Observer: TypeAlias = Callable[[str, IR], None]
 
 # For every target. They run on a step before it is differentiated, and again on its adjoint.
 GRAPH_PASSES: tuple[Callable[[Graph], Graph], ...] = (forward_writes, split_fields)
-
-
-@dataclass(frozen=True)
-class Target:
-    """All in which the pipeline differs from one back end to another.
-
-    Attributes:
-        needs_long_rows: It vectorises along the last axis only, so `lay_out` may transpose.
-        accumulator_shape: The shape in which the cotangents of a parameter's read are summed.
-        sums_by_tile: How it groups those into partial sums depends on all else that a stage does.
-        expand: The passes that leave only operations that its stages can carry out.
-        costs: What `fuse` weighs against computing a value again.
-        order: The passes that merge, order and group the stages.
-        padded_bytes: The room that an array of scratch takes, given its size.
-        plan: The passes that complete the schedule.
-        emit: Its emitter.
-    """
-
-    needs_long_rows: bool
-    accumulator_shape: Callable[[IndexMap], Shape]
-    sums_by_tile: bool
-    expand: tuple[Callable[[Graph], Graph], ...]
-    costs: Costs
-    order: tuple[Callable[[StagedGraph], StagedGraph], ...]
-    padded_bytes: Callable[[int], int]
-    plan: tuple[Callable[[Schedule], Schedule], ...]
-    emit: Callable[[Schedule, Labels | None], Code]
-
-
-def roll_up(schedule: Schedule) -> Schedule:
-    """`rolling.roll_up`, for C. A GPU is better served by one long launch."""
-    return rolling.roll_up(schedule, c.padded_bytes)
-
-
-TARGETS: dict[Backend, Target] = {
-    "c": Target(
-        needs_long_rows=True,
-        accumulator_shape=c.accumulator_shape,
-        sums_by_tile=False,
-        expand=(
-            store_stacks,
-            expand_reductions,
-            sum_by_cell,
-            slice_csr_gathers,
-            expand_scatters,
-            expand_scatter_adds,
-            store_cumsums,
-        ),
-        costs=Costs(
-            load=1, store=6, stage=600, hidden=0, hidden_alone=0, most_streams=10, border=0.05
-        ),
-        order=(split_stages, store_rolled, order_for_locality),
-        padded_bytes=c.padded_bytes,
-        plan=(roll_up, divide_by_columns, find_streamed, place_barriers, find_sweeps),
-        emit=c.emit,
-    ),
-    "triton": Target(
-        needs_long_rows=False,
-        accumulator_shape=triton.accumulator_shape,
-        sums_by_tile=True,
-        expand=(
-            store_stacks,
-            expand_cumsums,
-            inline_points,
-            expand_reductions,
-            expand_scatters,
-            expand_scatter_adds,
-        ),
-        costs=Costs(
-            load=0,
-            store=6,
-            stage=0,
-            hidden=6,
-            hidden_alone=28,
-            most_streams=math.inf,
-        ),
-        order=(order_for_launches,),
-        padded_bytes=triton.padded_bytes,
-        plan=(find_recurrence,),
-        emit=triton.emit,
-    ),
-}
 
 
 def lay_out(step: Graph, backend: Backend) -> LaidOut:

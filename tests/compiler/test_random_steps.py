@@ -13,7 +13,8 @@ from revstep.compiler.ir.evaluate import evaluate
 from revstep.compiler.ir.layout import Layout
 from revstep.compiler.passes import saved
 from revstep.compiler.passes.layout import transpose
-from revstep.compiler.pipeline import TARGETS, CompiledStep
+from revstep.compiler.pipeline import CompiledStep
+from revstep.compiler.targets import TARGETS
 from tests.compiler import races
 from tests.compiler.graphs import by_name, random_inputs
 from tests.compiler.strategies import for_examples, programs, quick_and_long

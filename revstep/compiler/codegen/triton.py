@@ -23,8 +23,9 @@ _HEADER = """import triton.language as tl
 from revstep.kernels.triton import math as m
 from revstep.kernels.triton.launch import jit_for_any_size
 from revstep.kernels.triton.math import library
+from revstep.kernels.triton.segments import segment_sum
 from revstep.kernels.triton.tiles import aligned_array, array, valid_lanes
-from revstep.kernels.triton.tiles import partial_max, partial_sum, segment_sum
+from revstep.kernels.triton.tiles import partial_max, partial_sum
 """
 
 _LINE_BYTES = 128

@@ -21,7 +21,8 @@ from revstep.compiler.ir.node import InvalidGraphError, Node, evaluate_nodes
 from revstep.compiler.ir.verify import verify
 from revstep.compiler.passes.activity import active_nodes
 from revstep.compiler.passes.differentiate import pull_back
-from revstep.compiler.pipeline import IR, TARGETS, CompiledStep, Kernel
+from revstep.compiler.pipeline import IR, CompiledStep, Kernel
+from revstep.compiler.targets import TARGETS
 from revstep.core.backends import Backend
 
 _WRITTEN_KINDS = (Kind.NEXT, Kind.Y, Kind.STATE_GRAD, Kind.X_GRAD)

@@ -15,7 +15,8 @@ import revstep
 from revstep.compiler.debug import dump_passes
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.partition import partition
-from revstep.compiler.pipeline import TARGETS, CompiledStep
+from revstep.compiler.pipeline import CompiledStep
+from revstep.compiler.targets import TARGETS
 from revstep.kernels.c import build
 from tests.compiler.codegen import example
 from tests.compiler.moves import MOVES

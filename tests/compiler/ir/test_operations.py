@@ -25,7 +25,8 @@ from revstep.compiler.ir.node import (
     make,
 )
 from revstep.compiler.ir.tables import Table
-from revstep.compiler.pipeline import TARGETS, CompiledStep
+from revstep.compiler.pipeline import CompiledStep
+from revstep.compiler.targets import TARGETS
 from tests.compiler import graphs
 from tests.compiler.graphs import F64, by_name, param, random_inputs, state, step
 from tests.harness.compiled import compile_launches
