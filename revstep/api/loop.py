@@ -177,10 +177,12 @@ def _execute(
         except FailedCheck:
             has_failed_check = True
         if has_failed_check:  # the step itself should raise
+            inputs = call.for_eager(inputs)
             outputs = eager_loop.run(call, inputs, (), tape=tape, show_progress=progress)
             required = fused.backend if strong_zero else backend
             backends.fall_back(required, "one of the step's checks failed, and it went on")
             return outputs
+    inputs = call.for_eager(inputs)
     if not functorch.in_transform_or_forward_ad():
         return eager_loop.run(call, inputs, compilation.taken, tape=tape, show_progress=progress)
     if compilation.side_effect:

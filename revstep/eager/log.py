@@ -78,6 +78,9 @@ class ForwardLog:
         purity: What the step can reach, if it is pure and some graphs were therefore not read.
         writes_state: Whether any step on the tape changed its state in place.
         lossy: Whether the tape gives back rounded states.
+        reuses_slots: Whether a reverse pass writes over the tape's states, as it recomputes others.
+        has_inexact_chain: Whether a reverse pass has found, too late, that a chain of steps gave
+            other values than the tape's. Later ones then take single steps.
     """
 
     call: Call
@@ -98,6 +101,8 @@ class ForwardLog:
     purity: Purity | None = None
     writes_state: bool = False
     lossy: bool = False
+    reuses_slots: bool = False
+    has_inexact_chain: bool = False
     _summaries: list[StepSummary] = field(default_factory=list)  # each one once
     _summary_numbers: dict[StepSummary, int] = field(default_factory=dict)
     _number_by_step: "array.array[int]" = field(default_factory=lambda: array.array("I"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from revstep.core import progress
+from revstep.core import devices, progress
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.eager import flat_step, plain
 from revstep.eager.flat_step import FlatStep
@@ -171,8 +171,14 @@ class EagerLoop(Loop):
             taped_steps = self.steps - stepper.log.tape_start
             if not taped_steps:
                 return state + stepper.ys.stacks
+            if any(devices.is_capturing(leaf.device) for leaf in inputs):
+                devices.refuse_capture(
+                    "its step runs in PyTorch, and the host must check the backward pass's replay",
+                    "revstep.explain says why it is not fused; or call it under torch.no_grad()",
+                )
             plan = planning.make(self.tape, tuple(map(Spec.of, state)), taped_steps)
             stepper.log.lossy = plan.lossy
+            stepper.log.reuses_slots = plan.capacity < plan.blocks
             inputs = state + xs + args
             needs_grad = tuple(leaf.requires_grad for leaf in inputs)
             outputs = function.run_taped(self, stepper, plan, inputs, needs_grad, tick)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from revstep.core import functorch, torch_private
+from revstep.core import devices, functorch, torch_private
 from revstep.core.specs import Leaves
 from revstep.core.tensors import version
 from revstep.eager.implicit_state.tally import Tally
@@ -193,6 +193,8 @@ def digest_of_values(tensor: Tensor) -> int:
     """A checksum of a plain constant's values, or of an even sample of a large one's."""
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
     if not plain or tensor.requires_grad or not tensor.numel() or torch_private.is_wrapped(tensor):
+        return _UNREAD
+    if devices.is_capturing(tensor.device):  # no step is replayed then
         return _UNREAD
     with functorch.outside_transforms():
         sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE]

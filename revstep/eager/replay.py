@@ -10,6 +10,11 @@ if a step has a size that none had before, for any tensor that the search for pu
 
 Where chains end depends on the tape, and the gradient's last bits must not. So autograd is made to
 add the terms of every sum in the same order, whether or not a chain ends between them.
+
+A chain that does not give the tape's very values is taken again as single steps, which may differ
+by rounding. On a GPU only the first chain is waited for. If a later one turns out to have differed,
+the whole pass is taken again. That needs the forward pass's own states, so on a tape whose slots
+are reused, each chain after the first is one step.
 """
 
 import contextlib
@@ -25,22 +30,17 @@ from torch import Tensor
 
 from revstep.core import torch_private
 from revstep.core.specs import Cotangents, Leaves
-from revstep.core.tensors import is_differentiable
 from revstep.eager import graph
 from revstep.eager.captures import needing_substitutes
 from revstep.eager.log import ForwardLog, Strides, describe_capture
 from revstep.eager.observer import CallObserver, uncompiled, under
+from revstep.eager.replay_check import ReplayCheck, are_equal, refuse
 from revstep.eager.substitution import Substitution
 from revstep.runtime import context
+from revstep.runtime.function import RepeatPass
 from revstep.runtime.gradients import GradientSums, y_cotangents_at
 from revstep.runtime.loop import Mask
 from revstep.runtime.stepper import Stepper, advance_stepwise, by_step, reverse_stepwise
-
-# Sums may be ordered differently in a replay: by a GPU's atomics, or by another count of threads.
-# So a result may differ by this many roundings of its largest value, though by no more than the
-# given share of it, which matters for 16-bit dtypes.
-_ROUNDINGS = 64
-_LARGEST_SHARE = 1 / 64
 
 
 class _Replayed(NamedTuple):
@@ -104,13 +104,15 @@ class ReplayStepper(Stepper):
         y_end = self._state_count + y_count
         self._expected_state = residuals[: self._state_count]  # of the next step to be replayed
         self._last_y = residuals[self._state_count : y_end]
+        self._check = ReplayCheck(call)
+        self._waits_for_chains = True
 
         # No step was seen to use these in the forward pass, and none may turn out to.
         self._written = [] if log.purity is None else log.purity.written()
         self._read_sizes: set[int] = set()  # of the steps in the chains whose graphs were read
         self._unknown_leaves: list[weakref.ref[Tensor]] = []  # that those graphs reached
         self._chain_length = 0  # with none, each step is taken and checked by itself
-        if log.purity is not None and not substitutes:
+        if log.purity is not None and not substitutes and not log.has_inexact_chain:
             with log.bindings.restored():
                 if log.purity.holds():
                     self._chain_length = log.light_steps()
@@ -121,11 +123,37 @@ class ReplayStepper(Stepper):
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Recompute steps from a checkpoint, each as the forward pass took it."""
-        with self._preserving_rng():
-            return advance_stepwise(self._recompute, state, start, steps, record)
+        try:
+            with self._preserving_rng():
+                return advance_stepwise(self._recompute, state, start, steps, record)
+        except Exception:
+            self._check_deferred()  # which would have failed first
+            raise
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
         """Replay, check and differentiate each chain or step."""
+        try:
+            return self._reverse(cotangent, start, record)
+        except Exception:
+            self._check_deferred()  # which would have failed first
+            raise
+
+    def gradients(self) -> Cotangents:
+        """Those of xs, of args, and of the captured tensors."""
+        self._check_deferred()
+        self._check_unknown_leaves()
+        return self._sums.totals()
+
+    def _check_deferred(self) -> None:
+        """Wait for the comparisons that were left on a GPU, and raise if one has failed."""
+        if not self._check.defers:
+            return
+        if not self._check.chains_matched():
+            self._log.has_inexact_chain = True
+            raise RepeatPass
+        self._check.check_steps()
+
+    def _reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
         count = self._state_count
         before = cotangent[:count]
         left = len(record[0])
@@ -143,11 +171,6 @@ class ReplayStepper(Stepper):
                 record = tuple(stack[:left] for stack in record)
                 before = reverse_stepwise(self._reverse_step, before, start, record)
         return before + cotangent[count:]
-
-    def gradients(self) -> Cotangents:
-        """Those of xs, of args, and of the captured tensors."""
-        self._check_unknown_leaves()
-        return self._sums.totals()
 
     def _preserving_rng(self) -> contextlib.AbstractContextManager[None]:
         if self._log.rng_on_tape or self._log.rng_by_step:
@@ -242,7 +265,7 @@ class ReplayStepper(Stepper):
         if ys and kept.stop == self._call.steps // every:
             results += ys[-1]
             expected += self._last_y
-        if not all(map(_are_equal, results, expected)):  # rounding errors could grow along a chain
+        if not self._accepts_chain(steps, results, expected):
             self._chain_length = 0
             return None
         sizes = {after - before for before, after in itertools.pairwise(numbers[1:])}
@@ -253,6 +276,20 @@ class ReplayStepper(Stepper):
         self._expected_state = inputs[:count]
         seeds = tuple(None if stack is None else stack[kept] for stack in self._y_cotangents)
         return _Replayed(inputs, state, stacks, seeds, range(len(self._captured)))
+
+    def _accepts_chain(self, steps: range, results: Leaves, expected: Leaves) -> bool:
+        """False if it is known to have given other values. Rounding errors could grow along it."""
+        if self._waits_for_chains:
+            if self._check.defers:
+                self._waits_for_chains = False
+                if self._log.reuses_slots:
+                    self._chain_length = 1
+            return all(map(are_equal, results, expected))
+        if len(steps) == 1:
+            self._check.compare_step(steps.start, results, expected)
+        else:
+            self._check.compare_chain(results, expected)
+        return True
 
     def _replay(self, t: int, state: Leaves, *, is_exact: bool) -> _Replayed:
         """Take step t with its graph. If `state` is exact, hold the step to the forward pass."""
@@ -276,12 +313,13 @@ class ReplayStepper(Stepper):
             summary = log.summary(t)
             was_read = summary.node_count is not None
             if was_read and (len(nodes), captures) != (summary.node_count, summary.captures):
-                _refuse(t, "used other tensors or operations")
+                refuse(t, "used other tensors or operations")
             if observer and digest is not None and observer.digest(next_state + y) != digest:
-                _refuse(t, "used other constants or operations")
-            _compare(t, self._call.state.names, next_state, self._expected_state)
-            if y and self._call.y and t + self._call.every >= self._call.steps:
-                _compare(t, self._call.y.names, y, self._last_y)
+                refuse(t, "used other constants or operations")
+            if y and t + self._call.every >= self._call.steps:
+                self._check.compare_step(t, next_state + y, self._expected_state + self._last_y)
+            else:
+                self._check.compare_step(t, next_state, self._expected_state)
         self._expected_state = inputs[: self._state_count]
         seeds = y_cotangents_at(t, self._y_cotangents, self._call.every)
         return _Replayed(inputs, next_state, y, seeds, captures)
@@ -298,7 +336,7 @@ class ReplayStepper(Stepper):
             if edge in self._indices:
                 captures.append(self._indices[edge])
             elif not graph.ends_at_leaf(edge):
-                _refuse(t, "used other tensors")
+                refuse(t, "used other tensors")
             elif self._log.purity is not None:
                 leaf = edge[0].variable
                 if not any(leaf is own for own in inputs + self._args):
@@ -370,37 +408,8 @@ def _copy_with_strides(leaf: Tensor, strides: Strides) -> Tensor:
     return leaf.new_empty_strided(leaf.shape, strides).copy_(leaf)
 
 
-def _are_equal(replayed: Tensor, expected: Tensor) -> bool:
-    if torch.equal(replayed, expected):
-        return True
-    return bool(((replayed == expected) | (replayed.isnan() & expected.isnan())).all())
-
-
-def _compare(t: int, names: list[str], replayed: Leaves, expected: Leaves) -> None:
-    for name, new, old in zip(names, replayed, expected, strict=True):
-        if not torch.equal(new, old) and not _differs_by_rounding(new.detach(), old.detach()):
-            _refuse(t, f"gave another {name}")
-
-
-def _differs_by_rounding(replayed: Tensor, expected: Tensor) -> bool:
-    if not is_differentiable(expected):
-        return False
-    largest = float(expected.abs().nan_to_num(0, posinf=0).max())
-    share = min(_ROUNDINGS * torch.finfo(expected.dtype).eps, _LARGEST_SHARE)
-    return torch.allclose(replayed, expected, rtol=0, atol=share * largest, equal_nan=True)
-
-
 def _refuse_modified(name: str) -> NoReturn:
     raise RuntimeError(
         f"{name} that step uses has been modified by an inplace operation since the forward pass; "
         "change it after backward, or let the step use a clone"
-    )
-
-
-def _refuse(t: int, what: str) -> NoReturn:
-    raise RuntimeError(
-        f"step {t} {what} when it was run again for the backward pass, so its gradient would be "
-        "wrong. A step must not depend on a counter or other changing Python state, on NumPy's or "
-        "Python's random numbers, or on a variable, mode or requires_grad that changes before "
-        "backward. Carry such values in the state, or pass them as arguments or as scan's xs."
     )

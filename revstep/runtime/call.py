@@ -262,6 +262,10 @@ class Call:
         remaining = iter(tensors)
         return [argument.filled(remaining) for argument in self._arguments]
 
+    def for_eager(self, inputs: CallInputs) -> CallInputs:
+        """The tensors that `bind` gave, as they suit a step that is to run in PyTorch."""
+        return inputs
+
     def roots(self) -> list[object]:
         """The step, and what it is given besides tensors: where its variables are reached from."""
         leaves = [leaf for argument in self._arguments for leaf in argument.leaves]

@@ -37,6 +37,10 @@ from revstep.tape.spill import SpillFile
 from revstep.tape.store import Store
 
 
+class RepeatPass(Exception):
+    """A reverse stepper has guessed wrong, rather than wait for a GPU. The next one will not."""
+
+
 def run(loop: Loop, inputs: Leaves) -> Leaves:
     """Take all of a loop's steps, and return its outputs. There is a tape only if one is needed."""
     try:
@@ -257,6 +261,18 @@ def _differs_from_tape(state: Leaves, recording: Recording, saved: Saved) -> boo
 
 def reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cotangents:
     """One reverse pass: from the outputs' cotangents to the inputs' gradients."""
+    try:
+        gradients = _reverse(recording, saved, cotangents)
+    except RepeatPass:
+        gradients = None  # the second pass starts once the traceback has let go of the first
+    if gradients is None:
+        gradients = _reverse(recording, saved, cotangents)
+    if recording.file and not torch_private.backward_retains_graph():
+        recording.file.close()
+    return gradients
+
+
+def _reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cotangents:
     loop = recording.loop
     plan = recording.plan
     # A saved-tensor hook may hand the tape back in another layout. Through .data, reusing a
@@ -276,6 +292,4 @@ def reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cotan
             driver = _driver(stepper, plan, store, recording.first_step, tick)
             driver.cotangent = cotangents[: loop.state_count]
             driver.run(actions)
-    if recording.file and not torch_private.backward_retains_graph():
-        recording.file.close()
     return (*driver.cotangent, *stepper.gradients())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.core import functorch, torch_private
+from revstep.core import devices, functorch, torch_private
 from revstep.core.checksum import checksum, words
 from revstep.core.specs import Leaves
 from revstep.core.tensors import dense
@@ -78,7 +78,7 @@ def _was_hooked(entry: _Entry, param: Tensor, snapshot: Tensor) -> bool:
 
 
 def _require_equal(now: Tensor, then: Tensor) -> None:
-    if now.is_cuda and now.shape == then.shape:
+    if devices.is_asynchronous(now.device) and now.shape == then.shape:
         # As for an index out of range, so that the host does not wait.
         torch_private.assert_async((now == then).all(), _CHANGED)
     elif not now.is_meta and not torch.equal(now, then):

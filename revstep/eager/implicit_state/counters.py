@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revstep.core.specs import Leaves
+from revstep.core import devices
+from revstep.core.specs import Leaves, Spec
 from revstep.eager.implicit_state import tally
 from revstep.eager.implicit_state.call import ImplicitCall
 from revstep.eager.implicit_state.fields import describe_change
 from revstep.eager.implicit_state.scopes import Variable
 from revstep.eager.implicit_state.tally import CounterInUse, Program, Recording
 from revstep.eager.implicit_state.trial import ImplicitState, refuse
+from revstep.kernels.transfer import upload
 from revstep.runtime.call import CallInputs
 
 
@@ -33,6 +35,7 @@ class ForcedCall(ImplicitCall):
         self._program: Program | None = None
         self._first_recording: Recording | None = None
         self._last: list[object] = []
+        self._host_forcing: Leaves = ()
         self._math = [
             (Variable(scope, key), substitute)
             for scope, values in found.scopes.read().items()
@@ -45,6 +48,12 @@ class ForcedCall(ImplicitCall):
         super().finish(state)
         for variable, value in zip(self._counters, self._last, strict=True):
             variable.set(value)
+
+    def for_eager(self, inputs: CallInputs) -> CallInputs:
+        """The forcing stays on the host, or `table[n]` would wait for the device at every step."""
+        xs = inputs.xs[: len(inputs.xs) - len(self._host_forcing)] + self._host_forcing
+        self.xs.specs = tuple(map(Spec.of, xs))
+        return inputs._replace(xs=xs)
 
     def _bind_state(self, state: Leaves, xs: object, steps: int) -> CallInputs:
         """Call the step once for its program, and add the forcing to xs."""
@@ -64,8 +73,9 @@ class ForcedCall(ImplicitCall):
             raise CounterInUse(f"working out {self._describe()} raised {error!r}") from None
         if any(len(set(map(type, values))) > 1 for values in series):
             raise CounterInUse(f"what it makes of {self._describe()} changes its type")
-        if self.device.type == "cuda":
-            forcing = tuple(leaf.to(self.device) for leaf in forcing)
+        self._host_forcing = forcing
+        if devices.is_asynchronous(self.device):
+            forcing = tuple(upload(leaf, self.device) for leaf in forcing)
         own_names = self.xs.names
         inputs = super()._bind_state(state, (xs, forcing), steps)
         self.xs.names = own_names + [f"forcing[{i}]" for i in range(len(forcing))]

@@ -180,7 +180,9 @@ class Recording:
         frame = _users_frame()
         self._uses.pop((frame.f_code, frame.f_lasti), None)  # PyTorch has asked for its class
         given = as_tensor(value) if self._given is None else self._given[register]
-        return given.to(beside.device, torch.int64 if is_index else beside.dtype)
+        # A scalar on the host goes to a GPU's kernel as an argument, where a copy would wait.
+        device = given.device if given.is_cpu else beside.device
+        return given.to(device, torch.int64 if is_index else beside.dtype)
 
     def _append(self, operation: Operation, value: object, source: int) -> int:
         self._operations.append(operation)

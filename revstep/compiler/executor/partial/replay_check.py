@@ -11,14 +11,21 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.executor.partial.program import Part, Program, TorchPart
-from revstep.core import checks
+from revstep.core import checks, devices, torch_private
 from revstep.core.tensors import as_real
+from revstep.kernels.transfer import upload
 
 # Sums may be ordered differently in a replay, by a GPU's atomics or by another count of threads.
 _ROUNDINGS = 64
 
 # Sums go into the table this many at a time, as each write costs more than the sum itself.
 _MOST_PENDING = 128
+
+_DIFFERS = (
+    "a custom Function in {} gave another result when it was run again for the backward pass, so "
+    "its gradient would be wrong. It must not draw random numbers, or read a variable that changes "
+    "before backward; pass such values as arguments."
+)
 
 
 class ResultSums:
@@ -40,7 +47,7 @@ class ResultSums:
         """Note the results of those of `parts` that are opaque, which have run at step t."""
         for part in parts:
             for number in self._results.get(part, ()):
-                cells = _as_floats(values[number]).to(self._table.device)
+                cells = upload(_as_floats(values[number]), self._table.device)
                 self._places.append((t, self._columns[number]))
                 self._sums += (cells.sum(), cells.abs().sum())
         if len(self._places) >= _MOST_PENDING:
@@ -49,7 +56,8 @@ class ResultSums:
     def table(self) -> Tensor:
         """All the sums so far. They are NaN where a part has not run."""
         if self._places:
-            rows, columns = map(list, zip(*self._places, strict=True))
+            places = upload(torch.tensor(self._places, device="cpu"), self._table.device)
+            rows, columns = places.unbind(1)
             self._table[rows, columns] = torch.stack(self._sums).view(-1, 2).double()
             self._places, self._sums = [], []
         return self._table
@@ -57,13 +65,10 @@ class ResultSums:
     def compare(self, forward: Tensor) -> None:
         """Raise unless this pass agrees with the forward pass, whose table that is."""
         differs = (self.table() - forward).abs() > self._tolerance * forward[..., 1:]
-        if differs.any():
-            t = int(differs.nonzero()[0, 0])
-            raise RuntimeError(
-                f"a custom Function in step {t} gave another result when it was run again for the "
-                "backward pass, so its gradient would be wrong. It must not draw random numbers, "
-                "or read a variable that changes before backward; pass such values as arguments."
-            )
+        if devices.is_capturing(differs.device):
+            torch_private.assert_async(~differs.any(), _DIFFERS.format("a step"))
+        elif differs.any():
+            raise RuntimeError(_DIFFERS.format(f"step {int(differs.nonzero()[0, 0])}"))
 
 
 def opaque_parts(program: Program) -> list[Part]:
