@@ -173,5 +173,7 @@ def _gather(
     weights = checked_weights(x, weights, pattern)
     if signed and weights is not None and pattern.values is not None:
         weights = weights * pattern.values  # they are the signs
+    if not torch_private.dispatch_mode_count():  # then there is no selective checkpoint
+        return function.csr(x, weights, pattern, backend)
     with tracing.outside_selective_checkpoints():
         return function.csr(x, weights, pattern, backend)

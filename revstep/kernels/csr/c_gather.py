@@ -71,6 +71,12 @@ class _ArrangedLevel(NamedTuple):
     partials: int
 
 
+class _PreparedLevel(NamedTuple):
+    arguments: _Gather  # without the operands' addresses
+    work: int  # for the thread planner
+    partial_sums: int  # over the whole batch
+
+
 def library(pattern: Pattern, dtype: torch.dtype, *, has_weights: bool) -> build.Library:
     """The variant of kernels.c for a call. `has_weights` says whether the caller gives them."""
     defines = {
@@ -83,57 +89,91 @@ def library(pattern: Pattern, dtype: torch.dtype, *, has_weights: bool) -> build
     return build.load(_SOURCE, defines, "-fno-tree-vectorize")
 
 
-def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
+class Gather:
     """See `backends.Kernels`."""
-    kernels = library(pattern, x.dtype, has_weights=weights is not None)
-    levels = pattern.once("c levels", lambda: _arrange(pattern))
-    weights, order = _arranged_weights(pattern, levels[0].runs.entries, weights, x.dtype)
-    outer, inner, rows = y.shape
-    for number, level in enumerate(levels):
-        partials = _laid_out_like(y, level.partials) if level.partials else y
-        arguments = _Gather(
+
+    def __init__(self, pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
+        self._library = library(pattern, x.dtype, has_weights=weights is not None)
+        levels = pattern.once("c levels", lambda: _arrange(pattern))
+        values, order = _arranged_weights(pattern, levels[0].runs.entries, weights, x.dtype)
+        self._default_weights = values if weights is None else None
+        self._tables = (levels, order)  # the owners of the addresses below
+        self._levels: list[_PreparedLevel] = []
+        outer, inner, rows = y.shape
+        x_strides = x.stride()
+        for number, level in enumerate(levels):
+            partials_strides = _strides_like(y, level.partials)
+            arguments = _Gather(
+                outer,
+                inner,
+                len(level.runs.windows),
+                y.nbytes > _STREAMING_BYTES,
+                _address(level.runs.table),
+                _address(level.runs.windows),
+                _address(level.runs.offsets),
+                _address(level.runs.targets),
+                _address(level.indices),
+                None,
+                _address(order),
+                _Batch(None, *x_strides),
+                _Batch(None, *y.stride()),
+                _Batch(None, *(partials_strides if level.partials else y.stride())),
+            )
+            items = len(level.indices) + (rows if number == 0 else 0)
+            work = _ENTRY_WORK * items * outer * inner
+            self._levels.append(_PreparedLevel(arguments, work, outer * inner * level.partials))
+            # The next level adds up this one's partial sums.
+            x_strides = partials_strides
+            order = None
+
+    def __call__(self, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
+        """Run each level."""
+        if weights is None:
+            weights = self._default_weights
+        function = self._library.functions.gather
+        for level in self._levels:
+            partials = y.new_empty(level.partial_sums) if level.partial_sums else y
+            arguments = _Gather.from_buffer_copy(level.arguments)  # other threads share the first
+            arguments.weights = _address(weights)
+            arguments.x.data = x.data_ptr()
+            arguments.y.data = y.data_ptr()
+            arguments.partials.data = partials.data_ptr()
+            team = threads.team_size(self._library, level.work)
+            buffers = (self, weights, x, y, partials)
+            threads.call(function, team, ctypes.byref(arguments), keep_alive=buffers)
+            x = partials
+            weights = None
+
+
+class Products:
+    """See `backends.Kernels`."""
+
+    def __init__(self, pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
+        self._library = library(pattern, x.dtype, has_weights=True)
+        outer, inner, _ = g.shape
+        rows = pattern.entry_rows()
+        self._tables = (rows, pattern.indices)  # the owners of the addresses below
+        self._work = _ENTRY_WORK * pattern.entries * outer * inner
+        self._arguments = _Products(
             outer,
             inner,
-            len(level.runs.windows),
-            y.nbytes > _STREAMING_BYTES,
-            _address(level.runs.table),
-            _address(level.runs.windows),
-            _address(level.runs.offsets),
-            _address(level.runs.targets),
-            _address(level.indices),
-            _address(weights),
-            _address(order),
-            _batch(x),
-            _batch(y),
-            _batch(partials),
+            pattern.entries,
+            _address(rows),
+            _address(pattern.indices),
+            None,
+            _Batch(None, *g.stride()),
+            _Batch(None, *x.stride()),
         )
-        items = len(level.indices) + (rows if number == 0 else 0)
-        team = threads.team_size(kernels, _ENTRY_WORK * items * outer * inner)
-        buffers = (level, weights, order, x, y, partials)
-        threads.call(kernels.functions.gather, team, ctypes.byref(arguments), keep_alive=buffers)
-        # The next level adds up this one's partial sums.
-        x = partials
-        weights = order = None
 
-
-def products(pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
-    """See `backends.Kernels`."""
-    kernels = library(pattern, x.dtype, has_weights=True)
-    outer, inner, _ = g.shape
-    rows = pattern.entry_rows()
-    arguments = _Products(
-        outer,
-        inner,
-        pattern.entries,
-        _address(rows),
-        _address(pattern.indices),
-        _address(out),
-        _batch(g),
-        _batch(x),
-    )
-    team = threads.team_size(kernels, _ENTRY_WORK * pattern.entries * outer * inner)
-    buffers = (pattern, rows, g, x, out)
-    threads.call(kernels.functions.products, team, ctypes.byref(arguments), keep_alive=buffers)
+    def __call__(self, g: Tensor, x: Tensor, out: Tensor) -> None:
+        """Run the kernel."""
+        arguments = _Products.from_buffer_copy(self._arguments)  # other threads share the first
+        arguments.out = out.data_ptr()
+        arguments.g.data = g.data_ptr()
+        arguments.x.data = x.data_ptr()
+        function = self._library.functions.products
+        team = threads.team_size(self._library, self._work)
+        threads.call(function, team, ctypes.byref(arguments), keep_alive=(self, g, x, out))
 
 
 def _arrange(pattern: Pattern) -> list[_ArrangedLevel]:
@@ -175,16 +215,12 @@ def _reordered(array: Tensor, entries: Tensor | None) -> Tensor:
     return array if entries is None else array.index_select(0, entries)
 
 
-def _laid_out_like(y: Tensor, last: int) -> Tensor:
-    """A new batch with its axes in y's order, so that one test of the strides picks the loop."""
-    outer, inner, _ = y.shape
+def _strides_like(y: Tensor, last: int) -> tuple[int, ...]:
+    """Those of a batch with its axes in y's order, so that one test of strides picks the loop."""
+    inner = y.shape[1]
     if y.stride(1) == 1:
-        return y.new_empty(outer, last, inner).mT
-    return y.new_empty(outer, inner, last)
-
-
-def _batch(tensor: Tensor) -> _Batch:
-    return _Batch(tensor.data_ptr(), *tensor.stride())
+        return inner * last, 1, inner
+    return inner * last, last, 1
 
 
 def _address(tensor: Tensor | None) -> int | None:

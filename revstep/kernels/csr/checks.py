@@ -68,6 +68,8 @@ def checked_weights(x: Tensor, weights: Tensor | None, pattern: Pattern) -> Tens
             f"weights must have shape ({pattern.entries},), one for each index, "
             f"got {tuple(weights.shape)}"
         )
+    if weights.dtype == x.dtype and weights.device == x.device:
+        return weights
     return checks.operand("weights", weights, "x", x)
 
 

@@ -18,27 +18,25 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from revstep.core import backends, functorch, tracing
-from revstep.core.backends import Backend, untraced
-from revstep.core.host_memory import with_huge_pages
-from revstep.core.tensors import dense, readable, refuse_batched
-from revstep.kernels.csr.backends import Kernels, load
+from revstep.core import functorch, torch_private, tracing
+from revstep.core.backends import Backend, check_name, untraced
+from revstep.core.tensors import refuse_batched
+from revstep.kernels.csr import plans
 from revstep.kernels.csr.pattern import Pattern
 
 
 def csr(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -> Tensor:
     """The differentiable gather of checked arguments. A function mode sees it as one call."""
-    y: Tensor
-    if has_torch_function_unary(x):
-        if weights is None and pattern.values is not None:
-            weights = pattern.values.to(x.dtype)
-        y = handle_torch_function(csr, (x,), x, weights, pattern, backend)
-    else:
-        y = Gather.apply(x, weights, Matrix(pattern, backend))
+    if not has_torch_function_unary(x):
+        check_name(backend)
+        return _gather(x, weights, Matrix(pattern, backend))
+    if weights is None and pattern.values is not None:
+        weights = pattern.values.to(x.dtype)
+    y: Tensor = handle_torch_function(csr, (x,), x, weights, pattern, backend)
     return y
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Matrix:
     """A pattern or its transpose, with the back end that applies it.
 
@@ -57,27 +55,17 @@ class Matrix:
         """The pattern whose rows are this matrix's."""
         return self.pattern.transpose() if self.transposed else self.pattern
 
-    def kernels(self, x: Tensor, *, has_weights: bool) -> Kernels:
-        """The back end for operands like `x`."""
-        loader = functools.partial(
-            load, pattern=self.pattern, dtype=x.dtype, has_weights=has_weights
-        )
-        return backends.select(self.backend, x.device, loader)
-
     def gather(self, x: Tensor, weights: Tensor | None) -> Tensor:
         """The product with `x`."""
         if tracing.is_tracing():
             return self.traced_gather(x, weights)
-        y: Tensor = untraced(Gather.apply)(x, weights, self)
-        return y
+        return untraced(_gather)(x, weights, self)
 
     def products(self, g: Tensor, x: Tensor) -> Tensor:
         """The weights' gradient, for the cotangent `g` of the product with `x`."""
-        sums: Tensor
-        if tracing.is_tracing():
-            sums = torch.ops.revstep.csr_products.default(g, x, *self._operator_arguments())
-        else:
-            sums = untraced(Products.apply)(g, x, self)
+        if not tracing.is_tracing():
+            return untraced(_products)(g, x, self)
+        sums: Tensor = torch.ops.revstep.csr_products.default(g, x, *self._operator_arguments())
         return sums
 
     def traced_gather(self, x: Tensor, weights: Tensor | None) -> Tensor:
@@ -100,15 +88,7 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, weights: Tensor | None, matrix: Matrix) -> Tensor:
         """Run the kernels."""
-        kernels = matrix.kernels(x, has_weights=weights is not None)
-        pattern = matrix.applied_pattern()
-        y = with_huge_pages(_empty_result(x, pattern.rows))
-        if y.numel() == 0 or pattern.entries == 0:
-            return y.zero_()
-        if weights is not None:
-            weights = dense(weights)
-        kernels.gather(pattern, _three_axes(x), weights, _three_axes(y))
-        return y
+        return plans.gather(matrix.pattern, x, weights, matrix.backend, matrix.transposed)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -117,9 +97,8 @@ class Gather(torch.autograd.Function):
         if functorch.in_transform_or_dual_level():
             ctx.save_for_backward(x, weights)
             ctx.save_for_forward(x, weights)
-            return
-        x_needs_grad, weights_need_grad, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if weights_need_grad else None, weights if x_needs_grad else None)
+        else:
+            _save_for_gradients(ctx, x, weights)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
@@ -157,13 +136,8 @@ class Products(torch.autograd.Function):
     @staticmethod
     def forward(g: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
         """Run the kernel."""
-        products = with_huge_pages(x.new_empty(matrix.pattern.entries))
-        if g.numel() == 0 or products.numel() == 0:
-            return products.zero_()
         by_row, by_index = (x, g) if matrix.transposed else (g, x)
-        kernels = matrix.kernels(x, has_weights=True)
-        kernels.products(matrix.pattern, _three_axes(by_row), _three_axes(by_index), products)
-        return products
+        return plans.products(matrix.pattern, by_row, by_index, matrix.backend)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -200,17 +174,81 @@ class Products(torch.autograd.Function):
         return products.view(size, matrix.pattern.entries), 0
 
 
+class _PlainGather(torch.autograd.Function):
+    """`Gather` outside transforms and forward mode, in a fraction of the host's time.
+
+    PyTorch inspects a signature at each call of a Function with a `setup_context`, which
+    `torch.func` needs. This one has none.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor | None, matrix: Matrix) -> Tensor:
+        ctx.matrix = matrix
+        _save_for_gradients(ctx, x, weights)
+        return plans.gather(matrix.pattern, x, weights, matrix.backend, matrix.transposed)
+
+    backward = staticmethod(Gather.backward)
+
+
+# What `Function.apply` calls once it has dealt with transforms and their wrappers.
+_apply_plain_gather = super(torch.autograd.Function, _PlainGather).apply
+
+
+def _gather(x: Tensor, weights: Tensor | None, matrix: Matrix) -> Tensor:
+    """`Gather.apply`, by the cheapest way that records all that may be asked for."""
+    y: Tensor
+    if _involves_transforms(x, weights):
+        y = Gather.apply(x, weights, matrix)
+    elif _is_recorded(x, weights):
+        y = _apply_plain_gather(x, weights, matrix)
+    else:
+        y = plans.gather(matrix.pattern, x, weights, matrix.backend, matrix.transposed)
+    return y
+
+
+def _products(g: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+    """`Products.apply`, which a backward pass that is not differentiated can skip."""
+    if not _involves_transforms(g, x) and not _is_recorded(g, x):
+        return Products.forward(g, x, matrix)
+    sums: Tensor = Products.apply(g, x, matrix)
+    return sums
+
+
+def _involves_transforms(first: Tensor, second: Tensor | None) -> bool:
+    """Whether a transform or forward mode is open, or an operand has a past transform's wrapper."""
+    return (
+        functorch.in_transform_or_dual_level()
+        or torch_private.is_wrapped(first)
+        or (second is not None and torch_private.is_wrapped(second))
+    )
+
+
+def _is_recorded(first: Tensor, second: Tensor | None) -> bool:
+    """Whether autograd records an operation on these operands."""
+    requires_grad = first.requires_grad or (second is not None and second.requires_grad)
+    return requires_grad and torch.is_grad_enabled()
+
+
+def _save_for_gradients(ctx: Any, x: Tensor, weights: Tensor | None) -> None:
+    """Save each operand of a gather only if the other one needs a gradient."""
+    x_needs_grad, weights_need_grad, _ = ctx.needs_input_grad
+    ctx.save_for_backward(x if weights_need_grad else None, weights if x_needs_grad else None)
+
+
 def product_rule(
     bilinear: Callable[[Any, Any], Tensor],
-    operands: Sequence[Tensor | None],
+    operands: Sequence[Any],
     tangents: Sequence[Tensor | None],
 ) -> Tensor:
-    """The tangent of `bilinear(*operands)`. At least one of their two tangents is not None."""
+    """The tangent of `bilinear(*operands)`. At least one of their two tangents is not None.
+
+    `make_dual` accepts a tangent of another dtype than its primal's, and kernels do not.
+    """
     terms = []
     if tangents[0] is not None:
-        terms.append(bilinear(tangents[0], operands[1]))
+        terms.append(bilinear(tangents[0].to(operands[0].dtype), operands[1]))
     if tangents[1] is not None:
-        terms.append(bilinear(operands[0], tangents[1]))
+        terms.append(bilinear(operands[0], tangents[1].to(operands[1].dtype)))
     return functools.reduce(torch.add, terms)
 
 
@@ -219,22 +257,6 @@ def _jvp(
 ) -> Tensor:
     with functorch.jvp_rule(ctx.saved_tensors) as operands:
         return product_rule(lambda a, b: function.apply(a, b, ctx.matrix), operands, tangents)
-
-
-def _three_axes(tensor: Tensor) -> Tensor:
-    """[outer, inner, last], as kernels take it. A view, unless the outer axes cannot merge."""
-    inner = tensor.shape[-2] if tensor.ndim > 1 else 1
-    return readable(tensor).reshape(tensor.shape[:-2].numel(), inner, tensor.shape[-1])
-
-
-def _empty_result(x: Tensor, rows: int) -> Tensor:
-    """If x keeps its last batch axis innermost (MFEM's byVDIM), so does the result."""
-    shape = (*x.shape[:-1], rows)
-    batch_innermost = x.ndim > 1 and x.shape[-2] != 1 and 0 < x.stride(-2) < x.stride(-1)
-    if not batch_innermost:
-        return x.new_empty(shape)
-    order = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
-    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
 def _end_to_end(tensor: Tensor, axis: int | None, size: int) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from revstep.kernels.csr.pattern import Pattern
 from revstep.kernels.csr.triton_kernels import entry_products, gather_rows
-from revstep.kernels.triton.launch import launch
+from revstep.kernels.triton.launch import PreparedLaunch
 
 # The longest piece, and so the most trips that one row can cost its tile.
 LONGEST = 32
@@ -19,66 +19,89 @@ _MOST_ADJACENT = 32
 _MOST_APART = 4
 
 
-def gather(pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
+class Gather:
     """See `backends.Kernels`."""
-    outer, inner, _ = y.shape
-    innermost = _is_batch_innermost(x)
-    tile_batch = _tile_batch(inner, _MOST_ADJACENT if innermost else _MOST_APART)
-    tile_pieces = _TILE // tile_batch
-    weights, order = pattern.weights(weights, x.dtype)
-    indices = pattern.indices
-    for level in pattern.levels(LONGEST):
-        pieces = level.offsets.shape[0] - 1
-        partials = y.new_empty(outer, inner, level.partials) if level.partials else y
-        # Arrays that a level lacks get stand-ins and a flag, so that one binary serves all levels.
-        arguments = (
-            level.offsets,
-            level.offsets if level.targets is None else level.targets,
-            indices,
-            x if weights is None else weights,
-            order,
-            x,
-            y,
-            partials,
-            pieces,
-            level.partials,
-            inner,
-            *x.stride(),
-            *y.stride(),
-            int(weights is not None),
-            int(level.targets is not None),
-            tile_pieces,
-            tile_batch,
-            innermost,
-        )
-        programs = outer * _tile_count(inner, tile_batch) * _tile_count(pieces, tile_pieces)
-        launch(gather_rows, programs, arguments, _WARPS)
-        if level.partials:  # the next level adds them up
+
+    def __init__(self, pattern: Pattern, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
+        outer, inner, _ = y.shape
+        innermost = _is_batch_innermost(x)
+        tile_batch = _tile_batch(inner, _MOST_ADJACENT if innermost else _MOST_APART)
+        tile_pieces = _TILE // tile_batch
+        values, order = pattern.weights(weights, x.dtype)
+        self._default_weights = values if weights is None else None
+        self._levels: list[tuple[PreparedLaunch, tuple[int, ...] | None]] = []
+        indices = pattern.indices
+        x_strides = x.stride()
+        for level in pattern.levels(LONGEST):
+            pieces = level.offsets.shape[0] - 1
+            # Arrays that a level lacks get stand-ins and a flag, so one binary serves all levels.
+            operands = (x, x if values is None else values, y, y)
+            arguments = (
+                *operands,
+                level.offsets,
+                level.offsets if level.targets is None else level.targets,
+                indices,
+                order,
+                pieces,
+                level.partials,
+                inner,
+                *x_strides,
+                *y.stride(),
+                int(values is not None),
+                int(level.targets is not None),
+                tile_pieces,
+                tile_batch,
+                innermost,
+            )
+            programs = outer * _tile_count(inner, tile_batch) * _tile_count(pieces, tile_pieces)
+            launch = PreparedLaunch(
+                gather_rows, programs, arguments, operands=len(operands), warps=_WARPS
+            )
+            partials_shape = (outer, inner, level.partials) if level.partials else None
+            self._levels.append((launch, partials_shape))
+            if level.partials:  # the next level adds them up
+                x_strides = (inner * level.partials, level.partials, 1)
+                indices = _identity(pattern, level.partials)
+                values = None
+
+    def __call__(self, x: Tensor, weights: Tensor | None, y: Tensor) -> None:
+        """Launch each level."""
+        if weights is None:
+            weights = self._default_weights
+        for launch, partials_shape in self._levels:
+            partials = y if partials_shape is None else y.new_empty(partials_shape)
+            launch(x, x if weights is None else weights, y, partials)
             x = partials
-            indices = _identity(pattern, level.partials)
-            weights = None
 
 
-def products(pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
+class Products:
     """See `backends.Kernels`."""
-    outer, inner, _ = g.shape
-    tile_batch = _tile_batch(inner, _MOST_ADJACENT) if _is_batch_innermost(x) else 1
-    tile_entries = _TILE // tile_batch
-    arguments = (
-        pattern.entry_rows(),
-        pattern.indices,
-        g,
-        x,
-        out,
-        pattern.entries,
-        outer,
-        inner,
-        *g.stride(),
-        *x.stride(),
-        tile_entries,
-        tile_batch,
-    )
-    launch(entry_products, _tile_count(pattern.entries, tile_entries), arguments, _WARPS)
+
+    def __init__(self, pattern: Pattern, g: Tensor, x: Tensor, out: Tensor) -> None:
+        outer, inner, _ = g.shape
+        tile_batch = _tile_batch(inner, _MOST_ADJACENT) if _is_batch_innermost(x) else 1
+        tile_entries = _TILE // tile_batch
+        operands = (g, x, out)
+        arguments = (
+            *operands,
+            pattern.entry_rows(),
+            pattern.indices,
+            pattern.entries,
+            outer,
+            inner,
+            *g.stride(),
+            *x.stride(),
+            tile_entries,
+            tile_batch,
+        )
+        programs = _tile_count(pattern.entries, tile_entries)
+        self._launch = PreparedLaunch(
+            entry_products, programs, arguments, operands=len(operands), warps=_WARPS
+        )
+
+    def __call__(self, g: Tensor, x: Tensor, out: Tensor) -> None:
+        """Launch the kernel."""
+        self._launch(g, x, out)
 
 
 def _is_batch_innermost(batch: Tensor) -> bool:

@@ -13,14 +13,14 @@ from revstep.kernels.triton.launch import jit_for_any_size
 
 @jit_for_any_size
 def gather_rows(
+    x_ptr: tensor,
+    weights_ptr: tensor,
+    y_ptr: tensor,
+    partials_ptr: tensor,
     offsets_ptr: tensor,
     targets_ptr: tensor,
     indices_ptr: tensor,
-    weights_ptr: tensor,
     order_ptr: tensor,
-    x_ptr: tensor,
-    y_ptr: tensor,
-    partials_ptr: tensor,
     pieces: tensor,
     partials: tensor,
     inner: tensor,
@@ -81,11 +81,11 @@ def gather_rows(
 
 @jit_for_any_size
 def entry_products(
-    rows_ptr: tensor,
-    indices_ptr: tensor,
     g_ptr: tensor,
     x_ptr: tensor,
     out_ptr: tensor,
+    rows_ptr: tensor,
+    indices_ptr: tensor,
     entries: tensor,
     outer: tensor,
     inner: tensor,

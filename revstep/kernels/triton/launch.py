@@ -5,6 +5,7 @@ launch that is still queued, or a CUDA graph that the caller captured, may refer
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import os
@@ -29,7 +30,7 @@ _MOST_REGISTERS = 255
 # By device and hash. Triton unloads a kernel that nothing refers to.
 _loaded: dict[tuple[int, str], _CompiledKernel] = {}
 
-# Those of `launch`, by kernel and kinds of argument. They are few, and all in `_loaded` anyway.
+# Those of `PreparedLaunch`, by kernel and kinds of argument. They are few, and all in `_loaded`.
 _binaries: dict[Hashable, "Binary"] = {}
 
 _compiling = threading.Lock()
@@ -98,13 +99,51 @@ class Binary:
                 compiled = unlimited
         del self._compile  # the examples may be large tensors
         self._compiled = compiled
-        self._run = compiled.run
-        no_hooks = (None, None, None)  # the launch's metadata, and hooks before and after it
-        self._handles = (compiled.function, compiled.packed_metadata, *no_hooks)
+        self._run, self._handles, self._takes_tuple = _entry_point(compiled)
 
     def launch(self, programs: int, stream: int, *arguments: object) -> None:
         """Enqueue it, skipping Triton's dispatch and hooks. Pointers may be given as integers."""
-        self._run(programs, 1, 1, stream, *self._handles, *arguments)
+        if self._takes_tuple:
+            self._run(programs, 1, 1, stream, *self._handles, arguments)
+        else:
+            self._run(programs, 1, 1, stream, *self._handles, *arguments)
+
+
+class _EntryPoint(NamedTuple):
+    """A launch is `run(*grid, stream, *handles, *arguments)`, or has the arguments in a tuple."""
+
+    run: Callable[..., None]
+    handles: tuple[object, ...]
+    takes_tuple: bool
+
+
+def _entry_point(compiled: _CompiledKernel) -> _EntryPoint:
+    """The quickest way to launch a loaded kernel.
+
+    Triton's launcher is a Python wrapper that allocates scratch memory and calls a C function, and
+    takes longer than that function does. A kernel with no scratch can skip it. What it passes on
+    differs between releases, so that is observed here, on a copy that launches nothing. If it is
+    of no known form, the wrapper stays.
+    """
+    wrapper = compiled.run
+    no_hooks = (None, None, None)  # the launch's metadata, and hooks before and after it
+    handles = (compiled.function, compiled.packed_metadata, *no_hooks)
+    wrapped = _EntryPoint(wrapper, handles, takes_tuple=False)
+    scratch = [getattr(wrapper, f"{kind}_scratch_size", None) for kind in ("global", "profile")]
+    if scratch != [0, 0] or not inspect.isbuiltin(getattr(wrapper, "launch", None)):
+        return wrapped
+    if getattr(compiled.metadata, "instrumentation_mode", None):  # it may add arguments
+        return wrapped
+
+    passed: list[object] = []
+    observer = copy.copy(wrapper)
+    observer.launch = lambda *values: passed.extend(values)
+    grid_and_stream = [2, 3, 5, 7]
+    argument = object()
+    observer(*grid_and_stream, *handles, argument)
+    if passed[:4] != grid_and_stream or passed[-1] not in (argument, (argument,)):
+        return wrapped
+    return _EntryPoint(wrapper.launch, tuple(passed[4:-1]), takes_tuple=passed[-1] is not argument)
 
 
 def compile_all(variants: Sequence[Variant], device: torch.device) -> list[Binary]:
@@ -133,35 +172,69 @@ def compile_all(variants: Sequence[Variant], device: torch.device) -> list[Binar
     return binaries
 
 
-def launch(kernel: JitFunction, programs: int, arguments: tuple[object, ...], warps: int) -> None:
-    """Launch a `jit_for_any_size` kernel on the current stream of its first argument's device.
+class PreparedLaunch:
+    """A launch of a `jit_for_any_size` kernel, with all settled but its first few tensors.
 
-    `arguments` are all of its own, in order, and its constants come last.
+    `arguments` are all of the kernel's own, in order. The first `operands` of them are examples,
+    which each call replaces with tensors of the same dtypes and device; a call does not check that.
+    All tensors are on one device, and the launch goes to that device's current stream.
     """
-    if is_interpreted(kernel):
-        kernel[programs,](*arguments)
-        return
-    kinds: list[object] = []  # all that a binary depends on
-    values: list[object] = []
-    for argument, parameter in zip(arguments, kernel.params, strict=True):
+
+    def __init__(
+        self,
+        kernel: JitFunction,
+        programs: int,
+        arguments: tuple[object, ...],
+        *,
+        operands: int,
+        warps: int,
+    ) -> None:
+        self._kernel = kernel
+        self._programs = programs
+        self._fixed = arguments[operands:]  # which also keeps their memory alive
+        self._values = tuple(a.data_ptr() if isinstance(a, Tensor) else a for a in self._fixed)
+        self._device = cast(Tensor, arguments[0]).device
+        require_device(arguments, self._device)
+        self._binary = None
+        if not is_interpreted(kernel):
+            self._driver = triton.runtime.driver.active
+            with on_device(self._device):
+                self._device_index = current_device()
+                self._binary = _binary_for(Variant(kernel, arguments, warps), self._device)
+
+    def __call__(self, *operands: Tensor) -> None:
+        """Enqueue it."""
+        if self._binary is None:
+            self._kernel[self._programs,](*operands, *self._fixed)
+            return
+        addresses = map(Tensor.data_ptr, operands)
+        stream = self._driver.get_current_stream(self._device_index)
+        if self._driver.get_current_device() == self._device_index:
+            self._binary.launch(self._programs, stream, *addresses, *self._values)
+        else:
+            with on_device(self._device):
+                self._binary.launch(self._programs, stream, *addresses, *self._values)
+
+
+def launch(kernel: JitFunction, programs: int, arguments: tuple[object, ...], warps: int) -> None:
+    """Prepare a launch, and enqueue it once."""
+    PreparedLaunch(kernel, programs, arguments, operands=0, warps=warps)()
+
+
+def _binary_for(variant: Variant, device: torch.device) -> Binary:
+    """The binary of a `jit_for_any_size` kernel on `device`, which must be the current one."""
+    kinds: list[object] = []  # all that it depends on
+    for argument, parameter in zip(variant.examples, variant.kernel.params, strict=True):
         if isinstance(argument, Tensor):
             kinds.append(argument.dtype)
-            values.append(argument.data_ptr())
-            continue
-        values.append(argument)
-        if isinstance(argument, int) and not parameter.is_constexpr:
+        elif isinstance(argument, int) and not parameter.is_constexpr:
             kinds.append(-(2**31) <= argument < 2**31)
         else:
             kinds.append(argument)
-    device = cast(Tensor, arguments[0]).device
-    require_device(arguments, device)
-    with on_device(device):
-        key = (kernel.fn, warps, current_device(), *kinds)
-        binary = _binaries.get(key)
-        if binary is None:
-            (binary,) = compile_all([Variant(kernel, arguments, warps)], device)
-            _binaries[key] = binary
-        binary.launch(programs, current_stream(), *values)
+    key = (variant.kernel.fn, variant.warps, current_device(), *kinds)
+    if key not in _binaries:
+        (_binaries[key],) = compile_all([variant], device)
+    return _binaries[key]
 
 
 def _load(compiled: _CompiledKernel) -> _CompiledKernel:
