@@ -4,7 +4,8 @@
     adjoint             └ differentiate ─ simplify ─ expand ─ fuse ─ order ─ ...
 
 A step that fuses whole goes through `lay_out` first. If its tape is to hold a `Cut`, the step goes
-through `write_saved` and the adjoint through `read_saved`, before they are simplified.
+through `write_saved` and the adjoint through `read_saved`, before they are simplified. For Triton,
+`drop_stores` follows `fuse` where leaves pass through the step.
 
 Every pass is a plain function whose result `dump`, `verify` and `evaluate` accept. To add one, put
 it in `GRAPH_PASSES` or in one of a `Target`'s lists, in targets.py.
@@ -31,6 +32,7 @@ from revstep.compiler.passes.jvp import jvp
 from revstep.compiler.passes.layout import LaidOut, choose_layout
 from revstep.compiler.passes.legalize_types import legalize_types
 from revstep.compiler.passes.lower import lower
+from revstep.compiler.passes.pass_through import drop_stores, find_passed
 from revstep.compiler.passes.reshapes import cancel_reshapes
 from revstep.compiler.passes.saved import Cut, choose_cut, read_saved, require_saved, write_saved
 from revstep.compiler.passes.slabs import forward_writes
@@ -117,6 +119,9 @@ class CompiledStep:
         input_dtypes: By name, the dtype in which kernels read each input that they use.
         accumulators: Where its parameters' gradients are summed.
         computes_indices: Whether it or its adjoint adds at indices that it computes.
+        follows_tracks: Whether its kernels' arrays can be bound to tracks.
+        passed: If so, for each leaf that the step only copies, the number of its source.
+        constant_leaves: Those that are their own source. The reverse step finds them off the tape.
     """
 
     def __init__(
@@ -140,23 +145,42 @@ class CompiledStep:
         self.input_dtypes = {array.name: array.dtype for array in self.graph.inputs()}
         self.computes_indices = any(n.op in ("take", "scatter_add") for n in self.graph.nodes())
         self._has_y = any(kind is Kind.Y for kind, _ in self.results)
+        self.follows_tracks = backend == "triton"
+        self.passed = find_passed(self._forward_graph(False)) if self.follows_tracks else {}
+        self.constant_leaves = frozenset(i for i, source in self.passed.items() if i == source)
 
         self._active: dict[Names, Names] = {}
         self._stages: dict[bool, StagedGraph] = {}
-        self._forwards: dict[tuple[bool, Cut | None], Kernel] = {}
+        self._forwards: dict[tuple[bool, Cut | None, Names], Kernel] = {}
         self._adjoints: dict[tuple[Names, Names], Graph] = {}
         self._reverses: dict[tuple[Names, Names, Cut | None], Reverse | None] = {}
         self._reverses_by_outputs: dict[object, Reverse] = {}
         self._reads: dict[Names, Names] = {}
         self._cuts: dict[Names, Cut | None] = {}
 
-    def forward(self, with_y: bool, cut: Cut | None = None) -> Kernel:
-        """The forward step, which leaves out y unless it is wanted, and saves any cut's values."""
+    def forward(self, with_y: bool, cut: Cut | None = None, dropped: Names = frozenset()) -> Kernel:
+        """The forward step, which leaves out y unless it is wanted, and saves any cut's values.
+
+        It does not store the results `dropped`, which are leaves that `droppable` has given.
+        """
         with_y = with_y and self._has_y
-        if (with_y, cut) not in self._forwards:
+        key = (with_y, cut, dropped)
+        if key not in self._forwards:
             staged = self.stages(with_y) if cut is None else self._saving_stages(with_y, cut)
-            self._forwards[with_y, cut] = self._kernel(staged)
-        return self._forwards[with_y, cut]
+            if dropped:
+                staged = self._run(drop_stores, staged, dropped)
+            self._forwards[key] = self._kernel(staged)
+        return self._forwards[key]
+
+    def droppable(self, with_y: bool) -> Mapping[int, int]:
+        """`passed`, unless the forward step is better off storing every leaf.
+
+        A recurrence keeps in registers only what it stores, and a kernel must store something.
+        """
+        leaves = sum(kind is Kind.STATE for kind, _ in self.results)
+        if len(self.passed) in (0, leaves) or self.forward(with_y).schedule.carried:
+            return {}
+        return self.passed
 
     def reverse(self, needs_grad: Names, seeded: Names, cut: Cut | None = None) -> Reverse | None:
         """The reverse step for cotangents of the results `seeded`. None if it has nothing to do.
@@ -192,7 +216,8 @@ class CompiledStep:
             adjoint = self.adjoint(needs_grad, needs_grad.intersection(self.results))
             has_partial_sums = any(output.target.is_reducing() for output in adjoint.outputs)
             may_reorder = has_partial_sums and self._target.sums_by_tile
-            self._cuts[needs_grad] = None if may_reorder else choose_cut(self.graph, adjoint)
+            cut = None if may_reorder else choose_cut(self.graph, adjoint)
+            self._cuts[needs_grad] = cut if cut and self._saves_room(cut, adjoint) else None
         return self._cuts[needs_grad]
 
     def stages(self, with_y: bool) -> StagedGraph:
@@ -222,6 +247,12 @@ class CompiledStep:
     def vmap(self, mapped: Names, size: int) -> "CompiledStep":
         """The step over a batch, along a new first axis of its results and `mapped` inputs."""
         return _vmap(self, mapped, size)
+
+    def _saves_room(self, cut: Cut, adjoint: Graph) -> bool:
+        """Whether a cut is still smaller than the leaves, given that no constant one is taped."""
+        spared = cut.leaves | self.constant_leaves
+        replaced = (a for a in adjoint.inputs() if a.kind is Kind.STATE and a.number not in spared)
+        return sum(a.nbytes for a in cut.arrays.values()) < sum(a.nbytes for a in replaced)
 
     def _forward_graph(self, with_y: bool) -> Graph:
         graph = self.graph.only(lambda result: with_y or result.kind is Kind.NEXT)

@@ -5,6 +5,8 @@ reverse steps, or steps with and without outputs, and never return to Python bet
 
 A location is a slot of the tape if it is 0 or more. The locations −1 and −2 are a pair of buffers
 that take turns: the state before step t, or its cotangent, is in buffer t mod 2.
+
+Where the host works out the addresses, as for Triton, an array may follow a `Track` instead.
 """
 
 from collections.abc import Sequence
@@ -40,17 +42,50 @@ _EVEN = -1
 _ODD = -2
 
 
+class Track(NamedTuple):
+    """The places of an array at steps 0, 1, 2, … of a run, which are contiguous and aligned.
+
+    First come the tensors of `head`, then the entries of `stack`, and then `ring`, over and over.
+    """
+
+    head: tuple[Tensor, ...]
+    stack: Tensor | None
+    ring: tuple[Tensor, ...]
+
+    @property
+    def slots(self) -> int:
+        """How many entries its stack has."""
+        return 0 if self.stack is None else self.stack.shape[0]
+
+    def at(self, step: int) -> Tensor:
+        """The array at one step."""
+        entry = step - len(self.head)
+        if entry < 0:
+            return self.head[step]
+        if self.stack is not None and entry < self.slots:
+            return self.stack[entry]
+        return self.ring[(entry - self.slots) % len(self.ring)]
+
+
 class Binding(NamedTuple):
     """An array of a step: the entry of `stack` or of `pair` that a row names in its `column`.
 
     With no column it is `stack` itself at every step, or a null pointer if there is no stack
     either. The tensors are contiguous. The stack's entries are numbered from `first`.
+
+    With a `track` it is wherever that has it, and the track's step 0 is the time `first`.
     """
 
     stack: Tensor | None
     column: int | None = None
     pair: tuple[Tensor, ...] = ()
     first: int = 0
+    track: Track | None = None
+
+    @classmethod
+    def along(cls, track: Track, first: int) -> "Binding":
+        """The array that follows a track from the time `first` on. C cannot run it."""
+        return cls(track.stack, TIME, track.head + track.ring, first, track)
 
     def tensors(self) -> tuple[Tensor, ...]:
         """All that it refers to."""
@@ -59,13 +94,14 @@ class Binding(NamedTuple):
     def misaligned(self) -> bool:
         """Whether its entries' size would let a GPU use wide accesses, but their address not."""
         if self.stack is None or self.stack.data_ptr() % ALIGNMENT == 0:
-            return False  # a pair is always new memory
+            return False  # the other tensors are always aligned
         entry = self.stack if self.column is None else self.stack[0]
         return entry.nbytes % ALIGNMENT == 0
 
     def words(self) -> tuple[int, int, int, int, int]:
         """The stack's address and stride in bytes, the column, and the pair's addresses."""
-        stack, column, pair, first = self
+        stack, column, pair, first, track = self
+        assert track is None
         start = stride = even = odd = 0
         if stack is not None:
             start = address(stack)
@@ -95,6 +131,38 @@ def check_device(bindings: Sequence[Binding], device: torch.device) -> None:
 
 def addresses(rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
     """Each binding's address at each row. `array_at` in time_loop.h is its twin."""
+    tracked = [i for i, binding in enumerate(bindings) if binding.track is not None]
+    if not tracked:
+        return _by_location(rows, bindings)
+    found = _by_location(rows, [b if b.track is None else Binding(None) for b in bindings])
+    found[:, tracked] = _along_tracks(rows, [bindings[i] for i in tracked])
+    return found
+
+
+def _along_tracks(rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
+    """`Track.at` for every row and binding at once."""
+    buffers: list[int] = []  # the address of each track's head and ring
+    words = []
+    for binding in bindings:
+        track = binding.track
+        assert track is not None
+        start = stride = 0
+        if track.stack is not None:
+            start, stride = address(track.stack), track.stack.nbytes // track.slots
+        sizes = len(track.head), track.slots, max(1, len(track.ring))
+        words.append((binding.first, start, stride, len(buffers), *sizes))
+        buffers += map(address, track.head + track.ring)
+    first, stack, stride, offset, head, slots, ring = np.array(words, np.int64).T
+    step = rows[:, TIME, None] - first
+    entry = step - head
+    buffer = offset + np.where(entry < slots, step, head + (entry - slots) % ring)
+    in_buffer = np.array(buffers, np.int64).take(buffer, mode="clip")
+    is_slot = (entry >= 0) & (entry < slots)
+    found: NDArray[np.int64] = np.where(is_slot, stack + entry * stride, in_buffer)
+    return found
+
+
+def _by_location(rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
     stack, stride, column, even, odd = np.array([b.words() for b in bindings], np.int64).T
     location = rows[:, column]
     in_pair = np.where(location == _EVEN, even, odd)

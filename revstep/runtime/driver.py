@@ -59,7 +59,9 @@ class Driver:
                     stack[0] = leaf
                 self.store.commit(slot, record)
             case schedule.Load(slot):
-                self.state = tuple(stack[0].clone() for stack in self.store.read(slot, 1, 0))
+                self.state = tuple(stack[0] for stack in self.store.read(slot, 1, 0))
+                if not self._is_in_place():
+                    self.state = tuple(leaf.clone() for leaf in self.state)
             case schedule.Revolve():
                 self._revolve(action)
             case schedule.Checkpoint() | schedule.Unwind():
@@ -79,7 +81,9 @@ class Driver:
                 ring = rings.ring(slot + offset, count)
                 self.state = self.stepper.advance_through(ring, self.state, step, count)
             else:
-                record = self.store.reserve(slot + offset, count)
+                # The spare entry is the next run's first, which then need not be copied there.
+                has_spare = self._is_in_place() and start + offset + count < stop
+                record = self.store.reserve(slot + offset, count + 1 if has_spare else count)
                 self.state = self.stepper.advance(self.state, step, count, record)
                 self.store.commit(slot + offset, record)
             self.tick(count)
@@ -125,6 +129,10 @@ class Driver:
                 self.cotangent = self.stepper.revolve(self.cotangent, self.first_step, runs, slots)
             self.tick(int(runs[:, schedule.COUNT].sum()))
 
+    def _is_in_place(self) -> bool:
+        """Whether the working state may lie in the slots."""
+        return self.stepper.works_in_place and isinstance(self.store, MemoryStore)
+
     def _ring_store(self) -> CompressedStore | None:
         """The store, if it rounds and the stepper's own tables can do that for it."""
         store = self.store
@@ -134,9 +142,11 @@ class Driver:
 
     def _longest_native_segment(self) -> int:
         """Zero unless the stepper can follow a schedule, over slots that its kernels reach."""
-        if self.stepper.can_revolve and isinstance(self.store, MemoryStore):
-            return min(self.stepper.run_length, _LONGEST_SEGMENT)
-        return 0
+        if not self.stepper.can_revolve or not isinstance(self.store, MemoryStore):
+            return 0
+        if self.stepper.works_in_place:  # each split would copy a state
+            return _LONGEST_SEGMENT
+        return min(self.stepper.run_length, _LONGEST_SEGMENT)
 
 
 def _in_calls(runs: schedule.Runs, steps_per_call: int) -> list[schedule.Runs]:

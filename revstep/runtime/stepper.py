@@ -46,11 +46,15 @@ class Stepper(ABC):
         run_length: The longest run that returns soon enough for Ctrl-C and a progress bar.
         can_revolve: Whether it has `revolve` and `checkpoint`.
         can_use_ring: Whether it has `advance_through` and `reverse_through`.
+        works_in_place: Whether it works on the slots of a tape in memory, where others copy them.
+            It can then start from a state that is a slot. If a record has an entry to spare, it
+            leaves the last state in that record, which must then stay as it is.
     """
 
     run_length: int
     can_revolve: ClassVar[bool] = False
     can_use_ring: ClassVar[bool] = False
+    works_in_place: bool = False
 
     @abstractmethod
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:

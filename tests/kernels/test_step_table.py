@@ -9,7 +9,7 @@ import torch
 from revstep.kernels import accumulators, step_table
 from revstep.kernels.advection import c_routines
 from revstep.kernels.advection.problem import ParamFlags, Problem
-from revstep.kernels.step_table import CODE, FORWARD, SOURCE, TARGET, TIME, Binding
+from revstep.kernels.step_table import CODE, FORWARD, SOURCE, TARGET, TIME, Binding, Track
 from revstep.tape import schedule
 
 SCHEDULES = [(1, 1), (2, 1), (9, 1), (31, 2), (100, 5), (40, 39)]
@@ -57,6 +57,20 @@ def test_addresses_follow_the_bindings():
         [stack[1].data_ptr(), stack.data_ptr(), 0],
         [pair[1].data_ptr(), stack.data_ptr(), 0],
     ]
+
+
+def test_a_track_takes_its_head_then_its_stack_then_its_ring():
+    a, b, c, d, stack = *torch.empty(4, 3), torch.empty(2, 3)
+    tracks = {
+        Track((a,), stack, (b, c)): [a, *stack, b, c, b],
+        Track((), None, (a, b, c, d)): [a, b, c, d, a, b],
+        Track((a, b, c, d), stack, ()): [a, b, c, d, *stack],
+    }
+    bindings = [Binding(d), *(Binding.along(track, 5) for track in tracks)]
+    found = step_table.addresses(step_table.forward(5, 6, recorded=False), bindings)
+    expected = [[place.data_ptr() for place in places] for places in tracks.values()]
+    assert found.T.tolist() == [[d.data_ptr()] * 6, *expected]
+    assert [[track.at(step).data_ptr() for step in range(6)] for track in tracks] == expected
 
 
 @pytest.mark.parametrize("cuts", [(), (3,), (1, 2, 4), (6, 7, 12)], ids=str)

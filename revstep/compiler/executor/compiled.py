@@ -2,7 +2,8 @@
 
 Its stepper turns each run of steps into one step table, which native code follows with no return to
 Python. A state or a cotangent that is not on the tape lives in a pair of buffers: that before step
-t in the first if t is even, and else in the second.
+t in the first if t is even, and else in the second. For Triton a `Rotation` places the states of a
+run of forward steps instead, so that leaves which pass through are left where they are.
 """
 
 import itertools
@@ -20,6 +21,7 @@ from torch import Tensor
 from revstep.compiler.executor import prebuild
 from revstep.compiler.executor.fallback import forward_kernel, reverse_kernel
 from revstep.compiler.executor.noise import Noise
+from revstep.compiler.executor.rotation import Rotation
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
 from revstep.compiler.ir.arrays import Kind, Name, Names
@@ -104,7 +106,8 @@ class CompiledLoop(TracedLoop):
         self, params: Leaves, needs_grad: Mask, residuals: Leaves, y_cotangents: Cotangents
     ) -> "CompiledStepper":
         """Its stepper builds each reverse kernel when it first needs it."""
-        return CompiledStepper(self, params, self.active(needs_grad), y_cotangents=y_cotangents)
+        active = self.active(needs_grad)
+        return CompiledStepper(self, params, active, residuals=residuals, y_cotangents=y_cotangents)
 
     def jvp(self, has_tangent: Mask) -> Loop:
         """The loop of the tangent step, which the compiler derives from the step's graph."""
@@ -172,10 +175,19 @@ class CompiledLoop(TracedLoop):
             return self.code.active(self.names_in(needs_grad))
 
     def taped_leaves(self, active: Names) -> list[bool]:
-        """For each leaf of the state, whether the reverse step reads it."""
+        """For each leaf of the state, whether the reverse step reads it from the tape."""
         with generating_code("differentiating the step"):
             read = self.code.read_in_reverse(active)
-        return [(Kind.STATE, i) in read for i in range(self.state_count)]
+        constant = self.code.constant_leaves
+        return [(Kind.STATE, i) in read and i not in constant for i in range(self.state_count)]
+
+    def residual_leaves(self, active: Names) -> list[int]:
+        """The constant leaves that the reverse step reads. One copy of each serves every step."""
+        if not active or not self.code.constant_leaves:
+            return []
+        with generating_code("differentiating the step"):
+            read = self.code.read_in_reverse(active)
+        return [i for i in sorted(self.code.constant_leaves) if (Kind.STATE, i) in read]
 
     def work(self) -> int | None:
         """The additions in a forward step, unless it also draws, or its tables decide how many."""
@@ -195,7 +207,8 @@ class CompiledLoop(TracedLoop):
             return None
         device = self.state_specs[0].device
         specs = tuple(Spec(array.shape, array.dtype, device) for array in cut.arrays.values())
-        read = [i in cut.leaves for i in range(self.state_count)]
+        taped = cut.leaves - self.code.constant_leaves
+        read = [i in taped for i in range(self.state_count)]
         return Intermediates(specs, read, is_cut=True, needs_range=cut.needs_range)
 
 
@@ -216,6 +229,7 @@ class CompiledStepper(Stepper):
         active: Names,
         *,
         ys: Leaves = (),
+        residuals: Leaves = (),
         y_cotangents: Cotangents = (),
     ) -> None:
         self._loop = loop
@@ -231,10 +245,15 @@ class CompiledStepper(Stepper):
         )
         self._xs_gradients: dict[int, Tensor] = {}
         self._pairs: dict[Name, tuple[Tensor, Tensor]] = {}
+        self._rotation: Rotation | None = None
+        self.works_in_place = loop.code.follows_tracks
 
         # The arrays that are bound alike in every run.
         self._arrays = {(Kind.X, i): Binding(x, TIME) for i, x in enumerate(self._xs)}
         self._arrays |= {(Kind.Y, i): Binding(stack, OUTPUT) for i, stack in enumerate(ys)}
+        if residuals:  # these give way to a tape that holds their leaves
+            for i, leaf in zip(loop.residual_leaves(active), residuals, strict=True):
+                self._arrays[Kind.STATE, i] = Binding(self._workspace.native(leaf, leaf.dtype))
         self._seeded_ys: set[Name] = set()
         for i, cotangent in enumerate(y_cotangents):
             if cotangent is not None and (Kind.Y, i) in active:
@@ -261,6 +280,8 @@ class CompiledStepper(Stepper):
 
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Run a table of forward steps."""
+        if self.works_in_place:
+            return self._advance_in_place(state, start, steps, record or ())
         return self._advance(state, start, steps, record, None)
 
     def codec(self, specs: Specs, dtype: torch.dtype) -> Codec:
@@ -279,9 +300,14 @@ class CompiledStepper(Stepper):
 
     def finish(self, state: Leaves) -> Outcome:
         """The last state is in buffers that nothing will write again."""
+        if self._rotation is not None:
+            state = self._rotation.unshared(state)
         outputs = state + self._ys
         pairs = zip(outputs, self._code.results, strict=True)
-        return Outcome(outputs, tuple(leaf for leaf, name in pairs if name not in self._active))
+        constant = tuple(leaf for leaf, name in pairs if name not in self._active)
+        kept = self._loop.residual_leaves(self._active)
+        residuals = tuple(self._workspace.copy(state[i]) for i in kept)
+        return Outcome(outputs, constant, residuals=residuals)
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
         """Run a table of reverse steps."""
@@ -336,6 +362,29 @@ class CompiledStepper(Stepper):
         self._execute(kernels, arrays, rows, np.zeros(steps, bool), ring)
         return tuple(self._pair(Kind.STATE, i)[(start + steps) % 2] for i in range(len(state)))
 
+    def _advance_in_place(self, state: Leaves, start: int, steps: int, record: Leaves) -> Leaves:
+        """A leaf that passes through is stored only if the record is to hold it."""
+        stacks = {i: stack for i, stack in enumerate(record[: len(state)]) if stack.numel()}
+        with generating_code("building the forward kernels"):
+            droppable = self._code.droppable(with_y=self._loop.every == 1)
+        passed = {i: source for i, source in droppable.items() if i not in stacks}
+        if self._rotation is None or self._rotation.passed != passed:
+            self._rotation = Rotation(self._loop.state_specs, passed, self._workspace)
+            for i in range(len(state)):
+                self._pairs.pop((Kind.STATE, i), None)
+
+        rows = step_table.forward(start, steps, recorded=bool(record))
+        saved = self._saved_arrays(record)
+        cut = self._loop.cut(self._active) if saved else None
+        kernels = self._forward_kernels(rows, cut, frozenset((Kind.NEXT, i) for i in passed))
+        arrays = self._arrays | saved
+        tracks = self._rotation.start_run(state, steps, stacks)
+        for i, track in enumerate(tracks):
+            arrays[Kind.STATE, i] = Binding.along(track, start)
+            arrays[Kind.NEXT, i] = Binding.along(track, start - 1)
+        self._execute(kernels, arrays, rows, np.zeros(steps, bool))
+        return self._rotation.finish_run(tracks, steps, stacks)
+
     def _reverse(
         self, cotangent: Cotangents, rows: Rows, record: Leaves, ring: Ring | None
     ) -> Cotangents:
@@ -373,6 +422,7 @@ class CompiledStepper(Stepper):
 
     def _over_slots(self, slots: Leaves) -> dict[Name, Binding]:
         """The state and its successor, wherever a row says that they are."""
+        self._rotation = None  # the pairs take the place of its buffers
         arrays = {}
         for i, stack in enumerate(slots):
             arrays[Kind.STATE, i] = Binding(stack, SOURCE, self._pair(Kind.STATE, i))
@@ -384,14 +434,18 @@ class CompiledStepper(Stepper):
         stacks = record[self._loop.state_count :]
         return {(Kind.SAVED, i): Binding(stack, SOURCE) for i, stack in enumerate(stacks)}
 
-    def _forward_kernels(self, rows: Rows, cut: Cut | None) -> dict[int, Kernel]:
+    def _forward_kernels(
+        self, rows: Rows, cut: Cut | None, dropped: Names = frozenset()
+    ) -> dict[int, Kernel]:
         """Give the rows whose y is kept their own code. Returns the kernel for each code."""
-        prebuild.start_step(self._code, self._active, cut, self._loop.every)
+        prebuild.start_step(self._code, self._active, cut, dropped, self._loop.every)
         if not self._ys:
-            return {FORWARD: forward_kernel(self._code, with_y=False, cut=cut)}
+            return {FORWARD: forward_kernel(self._code, with_y=False, cut=cut, dropped=dropped)}
         rows[:, CODE] = np.where(self._place_ys(rows), _FORWARD_WITH_Y, FORWARD)
         return {
-            code: forward_kernel(self._code, with_y=code == _FORWARD_WITH_Y, cut=cut)
+            code: forward_kernel(
+                self._code, with_y=code == _FORWARD_WITH_Y, cut=cut, dropped=dropped
+            )
             for code in _codes(rows)
         }
 

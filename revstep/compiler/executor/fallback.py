@@ -22,10 +22,12 @@ from revstep.runtime.loop import Loop, Mask
 
 
 @cache.memoized(128)
-def forward_kernel(code: CompiledStep, *, with_y: bool, cut: Cut | None = None) -> Kernel:
+def forward_kernel(
+    code: CompiledStep, *, with_y: bool, cut: Cut | None = None, dropped: Names = frozenset()
+) -> Kernel:
     """The forward step, built."""
     with generating_code("building the forward kernels"):
-        kernel = code.forward(with_y, cut)
+        kernel = code.forward(with_y, cut, dropped)
         kernel.load()
     return kernel
 

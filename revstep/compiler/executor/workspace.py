@@ -60,6 +60,10 @@ class Workspace:
         """An unwritten tensor that kernels can use."""
         return with_huge_pages(torch.empty(shape, dtype=dtype, device=self._device))
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A new tensor that kernels can use, with the same values."""
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
+
     def native(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A tensor as kernels read it: contiguous, aligned, on their device and in this dtype.
 

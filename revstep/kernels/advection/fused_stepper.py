@@ -79,6 +79,7 @@ class FusedStepper(Stepper):
         self, problem: Problem, routines: Routines, params: Leaves, coupling: float
     ) -> None:
         self.run_length = routines.run_length
+        self.works_in_place = not isinstance(routines.forward, CRoutine)
         self._problem = problem
         self._routines = routines
         self._params = params
@@ -102,17 +103,23 @@ class FusedStepper(Stepper):
         """Run a table of forward steps."""
         (c,) = state
         pair = self._new_pair()
+        last = pair[steps % 2]
         if record is None or self._routines.copies_to_tape:
             rows = _forward_rows(steps)
             source = Binding(_stack_of_one(c), SOURCE, pair)
             copy = _NULL if record is None else Binding(record[0], TIME)
             job = self._forward_job(source, Binding(None, TARGET, pair), copy)
         else:
+            (tape,) = record
             rows = step_table.forward(0, steps, recorded=True)
-            record[0][0].copy_(c)
-            job = self._forward_over_slots(record[0], pair)
+            if not self.works_in_place or c.data_ptr() != tape.data_ptr():
+                tape[0].copy_(c)
+            if tape.shape[0] > steps:
+                rows[-1, TARGET] = steps
+                last = tape[steps]
+            job = self._forward_over_slots(tape, pair)
         routine.execute({FORWARD: job}, rows, NO_FLUSHES, self._device)
-        return (pair[steps % 2],)
+        return (last,)
 
     def reverse(self, cotangent: Cotangents, start: int, record: Leaves) -> Cotangents:
         """Run a table of reverse steps."""
