@@ -10,6 +10,9 @@ from typing import NoReturn
 
 import torch
 
+# By id, what the callers' graphs read and nothing else is sure to keep.
+_read_by_graphs: dict[int, object] = {}
+
 
 def is_asynchronous(device: torch.device) -> bool:
     """Whether the host would have to wait to read a tensor on `device`."""
@@ -19,6 +22,11 @@ def is_asynchronous(device: torch.device) -> bool:
 def is_capturing(device: torch.device) -> bool:
     """Whether work on `device` goes into a CUDA graph."""
     return is_asynchronous(device) and torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_graphs(owner: object) -> None:
+    """Keep the tensors of `owner` for good. Nothing tells when a caller's graph is destroyed."""
+    _read_by_graphs[id(owner)] = owner
 
 
 def refuse_capture(reason: str, hint: str) -> NoReturn:

@@ -141,6 +141,7 @@ def _differ(replayed: Tensor, expected: Tensor) -> Tensor:
     share = min(_ROUNDINGS * torch.finfo(expected.dtype).eps, _LARGEST_SHARE)
     if expected.itemsize == 1:  # PyTorch has no arithmetic on such floats
         replayed, expected = replayed.float(), expected.float()
-    largest = expected.abs().nan_to_num_(0, posinf=0).amax(1, keepdim=True)
-    is_close = (replayed - expected).abs() <= share * largest
-    return ~(is_close | _same_cells(replayed, expected)).all(1)
+    largest: Tensor = torch.linalg.vector_norm(expected.nan_to_num(0, 0, 0), torch.inf, dim=1)
+    # A gap is NaN between equal infinities, and beside a NaN, which the last line sees to.
+    gap: Tensor = torch.linalg.vector_norm((replayed - expected).nan_to_num_(0), torch.inf, dim=1)
+    return (gap > share * largest) | (replayed.isnan() != expected.isnan()).any(1)

@@ -77,7 +77,7 @@ def form(value: Tensor | None) -> Hashable:
         value.shape,
         value.stride(),
         value.dtype,
-        value.is_cpu,
+        value.is_cpu or value.device,
         value.requires_grad,
         value.is_neg(),
         value.is_conj(),

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from revstep.core import devices
 from revstep.core.specs import Cotangents, Leaves
 from revstep.runtime.loop import Mask
 
@@ -32,7 +34,14 @@ class Pullback(NamedTuple):
             if needs and not has:
                 return False
         pairs = zip(self.inputs, inputs, strict=True)
-        return all(ours.is_set_to(theirs) or torch.equal(ours, theirs) for ours, theirs in pairs)
+        return all(_are_known_equal(ours, theirs) for ours, theirs in pairs)
+
+
+def _are_known_equal(ours: Tensor, theirs: Tensor) -> bool:
+    """Values cannot be compared while a CUDA graph is captured."""
+    if ours.is_set_to(theirs):
+        return True
+    return not devices.is_capturing(ours.device) and torch.equal(ours, theirs)
 
 
 def vjp(

@@ -11,6 +11,7 @@ import revstep
 from revstep.kernels import transfer
 from tests.compiler.support import assert_fused_matches
 from tests.conftest import Target
+from tests.loop import test_capture
 from tests.loop.support import leaf, plain_scan, scan
 
 pytestmark = pytest.mark.gpu
@@ -87,6 +88,60 @@ def test_a_loop_is_captured_in_a_users_graph(slots):
         torch.testing.assert_close(results, value_and_gradients(plain_scan, *inputs))
 
 
+def captured(run, *inputs):
+    """A graph of `run` after warm calls, and the tensors that its replays write."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            run(*inputs)
+    with torch.cuda.graph(graph, stream=side):
+        results = run(*inputs)
+    return graph, results
+
+
+def with_gradients(solve, u, k, *rest):
+    u, k = (tensor.detach().requires_grad_() for tensor in (u, k))  # on the current stream
+    last = solve(u, k, *rest)
+    return last.detach(), *torch.autograd.grad(last.sin().sum(), (u, k))
+
+
+@pytest.mark.filterwarnings("ignore:revstep. part of this step")
+@pytest.mark.parametrize("run", [test_capture.by_loop, test_capture.by_call])
+@pytest.mark.parametrize("name", ["diffuse", "sort", "sort_by_a_function", "check", "inject"])
+def test_a_promised_step_is_captured_in_a_users_graph(name, run):
+    plain = getattr(test_capture, name)
+    ours = functools.partial(run, revstep.compile(plain), plain=False)
+    inputs = [on_gpu(37), on_gpu()]
+    if name == "inject":
+        inputs.append(torch.tensor([1, 4], device="cuda"))
+    graph, results = captured(functools.partial(with_gradients, ours), *inputs)
+    for _ in range(3):
+        for tensor in inputs:
+            tensor.detach().add_(1)
+        graph.replay()
+        expected = with_gradients(functools.partial(run, plain, plain=True), *inputs)
+        torch.testing.assert_close(results, expected)
+
+
+def test_each_replay_draws_new_numbers_for_both_passes():
+    fast = revstep.compile(lambda u, k: u * (k + torch.randn_like(u)))
+    u, k = torch.ones(37, dtype=torch.float64, device="cuda"), on_gpu()
+    solve = functools.partial(revstep.loop, fast, steps=3)
+    graph, (last, u_grad, _) = captured(functools.partial(with_gradients, solve), u, k)
+    graph.replay()
+    earlier = last.clone()
+    graph.replay()
+    assert not torch.equal(last, earlier)
+    torch.testing.assert_close(u_grad, last.cos() * last)  # as `last` is linear in u, which is 1
+
+
+def test_a_step_in_pytorch_says_that_it_cannot_be_captured():
+    solve = functools.partial(revstep.loop, test_capture.diffuse, steps=3, backend="torch")
+    with pytest.raises(RuntimeError, match="its step runs in PyTorch"):
+        captured(functools.partial(with_gradients, solve), on_gpu(37), on_gpu())
+
+
 @contextlib.contextmanager
 def never_waiting():
     torch.cuda.set_sync_debug_mode("error")
@@ -98,7 +153,9 @@ def never_waiting():
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug")
 def test_a_warm_call_never_waits_for_the_device():
-    inputs, c = problem(9), on_gpu(13, 37)
+    *inputs, cell = problem(9)
+    inputs.append(cell.cpu())  # one on the device is compared with the last call's
+    c = on_gpu(13, 37)
     gather = revstep.CSR([0, 2, 3], [0, 2, 1], 37).cuda()
 
     def work():
@@ -110,6 +167,27 @@ def test_a_warm_call_never_waits_for_the_device():
     work()
     with never_waiting():
         work()
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug", "ignore:revstep. part of this step")
+@pytest.mark.parametrize("run", [test_capture.by_loop, test_capture.by_call])
+@pytest.mark.parametrize("plain", [test_capture.diffuse, test_capture.sort, test_capture.draw])
+def test_a_warm_promised_call_never_waits_for_the_device(plain, run):
+    solve = functools.partial(run, revstep.compile(plain), plain=False)
+    inputs = on_gpu(37), on_gpu()
+    for _ in range(4):
+        with_gradients(solve, *inputs)
+    with never_waiting():
+        with_gradients(solve, *inputs)
+
+
+def test_a_promised_call_follows_its_tensors_between_devices():
+    fast = revstep.compile(test_capture.diffuse)
+    for device in ("cuda", "cpu", "cuda"):
+        for _ in range(3):
+            inputs = leaf(37, device=device), leaf(device=device)
+            expected = with_gradients(test_capture.diffuse, *inputs)
+            torch.testing.assert_close(with_gradients(fast, *inputs), expected)
 
 
 def test_an_upload_has_the_values_of_its_moment():
@@ -154,3 +232,8 @@ def test_operators_under_reduce_overhead():
     for _ in range(4):
         c = on_gpu(13, 37)
         torch.testing.assert_close(*(torch.autograd.grad(f(c), c) for f in (compiled, loss)))
+
+
+@pytest.mark.parametrize("name", test_capture.AROUND)
+def test_a_promised_step_under_reduce_overhead(name):
+    test_capture.assert_compiled_matches(name, "cuda", mode="reduce-overhead")

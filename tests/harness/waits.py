@@ -29,15 +29,16 @@ INDEXING = {aten.index, aten.index_put, aten.index_put_}
 
 RNG_STATE = torch.get_rng_state().shape
 
-# It asks a tensor itself where it is, and on a GPU makes an assertion that does not wait.
-ASYNCHRONOUS = "_check_indices"
+# These ask a tensor itself where it is, and on a GPU take another way, which does not wait.
+ONLY_ON_A_CPU = {"_check_indices", "_members"}
 
 
 class Waits(TorchDispatchMode):
     """`seen` has each wait's operator, and the innermost function of ours that led to it."""
 
-    def __init__(self):
+    def __init__(self, *, fatal):
         super().__init__()
+        self._fatal = fatal
         self.seen = []
         self._on_host = weakref.WeakSet()  # storages
 
@@ -53,18 +54,16 @@ class Waits(TorchDispatchMode):
         ):
             self.note(operator.__name__)
         result = func(*args, **(kwargs or {}))
-        if operands and not is_on_device:
+        if operands and not is_on_device and _our_function() is not None:
             made = (tensor for tensor in _tensors(result) if tensor.dtype != torch.uint8)  # a tape
             self._on_host.update(tensor.untyped_storage() for tensor in made)
         return result
 
     def note(self, name):
-        stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
-        is_interpreters = any("/triton/runtime/" in code.co_filename for code in stack)
-        ours = (code.co_name for code in stack if code.co_filename.startswith(PACKAGE))
-        function = next(ours, "the test")
-        if not is_interpreters and function != ASYNCHRONOUS:
+        if (function := _our_function()) is not None:
             self.seen.append(f"{name} in {function}")
+            if self._fatal:
+                raise RuntimeError("operation not permitted when stream is capturing")
 
     def upload(self, tensor, device):
         if not self._is_on_host(tensor):
@@ -75,6 +74,15 @@ class Waits(TorchDispatchMode):
     def _is_on_host(self, tensor):
         is_generator_state = tensor.dtype == torch.uint8 and tensor.shape[-1:] == RNG_STATE
         return is_generator_state or tensor.untyped_storage() in self._on_host
+
+
+def _our_function():
+    """The innermost one of the package. None in code that a GPU would not run."""
+    stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+    is_interpreters = any("/triton/runtime/" in code.co_filename for code in stack)
+    ours = (code.co_name for code in stack if code.co_filename.startswith(PACKAGE))
+    function = next(ours, "the test")
+    return None if is_interpreters or function in ONLY_ON_A_CPU else function
 
 
 def _tensors(value):
@@ -100,9 +108,10 @@ def as_on_a_gpu(*, capturing=False):
 
 
 @contextlib.contextmanager
-def counted():
+def counted(*, fatal=False):
     """Gives the list of the waits inside it. A mode would change our paths, so it is hidden."""
-    mode, count, modes = Waits(), torch_private.dispatch_mode_count, torch_private.dispatch_modes
+    mode = Waits(fatal=fatal)
+    count, modes = torch_private.dispatch_mode_count, torch_private.dispatch_modes
     upload, tolist, numpy = transfer.upload, torch.Tensor.tolist, torch.Tensor.numpy
 
     def noted(method):
@@ -122,3 +131,11 @@ def counted():
                 patch.setattr(module, "upload", mode.upload)
         with mode:
             yield mode.seen
+
+
+@contextlib.contextmanager
+def as_in_a_capture():
+    """Kernels still run, but a wait is an error, even one that something has caught."""
+    with as_on_a_gpu(capturing=True), counted(fatal=True) as seen:
+        yield
+    assert not seen

@@ -19,8 +19,11 @@ from tests.loop.support import TAPES, assert_drop_in, leaf, loop, plain_scan, sc
 
 WITH_ROUNDING = pytest.mark.parametrize(
     "tape",
-    [None, revstep.Tape(slots=3), revstep.Tape(dtype=torch.float32)],
-    ids=["full", "3 slots", "rounded"],
+    [
+        pytest.param(None, id="full"),
+        pytest.param(revstep.Tape(slots=3), id="3 slots"),
+        pytest.param(revstep.Tape(dtype=torch.float32), id="rounded", marks=pytest.mark.long),
+    ],
 )
 
 
@@ -260,7 +263,7 @@ def test_a_chain_that_differs_by_rounding_has_the_pass_taken_again(monkeypatch):
     assert len(passes) == 3
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex128], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.complex128], ids=str)
 def test_rounding_is_told_from_any_other_difference(dtype):
     eps = torch.finfo(dtype).eps
     cases = {
@@ -273,6 +276,8 @@ def test_rounding_is_told_from_any_other_difference(dtype):
     expected = torch.tensor([[4, 1, math.nan, math.inf]] * len(cases), dtype=dtype)
     replayed = torch.tensor([[*case, math.nan, math.inf] for case in cases], dtype=dtype)
     assert replay_check._differ(replayed, expected).tolist() == list(cases.values())
+    assert replay_check._differ(expected, replayed).tolist() == list(cases.values())
+    assert replay_check._differ(expected[:, 3:], -expected[:, 3:]).all()
 
 
 def test_repeat_reads_its_counters_from_the_host():

@@ -16,12 +16,14 @@ from torch import Generator, Tensor
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.noise import drawing_step
 from revstep.compiler.executor.workspace import Constants
-from revstep.core import functorch
+from revstep.core import devices, functorch, torch_private
 from revstep.core.specs import Leaves, Spec, Specs
 from revstep.runtime.loop import Loop
 
 # One step in PyTorch: from the state, x and the parameters to the next state and y.
 Step: TypeAlias = Callable[[Leaves], Leaves]
+
+_FAILED_IN_A_GRAPH = "one of the step's checks has failed; run it outside the graph to see which"
 
 
 class FailedCheck(Exception):
@@ -117,7 +119,9 @@ class ChecksLeaf(Adapter):
         )
 
     def outputs(self, outputs: Leaves, loop: Loop) -> Leaves:
-        """Raises FailedCheck unless it is still true."""
-        if not outputs[self.leaves]:
+        """Raises FailedCheck unless it is still true. In a CUDA graph, the device asserts that."""
+        if devices.is_capturing(self.device):
+            torch_private.assert_async(outputs[self.leaves], _FAILED_IN_A_GRAPH)
+        elif not outputs[self.leaves]:
             raise FailedCheck
         return outputs[: self.leaves] + outputs[self.leaves + 1 :]

@@ -16,7 +16,7 @@ from revstep.compiler.executor.adapters import (
 from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.complex_leaves import ComplexLeaves, real_specs
 from revstep.compiler.executor.fallback import Fallback, run_trace
-from revstep.compiler.executor.noise import Noise
+from revstep.compiler.executor.noise import Noise, refuse_to_draw_again
 from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.compiler.executor.parts import CompiledTrace, compile_trace
 from revstep.compiler.executor.transposed import Transposer
@@ -25,7 +25,7 @@ from revstep.compiler.frontend import obstacles, rewrites
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.tracing import TraceResult
 from revstep.compiler.pipeline import CompiledStep
-from revstep.core import functorch
+from revstep.core import devices, functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec
@@ -95,11 +95,23 @@ class CompiledCall(NamedTuple):
 
         If one of the step's checks has failed it raises FailedCheck, and leaves them as they were.
         """
+        if devices.is_capturing(self.traced.trace.device):
+            self._check_capture()
         loop = self.loop(requested, tape=tape, progress=progress)
         outputs = transforms.run(loop, self.inputs)
         for adapter in reversed(self.adapters):
             outputs = adapter.outputs(outputs, loop)
         return outputs
+
+    def _check_capture(self) -> None:
+        """Refuse a call whose reverse pass could not go into the caller's CUDA graph."""
+        differentiated = list(filter(functorch.needs_grad, self.inputs))
+        if not all(devices.is_asynchronous(leaf.device) for leaf in differentiated):
+            devices.refuse_capture(
+                "a tensor on the CPU needs a gradient", "move it to the GPU, or detach it"
+            )
+        if differentiated and self.traced.rng_states and self.code.split is None:
+            refuse_to_draw_again()
 
 
 def compile_call(

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.frontend.promised import Reuse
-from revstep.core import cache, torch_private, tracing
+from revstep.core import cache, devices, torch_private, tracing
 from revstep.core.backends import Backend
 from revstep.core.specs import Leaves
 from revstep.runtime import function, replay, shape_inference, short
@@ -29,6 +29,21 @@ _MOST_ROUTES = 32
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 
 
+class _Gpu(NamedTuple):
+    """The GPU of a call, and whether kernels there add in no fixed order."""
+
+    device: torch.device
+    has_atomics: bool
+
+    def is_plain(self) -> bool:
+        """Whether no setting is on that the usual way would have to deal with."""
+        if self.has_atomics and torch.are_deterministic_algorithms_enabled():
+            return False
+        return not (
+            torch.is_autocast_enabled(self.device.type) or devices.is_capturing(self.device)
+        )
+
+
 class _Route(NamedTuple):
     """An earlier call, without its tensors.
 
@@ -38,6 +53,7 @@ class _Route(NamedTuple):
         loop: That it ran.
         shortcut: That of the loop, if it has one.
         call: Gives the outputs their structure.
+        gpu: If any of its tensors was on one.
     """
 
     reuse: Reuse
@@ -45,6 +61,7 @@ class _Route(NamedTuple):
     loop: Loop
     shortcut: short.Shortcut | None
     call: Call
+    gpu: _Gpu | None
 
 
 # By the owner of a promise, and then by `Request.key`.
@@ -105,7 +122,7 @@ class Request(NamedTuple):
         """What the user gets, in a tuple, if an earlier call shows the way."""
         routes = _routes.get(self.owner)
         route = None if routes is None else routes.get(self.key)
-        if route is None:
+        if route is None or (route.gpu is not None and not route.gpu.is_plain()):
             return None
         params = route.reuse.parameters(step, instance, args)
         if params is None or list(map(replay.form, params)) != route.forms:
@@ -118,13 +135,19 @@ class Request(NamedTuple):
     def remember(self, fused: CompiledCall, reuse: Reuse) -> None:
         """Note this call, if its loop takes the user's tensors as they are."""
         traced, known = fused.traced, reuse.known
-        if fused.backend != "c" or fused.code.whole is None or fused.adapters or known.has_bodies:
+        if fused.code.whole is None or fused.adapters or known.has_bodies:
             return
+        gpu = None
+        if on_gpu := [leaf for leaf in fused.inputs if devices.is_asynchronous(leaf.device)]:
+            gpu = _Gpu(on_gpu[0].device, fused.code.whole.computes_indices)
+            if not gpu.is_plain():
+                return
         if len(self.state) > 1 and any(known.written):  # they must be seen not to share memory
             return
         loop = fused.loop(self.backend, tape=options.checked(None), progress=False)
         forms = list(map(replay.form, traced.params))
-        route = _Route(reuse, forms, loop, short.find(loop, fused.inputs), traced.call.emptied())
+        shortcut = short.find(loop, fused.inputs)
+        route = _Route(reuse, forms, loop, shortcut, traced.call.emptied(), gpu)
         with _lock:
             routes = _routes.setdefault(self.owner, {})
             routes[self.key] = route
@@ -143,7 +166,7 @@ def _leaves(value: Any) -> Leaves | None:
         return ()
     leaves: Leaves = value if type(value) is tuple else (value,)
     for leaf in leaves:
-        if type(leaf) not in _PLAIN_CLASSES or not leaf.is_cpu or leaf.is_nested:
+        if type(leaf) not in _PLAIN_CLASSES or not (leaf.is_cpu or leaf.is_cuda) or leaf.is_nested:
             return None
         if leaf.layout is not torch.strided or torch_private.is_wrapped(leaf):
             return None

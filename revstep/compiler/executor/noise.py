@@ -1,6 +1,8 @@
 """The random numbers of a step that fuses whole, which PyTorch draws ahead in blocks of steps.
 
 The generators' states are kept for the start of each block, so any block can be drawn again.
+That does not hold in a caller's CUDA graph, where a state counts from the start of each replay, and
+the reverse pass may be in another graph.
 """
 
 import itertools
@@ -8,7 +10,7 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ from revstep.compiler.executor.workspace import Constants
 from revstep.compiler.frontend import primitives
 from revstep.compiler.frontend.instructions import Instruction, Trace
 from revstep.compiler.frontend.noise import Split
-from revstep.core import functorch
+from revstep.core import devices, functorch
 from revstep.core.specs import Leaves, total_bytes
 from revstep.eager.loop import RngReplay
 from revstep.kernels.step_table import TIME, Rows
@@ -67,6 +69,8 @@ class Noise:
         self.kept_bytes = min(steps, self._most_kept * self._block_steps) * step_bytes
         self._blocks: OrderedDict[int, Leaves] = OrderedDict()
         self._lock = threading.Lock()
+        self._device = trace.device
+        self._was_captured = devices.is_capturing(trace.device)
 
     def stretches(self, rows: Rows, *, keep: bool) -> Iterator[tuple[slice, int, Leaves]]:
         """Cut a step table where it changes block. With `keep`, a reverse pass is to come.
@@ -115,12 +119,15 @@ class Noise:
 
     def _draw(self, number: int) -> Leaves:
         """Draw a block whose start is known, and leave the generators as they were."""
+        is_repeat = number + 1 < len(self._starts)
+        if is_repeat and (self._was_captured or devices.is_capturing(self._device)):
+            refuse_to_draw_again()
         steps = min(self._block_steps, self._steps - number * self._block_steps)
         own = [generator.get_state() for generator in self._generators]
         self._set_states(self._starts[number])
         try:
             drawn = [[draw() for draw in self._draws] for _ in range(steps)]
-            if number + 1 == len(self._starts):
+            if not is_repeat:
                 self._starts.append([generator.get_state() for generator in self._generators])
         finally:
             self._set_states(own)
@@ -131,6 +138,14 @@ class Noise:
     def _set_states(self, states: Sequence[Tensor]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
+
+
+def refuse_to_draw_again() -> NoReturn:
+    """Raise for a captured loop whose reverse pass would have to."""
+    devices.refuse_capture(
+        "its backward pass would draw the step's random numbers again, and could get others",
+        "draw them before the loop, and pass them as scan's xs",
+    )
 
 
 def drawing_step(

@@ -7,8 +7,14 @@ step that is promised to be pure, `replay` makes just the hoisted calls, without
 
 A call's arguments and results are *patterns*: the values themselves, with a `Slot` for each
 constant tensor and a placeholder for each one that varies. So a log keeps none of the user's alive.
+
+A trace holds only for the values of the constants that the step indexed by, so a log has copies to
+compare. On a GPU the host waits for that, which spares a hundred small kernels for the tables of
+a source and a receiver. In a caller's CUDA graph it cannot, so there the points are found again,
+and each replay follows the indices that it finds.
 """
 
+import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +23,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from revstep.core import functorch, torch_private
+from revstep.compiler.frontend import indexing
+from revstep.compiler.frontend.instructions import function_name
+from revstep.compiler.ir.tables import Points
+from revstep.core import devices, functorch, torch_private
 from revstep.core.specs import Leaves
 
 
@@ -40,6 +49,7 @@ class LoggedCall(NamedTuple):
         context: As `call_context` gave it before the call.
         is_hoisted: Whether it must really run, as it makes, changes or reads a constant.
         indices: The constants whose values went into the trace, each with a copy of those.
+        points: The slot for the points that it indexes, if a CUDA graph can find them again.
     """
 
     func: Callable[..., Any]
@@ -49,6 +59,7 @@ class LoggedCall(NamedTuple):
     context: tuple[object, ...]
     is_hoisted: bool
     indices: tuple[tuple[Slot, Tensor], ...]
+    points: Slot | None
 
 
 class CallLog(NamedTuple):
@@ -65,6 +76,7 @@ class CallLog(NamedTuple):
         params: The slots of the trace's parameters.
         objects: The CSR patterns and generators among the calls' arguments.
         fixed_floats: The ids of the floats among them that became constants of the trace.
+        points: By the number of one of the trace's objects, the slot for it in a CUDA graph.
     """
 
     calls: tuple[LoggedCall, ...]
@@ -77,6 +89,7 @@ class CallLog(NamedTuple):
     params: tuple[int, ...]
     objects: tuple[object, ...]
     fixed_floats: frozenset[int]
+    points: dict[int, int]
 
 
 def call_context(device_type: str) -> tuple[object, ...]:
@@ -114,17 +127,33 @@ def replay(log: CallLog, values: list[Any], floats: Mapping[int, float]) -> bool
         return True
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # it may stop inside a no_grad block
         for call in log.prologue:
-            if not has_indices(call, values):
-                return False
             if not call.is_hoisted:
+                if not take_indices(call, values):
+                    return False
                 continue
             try:
                 result = run(call, values, floats)
-            except Exception:  # the step may catch it, and else raises it from its own line
+            except Exception as error:  # the step may catch it, and else raises it from its line
+                _check_capture(log, call, error)
                 return False
             if not bind(call.result, result, values):
                 return False
     return True
+
+
+def objects(log: CallLog, known: list[object], values: Sequence[Any]) -> list[object]:
+    """The trace's objects for a call that has filled `values`. `known` are the logged call's."""
+    if not known or not _is_captured(log):
+        return known
+    found = known.copy()
+    for number, points in enumerate(known):
+        if number in log.points:
+            found[number] = values[log.points[number]]
+        elif isinstance(points, Points):
+            # Any table that is computed now stays unwritten until the graph is replayed.
+            found[number] = copy.copy(points)
+            devices.keep_for_graphs(points)
+    return found
 
 
 def run(call: LoggedCall, values: Sequence[Any], floats: Mapping[int, float]) -> Any:
@@ -162,9 +191,16 @@ def bind(pattern: Any, result: Any, values: list[Any]) -> bool:
     return is_same_value(result, pattern)
 
 
-def has_indices(call: LoggedCall, values: Sequence[Any]) -> bool:
-    """Whether the constants that a call indexed by still have the values that they had."""
-    return all(torch.equal(values[slot.number], copy) for slot, copy in call.indices)
+def take_indices(call: LoggedCall, values: list[Any]) -> bool:
+    """Whether the trace holds for what a call now indexes by. It may fill the points' slot."""
+    if not any(devices.is_capturing(logged.device) for _, logged in call.indices):
+        return all(torch.equal(values[slot.number], logged) for slot, logged in call.indices)
+    if call.points is None:
+        return False
+    kwargs = {name: filled(pattern, values, {}) for name, pattern in call.kwargs.items()}
+    points = indexing.find_points(call.func, filled(call.args, values, {}), kwargs)
+    values[call.points.number] = points
+    return points.index.shape == call.points.shape
 
 
 def is_same_value(given: object, expected: object) -> bool:
@@ -174,3 +210,16 @@ def is_same_value(given: object, expected: object) -> bool:
     return (
         repr(given) == repr(expected) if isinstance(given, float | complex) else given == expected
     )
+
+
+def _is_captured(log: CallLog) -> bool:
+    return any(devices.is_capturing(leaf.device) for leaf in log.state)
+
+
+def _check_capture(log: CallLog, call: LoggedCall, error: Exception) -> None:
+    """A failure may have ended the caller's capture, and all later errors would say only that."""
+    if _is_captured(log):
+        devices.refuse_capture(
+            f"its step's `{function_name(call.func)}` on constants raised {error!r:.200}",
+            "read such values, and make tensors from Python's, before the capture",
+        )

@@ -18,12 +18,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend import layouts, outer_modes, primitives
+from revstep.compiler.frontend import call_log, layouts, outer_modes, primitives
 from revstep.compiler.frontend.call_log import CallLog, form_of
 from revstep.compiler.frontend.instruction_list import Allocation, CachedTrace
 from revstep.compiler.frontend.log_follower import Follower
 from revstep.compiler.frontend.recording import Behaviour, KnownTrace, Recorder, Recording
-from revstep.core import cache, functorch, torch_private
+from revstep.core import cache, devices, functorch, torch_private
 from revstep.core.errors import Unsupported
 from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime import context, state_writes
@@ -115,7 +115,9 @@ def follow(
             outside = (follower.values[slot] for slot in log.outside)
             if all(tensor is None or id(tensor) in snapshot.reached for tensor in outside):
                 state_writes.refuse_shared(call.state.names, recorder.state, known.written)
-                return known, [follower.values[slot] for slot in log.params]
+                objects = call_log.objects(log, known.objects, follower.values)
+                params = [follower.values[slot] for slot in log.params]
+                return known._replace(objects=objects), params
         entry.logs.by_form.pop(form, None)
     return None
 
@@ -146,6 +148,8 @@ def _can_use_logs(recorder: Recorder, snapshot: Snapshot) -> bool:
 def _keep_log(entry: CacheEntry, recorder: Recorder, recording: Recording) -> None:
     """A follower does not see Functions or scripts, or tensors that are made from arrays."""
     assert entry.logs is not None
+    if devices.is_capturing(recorder.call.device):  # its tensors are unwritten until a replay
+        return
     entry.logs.allowance -= 1
     tracer = recording.tracer
     if recording.log is None or tracer.builder.has_bodies or tracer.from_numpy:

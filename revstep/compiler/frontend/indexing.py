@@ -16,8 +16,8 @@ from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instructions import Constant
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.compiler.ir.tables import MOST_CELLS, Points
-from revstep.core import torch_private
-from revstep.core.nested import tensors_in
+from revstep.core import functorch, torch_private
+from revstep.core.nested import map_call, tensors_in
 from revstep.core.specs import Spec
 
 # By the name of a call, without underscores: its parameters, as PyTorch names them.
@@ -74,6 +74,39 @@ def record(builder: TraceBuilder, call: TorchCall) -> bool:
         return False  # a view, which is known by its strides
     _record_points(builder, call, access)
     return True
+
+
+def assigns_by_mask(call: TorchCall) -> bool:
+    """Whether a call is like `u[mask] = 0`, whose mask kernels read as they do any parameter."""
+    access = _access(call) if call.name == "__setitem__" else None
+    return access is not None and _fills_by_mask(access)
+
+
+def lists_points(call: TorchCall) -> bool:
+    """Whether `find_points` can do a recorded call's indexing without reading a tensor.
+
+    PyTorch reads a mask, to count its cells, and an index or a bound that has no axes.
+    """
+    access = _access(call)
+    if access is None:
+        return False
+    indices = tensors_in(access.key)
+    others = [t for t in call.tensors if t is not access.field and t is not access.values]
+    are_lists = all(t.ndim and t.dtype in (torch.int32, torch.int64) for t in others)
+    return bool(indices) and are_lists
+
+
+def find_points(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Points:
+    """The points that a call indexes. Of its field, only the shape and the device are used."""
+
+    def plain(value: Any) -> Any:
+        return functorch.example_value(value) if isinstance(value, Tensor) else value
+
+    args, kwargs = map_call(plain, tuple(args), kwargs)
+    with functorch.outside_transforms():
+        access = _access(TorchCall(func, args, kwargs))
+        assert access is not None
+        return _points(access)
 
 
 def zero_indices(builder: TraceBuilder, call: TorchCall) -> None:
@@ -171,13 +204,18 @@ def _record_diagonal(builder: TraceBuilder, field: Tensor, value: Any) -> bool:
     return True
 
 
-def _record_points(builder: TraceBuilder, call: TorchCall, access: _Access) -> None:
+def _points(access: _Access) -> Points:
     field = access.field
     cells = torch.arange(field.numel(), dtype=torch.int32, device=field.device).view(field.shape)
-    selected = access.select(cells).long()
-    spec = Spec(selected.shape, field.dtype, field.device)
+    return Points(access.select(cells).long(), field.shape)
+
+
+def _record_points(builder: TraceBuilder, call: TorchCall, access: _Access) -> None:
+    field = access.field
+    selected = _points(access)
+    spec = Spec(selected.index.shape, field.dtype, field.device)
     before = builder.tensor(field)
-    points = builder.add_object(Points(selected, field.shape), made_from=access.key)
+    points = builder.add_object(selected, made_from=access.key)
     if access.values is None:
         builder.aliases.bind(call.result, builder.emit(primitives.take, spec, before, points))
         return

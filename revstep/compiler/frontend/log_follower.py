@@ -58,7 +58,7 @@ class Follower(TorchFunctionMode):
             if not call_log.bind(call.result, result, self.values):
                 raise TraceMismatch
             return result
-        if call.indices and not call_log.has_indices(call, self.values):
+        if call.indices and not call_log.take_indices(call, self.values):
             raise TraceMismatch
         if type(call.result) is Tensor:
             return call.result

@@ -15,12 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend import hoisting, interception, primitives
+from revstep.compiler.frontend import hoisting, indexing, interception, primitives
 from revstep.compiler.frontend.call_log import CallLog, LoggedCall, Slot, call_context, signature
+from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instructions import function_name
 from revstep.compiler.frontend.rules import registry
 from revstep.compiler.frontend.trace_builder import TraceBuilder
-from revstep.core import functorch, torch_private
+from revstep.compiler.ir.tables import Points
+from revstep.core import devices, functorch, torch_private
 from revstep.core.nested import tensors_in
 from revstep.core.specs import Leaves
 from revstep.core.tensors import is_differentiable
@@ -61,6 +63,7 @@ class LogWriter:
         self._size = 0
         self._objects: dict[int, object] = {}
         self._fixed_floats: set[int] = set()
+        self._points: dict[int, int] = {}
         self._cells: dict[tuple[torch.dtype, torch.device], Tensor] = {}
         self._shared = hoisting.UnversionedWrites()  # of the slots whose memory is an array's
         self._has_failed = False
@@ -125,6 +128,7 @@ class LogWriter:
             params=tuple(slot.number for slot in slots if isinstance(slot, Slot)),
             objects=tuple(self._objects.values()),
             fixed_floats=frozenset(self._fixed_floats),
+            points=self._points,
         )
 
     def _logged(
@@ -155,11 +159,19 @@ class LogWriter:
             floats = _floats_in((*args, *kwargs.values()))
             self._fixed_floats.update(id(value) for value in floats if value in (0, 1))
         indices: tuple[tuple[Slot, Tensor], ...] = ()
+        points = None
         if not is_hoisted:
             indices = tuple(self._indices(func, name, operands))
+            if any(devices.is_asynchronous(copy.device) for _, copy in indices):
+                call = TorchCall(func, args, kwargs)
+                points = self._slot_for_points(call, start)
+                if indexing.assigns_by_mask(call):  # comparing it would wait, for nothing
+                    indices = ()
             self._note_fixed_floats((*args, *kwargs.values()), start)
         pattern = self._result_pattern(result, is_hoisted=is_hoisted)
-        return LoggedCall(func, arg_patterns, kwarg_patterns, pattern, context, is_hoisted, indices)
+        return LoggedCall(
+            func, arg_patterns, kwarg_patterns, pattern, context, is_hoisted, indices, points
+        )
 
     def _is_hoisted(self, operands: list[Tensor], results: list[Tensor]) -> bool:
         """`p.expand_as(u)` and `u.new_tensor(...)` are, though they are given what varies."""
@@ -189,6 +201,20 @@ class LogWriter:
                 with functorch.outside_transforms():
                     copy = functorch.example_value(tensor).clone()
                 yield slot, copy
+
+    def _slot_for_points(self, call: TorchCall, start: int) -> Slot | None:
+        """If the instructions from `start` on use points that can be found with no wait."""
+        for instruction in self._builder.code.instructions[start:]:
+            source = instruction.input
+            if source is None or source.kind != "object":
+                continue
+            points = self._builder.objects[source.number]
+            if isinstance(points, Points) and indexing.lists_points(call):
+                slot = Slot(self._size, points.index.shape)
+                self._size += 1
+                self._points[source.number] = slot.number
+                return slot
+        return None
 
     def _note_fixed_floats(self, given: tuple[Any, ...], start: int) -> None:
         """Note those that the instructions from `start` on do not read as run-time scalars."""

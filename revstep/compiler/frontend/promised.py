@@ -23,7 +23,7 @@ from revstep.compiler.frontend.call_log import CallLog, signature
 from revstep.compiler.frontend.formulas import Formulas, SymbolicFollower
 from revstep.compiler.frontend.recording import KnownTrace, Recorder, Recording
 from revstep.compiler.frontend.tracing import TraceResult
-from revstep.core import cache, functorch, torch_private
+from revstep.core import cache, devices, functorch, torch_private
 from revstep.eager.python_state import paths
 from revstep.eager.python_state.paths import Paths
 from revstep.runtime import rng, state_writes
@@ -135,6 +135,8 @@ def remember(recorder: Recorder) -> None:
     call, log, tracer = recorder.call, recording.log, recording.tracer
     if log is None or outer_modes.foreign_modes() or not tracer.functions.are_all_known():
         return
+    if devices.is_capturing(call.device):  # the log's tensors are unwritten until a replay
+        return
     if recording.changed or not call.result_form().is_reusable():
         return
     inputs = CallInputs(recorder.state, recorder.xs, ())
@@ -203,7 +205,8 @@ def _reuse(entry: _Entry, call: Call, *, strong_zero: bool) -> tuple[TraceResult
         return None
     call.set_result_form(entry.result_form)
     params = [found[slot] for slot in entry.log.params]
-    traced = tracing.from_known(entry.known, call, params, floats, strong_zero=strong_zero)
+    known = entry.known._replace(objects=call_log.objects(entry.log, entry.known.objects, found))
+    traced = tracing.from_known(known, call, params, floats, strong_zero=strong_zero)
     return traced, Reuse(entry, spelt, floats)
 
 
