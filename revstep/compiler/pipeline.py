@@ -5,13 +5,13 @@
 
 A step that fuses whole goes through `lay_out` first. If its tape is to hold a `Cut`, the step goes
 through `write_saved` and the adjoint through `read_saved`, before they are simplified. For Triton,
-`drop_stores` follows `fuse` where leaves pass through the step.
+`drop_stores` follows `fuse` where leaves or their cotangents pass through the step.
 
 Every pass is a plain function whose result `dump`, `verify` and `evaluate` accept. To add one, put
 it in `GRAPH_PASSES` or in one of a `Target`'s lists, in targets.py.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -32,7 +32,13 @@ from revstep.compiler.passes.jvp import jvp
 from revstep.compiler.passes.layout import LaidOut, choose_layout
 from revstep.compiler.passes.legalize_types import legalize_types
 from revstep.compiler.passes.lower import lower
-from revstep.compiler.passes.pass_through import drop_stores, find_passed
+from revstep.compiler.passes.pass_through import (
+    drop_stores,
+    find_negated,
+    find_passed,
+    negate_cotangents,
+    without_constants,
+)
 from revstep.compiler.passes.reshapes import cancel_reshapes
 from revstep.compiler.passes.saved import Cut, choose_cut, read_saved, require_saved, write_saved
 from revstep.compiler.passes.slabs import forward_writes
@@ -101,10 +107,19 @@ class Kernel:
 
 
 class Reverse(NamedTuple):
-    """A reverse step, and the leaves of the state and of x that it gives a cotangent."""
+    """A reverse step.
+
+    Attributes:
+        kernel: Its code.
+        gives: The leaves of the state and of x that it gives a cotangent.
+        passed: For each leaf whose cotangent it does not store, the one whose cotangent that is.
+        negated: The leaves whose cotangents it takes and gives with the opposite sign.
+    """
 
     kernel: Kernel
     gives: Names
+    passed: Mapping[int, int] = {}
+    negated: frozenset[int] = frozenset()
 
 
 class CompiledStep:
@@ -144,9 +159,9 @@ class CompiledStep:
         self.accumulators = plan_accumulators(self.graph, self._target.accumulator_shape, dtype)
         self.input_dtypes = {array.name: array.dtype for array in self.graph.inputs()}
         self.computes_indices = any(n.op in ("take", "scatter_add") for n in self.graph.nodes())
-        self._has_y = any(kind is Kind.Y for kind, _ in self.results)
+        self._has_y = _has_y(self.results)
         self.follows_tracks = backend == "triton"
-        self.passed = find_passed(self._forward_graph(False)) if self.follows_tracks else {}
+        self.passed = find_passed(self.graph) if self.follows_tracks else {}
         self.constant_leaves = frozenset(i for i, source in self.passed.items() if i == source)
 
         self._active: dict[Names, Names] = {}
@@ -155,6 +170,7 @@ class CompiledStep:
         self._adjoints: dict[tuple[Names, Names], Graph] = {}
         self._reverses: dict[tuple[Names, Names, Cut | None], Reverse | None] = {}
         self._reverses_by_outputs: dict[object, Reverse] = {}
+        self._reverses_in_place: dict[Kernel, Reverse] = {}  # by the kernel that stores all
         self._reads: dict[Names, Names] = {}
         self._cuts: dict[Names, Cut | None] = {}
 
@@ -190,9 +206,30 @@ class CompiledStep:
         key = (needs_grad, seeded, cut)
         if key not in self._reverses:
             adjoint = self.adjoint(needs_grad, seeded)
-            with_y = any(kind == Kind.Y for kind, _ in seeded)
+            with_y = _has_y(seeded)
             self._reverses[key] = self._reverse(adjoint, with_y, cut) if adjoint.outputs else None
         return self._reverses[key]
+
+    def reverse_in_place(
+        self, needs_grad: Names, seeded: Names, cut: Cut | None = None
+    ) -> Reverse | None:
+        """`reverse`, without the stores of cotangents that pass through, where that is better."""
+        usual = self.reverse(needs_grad, seeded, cut)
+        if usual is None or not self.follows_tracks or usual.kernel.schedule.carried:
+            return usual
+        if usual.kernel not in self._reverses_in_place:
+            adjoint = self.adjoint(needs_grad, seeded)
+            negated = find_negated(adjoint)
+            if negated:
+                adjoint = self._run(negate_cotangents, adjoint, negated)
+            passed = find_passed(adjoint)
+            found = usual
+            if 0 < len(passed) < len(adjoint.results()):
+                staged = self._reverse_stages(adjoint, _has_y(seeded), cut)
+                staged = self._run(drop_stores, staged, {(Kind.STATE_GRAD, i) for i in passed})
+                found = Reverse(self._kernel(staged), usual.gives, passed, negated)
+            self._reverses_in_place[usual.kernel] = found
+        return self._reverses_in_place[usual.kernel]
 
     def active(self, needs_grad: Names) -> Names:
         """`needs_grad`, with each leaf of the state and of y that comes to depend on them."""
@@ -217,7 +254,9 @@ class CompiledStep:
             has_partial_sums = any(output.target.is_reducing() for output in adjoint.outputs)
             may_reorder = has_partial_sums and self._target.sums_by_tile
             cut = None if may_reorder else choose_cut(self.graph, adjoint)
-            self._cuts[needs_grad] = cut if cut and self._saves_room(cut, adjoint) else None
+            if cut is not None and self.constant_leaves:
+                cut = without_constants(cut, adjoint, self.constant_leaves)
+            self._cuts[needs_grad] = cut
         return self._cuts[needs_grad]
 
     def stages(self, with_y: bool) -> StagedGraph:
@@ -248,12 +287,6 @@ class CompiledStep:
         """The step over a batch, along a new first axis of its results and `mapped` inputs."""
         return _vmap(self, mapped, size)
 
-    def _saves_room(self, cut: Cut, adjoint: Graph) -> bool:
-        """Whether a cut is still smaller than the leaves, given that no constant one is taped."""
-        spared = cut.leaves | self.constant_leaves
-        replaced = (a for a in adjoint.inputs() if a.kind is Kind.STATE and a.number not in spared)
-        return sum(a.nbytes for a in cut.arrays.values()) < sum(a.nbytes for a in replaced)
-
     def _forward_graph(self, with_y: bool) -> Graph:
         graph = self.graph.only(lambda result: with_y or result.kind is Kind.NEXT)
         return self._without_custom(graph)
@@ -269,19 +302,23 @@ class CompiledStep:
         """Different seeds often grow to the same adjoint, which is then scheduled once."""
         key = (adjoint.outputs, with_y, cut)
         if key not in self._reverses_by_outputs:
-            if cut is None:
-                forward = self.stages(with_y)
-            else:
-                adjoint = self._run(read_saved, adjoint, cut)
-                require_saved(adjoint, cut)
-                after_cut = self._run(read_saved, self._forward_graph(with_y), cut)
-                forward = self._fused(after_cut)
-            expanded = self._expanded(self._simplified(adjoint))
-            staged = self._run(fuse_adjoint, expanded, forward, self._target.costs)
+            staged = self._reverse_stages(adjoint, with_y, cut)
             inputs = {Kind.STATE_GRAD: Kind.STATE, Kind.X_GRAD: Kind.X}
             gives = ((inputs[a.kind], a.number) for a in adjoint.results() if a.kind in inputs)
             self._reverses_by_outputs[key] = Reverse(self._kernel(staged), frozenset(gives))
         return self._reverses_by_outputs[key]
+
+    @collector.paused()
+    def _reverse_stages(self, adjoint: Graph, with_y: bool, cut: Cut | None) -> StagedGraph:
+        if cut is None:
+            forward = self.stages(with_y)
+        else:
+            adjoint = self._run(read_saved, adjoint, cut)
+            require_saved(adjoint, cut)
+            after_cut = self._run(read_saved, self._forward_graph(with_y), cut)
+            forward = self._fused(after_cut)
+        expanded = self._expanded(self._simplified(adjoint))
+        return self._run(fuse_adjoint, expanded, forward, self._target.costs)
 
     def _simplified(self, graph: Graph) -> Graph:
         for graph_pass in GRAPH_PASSES:
@@ -324,6 +361,10 @@ class CompiledStep:
     def _transformed(self, transform: Callable[..., Graph], *arguments: Any) -> "CompiledStep":
         step = self._run(transform, self._step, *arguments)
         return CompiledStep(step, self.dtype, self.backend, self.strong_zero, self._observer)
+
+
+def _has_y(names: Iterable[Name]) -> bool:
+    return any(kind is Kind.Y for kind, _ in names)
 
 
 @cache.memoized(64)

@@ -43,7 +43,7 @@ _ODD = -2
 
 
 class Track(NamedTuple):
-    """The places of an array at steps 0, 1, 2, … of a run, which are contiguous and aligned.
+    """The places of an array at steps 0, 1, 2, … of a run. Each is contiguous.
 
     First come the tensors of `head`, then the entries of `stack`, and then `ring`, over and over.
     """
@@ -73,7 +73,8 @@ class Binding(NamedTuple):
     With no column it is `stack` itself at every step, or a null pointer if there is no stack
     either. The tensors are contiguous. The stack's entries are numbered from `first`.
 
-    With a `track` it is wherever that has it, and the track's step 0 is the time `first`.
+    With a `track` it is wherever that has it, and the track's step 0 is the time `first`. Its
+    later steps are later times, or earlier ones if `direction` is −1.
     """
 
     stack: Tensor | None
@@ -81,11 +82,12 @@ class Binding(NamedTuple):
     pair: tuple[Tensor, ...] = ()
     first: int = 0
     track: Track | None = None
+    direction: int = 1
 
     @classmethod
-    def along(cls, track: Track, first: int) -> "Binding":
+    def along(cls, track: Track, first: int, direction: int = 1) -> "Binding":
         """The array that follows a track from the time `first` on. C cannot run it."""
-        return cls(track.stack, TIME, track.head + track.ring, first, track)
+        return cls(track.stack, TIME, track.head + track.ring, first, track, direction)
 
     def tensors(self) -> tuple[Tensor, ...]:
         """All that it refers to."""
@@ -94,13 +96,13 @@ class Binding(NamedTuple):
     def misaligned(self) -> bool:
         """Whether its entries' size would let a GPU use wide accesses, but their address not."""
         if self.stack is None or self.stack.data_ptr() % ALIGNMENT == 0:
-            return False  # the other tensors are always aligned
+            return False  # any other tensor is new, or has been aligned
         entry = self.stack if self.column is None else self.stack[0]
         return entry.nbytes % ALIGNMENT == 0
 
     def words(self) -> tuple[int, int, int, int, int]:
         """The stack's address and stride in bytes, the column, and the pair's addresses."""
-        stack, column, pair, first, track = self
+        stack, column, pair, first, track, _ = self
         assert track is None
         start = stride = even = odd = 0
         if stack is not None:
@@ -150,10 +152,10 @@ def _along_tracks(rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
         if track.stack is not None:
             start, stride = address(track.stack), track.stack.nbytes // track.slots
         sizes = len(track.head), track.slots, max(1, len(track.ring))
-        words.append((binding.first, start, stride, len(buffers), *sizes))
+        words.append((binding.first, binding.direction, start, stride, len(buffers), *sizes))
         buffers += map(address, track.head + track.ring)
-    first, stack, stride, offset, head, slots, ring = np.array(words, np.int64).T
-    step = rows[:, TIME, None] - first
+    first, direction, stack, stride, offset, head, slots, ring = np.array(words, np.int64).T
+    step = (rows[:, TIME, None] - first) * direction
     entry = step - head
     buffer = offset + np.where(entry < slots, step, head + (entry - slots) % ring)
     in_buffer = np.array(buffers, np.int64).take(buffer, mode="clip")

@@ -40,7 +40,8 @@ class Stepper(ABC):
     advanced in between to recompute from a checkpoint, and ends with `gradients`.
 
     States and cotangents come in with any strides and are left unchanged, but a later call may
-    overwrite those that an earlier one returned.
+    overwrite those that an earlier one returned. A cotangent that is not yet step 0's is only to be
+    given back, as it may be in a form of the stepper's own.
 
     Attributes:
         run_length: The longest run that returns soon enough for Ctrl-C and a progress bar.

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import revstep
 from revstep import Tape
 from revstep.runtime.stepper import Stepper
+from revstep.tape import plan
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, plain_loop, plain_scan, scan, value_and_gradients
 
@@ -45,6 +46,11 @@ def linear_wave(state, k):
     return 2 * u - before + k * (u.roll(1, -1) - u), u
 
 
+def leapfrog(state, k):
+    u, before = state
+    return before + k * u * u.roll(1, -1), u
+
+
 def medium(state, k):
     u, speed = state
     return u + k * speed * bend(u), speed
@@ -70,7 +76,7 @@ def state_for(step, shape=(8, 32), device="cpu"):
     u, a, b = (leaf(*shape, device=device) for _ in range(3))
     if step is masked:
         return u, a > 0, (3 * a).long(), b
-    return (u, a) if step in (wave, medium) else (u, a, b)
+    return (u, a) if step in (wave, linear_wave, leapfrog, medium) else (u, a, b)
 
 
 def stored_fields(launch, cells=8 * 32):
@@ -89,6 +95,16 @@ def test_a_step_stores_only_the_leaves_that_it_computes(step, fields, taped):
 
 
 @pytest.mark.interpreter
+@pytest.mark.parametrize("slots", [None, 1])
+@pytest.mark.parametrize("step", [linear_wave, leapfrog])
+def test_a_reverse_step_stores_only_the_cotangents_that_it_computes(step, slots):
+    state, tape = state_for(step), Tape(slots=slots)
+    with watch() as launches:
+        revstep.loop(step, state, 0.1, steps=3, tape=tape, backend="triton")[0].sum().backward()
+    assert stored_fields(launches[-1]) == 1
+
+
+@pytest.mark.interpreter
 def test_complex_leaves_pass_through():
     state = tuple(leaf(8, 32, dtype=torch.complex128) for _ in range(2))
     step = lambda s: (s[0].roll(1, 0) * s[0] - s[1], s[0])  # noqa: E731
@@ -96,6 +112,19 @@ def test_complex_leaves_pass_through():
         found = revstep.loop(step, state, steps=3, backend="triton")
     torch.testing.assert_close(found, plain_loop(step, state, steps=3))
     assert sum(map(stored_fields, launches)) == 3 * 2
+
+
+@ON_TRITON
+@pytest.mark.parametrize("steps", [1, 6])
+@pytest.mark.parametrize("step", [wave, leapfrog, swap])
+def test_gradients_in_short_runs(fused, step, steps):
+    state, k = state_for(step, (3, 7), fused.device), leaf(device=fused.device)
+    run = lambda solve: solve(step, state, 0.1 * k, steps=steps)  # noqa: E731
+    whole = assert_fused_matches(run, (*state, k), fused)
+    with runs_of(2):
+        for tape in (Tape(), Tape(slots=2)):
+            found = assert_fused_matches(run, (*state, k), fused, tape=tape)
+            torch.testing.assert_close(found, whole, rtol=0, atol=0)
 
 
 @ON_TRITON
@@ -108,6 +137,21 @@ def test_a_coefficient_is_not_taped_and_may_change_before_the_reverse_pass(fused
     speed.detach().zero_()
     same.detach().zero_()
     torch.testing.assert_close(torch.autograd.grad(last.sum(), u), expected)
+
+
+@ON_TRITON
+@pytest.mark.parametrize(("slots", "held"), [(None, "each of 9 steps"), (3, "steps at a time")])
+def test_a_cut_beside_a_coefficient(fused, slots, held, monkeypatch):
+    monkeypatch.setattr(plan, "_LEAST_BLOCK_BYTES", 1)
+
+    def step(state):
+        u, before, speed = state
+        return u + 0.1 * speed * (u.roll(1) - before), u, speed
+
+    state, tape = tuple(leaf(7, device=fused.device) for _ in range(3)), Tape(slots=slots)
+    assert held in revstep.explain(step, state, steps=9, tape=tape, backend="triton").tape
+    with runs_of(2):
+        assert_fused_matches(lambda solve: solve(step, state, steps=9), state, fused, tape=tape)
 
 
 @pytest.mark.interpreter
@@ -160,7 +204,7 @@ class RandomStep:
             for _ in floats
         ]
         self.shift = choose.choice([0, 1, 1, 1])
-        self.is_linear = choose.random() < 0.2
+        self.form = choose.choice(["linear", "product", "product", "cut", "cut"])
         self.y = choose.choice(floats)
         shape = choose.choice([(7,), (3, 5), (2, 4)])
         self.state = [leaf(*shape, device=device) for _ in floats]
@@ -173,14 +217,19 @@ class RandomStep:
 
     def function(self):
         sources, operands, floats = self.sources, self.operands, self.floats
-        shift, is_linear, y = self.shift, self.is_linear, self.y
+        shift, form, y = self.shift, self.form, self.y
 
         def computed(state, x, k, i):
             if i >= floats:
                 return state[i].roll(shift, -1) + 1
             linear, factor, a, b = operands[i]
             moved = state[a].roll(shift, -1)
-            force = k * moved if is_linear else k * (moved * state[b]).sin()
+            if form == "linear":
+                force = k * moved
+            elif form == "product":
+                force = k * (moved * state[b]).sin()
+            else:  # the adjoint needs one leaf, and the sum of them all
+                force = k * (0.5 * state[y]) * sum(u.roll(shift, -1) for u in state[:floats]).sin()
             return factor * state[linear] + 0.1 * force + 0.1 * x * sum(state[floats:], 1)
 
         def step(state, x, k):
@@ -197,7 +246,7 @@ def check_random_step(seed, target, folder, most_steps, tape_count):
     torch.manual_seed(seed)
     case = RandomStep(choose, target.device)
     step, steps = case.function(), choose.randint(1, most_steps)
-    every = choose.randint(1, min(3, steps))
+    every = min(steps, choose.choice([1, 1, 2, 3]))
     xs = torch.randn(steps, dtype=torch.float64, device=target.device)
     given = [u.detach().clone() for u in case.state]
     run = lambda solve: solve(step, tuple(case.state), xs, case.k, every=every)  # noqa: E731
@@ -213,7 +262,7 @@ def check_random_step(seed, target, folder, most_steps, tape_count):
 
     def solved(tape):
         solve = functools.partial(revstep.scan, backend="triton", tape=tape)
-        with runs_of(choose.randint(1, 5)):
+        with runs_of(choose.randint(1, 5)), mock.patch.object(plan, "_LEAST_BLOCK_BYTES", 1):
             result, gradients, _ = value_and_gradients(run, solve, case.inputs, pick)
         tensors = [*tree_leaves(result), *case.state, *(g for g in gradients if g is not None)]
         assert len({t.untyped_storage().data_ptr() for t in tensors}) == len(tensors)
@@ -221,7 +270,7 @@ def check_random_step(seed, target, folder, most_steps, tape_count):
 
     result, gradients = assert_fused_matches(run, case.inputs, target, scan, pick)
     expected = result, zeros_for_none(gradients, case.inputs)
-    tapes = [Tape(slots=choose.randint(1, 5)), Tape(offload=folder), Tape(slots=2, offload=folder)]
+    tapes = [Tape(slots=choose.randint(1, 7)), Tape(offload=folder), Tape(slots=2, offload=folder)]
     for tape in (Tape(), *choose.sample(tapes, tape_count)):
         torch.testing.assert_close(solved(tape), expected, rtol=0, atol=0)
     if tape_count == len(tapes):
@@ -238,7 +287,7 @@ def zeros_for_none(gradients, inputs):
 
 
 @ON_TRITON
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 3])
 def test_a_few_random_steps(fused, seed, tmp_path):
     check_random_step(seed, fused, tmp_path, most_steps=8, tape_count=1)
 

@@ -70,6 +70,8 @@ def test_a_track_takes_its_head_then_its_stack_then_its_ring():
     found = step_table.addresses(step_table.forward(5, 6, recorded=False), bindings)
     expected = [[place.data_ptr() for place in places] for places in tracks.values()]
     assert found.T.tolist() == [[d.data_ptr()] * 6, *expected]
+    bindings = [Binding.along(track, 10, direction=-1) for track in tracks]
+    assert step_table.addresses(step_table.reverse(5, 6), bindings).T.tolist() == expected
     assert [[track.at(step).data_ptr() for step in range(6)] for track in tracks] == expected
 
 

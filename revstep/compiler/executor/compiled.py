@@ -2,8 +2,8 @@
 
 Its stepper turns each run of steps into one step table, which native code follows with no return to
 Python. A state or a cotangent that is not on the tape lives in a pair of buffers: that before step
-t in the first if t is even, and else in the second. For Triton a `Rotation` places the states of a
-run of forward steps instead, so that leaves which pass through are left where they are.
+t in the first if t is even, and else in the second. For Triton, rotation.py places them instead
+where it can, so that leaves which pass through are left where they are.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from torch import Tensor
 from revstep.compiler.executor import prebuild
 from revstep.compiler.executor.fallback import forward_kernel, reverse_kernel
 from revstep.compiler.executor.noise import Noise
-from revstep.compiler.executor.rotation import Rotation
+from revstep.compiler.executor.rotation import CotangentRotation, Rotation
 from revstep.compiler.executor.traced import TracedLoop
 from revstep.compiler.executor.workspace import Workspace
 from revstep.compiler.ir.arrays import Kind, Name, Names
@@ -246,6 +246,7 @@ class CompiledStepper(Stepper):
         self._xs_gradients: dict[int, Tensor] = {}
         self._pairs: dict[Name, tuple[Tensor, Tensor]] = {}
         self._rotation: Rotation | None = None
+        self._cotangents: CotangentRotation | None = None
         self.works_in_place = loop.code.follows_tracks
 
         # The arrays that are bound alike in every run.
@@ -475,9 +476,11 @@ class CompiledStepper(Stepper):
             return cotangent
         times = rows[:, TIME][is_reverse]
 
+        # Cotangents are left where they are only if one kernel takes every step of the pass.
+        in_place = self.works_in_place and (self._loop.every == 1 or not self._seeded_ys)
         reverses: dict[int, Reverse] = {}
         for code, seeded in self._seeds_by_code(cotangent, rows, is_reverse, cut).items():
-            reverse = reverse_kernel(self._code, self._active, seeded, cut)
+            reverse = reverse_kernel(self._code, self._active, seeded, cut, in_place)
             if reverse is not None:
                 reverses[code] = reverse
             else:  # no cotangent has come this far
@@ -488,9 +491,11 @@ class CompiledStepper(Stepper):
         if not is_reverse.all():
             kernels[FORWARD] = forward_kernel(self._code, with_y=False)
 
+        cotangent = self._rotate_cotangents(reverses, cotangent)
+        rotation = self._cotangents
         result: list[Tensor | None] = [None] * len(cotangent)
         for kind, i in {name for reverse in reverses.values() for name in reverse.gives}:
-            if kind is Kind.STATE:
+            if kind is Kind.STATE and rotation is None:
                 pair = self._cotangent_pair(i, cotangent[i], times[0] + 1)
                 arrays[Kind.NEXT_GRAD, i] = Binding(None, AFTER, pair)
                 arrays[Kind.STATE_GRAD, i] = Binding(None, BEFORE, pair)
@@ -499,9 +504,27 @@ class CompiledStepper(Stepper):
                 if i not in self._xs_gradients:
                     self._xs_gradients[i] = torch.zeros_like(self._xs[i])
                 arrays[Kind.X_GRAD, i] = Binding(self._xs_gradients[i], TIME)
+        if rotation is not None:
+            arrays |= rotation.bind(int(times[0]), len(times))
         if kernels:
             self._execute(kernels, arrays, rows, is_reverse, ring)
-        return tuple(result)
+        if rotation is None:
+            return tuple(result)
+        return rotation.finish() if times[-1] == 0 else rotation.so_far()
+
+    def _rotate_cotangents(self, reverses: dict[int, Reverse], cotangent: Cotangents) -> Cotangents:
+        """Keep a rotation for as long as the reverse step is one that cotangents pass through.
+
+        Returns `cotangent`, with its true values if a rotation has just ended.
+        """
+        reverse = next((reverse for reverse in reverses.values() if reverse.passed), None)
+        if self._cotangents is not None and self._cotangents.reverse is not reverse:
+            cotangent = self._cotangents.finish()
+            self._cotangents = None
+        if self._cotangents is None and reverse is not None:
+            specs = self._loop.state_specs
+            self._cotangents = CotangentRotation(specs, reverse, cotangent, self._workspace)
+        return cotangent
 
     def _seeds_by_code(
         self, cotangent: Cotangents, rows: Rows, is_reverse: NDArray[np.bool_], cut: Cut | None

@@ -34,11 +34,11 @@ def forward_kernel(
 
 @cache.memoized(128)
 def reverse_kernel(
-    code: CompiledStep, active: Names, seeded: Names, cut: Cut | None = None
+    code: CompiledStep, active: Names, seeded: Names, cut: Cut | None = None, in_place: bool = False
 ) -> Reverse | None:
     """The reverse step for cotangents of the results `seeded`, built, if it has anything to do."""
     with generating_code("building the reverse kernels"):
-        reverse = code.reverse(active, seeded, cut)
+        reverse = (code.reverse_in_place if in_place else code.reverse)(active, seeded, cut)
         if reverse is not None:
             reverse.kernel.load()
     return reverse

@@ -36,7 +36,7 @@ def start_step(
         # If the step has a cut that is not recorded now, the reverse pass may or may not make it.
         if any(started) and background.has_spare_core() and active and cut == code.cut(active):
             for flag in with_y:
-                _start_reverse(code, active, cut, with_y=flag)
+                _start_reverse(code, active, cut, with_y=flag, in_place=every == 1)
 
 
 def start_parts(parts: Iterable[tuple[CompiledStep, Names]]) -> None:
@@ -45,10 +45,13 @@ def start_parts(parts: Iterable[tuple[CompiledStep, Names]]) -> None:
         started = [(code, active) for code, active in parts if code.forward(True).start()]
         if background.has_spare_core():
             for code, active in reversed(started):
-                _start_reverse(code, active, None, with_y=True)
+                _start_reverse(code, active, None, with_y=True, in_place=False)
 
 
-def _start_reverse(code: CompiledStep, active: Names, cut: Cut | None, *, with_y: bool) -> None:
+def _start_reverse(
+    code: CompiledStep, active: Names, cut: Cut | None, *, with_y: bool, in_place: bool
+) -> None:
     seeded = active.intersection(name for name in code.results if with_y or name[0] is not Kind.Y)
-    if seeded and (reverse := code.reverse(active, seeded, cut)) is not None:
+    generate = code.reverse_in_place if in_place else code.reverse
+    if seeded and (reverse := generate(active, seeded, cut)) is not None:
         reverse.kernel.start()

@@ -4,7 +4,8 @@ A leaf that kernels store goes to the tape, or round a ring of buffers. One that
 stored by none: at each step it is wherever its source was a step earlier. So a wave's `(u_next, u)`
 takes a ring of three, and a coefficient or a swapped pair stays in the caller's own tensors.
 
-A run reads its first state where it finds it, and so starts without a copy.
+A run reads its first state where it finds it, and so starts without a copy. Cotangents go round
+in the same way, backward in time.
 """
 
 from collections.abc import Mapping
@@ -13,8 +14,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from revstep.compiler.executor.workspace import Workspace
-from revstep.core.specs import Leaves, Specs
-from revstep.kernels.step_table import Track
+from revstep.compiler.ir.arrays import Kind, Name
+from revstep.compiler.pipeline import Reverse
+from revstep.core.specs import Cotangents, Leaves, Specs
+from revstep.kernels.step_table import Binding, Track
 
 
 class _Lineage(NamedTuple):
@@ -102,6 +105,55 @@ class Rotation:
             turn = writes % len(ring)
             self._rings[leaf] = ring[turn:] + ring[:turn]
         return stack[1 : 1 + slots] if stack is not None and slots else None, tuple(ring)
+
+
+class CotangentRotation:
+    """The state's cotangents through a pass whose reverse steps are all the same `Reverse`."""
+
+    def __init__(
+        self, specs: Specs, reverse: Reverse, cotangent: Cotangents, workspace: Workspace
+    ) -> None:
+        """`cotangent` is that after the first step to be reversed."""
+        self.reverse = reverse
+        self._leaf_count = len(specs)
+        self._leaves = sorted(i for kind, i in reverse.gives if kind is Kind.STATE)
+        position = self._leaves.index
+        passed = {position(i): position(source) for i, source in reverse.passed.items()}
+        self._rotation = Rotation(tuple(specs[i] for i in self._leaves), passed, workspace)
+        first = []
+        for i in self._leaves:
+            given = cotangent[i]
+            if given is None:
+                first.append(workspace.empty(specs[i].shape, specs[i].dtype).zero_())
+            else:
+                first.append(-given if i in reverse.negated else given)
+        self._values = tuple(first)
+
+    def bind(self, latest: int, steps: int) -> dict[Name, Binding]:
+        """The arrays of the next run, which reverses so many steps from `latest` down."""
+        tracks = self._rotation.start_run(self._values, steps, {})
+        self._values = self._rotation.finish_run(tracks, steps, {})
+        arrays = {}
+        for i, track in zip(self._leaves, tracks, strict=True):
+            arrays[Kind.NEXT_GRAD, i] = Binding.along(track, latest, direction=-1)
+            arrays[Kind.STATE_GRAD, i] = Binding.along(track, latest + 1, direction=-1)
+        return arrays
+
+    def so_far(self) -> Cotangents:
+        """The cotangents after the last run, as they lie: some negated, and some shared."""
+        return self._by_leaf(self._values)
+
+    def finish(self) -> Cotangents:
+        """Their true values, each in memory of its own."""
+        values = self._rotation.unshared(self._values)
+        for i, value in zip(self._leaves, values, strict=True):
+            if i in self.reverse.negated:
+                value.neg_()
+        return self._by_leaf(values)
+
+    def _by_leaf(self, values: Leaves) -> Cotangents:
+        found = dict(zip(self._leaves, values, strict=True))
+        return tuple(map(found.get, range(self._leaf_count)))
 
 
 def _lineage(leaf: int, passed: Mapping[int, int]) -> _Lineage:
