@@ -1,6 +1,6 @@
 """Fifteen steps of the kinds that people write, with nothing done to suit a compiler.
 
-Each function builds a `Problem` in the default dtype. Its arguments are sizes.
+Each function builds a `Problem`, with the default dtype and device. Its arguments are sizes.
 """
 
 import contextlib
@@ -23,28 +23,34 @@ class Problem(NamedTuple):
     params: list[torch.Tensor]
     xs: torch.Tensor | None = None
 
+    def first_state(self):
+        """On the parameters' device."""
+        with self.params[0].device:
+            return self.start()
+
     def gradients(self, scan):
         """Those of a fixed random weighting of all the results."""
         torch.manual_seed(1)
         xs = None if self.xs is None else self.xs[: self.steps]
         loss = 0
-        for result in tree_leaves(scan(self.step, self.start(), xs, steps=self.steps)):
+        for result in tree_leaves(scan(self.step, self.first_state(), xs, steps=self.steps)):
             if result is not None and result.requires_grad:
-                loss = loss + (result * weights(result.shape, result.dtype)).real.sum()
+                factors = weights(result.shape, result.dtype, result.device)
+                loss = loss + (result * factors).real.sum()
         return torch.autograd.grad(loss, self.params)
 
     def extent(self, explain):
         """How much of the step fuses: "whole", "part" or "none"."""
         xs = None if self.xs is None else self.xs[: self.steps]
-        plan = explain(self.step, self.start(), xs=xs, steps=self.steps)
+        plan = explain(self.step, self.first_state(), xs=xs, steps=self.steps)
         if plan.backend == "torch":
             return "none"
         return "part" if plan.unfused else "whole"
 
 
 @functools.cache
-def weights(shape, dtype):
-    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(2))
+def weights(shape, dtype, device="cpu"):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(2)).to(device)
 
 
 def laplacian(u):
@@ -96,7 +102,7 @@ def yee_in_place(nx=160, ny=100):
     source, receivers = nx // 2 * ny + ny // 2, nx * 5 // 8
 
     def curl(field, cells):
-        result = torch.zeros(field.shape).detach()
+        result = torch.zeros(field.shape, device=field.device).detach()
         result[:, cells, :, 0] += field[:, high, :, 2] - field[:, low, :, 2]
         result[:, :, cells, 0] -= field[:, :, high, 1] - field[:, :, low, 1]
         result[:, :, cells, 1] += field[:, :, high, 0] - field[:, :, low, 0]
@@ -351,8 +357,8 @@ def material_points(count=1000, n=16):
 
         affine = shear - (4 * dt * n * n * stiffness * (volume - 1))[:, None, None] * identity
         shares = (weight[..., None] * (v[:, None] + offset @ affine.mT)).reshape(-1, 3)
-        mass = torch.zeros(n**3).index_add(0, cell, weight.flatten())
-        momentum = torch.zeros(n**3, 3).index_add(0, cell, shares)
+        mass = torch.zeros(n**3, device=x.device).index_add(0, cell, weight.flatten())
+        momentum = torch.zeros(n**3, 3, device=x.device).index_add(0, cell, shares)
         on_grid = momentum / (mass[:, None] + 1e-12) + dt * gravity
 
         nearby = on_grid[cell].view(-1, 27, 3) * weight[..., None]
@@ -372,21 +378,26 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.float64
 
     @contextlib.contextmanager
-    def problem(self, *sizes):
-        """The problem, in a context where its dtype is the default, as its step may need."""
+    def problem(self, *sizes, device="cpu"):
+        """The problem, in a context where its dtype is the default, as its step may need.
+
+        The device is the default only while it is built, since that slows every call of PyTorch's.
+        """
         before = torch.get_default_dtype()
         torch.set_default_dtype(self.dtype)
         try:
             torch.manual_seed(0)
-            yield self.build(*sizes)
+            with torch.device(device):
+                problem = self.build(*sizes)
+            yield problem
         finally:
             torch.set_default_dtype(before)
 
-    def check(self, actual, expected):
+    def check(self, actual, expected, tolerance=None):
         """Hold gradients to the plain loop's, and return their largest relative error."""
         pairs = zip(actual, expected, strict=True)
         errors = torch.stack([(a - b).norm() / b.norm() for a, b in pairs])
-        assert errors.max() < (1e-9 if self.dtype == torch.float64 else 1e-3)
+        assert errors.max() < (tolerance or (1e-9 if self.dtype == torch.float64 else 1e-3))
         return float(errors.max())
 
 

@@ -33,6 +33,8 @@ def parts(extra):
         "check": [["-m", "revstep", "--check", "--device", "cuda"]],
         "bandwidth": benchmark("test_bandwidth.py", extra, warm_up=False),
         "workloads": benchmark("test_workloads.py", extra),
+        "ordinary": benchmark("test_ordinary.py::test_beside_pytorch", extra),
+        "ordinary-jax": benchmark("test_ordinary.py::test_beside_jax", extra),
         "gathers": benchmark("test_gather.py", extra, warm_up=False),
         "tests": [[*PYTEST, *ALL_CORES, "-p", "no:benchmark", "tests", *extra]],
     }
@@ -73,6 +75,8 @@ def main():
     environment = {
         "OMP_NUM_THREADS": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAX_COMPILATION_CACHE_DIR": str(args.out / "jax"),  # which the warm-up fills
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         **os.environ,
         "REVSTEP_FIGURES": str(args.out / "figures.jsonl"),
     }

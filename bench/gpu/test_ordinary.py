@@ -1,0 +1,104 @@
+"""The gradients of the fifteen ordinary steps. Targets: 5 times torch.compile's speed, twice JAX's.
+
+Each system is held to the plain loop's gradients before it is timed. JAX has several forms, and the
+target is against the fastest. Products of float32 are at full precision in all, without TF32.
+"""
+
+import functools
+
+import pytest
+import torch
+
+import revstep
+from bench.gpu.timing import DEVICE, finished
+from bench.ordinary_steps import CASES
+from bench.test_ordinary import plain_scan
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("ignore:revstep. (running in plain|part of this step)"),
+]
+
+JAX_FORMS = {
+    "jax scan": {},
+    "jax scan, checkpoint": {"checkpoint": True},
+    "jax scan, unroll=4": {"unroll": 4},
+}
+LIBRARY_SOLVE = "jax scan, tridiagonal_solve"
+
+# This float32 gradient is a sum that cancels: the plain loop's own is 2e-3 from that in float64.
+TOLERANCES = {"lattice_boltzmann": 1e-2}
+
+
+@pytest.fixture
+def problem(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with CASES[name].problem(device=DEVICE) as problem:
+        yield problem
+    torch.cuda.empty_cache()
+
+
+def group(name, problem):
+    return f"{name}, {problem.steps} steps, to fuse: {CASES[name].extent}"
+
+
+def measure(compare, name, problem, system, checked, run, rounds, tolerance=None):
+    tolerance = tolerance or TOLERANCES.get(name)
+    error = CASES[name].check(checked(), problem.gradients(plain_scan), tolerance)
+    run()  # which may compile again
+    compare(group(name, problem), system, finished(run), rounds, **{"gradient error": error})
+
+
+def measure_revstep(compare, name, problem):
+    assert problem.extent(revstep.explain) == CASES[name].extent
+    run = functools.partial(problem.gradients, revstep.scan)
+    measure(compare, name, problem, "revstep", run, run, rounds=9)
+
+
+def measure_compiled(compare, name, problem):
+    torch.compiler.reset()  # some steps share their code, and so Dynamo's limit on recompiling
+    compiled = problem._replace(step=torch.compile(problem.step, dynamic=False))
+    run = functools.partial(compiled.gradients, plain_scan)
+
+    def with_pytorchs_noise():
+        """Inductor is timed with its own generator, which is faster and draws other numbers."""
+        step = torch.compile(problem.step, dynamic=False, options={"fallback_random": True})
+        gradients = problem._replace(step=step).gradients(plain_scan)
+        torch.compiler.reset()
+        return gradients
+
+    checked = with_pytorchs_noise if name == "noisy_reaction" else run
+    measure(compare, name, problem, "torch.compile", checked, run, rounds=5)
+
+
+@pytest.mark.parametrize("system", ["revstep", "plain loop", "torch.compile"])
+@pytest.mark.parametrize("name", CASES)
+def test_beside_pytorch(compare, name, system, problem):
+    if system == "revstep":
+        measure_revstep(compare, name, problem)
+    elif system == "torch.compile":
+        measure_compiled(compare, name, problem)
+    else:
+        run = functools.partial(problem.gradients, plain_scan)
+        run()
+        compare(group(name, problem), system, finished(run), 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "system"),
+    [(name, system) for name in CASES for system in ("revstep", *JAX_FORMS)]
+    + [("soil_columns", LIBRARY_SOLVE)],
+)
+def test_beside_jax(compare, name, system, problem):
+    jax = pytest.importorskip("jax")
+    from bench import ordinary_jax
+
+    if jax.default_backend() == "cpu" and DEVICE != "cpu":
+        pytest.skip("this JAX cannot use the GPU")
+    if system == "revstep":
+        measure_revstep(compare, name, problem)
+        return
+    form = {"solve": ordinary_jax.library_solve} if system == LIBRARY_SOLVE else JAX_FORMS[system]
+    with jax.default_matmul_precision("highest"):
+        checked, run = ordinary_jax.prepare(name, problem, **form)
+        measure(compare, name, problem, system, checked, run, 9, ordinary_jax.TOLERANCES.get(name))
