@@ -14,6 +14,10 @@ test: .venv/.installed
 test-long: .venv/.installed
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist worksteal -p no:benchmark -m long
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -p no:benchmark -m emulator --emulate-gpu
+	for plan in batches small large; do \
+		$(BIN)/python -m pytest -q -n auto --dist worksteal -p no:benchmark \
+			-m 'interpreter and not long' --launch-plan $$plan || exit 1; \
+	done
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

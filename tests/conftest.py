@@ -16,7 +16,7 @@ import torch
 
 from revstep.core import backends, cache, errors, progress
 from revstep.kernels.c import background
-from tests.harness import emulated, quick_builds
+from tests.harness import emulated, launch_plans, quick_builds
 from tests.support import ROOT, STUB_DRIVER
 
 HAS_GPU = torch.cuda.is_available()
@@ -64,6 +64,12 @@ TARGETS = [
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-gpu", action="store_true", help="run compiled Triton on the CPU")
+    parser.addoption(
+        "--launch-plan",
+        choices=launch_plans.PLANS,
+        default="tiny",
+        help="plan Triton's launches as for grids of this size",
+    )
 
 
 def pytest_configure(config):
@@ -138,7 +144,7 @@ def target(request, monkeypatch):
 
         checks = poisoned()
         monkeypatch.setattr(backends, "_check_device", lambda name, device: None)
-    with checks:
+    with checks, launch_plans.planned_as(request.config.getoption("--launch-plan")):
         yield request.param
 
 

@@ -61,11 +61,12 @@ def through_triton(kernel, arguments):
 
 
 def kernel_of_pointers(count):
+    from revstep.kernels.triton.modules import Grid, Module
     from revstep.kernels.triton.routine import from_source
 
     parameters = ", ".join(f"array{i}" for i in range(count))
     source = f"import triton\n@triton.jit\ndef peer({parameters}):\n    pass\n"
-    return from_source(source, (("peer", 1),), warps=4, direction=0).kernels[0].function
+    return from_source(Module(source, (Grid("peer", 1, 4),), None)).kernels[0].function
 
 
 def per_launch(gpu, run):

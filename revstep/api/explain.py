@@ -104,11 +104,9 @@ def explain(
     if fused.code.program is not None:
         specs += tuple(map(Spec.of, fused.traced.rng_states.values()))
     planned = _plan_tape(call, tape, specs, found.taped_leaves, found.intermediates, found.work)
-    if found.noise_bytes and torch.is_grad_enabled():
-        contents = f"{format_bytes(found.noise_bytes)} of random numbers"
-        if planned.nbytes:
-            contents = f"{planned.contents}; {contents}"
-        planned = planned._replace(contents=contents, nbytes=planned.nbytes + found.noise_bytes)
+    if torch.is_grad_enabled():
+        planned = planned.plus(found.noise_bytes, "random numbers")
+        planned = planned.plus(found.constant_bytes, "leaves that never change")
     return Explanation(fused.backend, fused.unfused, found.summary, *planned, source=found.source)
 
 
@@ -116,6 +114,15 @@ class _PlannedTape(NamedTuple):
     contents: str
     nbytes: int
     recomputation: float
+
+    def plus(self, nbytes: int, what: str) -> "_PlannedTape":
+        """With something that is kept beside the states."""
+        if not nbytes:
+            return self
+        contents = f"{format_bytes(nbytes)} of {what}"
+        if self.nbytes:
+            contents = f"{self.contents}; {contents}"
+        return self._replace(contents=contents, nbytes=self.nbytes + nbytes)
 
 
 def _plan_tape(

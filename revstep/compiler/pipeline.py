@@ -160,7 +160,7 @@ class CompiledStep:
         self.input_dtypes = {array.name: array.dtype for array in self.graph.inputs()}
         self.computes_indices = any(n.op in ("take", "scatter_add") for n in self.graph.nodes())
         self._has_y = _has_y(self.results)
-        self.follows_tracks = backend == "triton"
+        self.follows_tracks = self._target.follows_tracks
         self.passed = find_passed(self.graph) if self.follows_tracks else {}
         self.constant_leaves = frozenset(i for i, source in self.passed.items() if i == source)
 
@@ -191,10 +191,10 @@ class CompiledStep:
     def droppable(self, with_y: bool) -> Mapping[int, int]:
         """`passed`, unless the forward step is better off storing every leaf.
 
-        A recurrence keeps in registers only what it stores, and a kernel must store something.
+        A kernel must store something.
         """
         leaves = sum(kind is Kind.STATE for kind, _ in self.results)
-        if len(self.passed) in (0, leaves) or self.forward(with_y).schedule.carried:
+        if len(self.passed) in (0, leaves) or self.forward(with_y).schedule.needs_every_store:
             return {}
         return self.passed
 
@@ -215,7 +215,7 @@ class CompiledStep:
     ) -> Reverse | None:
         """`reverse`, without the stores of cotangents that pass through, where that is better."""
         usual = self.reverse(needs_grad, seeded, cut)
-        if usual is None or not self.follows_tracks or usual.kernel.schedule.carried:
+        if usual is None or not self.follows_tracks or usual.kernel.schedule.needs_every_store:
             return usual
         if usual.kernel not in self._reverses_in_place:
             adjoint = self.adjoint(needs_grad, seeded)

@@ -23,13 +23,18 @@ from revstep.compiler.passes.expand import (
     store_cumsums,
     sum_by_cell,
 )
-from revstep.compiler.passes.extents import find_recurrence, find_streamed
+from revstep.compiler.passes.extents import find_streamed
 from revstep.compiler.passes.fusion_costs import Costs
+from revstep.compiler.passes.inline_stages import inline_stages
+from revstep.compiler.passes.join import join_small_phases
 from revstep.compiler.passes.order import order_for_launches, order_for_locality
+from revstep.compiler.passes.overlap import overlap_steps
+from revstep.compiler.passes.program_reductions import reduce_in_programs
 from revstep.compiler.passes.rolled_stores import store_rolled
 from revstep.compiler.passes.slabs import store_stacks
 from revstep.compiler.passes.split_stages import split_stages
 from revstep.compiler.passes.sweeps import find_sweeps
+from revstep.compiler.passes.time_loops import find_time_loop
 from revstep.core.backends import Backend
 
 
@@ -41,6 +46,7 @@ class Target:
         needs_long_rows: It vectorises along the last axis only, so `lay_out` may transpose.
         accumulator_shape: The shape in which the cotangents of a parameter's read are summed.
         sums_by_tile: How it groups those into partial sums depends on all else that a stage does.
+        follows_tracks: The host finds every address, so a leaf can stay wherever it lies.
         expand: The passes that leave only operations that its stages can carry out.
         costs: What `fuse` weighs against computing a value again.
         order: The passes that merge, order and group the stages.
@@ -52,6 +58,7 @@ class Target:
     needs_long_rows: bool
     accumulator_shape: Callable[[IndexMap], Shape]
     sums_by_tile: bool
+    follows_tracks: bool
     expand: tuple[Callable[[Graph], Graph], ...]
     costs: Costs
     order: tuple[Callable[[StagedGraph], StagedGraph], ...]
@@ -70,6 +77,7 @@ TARGETS: dict[Backend, Target] = {
         needs_long_rows=True,
         accumulator_shape=c.accumulator_shape,
         sums_by_tile=False,
+        follows_tracks=False,
         expand=(
             store_stacks,
             expand_reductions,
@@ -91,10 +99,12 @@ TARGETS: dict[Backend, Target] = {
         needs_long_rows=False,
         accumulator_shape=triton.accumulator_shape,
         sums_by_tile=True,
+        follows_tracks=True,
         expand=(
             store_stacks,
             expand_cumsums,
             inline_points,
+            reduce_in_programs,
             expand_reductions,
             expand_scatters,
             expand_scatter_adds,
@@ -107,9 +117,9 @@ TARGETS: dict[Backend, Target] = {
             hidden_alone=28,
             most_streams=math.inf,
         ),
-        order=(order_for_launches,),
+        order=(split_stages, inline_stages, order_for_launches),
         padded_bytes=triton.padded_bytes,
-        plan=(find_recurrence,),
+        plan=(find_time_loop, join_small_phases, overlap_steps),
         emit=triton.emit,
     ),
 }

@@ -7,10 +7,11 @@ import revstep
 import waves
 from revstep.check import workload
 from revstep.compiler.codegen import tiling
-from revstep.compiler.passes import expand
+from revstep.compiler.passes import expand, launch_costs
 from revstep.core import cache
 from tests.compiler.moves import MOVES
 from tests.compiler.support import assert_fused_matches
+from tests.harness.launch_plans import planned_as
 from tests.loop.support import leaf, scan
 
 pytest.importorskip("triton")
@@ -45,10 +46,11 @@ def test_sources_and_receivers_ride_in_the_stencils_kernel(triton):
     u, scale, pulses = (leaf(*s, device=triton.device) for s in ((2, 7, 11), (7, 11), (4,)))
     cells = torch.tensor([[0, 1, 1], [2, 5, 5], [3, 9, 9]], device=triton.device)
     args = (0.1 * scale, tuple(cells), tuple(cells[1:]))
-    report = revstep.explain(wave, (u, u), *args, xs=pulses.detach(), backend="triton")
-    assert report.kernels == "1 forward, 1 reverse per step"
     run = lambda solve: solve(wave, (u, u), pulses, 0.1 * scale, *args[1:])  # noqa: E731
-    assert_fused_matches(run, (u, scale, pulses), triton, scan)
+    with planned_as("small"):
+        report = revstep.explain(wave, (u, u), *args, xs=pulses.detach(), backend="triton")
+        assert report.kernels == "1 forward, 1 reverse per step"
+        assert_fused_matches(run, (u, scale, pulses), triton, scan)
 
 
 @pytest.mark.usefixtures("untraced")
@@ -56,7 +58,7 @@ def test_sources_and_receivers_ride_in_the_stencils_kernel(triton):
 def test_points_on_a_large_grid_have_a_stage_of_their_own(triton, name, monkeypatch):
     monkeypatch.setattr(expand, "_MOST_INLINE_CELLS", 0)
     u, p = leaf(2, 5, 7, device=triton.device), leaf(5, 7, device=triton.device)
-    assert "while" not in revstep.explain(MOVES[name], u, p, steps=2, backend="triton").source
+    assert "trips" not in revstep.explain(MOVES[name], u, p, steps=2, backend="triton").source
     assert_fused_matches(lambda solve: solve(MOVES[name], u, p, steps=2), (u, p), triton)
 
 
@@ -65,6 +67,7 @@ def test_points_on_a_large_grid_have_a_stage_of_their_own(triton, name, monkeypa
 @pytest.mark.parametrize("shape", [(31, 64), (4, 8, 64), (23, 31), (1031,)], ids=str)
 def test_the_tiles_of_large_grids(triton, shape, dtype, monkeypatch):
     monkeypatch.setattr(tiling, "_LARGE_CELLS", 512)
+    monkeypatch.setattr(launch_costs, "MOST_JOINED_VALUES", 0)
     u, field, k = (leaf(*s, dtype=dtype, device=triton.device) for s in (shape, shape, ()))
 
     def step(u):
@@ -150,8 +153,8 @@ def test_a_wave_with_points_compiles_for_every_target():
 def test_instructions_for_each_cell_of_a_wave():
     forward, reverse = compile_launches(run_waves, (128, 128, 128), False, targets=["sm_90"])
     cells_per_thread = 4
-    assert forward.instructions <= 75 * cells_per_thread
-    assert reverse.instructions <= 165 * cells_per_thread
+    assert max(forward.path_lengths()) <= 75 * cells_per_thread
+    assert max(reverse.path_lengths()) <= 165 * cells_per_thread
     assert min(forward.loads[128], reverse.loads[128]) > 0
 
 
@@ -167,7 +170,7 @@ def run_advection(generated):
 @pytest.mark.compiles
 def test_generated_advection_is_as_short_as_the_hand_written():
     generated, by_hand = (
-        sum(b.instructions for b in compile_launches(run_advection, flag, targets=["sm_90"]))
+        sum(max(b.path_lengths()) for b in compile_launches(run_advection, flag, targets=["sm_90"]))
         for flag in (True, False)
     )
     assert generated <= 1.15 * by_hand

@@ -1,6 +1,5 @@
 """The compressible model, fused, against independent values and eager autograd."""
 
-import functools
 import math
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 import compressible
 import revstep
 from tests.compiler.support import assert_fused_matches
+from tests.harness.compiled import TARGETS, compile_launches
 from tests.support import slow_are_long
 
 # Size, cold: J and its derivatives by height, width and wind.
@@ -37,8 +37,7 @@ def test_the_known_values_and_convergence(sizes, cold):
     assert (np.diff(errors, axis=0) < 0).all()
 
 
-def perturbed(device):
-    shape = (7, 11) if device == "cpu" else (64, 64)  # the GPU benchmark reuses these kernels
+def perturbed(device, shape):
     means = (0, 0, 0, 1, 300, 0.02, 1)
     spreads = (9, 9, 1, 0.05, 5, 0.005, 0.5)
     fields = (
@@ -48,29 +47,27 @@ def perturbed(device):
 
 
 def test_every_field_perturbed(fused):
-    air, steps = perturbed(fused.device), 1 if fused.interpreted else 4
+    shape = (7, 11) if fused.device == "cpu" else (64, 64)  # the GPU benchmark reuses these kernels
+    air, steps = perturbed(fused.device, shape), 2 if fused.interpreted else 4
     run = lambda solve: solve(compressible.step, air, 3.0, 0.002, steps=steps)  # noqa: E731
     assert_fused_matches(run, air, fused)
 
 
-def one_step():
-    compressible.value_and_gradient(
-        64, loop=functools.partial(revstep.loop, backend="triton"), steps=1
-    )
+def some_steps():
+    air = perturbed("cpu", (64, 64))
+    sum(revstep.loop(compressible.step, air, 3.0, 0.1, steps=20, backend="triton")).sum().backward()
 
 
 @pytest.mark.interpreter
 def test_launches_for_each_step():
-    report = revstep.explain(
-        compressible.step, perturbed("cpu"), 3.0, 0.1, steps=2, backend="triton"
-    )
-    assert report.kernels == "9 forward, 14 reverse per step"
+    air = perturbed("cpu", (64, 64))
+    report = revstep.explain(compressible.step, air, 3.0, 0.1, steps=2, backend="triton")
+    assert report.kernels == "7 forward, 6 reverse per step"
 
 
 @pytest.mark.long
 @pytest.mark.compiles
-def test_few_launches_and_no_spills_on_sm_90():
-    from tests.harness.compiled import compile_launches
-
-    launches = sum(binary.launches for binary in compile_launches(one_step, targets=["sm_90"]))
-    assert launches <= 23  # forward and reverse together
+@pytest.mark.parametrize("gpu", TARGETS)
+def test_few_launches_and_no_spills(gpu):
+    launches = sum(binary.launches for binary in compile_launches(some_steps, targets=[gpu]))
+    assert launches <= 14 * 20  # forward and reverse together

@@ -36,11 +36,40 @@ class Binary:
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    instructions: int
+    instructions: int  # in all its code
     loads: Counter  # global load instructions, by width in bits
     float32_in_float64: bool
     launches: int
     assembly: str
+    cubin: bytes | None
+
+    def path_lengths(self):
+        """The fewest and the most instructions on a thread's way through an NVIDIA binary.
+
+        A loop counts once, and a call as one instruction.
+        """
+        from triton import knobs
+
+        lines = _dump(self.cubin, knobs.nvidia.nvdisasm.path, "-c")
+        labels, instructions = {}, []
+        for label, text in re.findall(r"^(\.L\w+):|/\*\w{4,}\*/\s+(.*);", lines, re.M):
+            if label:
+                labels[label] = len(instructions)
+            else:
+                instructions.append(text)
+        to_exit = {len(instructions): (0, 0)}
+        for number, text in reversed(list(enumerate(instructions))):
+            branch = re.search(r"\bBRA\b\S*(.*)`\((\.L\w+)\)", text)
+            is_conditional = text.startswith("@") or (branch and branch[1].strip())
+            ways = []
+            if "EXIT" in text:
+                ways.append((0, 0))
+            elif branch and labels[branch[2]] > number:
+                ways.append(to_exit[labels[branch[2]]])
+            if is_conditional or not ways:
+                ways.append(to_exit[number + 1])
+            to_exit[number] = 1 + min(way[0] for way in ways), 1 + max(way[1] for way in ways)
+        return to_exit[0]
 
 
 def compile_launches(scenario, *args, targets=tuple(TARGETS), lean=True):
@@ -160,6 +189,7 @@ def _inspect(kernel, target, launches):
         float32_in_float64=reals == {"f64"} and "f32" in operations,
         launches=launches,
         assembly=kernel.asm["amdgcn" if "amdgcn" in kernel.asm else "ptx"],
+        cubin=kernel.asm.get("cubin"),
         **read(kernel.asm),
     )
 
@@ -168,11 +198,7 @@ def _inspect(kernel, target, launches):
 def _resources(binary):
     from triton import knobs
 
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(binary)
-        command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-elf", cubin]
-        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    dump = _dump(binary, knobs.nvidia.cuobjdump.path, "-res-usage", "-elf")
     usage = {key: int(n) for key, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", dump)}
     text_bytes = re.search(r"^\s*\w+\s+\w+\s+(\w+)\s.*PROGBITS.* \.text\.", dump, re.M)[1]
     return {
@@ -180,6 +206,13 @@ def _resources(binary):
         "spilled_bytes": usage["STACK"] + usage["LOCAL"],
         "instructions": int(text_bytes, 16) // 16,
     }
+
+
+def _dump(binary, *command):
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(binary)
+        return subprocess.run([*command, cubin], capture_output=True, text=True, check=True).stdout
 
 
 def _read_nvidia(asm):

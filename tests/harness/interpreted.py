@@ -7,7 +7,7 @@ program, and compared when the launch ends. Addresses in a step's row are number
 """
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -30,6 +30,7 @@ class Access:
     program: tuple
     store: bool
     itemsize: int
+    interval: int  # how many barriers its program had passed
     addresses: np.ndarray  # of the unmasked lanes, in lane order
 
 
@@ -38,6 +39,7 @@ class Launch:
     kernel: str
     tensors: list  # by tag
     accesses: list = field(default_factory=list)
+    barriers: Counter = field(default_factory=Counter)  # by program: how many it has passed
 
     def traffic(self):
         """Bytes read plus bytes written, each address once: what device memory has to move."""
@@ -67,30 +69,53 @@ class Launch:
             if not known or not _within(self.tensors[tag - 1], addresses, itemsize):
                 raise self.fault(f"{'store' if store else 'load'} out of bounds of pointer {tag}")
         program = interpreter.interpreter_builder.grid_idx
-        self.accesses.append(Access(program, store, itemsize, used))
+        self.accesses.append(Access(program, store, itemsize, self.barriers[program], used))
         return interpreter.TensorHandle(plain, pointers.dtype)
 
     def check_races(self):
+        """No program touches what another writes, and between two barriers no lane does."""
+        if not self.barriers:
+            return self._check_lanes(self.accesses)
+        self._check_programs()
+        intervals = defaultdict(list)
+        for access in self.accesses:
+            intervals[access.program, access.interval].append(access)
+        for accesses in intervals.values():
+            self._check_lanes(accesses)
+
+    def _check_programs(self):
+        writers = {}
+        for access in sorted(self.accesses, key=lambda access: not access.store):
+            for address in access.addresses.tolist() if len(self.barriers) > 1 else ():
+                if access.store:
+                    writers.setdefault(address, access.program)
+                if writers.get(address, access.program) != access.program:
+                    other = writers[address]
+                    raise self.fault(f"race: program {access.program} touches what {other} writes")
+
+    def _check_lanes(self, accesses):
         """One lane alone may write an address, and read it, and it must read it first."""
         stores = {}
-        for index, access in enumerate(self.accesses):
+        for index, access in enumerate(accesses):
             if access.store:  # a kernel that takes several steps repeats its stores
                 stores.setdefault((access.program, access.addresses.tobytes()), index)
         if not stores:
             return
-        addresses = [self.accesses[index].addresses for index in stores.values()]
+        addresses = [accesses[index].addresses for index in stores.values()]
         written, counts = np.unique(np.concatenate(addresses), return_counts=True)
         if (counts > 1).any():
             raise self.fault("race: an address is written twice")
+        if not written.size:
+            return
         writer = np.empty(written.size, int)
         for index in stores.values():
-            writer[np.searchsorted(written, self.accesses[index].addresses)] = index
-        for index, load in enumerate(self.accesses):
+            writer[np.searchsorted(written, accesses[index].addresses)] = index
+        for index, load in enumerate(accesses):
             if load.store:
                 continue
             slots = np.searchsorted(written, load.addresses).clip(max=written.size - 1)
             for other in np.unique(writer[slots[written[slots] == load.addresses]]):
-                store = self.accesses[other]
+                store = accesses[other]
                 if store.program != load.program:
                     raise self.fault(
                         f"race: program {load.program} reads what program {store.program} writes"
@@ -178,6 +203,9 @@ def _checked(atomics):
     def checked_store(self, pointers, value, mask, *rest):
         return store(self, launches[-1].record(pointers, mask, store=True), value, mask, *rest)
 
+    def counted_barrier(self):
+        launches[-1].barriers[self.grid_idx] += 1
+
     def refuse_atomic(*_):
         raise launches[-1].fault("an atomic makes the order of a sum vary from run to run")
 
@@ -194,6 +222,7 @@ def _checked(atomics):
         mock.patch.object(interpreter, "_implicit_cvt", tagging_convert),
         mock.patch.multiple(
             builder,
+            create_barrier=counted_barrier,
             create_masked_load=checked_load,
             create_masked_store=checked_store,
             create_atomic_rmw=checked_atomic if atomics else refuse_atomic,

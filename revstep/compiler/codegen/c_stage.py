@@ -425,6 +425,7 @@ class CStage:
             lanes = self._lanes(target.field, target.batch_axes)
             places = f"{self._pointer(target.places)} + {lanes.position}"
             return f"scatter({lanes.field}, {places}, {lanes.step}, {_LANE_COUNT}, {value});"
+        assert isinstance(target, Access), f"{target} has no spelling in C"
         if target.is_reducing():
             return self._add_to_row_sum(target, value)
         if len(last_axis(target.map).segments) > 1:

@@ -1,40 +1,54 @@
-"""Emits a schedule as Triton: a kernel for each phase, whose programs divide among its stages.
+"""Emits a schedule as Triton: a module with a kernel for each launch of a step.
 
-A kernel's only argument is its step's row of addresses, as kernels/triton/routine.py lays them out.
+A kernel finds its arrays in its step's row of addresses: see kernels/triton/routine.py.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator
 
 from revstep.compiler.codegen import tiling
-from revstep.compiler.codegen.code import Code, indented, plus
-from revstep.compiler.codegen.triton_recurrence import TritonRecurrence
-from revstep.compiler.codegen.triton_stage import TritonStage
-from revstep.compiler.ir.arrays import Kind
+from revstep.compiler.codegen.code import Code, indented
+from revstep.compiler.codegen.tiling import Preference
+from revstep.compiler.codegen.triton_kernels import (
+    KernelText,
+    counters_kernel,
+    joined_kernel,
+    parameters,
+    phase_kernel,
+)
 from revstep.compiler.ir.index_map import IndexMap, Shape
+from revstep.compiler.ir.indexed import BAD_INDEX
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.namer import Namer
-from revstep.compiler.ir.schedule import Body, Schedule
+from revstep.compiler.ir.schedule import Schedule
 from revstep.kernels.routine import Routine
+from revstep.kernels.triton.modules import Grid, Module, Overlap, TimeLoop
 
 _HEADER = """import triton.language as tl
 
 from revstep.kernels.triton import math as m
 from revstep.kernels.triton.launch import jit_for_any_size
 from revstep.kernels.triton.math import library
+from revstep.kernels.triton.reductions import partial_reduce, reduce_all, store_blocks
 from revstep.kernels.triton.segments import segment_sum
-from revstep.kernels.triton.tiles import aligned_array, array, valid_lanes
-from revstep.kernels.triton.tiles import partial_max, partial_sum
+from revstep.kernels.triton.tiles import aligned_array, array, load_apart, store_apart, valid_lanes
 """
 
 _LINE_BYTES = 128
 
+TUNE_VARIABLE = "REVSTEP_TUNE"
+
 
 def accumulator_shape(read: IndexMap) -> Shape:
-    """The shape in which the cotangents of one read of a parameter are summed."""
-    if read.reads_one_cell() and tiling.sums_by_tile(read.shape):
-        return (*(1,) * (len(read.shape) - 1), tiling.most_programs(read.shape))
+    """The shape in which the cotangents of one read of a parameter are summed.
+
+    A uniform parameter's are summed for each tile. That saves a field's traffic, but a small grid
+    would wait longer for the reduction than for a field.
+    """
+    if read.reads_one_cell() and tiling.is_large(read.shape):
+        return (*(1,) * (len(read.shape) - 1), tiling.most_tiles(read.shape))
     return read.shape
 
 
@@ -45,46 +59,59 @@ def padded_bytes(size: int) -> int:
 
 def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
     """The Python module of one step."""
-    namer = Namer(labels)
-    kernels = []
+    module = _module(schedule, Namer(labels), Preference())
+
+    @functools.cache
+    def candidates() -> tuple[Module, ...]:
+        if module.across_steps or not any(map(tiling.is_tunable, schedule.bodies())):
+            return (module,)
+        return tuple(dict.fromkeys(_module(schedule, Namer(), p) for p in tiling.PREFERENCES))
+
+    def load() -> Routine:
+        # They import Triton, which may be absent.
+        from revstep.kernels.triton import routine, tuning
+
+        if os.environ.get(TUNE_VARIABLE) == "1" and len(candidates()) > 1:
+            return tuning.from_sources(candidates(), _written(schedule))
+        return routine.from_source(module)
+
+    return Code(module.source, len(module.grids), check=load, start=lambda: False, load=load)
+
+
+def _module(schedule: Schedule, namer: Namer, preference: Preference) -> Module:
+    texts = [_HEADER]
     grids = []
-    for number, phase in enumerate(schedule.phases):
-        text, programs = _kernel(f"phase{number}", phase, schedule, namer)
-        kernels.append(text)
-        grids.append((f"phase{number}", programs))
-    source = "\n\n".join([_HEADER, *kernels])
-    load = functools.partial(_load, source, tuple(grids), _direction(schedule))
-    return Code(source, len(kernels), check=load, start=lambda: False, load=load)
+    for number, kernel in enumerate(_kernels(schedule, namer, preference)):
+        name = f"launch{number}"
+        heading = ["@jit_for_any_size", f"def {name}({parameters(schedule)}):"]
+        texts.append("\n".join([*heading, *indented(kernel.lines), ""]))
+        grids.append(Grid(name, kernel.programs, kernel.warps, kernel.early))
+    return Module("\n\n".join(texts), tuple(grids), _across_steps(schedule))
 
 
-def _load(source: str, grids: tuple[tuple[str, int], ...], direction: int) -> Routine:
-    from revstep.kernels.triton import routine  # it imports Triton, which may be absent
+def _kernels(schedule: Schedule, namer: Namer, preference: Preference) -> Iterator[KernelText]:
+    if schedule.counters:
+        yield counters_kernel(schedule, namer)
+    early = iter(schedule.phases[: schedule.early_phases])
+    by_phase = {number: joined for joined in schedule.joined for number in joined.phases}
+    for number in schedule.main_phases[schedule.early_phases :]:
+        if number not in by_phase:
+            bodies = schedule.phases[number]
+            yield phase_kernel(bodies, schedule, namer, preference, next(early, ()))
+        elif number == by_phase[number].phases.start:
+            yield joined_kernel(by_phase[number], schedule, namer)
 
-    return routine.from_source(source, grids, warps=tiling.WARPS, direction=direction)
+
+def _across_steps(schedule: Schedule) -> TimeLoop | Overlap | None:
+    if schedule.has_time_loop:
+        return TimeLoop(-1 if schedule.is_reverse else 1)
+    if schedule.early_phases:
+        return Overlap(schedule.arguments.index(schedule.workspace), schedule.buffers.size // 2)
+    return None
 
 
-def _direction(schedule: Schedule) -> int:
-    """Which way in time a recurrence carries its values. It is 0 for any other schedule."""
-    if not schedule.carried:
-        return 0
-    return 1 if any(read.array.kind is Kind.STATE for read in schedule.carried) else -1
-
-
-def _kernel(name: str, phase: Sequence[Body], schedule: Schedule, namer: Namer) -> tuple[str, int]:
-    """The text of one phase's kernel, and its count of programs."""
-    stage_class = TritonRecurrence if schedule.carried else TritonStage
-    lines = []
-    programs = 0
-    for number, body in enumerate(phase):
-        tiles = tiling.choose(body, schedule.dtype.itemsize)
-        lines.append(f"tile = {plus('tl.program_id(0)', -programs)}")
-        if len(phase) == 1:
-            lines += stage_class(body, tiles, schedule, namer).statements()
-        else:
-            # Triton gives a name one type in a whole kernel, so each stage has names of its own.
-            statements = stage_class(body, tiles, schedule, namer, f"_{number}").statements()
-            lines += [f"if (tile >= 0) & (tile < {tiles.programs}):", *indented(statements)]
-        programs += tiles.programs
-    parameters = "first, steps, width" if schedule.carried else "row"
-    heading = ["@jit_for_any_size", f"def {name}({parameters}):"]
-    return "\n".join([*heading, *indented(lines), ""]), programs
+def _written(schedule: Schedule) -> tuple[tuple[int, int], ...]:
+    """The position and the size in bytes of each argument that a step writes."""
+    sizes = {use.array: use.array.nbytes for body in schedule.bodies() for use in body.writes()}
+    sizes |= {schedule.workspace: schedule.buffers.size, BAD_INDEX: BAD_INDEX.nbytes}
+    return tuple((i, sizes[array]) for i, array in enumerate(schedule.arguments) if array in sizes)

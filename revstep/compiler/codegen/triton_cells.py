@@ -5,12 +5,12 @@ shifted loads down the columns. A mask of None stands for every lane.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from revstep.compiler.codegen.code import axis_index, plus, times
-from revstep.compiler.codegen.tiling import Tiling
+from revstep.compiler.codegen.tiling import Interior, Tiling
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.index_map import IndexMap, Segment, Shape
 
@@ -28,26 +28,53 @@ class Cells:
     inside: str | None  # the lanes that have a cell
     wide: bool  # offsets take 64 bits
     indices: list[str] = field(default_factory=list)  # along each axis, if known
+    ranges: Mapping[int, range] = field(default_factory=dict)  # that hold some axes' indices
 
     @classmethod
-    def of_tile(cls, let: Let, tiling: Tiling, wide: bool) -> "Cells":
-        """The cells of the tile whose number is in the variable `tile`."""
-        shape, count, extents = tiling
-        tile = "tile.to(tl.int64)" if wide else "tile"
+    def of_tile(
+        cls, let: Let, tile: str, tiling: Tiling, wide: bool, interior: Interior | None
+    ) -> "Cells":
+        """The cells of a tile, whose number is a variable or 0. It may be an interior one."""
+        shape, count, extents, share = tiling
         lane = let(f"tl.arange(0, {count})", "lane")
+        if wide and share is None:
+            tile = f"tl.cast({tile}, tl.int64)"
+        consecutive = lane if tile == "0" else f"{tile} * {count} + {lane}"
+        if share is not None:
+            return cls._of_share(let, let(consecutive, "own"), tiling, wide)
+        ranges = interior.indices if interior else {}
         indices = []
         tests = []
         if extents is None:
-            number = let(f"{tile} * {count} + {lane}", "cell")
-            if math.prod(shape) % count:
+            number = let(consecutive, "cell")
+            if math.prod(shape) % count and not interior:
                 tests.append(f"{number} < {math.prod(shape)}")
         else:
             for axis, (length, extent) in enumerate(zip(shape, extents, strict=True)):
                 first = times(axis_index(tile, tiling.counts, axis, "//"), extent)
                 indices.append(let(f"{first} + {axis_index(lane, extents, axis, '//')}", "i"))
-                if length % extent:
+                if length % extent and axis not in ranges:
                     tests.append(f"({indices[-1]} < {length})")
             number = let(" + ".join(map(times, indices, index_map.strides(shape))), "cell")
+        inside = let(" & ".join(tests), "inside") if tests else None
+        return cls(let, shape, number, inside, wide, indices, ranges)
+
+    @classmethod
+    def _of_share(cls, let: Let, own: str, tiling: Tiling, wide: bool) -> "Cells":
+        """The cells whose numbers within this program's share are in the variable `own`."""
+        assert tiling.share is not None
+        shape, covered, (axis, entries) = tiling.shape, tiling.covered, tiling.share
+        program = "tl.program_id(0).to(tl.int64)" if wide else "tl.program_id(0)"
+        indices = [let(axis_index(own, covered, i, "//"), "i") for i in range(len(shape))]
+        indices[axis] = let(f"{times(program, entries)} + {indices[axis]}", "entry")
+        if wide:
+            indices = [let(f"{index}.to(tl.int64)", "i") for index in indices]
+        number = let(" + ".join(map(times, indices, index_map.strides(shape))), "cell")
+        tests = []
+        if math.prod(covered) % tiling.cells:
+            tests.append(f"({own} < {math.prod(covered)})")
+        if shape[axis] % entries:
+            tests.append(f"({indices[axis]} < {shape[axis]})")
         inside = let(" & ".join(tests), "inside") if tests else None
         return cls(let, shape, number, inside, wide, indices)
 
@@ -61,8 +88,12 @@ class Cells:
         """The lanes that have a cell which a map does not mask."""
         tests = []
         for number, (axis, length) in enumerate(zip(mapping.axes, mapping.shape, strict=True)):
-            if axis.covered() < length:
-                spans = (_contains(s, self.index(number), length) for s in axis.segments)
+            if axis.covered() == length:
+                continue
+            spans = [self._contains(s, number) for s in self._reached(axis.segments, number)]
+            if not spans:
+                return self.let(f"tl.full({self.number}.shape, False, tl.int1)", "masked")
+            if all(spans):
                 tests.append(f"({' | '.join(spans)})")
         if not tests:
             return self.inside
@@ -83,6 +114,7 @@ class Cells:
             if source_axis is None:
                 continue
             stride = strides[source_axis]
+            segments = self._reached(segments, number) or segments
             if len(segments) > 1 or not _is_shift(segments[0]):
                 terms.append(times(self._piecewise(number, segments, only_shifts), stride))
                 continue
@@ -103,11 +135,32 @@ class Cells:
                 here = str(segment.origin)
             test = f"{index} >= {segment.start}"  # enough if the segments follow one another
             if interleaved:
-                test = _contains(segment, index, self.shape[axis])
+                test = self._contains(segment, axis)
             text = f"tl.where({test}, {here}, {text})" if text else here
         if relative and self.wide:
             text += ".to(tl.int64)"
         return self.let(text, "shift" if relative else "index")
+
+    def _range(self, axis: int) -> range:
+        return self.ranges.get(axis, range(self.shape[axis]))
+
+    def _reached(self, segments: tuple[Segment, ...], axis: int) -> tuple[Segment, ...]:
+        """Those in which a cell may lie."""
+        known = self._range(axis)
+        return tuple(s for s in segments if s.start < known.stop and known.start < s.stop)
+
+    def _contains(self, segment: Segment, axis: int) -> str:
+        """The test that a cell lies in a segment. It is empty if they all do."""
+        known = self._range(axis)
+        tests = []
+        if segment.start > known.start:
+            tests.append(f"({self.index(axis)} >= {segment.start})")
+        if segment.stop < known.stop:
+            tests.append(f"({self.index(axis)} < {segment.stop})")
+        if segment.period > 1:
+            phase = segment.start % segment.period
+            tests.append(f"({self.index(axis)} % {segment.period} == {phase})")
+        return " & ".join(tests)
 
 
 def _only_shifts(mapping: IndexMap) -> bool:
@@ -120,15 +173,3 @@ def _only_shifts(mapping: IndexMap) -> bool:
 
 def _is_shift(segment: Segment) -> bool:
     return segment.step == 1 and segment.period == 1
-
-
-def _contains(segment: Segment, index: str, length: int) -> str:
-    """The test that an index lies in a segment, which does not cover its whole axis."""
-    tests = []
-    if segment.start > 0:
-        tests.append(f"({index} >= {segment.start})")
-    if segment.stop < length:
-        tests.append(f"({index} < {segment.stop})")
-    if segment.period > 1:
-        tests.append(f"({index} % {segment.period} == {segment.start % segment.period})")
-    return " & ".join(tests)

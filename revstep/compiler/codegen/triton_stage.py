@@ -1,20 +1,22 @@
 """Spells one stage as Triton statements, for one tile of its cells.
 
-All loads come before all stores, so that they overlap. A mask of None stands for every lane.
+A mask of None stands for every lane.
 """
 
 import contextlib
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
-from revstep.compiler.codegen.code import indented, plus
-from revstep.compiler.codegen.tiling import Tiling
+from revstep.compiler.codegen.code import indented, plus, times
+from revstep.compiler.codegen.tiling import Interior, Tiling, power_of_two, terms_at_once
 from revstep.compiler.codegen.triton_cells import Cells
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.blocks import BlockStore, WholeReductionLoad
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX, IndexedLoad, IndexedStore
 from revstep.compiler.ir.leaves import Scalar
@@ -29,24 +31,52 @@ from revstep.compiler.ir.loads import (
 )
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Constant, Node, Pointwise, topological
-from revstep.compiler.ir.schedule import Body, Schedule
+from revstep.compiler.ir.schedule import Body, Schedule, Store
 from revstep.core.tensors import ALIGNMENT
+
+# No load can move above a store, so stores come last, where they keep no loads from overlapping.
+# But their values hold registers until then, so a stage with many makes them in groups.
+_STORES_AT_ONCE = 16
+
+
+class Setting(NamedTuple):
+    """What the code of a stage takes from the kernel around it.
+
+    Attributes:
+        suffix: Ends each of its names, as Triton gives a name one type in a whole kernel.
+        tile: The variable that holds its tile's number.
+        row: The variable that points to its step's row of addresses.
+        vectorised: Whether its accesses may be several cells wide.
+        apart: Whether they go through `load_apart` and `store_apart`.
+        interior: Where its tile lies, if that is known.
+        counters: By each leaf that an earlier launch has advanced, where its values are.
+    """
+
+    suffix: str
+    tile: str
+    row: str = "row"
+    vectorised: bool = False
+    apart: bool = False
+    interior: Interior | None = None
+    counters: Mapping[Array, int] = {}
 
 
 class TritonStage:
-    """One step of one tile. Its statements use the variables `tile` and `row`.
+    """One step of one tile. In a time loop it may use the variable `steps_left`.
 
-    Every name that it defines ends in a number of its own, and then in `suffix`.
+    Every name that it defines ends in a number of its own, and then in the setting's suffix.
     """
 
     def __init__(
-        self, body: Body, tiling: Tiling, schedule: Schedule, namer: Namer, suffix: str = ""
+        self, body: Body, tiling: Tiling, schedule: Schedule, namer: Namer, setting: Setting
     ) -> None:
         self._body = body
         self._tiling = tiling
         self._schedule = schedule
         self._namer = namer
-        self._suffix = suffix
+        self._setting = setting
+        self._current_row = setting.row
+        self._steps_left = "steps_left"
         self._positions = {array: i for i, array in enumerate(schedule.arguments)}
         self._block = f"[{tiling.cells}]"
         self._names: ChainMap[str, str] = ChainMap()  # by the expression that they hold
@@ -57,18 +87,20 @@ class TritonStage:
 
     def statements(self) -> list[str]:
         """The stage's code. Call it once."""
-        sizes = [math.prod(array.shape) for array in self._body.arrays()]
-        wide = 2 * max(self._tiling.programs * self._tiling.cells, *sizes) >= 2**31
-        cells = Cells.of_tile(self._let, self._tiling, wide)
-        names = self._compute(self._body.values, cells)
-        stores = []
-        for target, value in self._body.stores:
-            if isinstance(target, IndexedStore):
-                pointers, valid = self._indexed(target.field, names[target.indices], cells)
-                stores.append(f'tl.atomic_add({pointers}, {names[value]}, {valid}, sem="relaxed")')
-            else:
-                stores.append(self._store(target, names[value], cells))
-        return self._lines + stores
+        grids = [self._body.shape, *(array.shape for array in self._body.arrays())]
+        wide = 2 * max(self._tiling.tiles * self._tiling.cells, *map(math.prod, grids)) >= 2**31
+        setting = self._setting
+        cells = Cells.of_tile(self._let, setting.tile, self._tiling, wide, setting.interior)
+        names: dict[Node, str] = {}
+        stores = self._body.stores
+        for first in range(0, len(stores), _STORES_AT_ONCE):
+            group = stores[first : first + _STORES_AT_ONCE]
+            indices = [target.indices for target, _ in group if isinstance(target, IndexedStore)]
+            needed = topological([*indices, *(store.value for store in group)], names)
+            self._compute([value for value in needed if value not in names], names, cells)
+            statements = [self._any_store(store, names, cells) for store in group]
+            self._lines += statements
+        return self._lines
 
     # Statements
 
@@ -80,7 +112,7 @@ class TritonStage:
 
     def _variable(self, expression: str, prefix: str) -> str:
         """A new name, which may be assigned to again."""
-        name = f"{prefix}{next(self._numbers)}{self._suffix}"
+        name = f"{prefix}{next(self._numbers)}{self._setting.suffix}"
         self._assign(name, expression)
         return name
 
@@ -100,16 +132,25 @@ class TritonStage:
         self._lines = [*outer, heading, *indented(self._lines)]
         self._names = self._names.parents
 
+    def _load_text(self, pointers: str, mask: str | None) -> str:
+        """The text of a load, which is zero in masked lanes."""
+        if self._setting.apart:
+            return f"load_apart({pointers}, {mask})" if mask else f"load_apart({pointers})"
+        return f"tl.load({pointers}, {mask}, other=0)" if mask else f"tl.load({pointers})"
+
+    def _store_text(self, pointers: str, value: str, mask: str | None) -> str:
+        store = "store_apart" if self._setting.apart else "tl.store"
+        return f"{store}({pointers}, {value}, {mask})" if mask else f"{store}({pointers}, {value})"
+
     # Values
 
-    def _compute(self, values: Iterable[Node], cells: Cells) -> dict[Node, str]:
+    def _compute(self, values: Iterable[Node], names: dict[Node, str], cells: Cells) -> None:
+        """Emit some values, and add their names to those of the values before them."""
         origins = self._body.origins
-        names: dict[Node, str] = {}
         for value in values:
             self._comment = self._namer.comment(value, origins) or self._comment
             expression = self._expression(value, names, cells)
             names[value] = self._let(expression, self._namer.value_prefix(value, origins))
-        return names
 
     def _expression(self, value: Node, names: dict[Node, str], cells: Cells) -> str:
         operands = [names[arg] for arg in value.args]
@@ -117,7 +158,7 @@ class TritonStage:
             reciprocal = self._let(f"m.reciprocal({operands[1]})", "v")  # as PyTorch on a GPU
             return f"{operands[0]} * {reciprocal}"
         if isinstance(value.operation, Pointwise):
-            return value.operation.triton.format(*operands, result=_element_type(value.dtype))
+            return value.operation.triton.format(*operands, result=element_type(value.dtype))
         match value.attrs:
             case Constant() as constant:
                 return self._constant(constant)
@@ -130,14 +171,17 @@ class TritonStage:
                 return self._read(access, cells)
             case PartialReductionLoad() as load:
                 first = self._pointers(load.first, cells)
-                terms = f"{load.reduction.stride}, {load.reduction.terms}"
-                return (
-                    f"partial_{load.reduction.kind}({first}, {self._mask(cells.inside)}, {terms})"
-                )
+                kind, _, stride, count = load.reduction
+                terms = f"{kind!r}, {stride}, {count}, {terms_at_once(load)}"
+                return f"partial_reduce({first}, {self._mask(cells.inside)}, {terms})"
+            case WholeReductionLoad(field, kind):
+                count = math.prod(field.shape)
+                terms = f"{self._base(field)}, {kind!r}, {count}, {power_of_two(count)}"
+                return f"tl.broadcast_to(reduce_all({terms}), {self._block})"
             case GatherLoad() as load:
                 return self._gather(load, cells)
             case IndexedLoad() as load:
-                return load_text(*self._indexed(load.field, operands[0], cells))
+                return self._load_text(*self._indexed(load.field, operands[0], cells))
             case SlotLoad() as load:
                 return self._load_slots(load, cells)
             case SegmentSumLoad() as load:
@@ -151,9 +195,9 @@ class TritonStage:
     def _constant(self, constant: Constant) -> str:
         text, dtype = constant
         if text == "-0.0":  # Triton takes any zero for a positive one
-            return f"tl.zeros({self._block}, {_element_type(dtype)}) * -1"
+            return f"tl.zeros({self._block}, {element_type(dtype)}) * -1"
         number = text if math.isfinite(constant.value) else f"float({text!r})"
-        return f"tl.full({self._block}, {number}, {_element_type(dtype)})"
+        return f"tl.full({self._block}, {number}, {element_type(dtype)})"
 
     def _mask(self, mask: str | None) -> str:
         """A mask as a value."""
@@ -163,27 +207,32 @@ class TritonStage:
 
     def _row(self, array: Array) -> str:
         """The variable for the row of addresses in which to find an array."""
-        return "row"
+        return self._current_row
 
     def _argument(
         self, array: Array, aligned: bool, row: str | None = None, dtype: torch.dtype | None = None
     ) -> str:
         """The address of one of the schedule's arguments."""
-        loader = "aligned_array" if aligned else "array"
+        loader = "aligned_array" if aligned and self._setting.vectorised else "array"
         place = f"{row or self._row(array)}, {self._positions[array]}"
-        expression = f"{loader}({place}, {_element_type(dtype or array.dtype)})"
+        expression = f"{loader}({place}, {element_type(dtype or array.dtype)})"
         return self._let(expression, f"{self._namer.array(array)}_ptr")
 
     def _base(self, array: Array, row: str | None = None) -> str:
         """The address of any array."""
         if array.kind is Kind.SCRATCH:
-            # The block is read in the array's own dtype.
-            block = self._schedule.workspace
-            workspace = self._argument(block, aligned=True, dtype=array.dtype)
-            return plus(workspace, self._schedule.buffers.offsets[array] // array.dtype.itemsize)
+            return self._in_workspace(self._schedule.buffers.offsets[array], array.dtype)
+        if array in self._setting.counters:
+            values = self._in_workspace(self._setting.counters[array], array.dtype)
+            return f"{values} + {self._steps_left}"
         # Every entry of a stack is aligned if its size is a multiple of the alignment.
         aligned = array.nbytes % ALIGNMENT == 0
         return self._argument(array, aligned, row)
+
+    def _in_workspace(self, offset: int, dtype: torch.dtype) -> str:
+        """The address of an array of this dtype, so many bytes into the workspace."""
+        workspace = self._argument(self._schedule.workspace, aligned=True, dtype=dtype)
+        return plus(workspace, offset // dtype.itemsize)
 
     def _pointers(self, access: Access, cells: Cells, row: str | None = None) -> str:
         offsets, constant = cells.offsets(access.map)
@@ -192,7 +241,7 @@ class TritonStage:
         return plus(self._let(expression, f"{self._namer.array(access.array)}_ptrs"), constant)
 
     def _read(self, access: Access, cells: Cells) -> str:
-        return load_text(self._pointers(access, cells), cells.in_bounds(access.map))
+        return self._load_text(self._pointers(access, cells), cells.in_bounds(access.map))
 
     # Tables
 
@@ -209,7 +258,8 @@ class TritonStage:
         return self._let(f"{cells.number} % {math.prod(cells.shape[batch_axes:])}", "position")
 
     def _look_up(self, table: Array, position: str, mask: str | None) -> str:
-        return self._let(load_text(f"{self._base(table)} + {position}", mask), f"{table.table}")
+        load = self._load_text(f"{self._base(table)} + {position}", mask)
+        return self._let(load, f"{table.table}")
 
     def _in_slots(self, slots: Array, batch_axes: int, cells: Cells) -> tuple[str, str]:
         """Each cell's place in a scatter's slots, and whether its row has a slot."""
@@ -221,7 +271,7 @@ class TritonStage:
     def _gather(self, load: GatherLoad, cells: Cells) -> str:
         index = self._look_up(load.indices, self._position(load.batch_axes, cells), cells.inside)
         field = self._entry_pointers(load.field, load.batch_axes, cells)
-        return load_text(f"{field} + {index}", cells.inside)
+        return self._load_text(f"{field} + {index}", cells.inside)
 
     def _indexed(self, field: Array, index: str, cells: Cells) -> tuple[str, str]:
         """The pointers to a field's cells at a computed index, and the mask of those in range."""
@@ -232,7 +282,7 @@ class TritonStage:
     def _load_slots(self, load: SlotLoad, cells: Cells) -> str:
         place, has_slot = self._in_slots(load.slots, load.batch_axes, cells)
         field = self._entry_pointers(load.field, load.batch_axes, cells)
-        return load_text(f"{field} + {place}", has_slot)
+        return self._load_text(f"{field} + {place}", has_slot)
 
     def _segment_sum(self, load: SegmentSumLoad, cells: Cells) -> str:
         position = self._position(load.batch_axes, cells)
@@ -244,7 +294,7 @@ class TritonStage:
         if load.order is not None:
             order = self._base(load.order)
         field = self._entry_pointers(load.field, load.batch_axes, cells)
-        bounds = f"{load_text(starts, cells.inside)}, {load_text(ends, cells.inside)}"
+        bounds = f"{self._load_text(starts, cells.inside)}, {self._load_text(ends, cells.inside)}"
         return f"segment_sum({field}, {bounds}, {self._base(load.indices)}, {weights}, {order})"
 
     def _operand_at(
@@ -254,7 +304,9 @@ class TritonStage:
         start = self._entry_start(computed.operand_shape, computed.batch_axes, cells)
         number = self._let(f"{start} + {index}", "cell")
         points = Cells(self._let, computed.operand_shape, number, mask, cells.wide)
-        return self._compute(topological([computed.operand]), points)[computed.operand]
+        names: dict[Node, str] = {}
+        self._compute(topological([computed.operand]), names, points)
+        return names[computed.operand]
 
     def _computed_gather(self, computed: ComputedGather, cells: Cells) -> str:
         position = self._position(computed.batch_axes, cells)
@@ -279,34 +331,43 @@ class TritonStage:
 
     # Stores
 
+    def _any_store(self, store: Store, names: dict[Node, str], cells: Cells) -> str:
+        """The statement of a store. What it must first load is emitted now."""
+        target, value = store.target, names[store.value]
+        if isinstance(target, IndexedStore):
+            pointers, valid = self._indexed(target.field, names[target.indices], cells)
+            return f'tl.atomic_add({pointers}, {value}, {valid}, sem="relaxed")'
+        if isinstance(target, BlockStore):
+            return self._store_blocks(target, value, cells)
+        return self._store(target, value, cells)
+
     def _store(self, target: Access | SlotStore, value: str, cells: Cells) -> str:
-        """The statement that stores `value`. What it must first load is emitted now."""
         if isinstance(target, SlotStore):
             position = self._position(target.batch_axes, cells)
             place = self._look_up(target.places, position, cells.inside)
             pointers = f"{self._entry_pointers(target.field, target.batch_axes, cells)} + {place}"
-            return store_text(pointers, value, f"{self._mask(cells.inside)} & ({place} >= 0)")
+            return self._store_text(pointers, value, f"{self._mask(cells.inside)} & ({place} >= 0)")
         if target.is_reducing():  # it has a sum for each tile
             terms = f"tl.where({cells.inside}, {value}, 0)" if cells.inside else value
-            return self._accumulate(f"{self._base(target.array)} + tile", f"tl.sum({terms})", None)
+            pointer = f"{self._base(target.array)} + {self._setting.tile}"
+            if self._tiling.share is not None:
+                pointer += f" + {times('tl.program_id(0)', self._tiling.tiles)}"
+            return self._accumulate(f"{pointer} + tl.arange(0, 1)", f"tl.sum({terms})", None)
         if target.array.kind is Kind.PARAM_GRAD:
             return self._accumulate(self._pointers(target, cells), value, cells.inside)
-        return store_text(self._pointers(target, cells), value, cells.inside)
+        return self._store_text(self._pointers(target, cells), value, cells.inside)
+
+    def _store_blocks(self, target: BlockStore, value: str, cells: Cells) -> str:
+        kind, size, shape = target.reduction
+        place = f"{self._base(target.field)}, {self._setting.tile}"
+        lanes = f"{value}, {self._mask(cells.inside)}"
+        return f"store_blocks({place}, {lanes}, {kind!r}, {size}, {math.prod(shape)})"
 
     def _accumulate(self, pointers: str, term: str, mask: str | None) -> str:
-        total = self._let(load_text(pointers, mask), "sum")
-        return store_text(pointers, f"{total} + {term}", mask)
+        total = self._let(self._load_text(pointers, mask), "sum")
+        return self._store_text(pointers, f"{total} + {term}", mask)
 
 
-def load_text(pointers: str, mask: str | None) -> str:
-    """The text of a load, which is zero in masked lanes."""
-    return f"tl.load({pointers}, {mask}, other=0)" if mask else f"tl.load({pointers})"
-
-
-def store_text(pointers: str, value: str, mask: str | None) -> str:
-    """The text of a store."""
-    return f"tl.store({pointers}, {value}, {mask})" if mask else f"tl.store({pointers}, {value})"
-
-
-def _element_type(dtype: torch.dtype) -> str:
+def element_type(dtype: torch.dtype) -> str:
+    """A dtype's name in Triton."""
     return "tl.int1" if dtype == torch.bool else f"tl.{str(dtype).removeprefix('torch.')}"

@@ -7,10 +7,10 @@ from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.partial.program import CompiledPart, Part, TorchPart
 from revstep.compiler.frontend.labels import of_part
-from revstep.compiler.ir.arrays import Names
+from revstep.compiler.ir.arrays import Kind, Names
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.passes.saved import Cut
-from revstep.compiler.pipeline import CompiledStep
+from revstep.compiler.pipeline import CompiledStep, Kernel
 from revstep.core import functorch
 from revstep.runtime.loop import Mask
 from revstep.tape import plan as planning
@@ -28,6 +28,7 @@ class Description(NamedTuple):
         intermediates: As `Stepper.intermediates` would.
         work: As `Stepper.work` would.
         noise_bytes: The size of the random numbers that are kept beside the tape.
+        constant_bytes: That of the leaves that never change, which are kept there once.
     """
 
     summary: str
@@ -36,6 +37,7 @@ class Description(NamedTuple):
     intermediates: Intermediates | None = None
     work: int | None = None
     noise_bytes: int = 0
+    constant_bytes: int = 0
 
 
 def describe(compiled: CompiledCall, tape: Tape) -> Description:
@@ -48,12 +50,16 @@ def describe(compiled: CompiledCall, tape: Tape) -> Description:
         taped, intermediates = loop.taped_leaves(active), loop.intermediates(active)
         tape_plan = planning.make(tape, loop.state_specs, loop.steps, taped, intermediates)
         cut = loop.cut(active) if tape_plan.intermediates or tape_plan.window else None
-        whole = _describe_step(loop.code, active, labels, cut)
-        summary = f"{whole.summary} per step"
+        whole = _describe_whole(loop, active, labels, cut, taped)._replace(
+            taped_leaves=taped,
+            intermediates=intermediates,
+            work=loop.work(),
+            constant_bytes=sum(loop.state_specs[i].nbytes for i in loop.residual_leaves(active)),
+        )
         if loop.noise is None:
-            return Description(summary, whole.source, taped, intermediates, loop.work())
-        summary += ", on random numbers that are drawn ahead"
-        return Description(summary, whole.source, taped, intermediates, None, loop.noise.kept_bytes)
+            return whole
+        summary = f"{whole.summary}, on random numbers that are drawn ahead"
+        return whole._replace(summary=summary, noise_bytes=loop.noise.kept_bytes)
 
     plan = loop.make_plan(tuple(map(functorch.example_value, compiled.inputs)), needs_grad)
     part_labels = of_part(labels, compiled.traced.trace)
@@ -64,7 +70,7 @@ def describe(compiled: CompiledCall, tape: Tape) -> Description:
             names = dict.fromkeys(part.name for part in parts if isinstance(part, TorchPart))
             summaries.append(f"PyTorch ({', '.join(names)})")
         for part in filter(_is_fused, parts):
-            fused = _describe_step(part.code, plan.activity.names[part], part_labels)
+            fused = _describe_part(part.code, plan.activity.names[part], part_labels)
             summaries.append(f"fused ({fused.summary})")
             sources.append(fused.source)
     summary = ", then ".join(summaries)
@@ -85,16 +91,40 @@ def _needs_grad(compiled: CompiledCall, state_count: int) -> Mask:
     )
 
 
-def _describe_step(
-    code: CompiledStep, active: Names, labels: Labels, cut: Cut | None = None
+def _describe_whole(
+    loop: CompiledLoop, active: Names, labels: Labels, cut: Cut | None, taped: list[bool]
 ) -> Description:
-    kernels = {"forward": code.forward(True, cut)}
-    reverse = code.reverse(active, active.intersection(code.results), cut)
-    if reverse is not None:
+    """Those of a run on a full tape, which leave out the stores of what only passes through."""
+    code = loop.code
+    dropped = frozenset((Kind.NEXT, i) for i in code.droppable(with_y=True) if not taped[i])
+    kernels = {"forward": code.forward(True, cut, dropped)}
+    generate = code.reverse_in_place if loop.every == 1 else code.reverse
+    if reverse := generate(active, active.intersection(code.results), cut):
         kernels["reverse"] = reverse.kernel
+    units = {
+        name: "per run of steps" if kernel.schedule.has_time_loop else "per step"
+        for name, kernel in kernels.items()
+    }
+    summaries = (
+        f"{_counts({name: kernels[name] for name in names})} {unit}"
+        for unit, names in itertools.groupby(units, units.__getitem__)
+    )
+    return Description(", ".join(summaries), _source(kernels, code, labels))
+
+
+def _describe_part(code: CompiledStep, active: Names, labels: Labels) -> Description:
+    kernels = {"forward": code.forward(True)}
+    if reverse := code.reverse(active, active.intersection(code.results)):
+        kernels["reverse"] = reverse.kernel
+    return Description(_counts(kernels), _source(kernels, code, labels))
+
+
+def _counts(kernels: dict[str, Kernel]) -> str:
+    return ", ".join(f"{kernel.launches} {name}" for name, kernel in kernels.items())
+
+
+def _source(kernels: dict[str, Kernel], code: CompiledStep, labels: Labels) -> str:
     comment = "//" if code.backend == "c" else "#"
-    counts = [f"{kernel.launches} {name}" for name, kernel in kernels.items()]
-    sources = [
+    return "\n".join(
         f"{comment} The {name} step\n{kernel.source(labels)}" for name, kernel in kernels.items()
-    ]
-    return Description(", ".join(counts), "\n".join(sources))
+    )

@@ -4,6 +4,7 @@ Importing the package fills the table, `node.OPERATIONS`, from the modules that 
 """
 
 from revstep.compiler.ir import (
+    blocks,
     clamps,
     cumulative,
     custom_gradient,
@@ -21,6 +22,7 @@ from revstep.compiler.ir import (
 )
 
 __all__ = [
+    "blocks",
     "clamps",
     "cumulative",
     "custom_gradient",

@@ -16,6 +16,7 @@ from collections.abc import Container, Iterable, Iterator
 import torch
 
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.blocks import BlockStore
 from revstep.compiler.ir.cumulative import LoweredCumsum
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment
@@ -26,7 +27,7 @@ from revstep.compiler.ir.loads import ComputedGather, ComputedScatter, SlotStore
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Constant, Node, topological
 from revstep.compiler.ir.origins import Origins
-from revstep.compiler.ir.schedule import Schedule, StagedGraph
+from revstep.compiler.ir.schedule import Schedule, StagedGraph, Target
 
 _INDENT = "    "
 
@@ -77,6 +78,13 @@ def _schedule(schedule: Schedule, namer: Namer) -> Iterator[str]:
         yield f"streams {namer.array(array)} to the tape"
     for read, store in schedule.carried.items():
         yield f"carries {_access(store, namer)} to {_access(read, namer)} in a register"
+    if schedule.early_phases:
+        yield f"the first {schedule.early_phases} phases run beside the step before"
+    for array in schedule.counters:
+        yield f"phase 0 advances {namer.array(array)} ahead of the others"
+    for phases, entries, share in schedule.joined:
+        programs = f"a program for each {share} of {entries}" if share < entries else "one program"
+        yield f"joins phases {phases[0]} to {phases[-1]}, in {programs}"
     for phase in schedule.phases:
         for body in phase:
             yield f"stage over {list(body.shape)}"
@@ -125,7 +133,11 @@ class _Printer:
                 parts.append(self._attribute(node.attrs))
             yield f"{self.name(node)}: {node.type} = {node.op}({', '.join(parts)})"
 
-    def store(self, target: Access | SlotStore | IndexedStore, value: Node) -> str:
+    def store(self, target: Target, value: Node) -> str:
+        if isinstance(target, BlockStore):
+            kind, size, _ = target.reduction
+            place = self._namer.array(target.field)
+            return f"{place} = {kind} of each {size} of {self.name(value)}"
         if isinstance(target, IndexedStore):
             place = f"{self._namer.array(target.field)}[{self.name(target.indices)}]"
             return f"{place} += {self.name(value)}"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.blocks import BlockStore, evaluate_blocks
 from revstep.compiler.ir.custom_autograd import evaluate_with_custom_gradients
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.gathers import by_entry
@@ -62,6 +63,9 @@ def _run_schedule(schedule: Schedule, memory: Environment) -> None:
         for target, value in body.stores:
             if isinstance(target, SlotStore):
                 _write_slots(memory, target, values[value].expand(body.shape))
+            elif isinstance(target, BlockStore):
+                cells = values[value].expand(body.shape)
+                memory.written[target.field] = evaluate_blocks(target.reduction, cells)
             elif isinstance(target, IndexedStore):
                 terms, index = (values[node].expand(body.shape) for node in (value, target.indices))
                 memory.written[target.field] = evaluate_add_at(

@@ -93,7 +93,9 @@ def grid_of(value: Node) -> Shape:
     """The grid over which a stage loops to store a value."""
     if value.op == "cumsum":
         return value.attribute(Cumulative).starts(value.field_shape).shape
-    return value.args[-1].field_shape if value.op in ("add_at", "stack") else value.field_shape
+    if value.op in ("add_at", "block_reduce", "stack"):
+        return value.args[-1].field_shape
+    return value.field_shape
 
 
 def evaluate_take(field: Tensor, index: Tensor) -> Tensor:

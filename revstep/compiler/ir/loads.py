@@ -12,6 +12,7 @@ from torch import Tensor
 
 from revstep.compiler.ir import gathers, index_map, slices
 from revstep.compiler.ir.arrays import Access, Array
+from revstep.compiler.ir.blocks import WholeReductionLoad
 from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.gathers import by_entry
 from revstep.compiler.ir.index_map import Shape
@@ -110,6 +111,7 @@ Indirect: TypeAlias = (
     | ComputedGather
     | ComputedScatter
     | IndexedLoad
+    | WholeReductionLoad
 )
 
 

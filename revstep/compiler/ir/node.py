@@ -13,7 +13,8 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
     elementary.py       powers, roots and elementary functions
     movement.py         index maps and reshapes
     sums.py        sums along axes
-    gathers.py     gathers and scatters of listed points, and CSR patterns
+    blocks.py           sums and maxima over the threads of a GPU program
+    gathers.py          gathers and scatters of listed points, and CSR patterns
     maxima.py           maxima along axes
     cumulative.py       cumulative sums
     indexed.py          gathers and scatters at computed indices

@@ -3,19 +3,20 @@
     StagedGraph   the graph, fused into stages: loops over a grid, which store values for each other
     Schedule      those stages lowered to loads, arithmetic and stores, with barriers between phases
 
-A barrier is OpenMP's on a CPU, and the end of a launch on a GPU.
+A barrier is OpenMP's on a CPU. On a GPU it is the end of a launch, unless its phases are joined.
 """
 
 import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from revstep.compiler.ir import index_map, loads
-from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.arrays import GRAD_KINDS, Access, Array, Kind
+from revstep.compiler.ir.blocks import BlockStore
 from revstep.compiler.ir.cumulative import LoweredCumsum
 from revstep.compiler.ir.graph import Output
 from revstep.compiler.ir.index_map import IndexMap, Shape
@@ -31,6 +32,9 @@ from revstep.compiler.ir.node import Node, Pointwise, topological
 from revstep.compiler.ir.origins import Origins
 
 _FEWEST_SWEPT_ROWS = 8
+
+# Where a lowered value goes.
+Target: TypeAlias = Access | SlotStore | IndexedStore | BlockStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +92,7 @@ class StagedGraph:
 class Store(NamedTuple):
     """A lowered value and where it goes."""
 
-    target: Access | SlotStore | IndexedStore
+    target: Target
     value: Node
 
 
@@ -246,6 +250,29 @@ class Sweep(NamedTuple):
     spans_steps: bool
 
 
+class JoinedPhases(NamedTuple):
+    """Consecutive phases that are one launch, as no program reads what another writes.
+
+    Attributes:
+        phases: Their numbers.
+        entries: The length of an axis that all their grids have, such as an ensemble's members.
+        share: How many of those a program takes. With all of them it is the only program.
+    """
+
+    phases: range
+    entries: int = 1
+    share: int = 1
+
+    @property
+    def programs(self) -> int:
+        """How many there are."""
+        return math.ceil(self.entries / self.share)
+
+    def axis_of(self, shape: Shape) -> int:
+        """The axis of a grid or an array that the programs divide."""
+        return shape.index(self.entries)
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """All that an emitter needs to know of one forward or reverse step.
@@ -256,6 +283,10 @@ class Schedule:
         sweeps: The stretches of phases whose bodies a CPU may interleave, with fewer barriers.
         carried: If each cell reads only its own part of the step before, and so can keep that in a
             register: by each such read, the store that it sees.
+        joined: The stretches of phases that a GPU's programs take in turn, within one launch.
+        counters: The leaves of one cell, such as a time, that the first phase advances by itself
+            for many steps ahead of the others. By each, where in the workspace its values wait.
+        early_phases: How many of the first phases run beside those of the step before.
     """
 
     dtype: torch.dtype
@@ -263,6 +294,29 @@ class Schedule:
     buffers: Buffers
     sweeps: tuple[Sweep, ...] = ()
     carried: Mapping[Access, Access] = field(default_factory=dict)
+    joined: tuple[JoinedPhases, ...] = ()
+    counters: Mapping[Array, int] = field(default_factory=dict)
+    early_phases: int = 0
+
+    @property
+    def is_reverse(self) -> bool:
+        """Whether it is a reverse step."""
+        return any(array.kind in GRAD_KINDS.values() for array in self.arguments)
+
+    @property
+    def main_phases(self) -> range:
+        """The numbers of all the phases but that of the counters."""
+        return range(1 if self.counters else 0, len(self.phases))
+
+    @property
+    def needs_every_store(self) -> bool:
+        """Whether its time loop follows each leaf from its store, even one that passes through."""
+        return bool(self.carried or self.counters)
+
+    @property
+    def has_time_loop(self) -> bool:
+        """Whether one launch can take many steps."""
+        return bool(self.carried) or any(j.phases == self.main_phases for j in self.joined)
 
     def bodies(self) -> list[Body]:
         """All its bodies, in order."""

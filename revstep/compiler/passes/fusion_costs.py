@@ -36,6 +36,9 @@ _MOST_BORDERS = 2
 # code. So work of more pieces than this is heavy too.
 _MOST_PIECES = 96
 
+# These movements read each cell of an operand once, in a loop over its own grid.
+_READ_IN_PLACE = ("block_reduce", "stack")
+
 
 class Costs(NamedTuple):
     """What memory and stages cost on one target.
@@ -211,8 +214,7 @@ class Analysis:
 
     def _is_worth_storing(self, node: Node, work: float) -> bool:
         """Whether computing it for each operation that moves its cells would cost more."""
-        # A stack reads each operand once, at its own cell.
-        movers = [mover for mover in self._movers.get(node, ()) if mover.op != "stack"]
+        movers = [mover for mover in self._movers.get(node, ()) if mover.op not in _READ_IN_PLACE]
         if not movers or self._repeats_no_work(movers[0], node):
             return False
         if self._moves_only_borders(movers, node):
@@ -222,10 +224,7 @@ class Analysis:
         return (reads - 1) * work > self._costs.price(reads, math.prod(node.field_shape))
 
     def _needs_memory(self, mover: Node, operand: Node) -> bool:
-        assert isinstance(mover.operation, Movement)
-        if operand in mover.operation.operands_in_memory(mover) or operand in self._indirect:
-            return True
-        return mover.op == "reindex" and mover.attribute(IndexMap).is_periodic()
+        return operand in self._indirect or operand in operands_to_store(mover)
 
     def _repeats_no_work(self, mover: Node, operand: Node) -> bool:
         """Whether it is the operand's only reader, and slices or pads it, as for an interior.
@@ -250,6 +249,14 @@ class Analysis:
         if streams:
             self._streams[node] = streams
         return False
+
+
+def operands_to_store(mover: Node) -> tuple[Node, ...]:
+    """Those that a movement reads only from memory, or would compute in the gaps that it makes."""
+    assert isinstance(mover.operation, Movement)
+    if mover.op == "reindex" and mover.attribute(IndexMap).is_periodic():
+        return mover.args
+    return mover.operation.operands_in_memory(mover)
 
 
 def _unmasked_cells(reindex: Node) -> int:

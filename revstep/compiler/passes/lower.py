@@ -11,6 +11,12 @@ import torch
 
 from revstep.compiler.ir import index_map, stacks
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.blocks import (
+    BlockReduction,
+    BlockStore,
+    WholeReduction,
+    WholeReductionLoad,
+)
 from revstep.compiler.ir.cumulative import Cumulative, LoweredCumsum
 from revstep.compiler.ir.graph import rebuilt
 from revstep.compiler.ir.index_map import IndexMap
@@ -94,6 +100,9 @@ class _StageLowering:
             if value.op == "add_at":
                 terms, index = (self._through(arg, here) for arg in value.args[1:])
                 stores.append(Store(IndexedStore(self._buffers.arrays[value], index), terms))
+            elif value.op == "block_reduce":
+                blocks = BlockStore(self._buffers.arrays[value], value.attribute(BlockReduction))
+                stores.append(Store(blocks, self._through(value.args[0], here)))
             elif value.op == "cumsum":
                 arrays = self._buffers.arrays[value], self._array(value.args[0])
                 cumsums.append(LoweredCumsum(*arrays, value.attribute(Cumulative)))
@@ -150,6 +159,10 @@ class _StageLowering:
             return make("load", attrs=Access(self._array(node), mapping))
         if node.op == "reshape":
             return make("load", attrs=Access(self._array(node.args[0]), mapping))
+        if node.op == "reduce_all":
+            kind = node.attribute(WholeReduction).kind
+            load = WholeReductionLoad(self._array(node.args[0]), kind, mapping.shape)
+            return make("load_reduce_all", attrs=load)
         if node.op == "in_bounds":
             return in_bounds(index_map.compose(mapping, node.attribute(IndexMap)))
         if node.op in ("materialize", "cleared", "read_back"):

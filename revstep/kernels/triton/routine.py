@@ -8,9 +8,8 @@ with the same codes, whatever its tensors: replaying it takes only a copy of tha
 
 import functools
 import hashlib
-import itertools
 import linecache
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -18,18 +17,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from revstep.core import cache
+from revstep.core import cache, devices
 from revstep.core.tensors import ALIGNMENT
 from revstep.kernels import step_table
 from revstep.kernels.accumulators import Flushes
 from revstep.kernels.routine import Job, Routine
-from revstep.kernels.step_table import CODE, TIME, Rows
+from revstep.kernels.step_table import CODE, TIME, Binding, Rows
 from revstep.kernels.transfer import upload
 from revstep.kernels.triton import cuda_graphs, launch
+from revstep.kernels.triton.modules import MOST_STEPS, Module, Overlap, TimeLoop
 from revstep.runtime.compile_error import generating_code
 
-# All that decides a table's launches, in two columns: each row's code, and 1 if the launch of the
-# row before takes this step too.
+# All that decides a table's launches, in two columns: each row's code, and 1 if its routine takes
+# this step together with that of the row before.
 _Launches: TypeAlias = NDArray[np.int32]
 _CODE = 0
 _CONTINUES = 1
@@ -41,26 +41,38 @@ _ADDRESS_BYTES = 8
 
 
 class Kernel(NamedTuple):
-    """A `jit_for_any_size` function of a row of addresses and then of `constants`."""
+    """A `jit_for_any_size` function of a row of addresses and then of `constants`.
+
+    Where steps overlap, its first `early` programs work on the next step.
+    """
 
     function: launch.JitFunction
     programs: int
     warps: int
     constants: tuple[object, ...] = ()
+    early: int = 0
+
+
+class Launch(NamedTuple):
+    """One launch of a routine's kernel, by its number. The arguments follow the first row."""
+
+    kernel: int
+    programs: int
+    arguments: tuple[object, ...]
 
 
 class TritonRoutine(Routine):
     """The kernels that one step launches, in order.
 
-    With a `direction` in time, 1 or −1, it is a recurrence: a single kernel that takes many steps,
-    each from where the last one ended. After its first row it is given their count, and the
-    distance from one row to the next.
+    Attributes:
+        direction: 1 or −1 if it takes steps that follow one another in that direction in time
+            together, and otherwise 0.
     """
 
-    def __init__(self, kernels: Sequence[Kernel], direction: int = 0) -> None:
+    direction = 0
+
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
         self.kernels = kernels
-        self.direction = direction
-        self.recurrent = direction != 0
         self._binaries: dict[int, list[launch.Binary]] = {}  # by device
 
     @staticmethod
@@ -68,38 +80,99 @@ class TritonRoutine(Routine):
         jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device
     ) -> None:
         """Enqueue the table's launches, and the flushes between them."""
-        flushes.around(Launcher(jobs, device), rows)
+        resolved = {}
+        for code, job in jobs.items():
+            own_rows = rows if len(jobs) == 1 else rows[rows[:, CODE] == code]
+            routine = cast(TritonRoutine, job.routine).resolve(job, own_rows, device)
+            resolved[code] = Job(routine, job.bindings, job.work)
+        flushes.around(Launcher(resolved, device), rows)
+
+    def resolve(self, job: Job, rows: Rows, device: torch.device) -> "TritonRoutine":
+        """The routine that is to take these rows of a job."""
+        return self
+
+    def addresses(self, rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
+        """Its arrays' addresses at each row."""
+        return step_table.addresses(rows, bindings)
+
+    def launches(self, steps: int, width: int) -> list[Launch]:
+        """Those that take some steps, whose rows of addresses are `width` apart."""
+        return [Launch(i, k.programs, k.constants) for i, k in enumerate(self.kernels)]
 
     def binaries(self, device: torch.device) -> list[launch.Binary]:
         """The kernels, compiled when first needed on `device`, which must be the current one."""
         index = launch.current_device()
         if index not in self._binaries:
-            examples = (torch.int64, 0, 0) if self.recurrent else (torch.int64,)
+            if devices.is_capturing(device):
+                devices.refuse_capture(
+                    "its kernels are not loaded", "make the same call once before the capture"
+                )
+            examples = {number: arguments for number, _, arguments in self.launches(1, 1)}
             variants = [
-                launch.Variant(kernel.function, examples + kernel.constants, kernel.warps)
-                for kernel in self.kernels
+                launch.Variant(kernel.function, (torch.int64, *examples[number]), kernel.warps)
+                for number, kernel in enumerate(self.kernels)
             ]
             with generating_code("compiling Triton kernels"):
                 self._binaries[index] = launch.compile_all(variants, device)
         return self._binaries[index]
 
 
-@cache.memoized(1024)
-def from_source(
-    source: str, grids: tuple[tuple[str, int], ...], *, warps: int, direction: int
-) -> TritonRoutine:
-    """Load generated Triton, the text of a module. Equal arguments give the same routine.
+class LoopingRoutine(TritonRoutine):
+    """Kernels that hold the time loop. Each is told the count of steps, and the rows' width."""
 
-    `grids` has the name and the count of programs of each kernel that a step launches, in order.
-    `direction` is TritonRoutine's.
+    def __init__(self, kernels: Sequence[Kernel], time_loop: TimeLoop) -> None:
+        super().__init__(kernels)
+        self.direction = time_loop.direction
+
+    def launches(self, steps: int, width: int) -> list[Launch]:
+        """One for each kernel."""
+        return [Launch(i, k.programs, (steps, width)) for i, k in enumerate(self.kernels)]
+
+
+class OverlappingRoutine(TritonRoutine):
+    """Reverse kernels that also do the early part of the next step.
+
+    Each is told where the rows of its step and of the next one start, and its first program.
     """
+
+    direction = -1
+
+    def __init__(self, kernels: Sequence[Kernel], overlap: Overlap) -> None:
+        super().__init__(kernels)
+        self._overlap = overlap
+
+    def addresses(self, rows: Rows, bindings: Sequence[Binding]) -> NDArray[np.int64]:
+        """Odd steps take the second half of the workspace."""
+        found = super().addresses(rows, bindings)
+        is_odd = rows[:, TIME].astype(np.int64) & 1
+        found[:, self._overlap.workspace] += is_odd * self._overlap.distance
+        return found
+
+    def launches(self, steps: int, width: int) -> list[Launch]:
+        """The first step's early part has launches of its own, and the last step has no next."""
+        kernels = list(enumerate(self.kernels))
+        found = [Launch(i, k.early, (0, 0, 0)) for i, k in kernels if k.early]
+        last = (steps - 1) * width
+        for row in range(0, last, width):
+            found += [Launch(i, k.programs, (row, row + width, 0)) for i, k in kernels]
+        return found + [Launch(i, k.programs - k.early, (last, last, k.early)) for i, k in kernels]
+
+
+@cache.memoized(1024)
+def from_source(module: Module) -> TritonRoutine:
+    """Load generated Triton. Equal modules give the same routine."""
+    source = module.source
     # Triton reads a kernel's text through linecache.
     file = f"<revstep {hashlib.sha256(source.encode()).hexdigest()[:32]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    module: dict[str, Any] = {"__name__": "revstep.generated"}
-    exec(compile(source, file, "exec"), module)
-    kernels = [Kernel(module[name], programs, warps) for name, programs in grids]
-    return TritonRoutine(kernels, direction)
+    names: dict[str, Any] = {"__name__": "revstep.generated"}
+    exec(compile(source, file, "exec"), names)
+    kernels = [Kernel(names[g.name], g.programs, g.warps, early=g.early) for g in module.grids]
+    if isinstance(module.across_steps, TimeLoop):
+        return LoopingRoutine(kernels, module.across_steps)
+    if isinstance(module.across_steps, Overlap):
+        return OverlappingRoutine(kernels, module.across_steps)
+    return TritonRoutine(kernels)
 
 
 class Launcher:
@@ -126,7 +199,7 @@ class Launcher:
             self._interpret(launches, addresses)
             return
         with launch.on_device(self._device):
-            is_one_launch = len(self._routines) == 1 and first.recurrent
+            is_one_launch = len(self._routines) == 1 and isinstance(first, LoopingRoutine)
             if is_one_launch or not cuda_graphs.usable(self._device):
                 self._enqueue(launches, addresses)
             else:
@@ -136,7 +209,8 @@ class Launcher:
         table = np.zeros((len(rows), self._width), np.int64)
         for code, job in self._jobs.items():
             chosen = rows[:, CODE] == code if len(self._jobs) > 1 else slice(None)
-            table[chosen, : len(job.bindings)] = step_table.addresses(rows[chosen], job.bindings)
+            addresses = self._routines[code].addresses(rows[chosen], job.bindings)
+            table[chosen, : len(job.bindings)] = addresses
         return torch.from_numpy(table)
 
     def _launches(self, rows: Rows) -> _Launches:
@@ -144,19 +218,18 @@ class Launcher:
         launches = np.zeros((len(rows), 2), np.int32)
         launches[:, _CODE] = codes
         for code, routine in self._routines.items():
-            if routine.recurrent:
+            if routine.direction:
                 # Where reverse steps have been left out, recomputation jumps back in time.
                 follows = np.diff(rows[:, TIME]) == routine.direction
                 launches[1:, _CONTINUES] |= follows & (codes[1:] == code) & (codes[:-1] == code)
+        launches[::MOST_STEPS, _CONTINUES] = 0
         return launches
 
-    def _calls(self, launches: _Launches) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-        """Each call of a routine: its code, its first row, and its further run-time arguments."""
-        codes = launches[:, _CODE].tolist()
-        later_starts = np.flatnonzero(launches[1:, _CONTINUES] == 0) + 1
-        for row, end in itertools.pairwise([0, *later_starts.tolist(), len(launches)]):
-            recurrent = self._routines[codes[row]].recurrent
-            yield codes[row], row, (end - row, self._width) if recurrent else ()
+    def _calls(self, launches: _Launches) -> Iterator[tuple[int, int, int]]:
+        """Each call of a routine: its code, its first row, and its count of steps."""
+        starts = [0, *(np.flatnonzero(launches[1:, _CONTINUES] == 0) + 1).tolist()]
+        counts = np.diff([*starts, len(launches)]).tolist()
+        return zip(launches[starts, _CODE].tolist(), starts, counts, strict=True)
 
     def _enqueue_in_blocks(self, launches: _Launches, addresses: Tensor) -> None:
         """Each block is a CUDA graph, once it has come up often enough."""
@@ -170,22 +243,23 @@ class Launcher:
             cuda_graphs.run(key, enqueue, addresses[first : first + block_rows])
 
     def _enqueue(self, launches: _Launches, addresses: Tensor) -> None:
-        by_code = {}
-        for code, routine in self._routines.items():
-            pairs = zip(routine.binaries(self._device), routine.kernels, strict=True)
-            by_code[code] = [
-                (binary.launch, kernel.programs, kernel.constants) for binary, kernel in pairs
-            ]
+        @functools.cache
+        def bound(code: int, steps: int) -> list[tuple[Callable[..., None], int, Sequence[object]]]:
+            routine = self._routines[code]
+            binaries = routine.binaries(self._device)
+            found = routine.launches(steps, self._width)
+            return [(binaries[kernel].launch, programs, rest) for kernel, programs, rest in found]
+
         stream = launch.current_stream()
         first_row = addresses.data_ptr()
         row_bytes = _ADDRESS_BYTES * self._width
-        for code, row, arguments in self._calls(launches):
-            for start, programs, constants in by_code[code]:
-                start(programs, stream, first_row + row * row_bytes, *arguments, *constants)
+        for code, row, steps in self._calls(launches):
+            for start, programs, arguments in bound(code, steps):
+                start(programs, stream, first_row + row * row_bytes, *arguments)
 
     def _interpret(self, launches: _Launches, addresses: Tensor) -> None:
-        for code, row, arguments in self._calls(launches):
-            steps = arguments[0] if arguments else 1
-            rows = addresses[row : row + steps]
-            for kernel in self._routines[code].kernels:
-                kernel.function[kernel.programs,](rows, *arguments, *kernel.constants)
+        for code, row, steps in self._calls(launches):
+            routine = self._routines[code]
+            for kernel, programs, arguments in routine.launches(steps, self._width):
+                function = routine.kernels[kernel].function
+                function[programs,](addresses[row : row + steps], *arguments)

@@ -4,8 +4,6 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from revstep.kernels.triton.math import maximum
-
 
 @triton.jit
 def locate(NX: constexpr, NY: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tuple[tensor, ...]:
@@ -63,6 +61,34 @@ def get(ptr: tensor, offsets: tensor, inside: tensor) -> tensor:
 
 
 @triton.jit
+def load_apart(pointers: tensor, mask: tensor | None = None) -> tensor:
+    """`tl.load`, with zero in masked lanes, in a form that a large kernel compiles faster.
+
+    For each access, Triton's coalescing pass walks all that is connected to its pointers, so its
+    time is cubic in a kernel's size. It does not walk from a loop's variable. LLVM then removes
+    this loop of one trip. The access no longer shares a layout with the others, so it is only for
+    those that are not vectorised.
+    """
+    values = tl.zeros(pointers.shape, pointers.dtype.element_ty)
+    trips = 1
+    while trips > 0:
+        values = tl.load(pointers) if mask is None else tl.load(pointers, mask, other=0)
+        pointers += 1
+        trips -= 1
+    return values
+
+
+@triton.jit
+def store_apart(pointers: tensor, values: tensor, mask: tensor | None = None) -> None:
+    """`tl.store`, as `load_apart` is `tl.load`."""
+    trips = 1
+    while trips > 0:
+        tl.store(pointers, values, mask)
+        pointers += 1
+        trips -= 1
+
+
+@triton.jit
 def accumulate(ptr: tensor, offsets: tensor, inside: tensor, term: tensor) -> None:
     """Add `term` to cells that no other program touches."""
     tl.store(ptr + offsets, get(ptr, offsets, inside) + term, mask=inside)
@@ -73,51 +99,6 @@ def accumulate_partial(partials_ptr: tensor, term: tensor) -> None:
     """Add a scalar to this program's own float64 sum: no atomics, so no varying order."""
     ptr = partials_ptr + tl.program_id(0)
     tl.store(ptr, tl.load(ptr) + term.to(tl.float64))
-
-
-@triton.jit
-def partial_sum(first: tensor, inside: tensor, STRIDE: constexpr, COUNT: constexpr) -> tensor:
-    """For each pointer, the sum of COUNT values that are STRIDE apart.
-
-    A small tile takes several terms of each sum at once, and leaves the rest to Triton's reduction.
-    """
-    TERMS: constexpr = 64 if first.numel <= 16 and COUNT >= 32 else 1
-    if TERMS == 1:
-        total = tl.load(first, inside, other=0)
-        for _ in range(1, COUNT):
-            first += STRIDE
-            total += tl.load(first, inside, other=0)
-    else:
-        term = tl.arange(0, TERMS)[:, None]
-        pointers = first[None, :] + term.to(tl.int64) * STRIDE
-        totals = tl.load(pointers, inside[None, :] & (term < COUNT), other=0)
-        for done in tl.static_range(TERMS, COUNT, TERMS):
-            pointers += TERMS * STRIDE
-            totals += tl.load(pointers, inside[None, :] & (term < COUNT - done), other=0)
-        total = tl.sum(totals, 0)
-    return total
-
-
-@triton.jit
-def partial_max(first: tensor, inside: tensor, STRIDE: constexpr, COUNT: constexpr) -> tensor:
-    """As `partial_sum`, for the maximum. It is NaN if any value is, which `tl.max` would drop."""
-    TERMS: constexpr = 64 if first.numel <= 16 and COUNT >= 32 else 1
-    if TERMS == 1:
-        largest = tl.load(first, inside, other=0)
-        for _ in range(1, COUNT):
-            first += STRIDE
-            largest = maximum(largest, tl.load(first, inside, other=0))
-    else:
-        term = tl.arange(0, TERMS)[:, None].to(tl.int64)
-        # Terms past the end repeat the last one.
-        pointers = first[None, :] + tl.minimum(term, COUNT - 1) * STRIDE
-        values = tl.load(pointers, inside[None, :], other=0)
-        for done in tl.static_range(TERMS, COUNT, TERMS):
-            pointers = first[None, :] + tl.minimum(term + done, COUNT - 1) * STRIDE
-            values = maximum(values, tl.load(pointers, inside[None, :], other=0))
-        nan_or_zero = tl.sum(tl.where(values != values, values, 0), 0)
-        largest = tl.where(nan_or_zero == 0, tl.max(values, 0), nan_or_zero)
-    return largest
 
 
 @triton.jit

@@ -20,6 +20,7 @@ from tests.compiler.graphs import (
     state,
     step,
 )
+from tests.harness.launch_plans import planned_as
 
 U, V = state(13, 17), state(13, 17, number=1)
 SINE = apply("sin", U)
@@ -126,7 +127,8 @@ def test_on_a_gpu_every_group_is_a_launch(length):
     *_, value = itertools.accumulate(
         range(length), lambda v, _: roll(apply("sin", v), 1), initial=U
     )
-    schedule = scheduled(step(value), "triton")
+    with planned_as("large"):
+        schedule = scheduled(step(value), "triton")
     assert sizes(schedule) == [1] * (length + 1)
     assert races.find_race(without_barrier(schedule, 0), races.gpu_owners()) is not None
 
