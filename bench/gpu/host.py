@@ -135,24 +135,27 @@ def report_gathers(against, rounds):
             print(line, flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu.host", description=__doc__)
-    parser.add_argument("--against", type=Path, help="another checkout, whose CSR is timed too")
-    parser.add_argument("--rounds", type=int, default=30)
-    args = parser.parse_args()
+def check_arguments(parser, args):
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     if args.against is not None and not (args.against / "revstep/__init__.py").exists():
         parser.error(f"--against must be a checkout of revstep, and {args.against} is not")
     if not STUB_DRIVER.exists():
-        return (
+        sys.exit(
             f"Nothing was timed: there is no stub CUDA driver at {STUB_DRIVER}. It is not part of "
             "this repository; name it by $REVSTEP_STUB_DRIVER."
         )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu.host", description=__doc__)
+    parser.add_argument("--against", type=Path, help="another checkout, whose CSR is timed too")
+    parser.add_argument("--rounds", type=int, default=30)
+    args = parser.parse_args()
+    check_arguments(parser, args)
     report_launches(host_worker.install_stub(STUB_DRIVER), args.rounds)
     report_gathers(args.against, args.rounds)
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -30,9 +30,9 @@ def generated(dtype, size):
 
 
 def wave(dtype, size):
-    u, scale = torch.ones(2, size, size, size, dtype=dtype).requires_grad_()
+    u, before, scale = torch.ones(3, size, size, size, dtype=dtype).requires_grad_()
     step = lambda s, scale: (2 * s[0] - s[1] + scale * waves.laplacian(s[0], 1, 3), s[0])  # noqa: E731
-    fused(step, (u, u), scale, steps=1)[0].sum().backward()
+    fused(step, (u, before), scale, steps=1)[0].sum().backward()
     return size**3
 
 
@@ -53,22 +53,25 @@ def main():
     os.environ["TRITON_INTERPRET"] = "1"  # to count traffic; compiling happens in other processes
     from tests.harness.compiled import compile_launches
     from tests.harness.interpreted import watch
+    from tests.harness.launch_plans import planned_as
 
     print("No GPU: these figures come from compiling, and from counting accesses.\n")
     print(
         f"{'scenario':<11}{'kernel':<16}{'dtype':<9}{'target':<8}registers  spilled  shared  "
-        "instructions  bytes/cell  loads (count x bits)"
+        "instructions  on a path  bytes/cell  loads (count x bits)"
     )
     for scenario, large, small in SCENARIOS:
         for dtype in (torch.float64, torch.float32):
-            with watch() as launches:
+            with planned_as("large"), watch() as launches:
                 cells = scenario(dtype, small)
             # Each scenario launches two kernels, once each, in the same order on every target.
             traffic = itertools.cycle([launch.traffic() / cells for launch in launches])
             for b in compile_launches(scenario, dtype, large):
                 loads = ", ".join(f"{n} x {bits}" for bits, n in sorted(b.loads.items())[::-1])
+                path = "{}-{}".format(*b.path_lengths()) if b.cubin else ""
                 print(
                     f"{scenario.__name__:<11}{b.kernel:<16}{str(dtype)[6:]:<9}{b.target:<8}"
                     f"{b.registers:9}{b.spilled_bytes:9}{b.shared_bytes:8}{b.instructions:14}"
+                    f"{path:>11}"
                     f"{next(traffic):12.1f}  {loads}"
                 )

@@ -45,9 +45,9 @@ def heat(dtype):
 
 
 def wave(dtype):
-    u, scale = field(dtype, 3), 0.1 * field(dtype, 3)
+    u, before, scale = field(dtype, 3), field(dtype, 3), 0.1 * field(dtype, 3)
     step = lambda s, scale: (2 * s[0] - s[1] + scale * waves.laplacian(s[0], 1, 3), s[0])  # noqa: E731
-    return lambda loop, steps: loop(step, (u, u), scale, steps=steps)[0], (u, scale)
+    return lambda loop, steps: loop(step, (u, before), scale, steps=steps)[0], (u, scale)
 
 
 # Each problem, and the fields that it moves in a forward and in a reverse step.

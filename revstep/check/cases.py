@@ -1,7 +1,7 @@
 """One small problem for each kind of kernel, written against the public calls.
 
 Compiling is most of the cost, so the cases that vary the tape or the run share the stencil's
-kernels. Each returns its largest error in words, or raises. A GPU compiles about 65 kernels.
+kernels. Each returns its largest error in words, or raises. A GPU compiles about 90 kernels.
 """
 
 import functools
@@ -116,6 +116,32 @@ def reductions(target: Target) -> str:
 
     inputs = {"u": target.uniform(0, 1, *target.grid), "rate": target.uniform(0.1, 0.2)}
     return assert_close(_compare_loop(target, step, inputs))
+
+
+def stages(target: Target, shape: tuple[int, int], *, coupled: bool) -> str:
+    """Several stages and a clock. Rows that are not `coupled` are the members of an ensemble.
+
+    The shape decides how a GPU runs them: in one program, in a program for some members, in
+    launches that overlap with the next reverse step's, or in wide tiles.
+    """
+    if target.interpreted:
+        shape = (min(shape[0], 11), min(shape[1], 19))
+    axes = (0, 1) if coupled else (1,)
+
+    def step(state: tuple[Tensor, Tensor], rate: Tensor) -> tuple[Tensor, Tensor]:
+        u, time = state
+        for _ in range(2):
+            flux = (u * u.roll((1,) * len(axes), axes)).tanh()
+            u = u + rate * time * (flux.roll(-1, 1) - flux.mean(axes, keepdim=True))
+        return u, time + 0.125
+
+    inputs = {"u": target.uniform(-1, 1, *shape), "rate": target.uniform(0.1, 0.2, *shape)}
+    u, rate = inputs.values()
+    state = (u, u.new_ones(()))
+    target.require_fused(step, state, rate, steps=_STEPS)
+    actual, _ = revstep.loop(step, state, rate, steps=_STEPS, backend=target.backend)
+    expected, _ = _plain_loop(step, state, rate, steps=_STEPS)
+    return assert_close(values_and_gradients({"u": actual}, {"u": expected}, inputs))
 
 
 def points(target: Target) -> str:
@@ -339,6 +365,10 @@ CASES: dict[str, Job] = {
     "stencil, float32": functools.partial(stencil, dtype=torch.float32),
     "boundary conditions": boundary_conditions,
     "reductions": reductions,
+    "stages, small grid": functools.partial(stages, shape=(23, 29), coupled=True),
+    "stages, middling grid": functools.partial(stages, shape=(131, 127), coupled=True),
+    "stages, large grid": functools.partial(stages, shape=(523, 512), coupled=True),
+    "stages, ensemble": functools.partial(stages, shape=(1009, 37), coupled=False),
     "points": points,
     "mesh": mesh,
     "particles": particles,

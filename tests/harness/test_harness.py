@@ -108,6 +108,28 @@ def test_a_faulty_access_is_caught(fault, message):
         double(fault)
 
 
+@triton.jit
+def exchanging(x_ptr, y_ptr, BARRIER: tl.constexpr, SHIFT: tl.constexpr):
+    lane = tl.arange(0, 8)
+    own = tl.program_id(0) * 8
+    tl.store(x_ptr + own + lane, lane)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(y_ptr + own + lane, tl.load(x_ptr + (own + (lane ^ 1) + SHIFT) % 16))
+
+
+@pytest.mark.interpreter
+def test_a_barrier_orders_lanes_but_not_programs():
+    x, y = torch.zeros(2, 16, dtype=torch.int32)
+    with watch():
+        exchanging[(2,)](x, y, True, 0)
+    assert y[:4].tolist() == [1, 0, 3, 2]
+    with pytest.raises(KernelFaultError, match="what its lanes write"), watch():
+        exchanging[(2,)](x, y, False, 0)
+    with pytest.raises(KernelFaultError, match=r"race: program .* touches what"), watch():
+        exchanging[(2,)](x, y, True, 8)
+
+
 @pytest.mark.interpreter
 def test_an_unwritten_cell_shows_as_poison():
     with watch():
@@ -125,6 +147,7 @@ def test_a_grid_too_tall_for_a_gpu_is_caught():
 def test_sound_kernels_compile():
     for binaries in (compile_launches(double, None), compile_launches(hoard, 64)):
         assert [binary.target for binary in binaries] == list(TARGETS)
+        assert all(0 < min(b.path_lengths()) < b.instructions for b in binaries if b.cubin)
         assert all(b.registers and b.instructions and b.loads for b in binaries)
 
 

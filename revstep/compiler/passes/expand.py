@@ -24,6 +24,9 @@ _VECTOR_CELLS = 16
 # On a larger grid, every tile's search for its points costs more than the launch that it saves.
 _MOST_INLINE_CELLS = 2**21
 
+# A cell's thread sums up to this many points, on average, by itself.
+_MOST_INLINE_POINTS = 32
+
 
 def expand_reductions(graph: Graph) -> Graph:
     """Each reduction becomes a tree of `partial_reduce`, whose order no thread count changes."""
@@ -171,13 +174,20 @@ def inline_points(graph: Graph) -> Graph:
     """Lets sources and receivers ride in their neighbours' stages. On a GPU that saves launches."""
 
     def inline(node: Node, args: tuple[Node, ...]) -> Node:
-        if node.op == "scatter" and math.prod(node.field_shape) <= _MOST_INLINE_CELLS:
+        if node.op == "scatter" and _has_few_points(node):
             return make("inline_scatter", args, node.attrs)
         if node.op == "gather" and _is_sparse(node):
             return make("inline_gather", args, node.attrs)
         return rebuilt(node, args)
 
     return graph.rewrite(inline)
+
+
+def _has_few_points(scatter: Node) -> bool:
+    """Whether each cell may look for its own. Only a stage of their own shares out long runs."""
+    cells = math.prod(scatter.field_shape)
+    points = math.prod(scatter.args[0].field_shape)
+    return cells <= _MOST_INLINE_CELLS and points <= _MOST_INLINE_POINTS * cells
 
 
 def _is_sparse(gather: Node) -> bool:

@@ -70,22 +70,22 @@ def load_apart(pointers: tensor, mask: tensor | None = None) -> tensor:
     those that are not vectorised.
     """
     values = tl.zeros(pointers.shape, pointers.dtype.element_ty)
-    trips = 1
-    while trips > 0:
+    is_pending = True
+    while is_pending:
         values = tl.load(pointers) if mask is None else tl.load(pointers, mask, other=0)
         pointers += 1
-        trips -= 1
+        is_pending = False
     return values
 
 
 @triton.jit
 def store_apart(pointers: tensor, values: tensor, mask: tensor | None = None) -> None:
     """`tl.store`, as `load_apart` is `tl.load`."""
-    trips = 1
-    while trips > 0:
+    is_pending = True
+    while is_pending:
         tl.store(pointers, values, mask)
         pointers += 1
-        trips -= 1
+        is_pending = False
 
 
 @triton.jit
