@@ -132,7 +132,8 @@ def stages(target: Target, shape: tuple[int, int], *, coupled: bool) -> str:
         u, time = state
         for _ in range(2):
             flux = (u * u.roll((1,) * len(axes), axes)).tanh()
-            u = u + rate * time * (flux.roll(-1, 1) - flux.mean(axes, keepdim=True))
+            u = u + rate * time * (flux.roll(-1, 1) - flux)
+            u = (u - u.square().mean(axes, keepdim=True)).tanh()
         return u, time + 0.125
 
     inputs = {"u": target.uniform(-1, 1, *shape), "rate": target.uniform(0.1, 0.2, *shape)}
