@@ -10,6 +10,7 @@ import revstep
 from tests.support import ROOT
 
 OPTIONS = "tape=None, backend='auto', progress=False"
+LOOP_OPTIONS = f"{OPTIONS}, strong_zero=False"
 SIGNATURES = {
     "CSR": "(offsets, indices, size, signed=False)",
     "CSR.forward": "(self, x, weights=None, *, backend='auto')",
@@ -19,11 +20,11 @@ SIGNATURES = {
     "compile": "(step)",
     "csr_gather": "(x, offsets, indices, weights=None, signed=False, *, backend='auto')",
     "custom_op": "(name)",
-    "explain": f"(step, state, *args, steps=None, xs=..., every=1, {OPTIONS}, strong_zero=False)",
-    "loop": f"(step, state, *args, steps, {OPTIONS}, strong_zero=False)",
+    "explain": f"(step, state, *args, steps=None, xs=..., every=1, at=None, {LOOP_OPTIONS})",
+    "loop": f"(step, state, *args, steps, {LOOP_OPTIONS})",
     "release_memory": "()",
-    "repeat": f"(step, *args, steps=None, xs=None, every=1, {OPTIONS}, strong_zero=False)",
-    "scan": f"(step, state, xs, *args, steps=None, every=1, {OPTIONS}, strong_zero=False)",
+    "repeat": f"(step, *args, steps=None, xs=None, every=1, {LOOP_OPTIONS})",
+    "scan": f"(step, state, xs, *args, steps=None, every=1, at=None, {LOOP_OPTIONS})",
 }
 
 

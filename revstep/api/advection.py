@@ -11,6 +11,7 @@ from revstep.core.backends import Backend, untraced
 from revstep.core.specs import Leaves, Spec
 from revstep.kernels.advection.torch_stepper import step
 from revstep.runtime import operators, shape_inference, transforms
+from revstep.runtime.kept import ALL
 from revstep.tape import options
 from revstep.tape.options import Tape
 
@@ -131,7 +132,7 @@ def _run(
         state_count=1,
         xs_count=0,
         steps=steps,
-        every=1,
+        kept=ALL,
         tape=tape,
         progress=progress,
         specs=tuple(map(Spec.of, inputs)),

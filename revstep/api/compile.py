@@ -15,6 +15,7 @@ from revstep.core import tracing
 from revstep.core.backends import untraced
 from revstep.core.specs import Leaves
 from revstep.runtime.call import Call, Promise, is_inside_step
+from revstep.runtime.kept import ALL
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
@@ -117,7 +118,7 @@ class _OneStep(Call):
     def __init__(
         self, step: Callable[..., Any], promise: Promise, keywords: tuple[str, ...]
     ) -> None:
-        super().__init__(step, scanning=True, every=1, promise=promise)
+        super().__init__(step, scanning=True, kept=ALL, promise=promise)
         self._keywords = keywords
 
     def result(self, outputs: Leaves) -> Any:
@@ -164,7 +165,7 @@ def _run(
     state: object,
     *args: object,
 ) -> Any:
-    request = Request.of(promise, state, None, _DEFAULTS.backend, (1, 1))
+    request = Request.of(promise, state, None, _DEFAULTS.backend, (1, ALL))
     if request is not None and (found := request.run(step, promise.instance, args)):
         return found[0]
     call = _OneStep(step, promise, keywords)

@@ -1,13 +1,13 @@
 """What a loop would do, without running it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from revstep.api import promises
+from revstep.api import promises, selection
 from revstep.compiler.executor import description
 from revstep.compiler.executor.compiling import try_compile
 from revstep.core import checks
@@ -70,6 +70,7 @@ def explain(
     steps: int | None = None,
     xs: Any = _NO_XS,
     every: int = 1,
+    at: Iterable[int] | None = None,
     tape: Tape | None = None,
     backend: Backend = "auto",
     progress: bool = False,
@@ -82,9 +83,10 @@ def explain(
     """
     scanning = xs is not _NO_XS
     step, promise = promises.unwrap(step)
-    every = checks.integer("every", every, least=1)
-    call = Call(step, scanning=scanning, every=every, promise=promise)
+    ys = selection.checked(checks.integer("every", every, least=1), at)
+    call = Call(step, scanning=scanning, kept=ys.kept, promise=promise)
     inputs = call.bind(state, xs if scanning else None, args, steps)
+    ys.check_count(call.steps)
     strong_zero = checks.flag("strong_zero", strong_zero)
     on_copies = inputs._replace(state=tuple(leaf.clone() for leaf in inputs.state))
     with Generators(leaf.device for leaf in inputs.state).preserved():

@@ -1,9 +1,9 @@
 """The public loops over a user's own step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from revstep.api import promises
+from revstep.api import promises, selection
 from revstep.compiler.executor.adapters import FailedCheck
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
@@ -18,6 +18,7 @@ from revstep.eager import plain, transformed
 from revstep.eager.substitution import Substitution
 from revstep.runtime import shape_inference
 from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.kept import ALL
 from revstep.tape import options
 from revstep.tape.options import Tape
 
@@ -63,7 +64,7 @@ def loop(
             Only fused steps can; for any other it is an error.
     """
     settings = Settings(tape, backend, progress, strong_zero)
-    result: _State = untraced(_run)(step, state, None, args, settings, steps=steps, every=None)
+    result: _State = untraced(_run)(step, state, None, args, settings, steps)
     return result
 
 
@@ -74,6 +75,7 @@ def scan(
     *args: Any,
     steps: int | None = None,
     every: int = 1,
+    at: Iterable[int] | None = None,
     tape: Tape | None = None,
     backend: Backend = "auto",
     progress: bool = False,
@@ -85,6 +87,7 @@ def scan(
         xs: Tensors, nested as `state` may be, with one entry per step along their first axis.
             Or None, with `steps`.
         every: Keep the outputs of steps `every`, 2·`every`, ..., counting from 1.
+        at: Or keep those of these steps, which count likewise, and stack them in this order.
 
     Returns:
         The last state, and the kept outputs stacked along a new first axis. Those are None if `y`
@@ -93,7 +96,7 @@ def scan(
     every = checks.integer("every", every, least=1)
     settings = Settings(tape, backend, progress, strong_zero)
     run = untraced(_run)
-    result: tuple[_State, Any] = run(step, state, xs, args, settings, steps=steps, every=every)
+    result: tuple[_State, Any] = run(step, state, xs, args, settings, steps, every=every, at=at)
     return result
 
 
@@ -103,20 +106,28 @@ def _run(
     xs: object,
     args: tuple[object, ...],
     settings: Settings,
-    *,
     steps: int | None,
-    every: int | None,
+    *,
+    every: int | None = None,
+    at: Iterable[int] | None = None,
 ) -> Any:
     """`scan`, or `loop` if `every` is None."""
+    ys = None if every is None else selection.checked(every, at)
     step, promise = promises.unwrap(step)
     request = None
     tape, backend, progress, strong_zero = settings
-    if promise is not None and tape is None and progress is False and strong_zero is False:
-        request = Request.of(promise, state, xs, backend, (steps, every))
+    has_defaults = tape is None and progress is False and strong_zero is False
+    if promise is not None and has_defaults and (ys is None or ys.order is None):
+        request = Request.of(promise, state, xs, backend, (steps, None if ys is None else ys.kept))
         if request is not None and (found := request.run(step, promise.instance, args)):
             return found[0]
-    call = Call(step, scanning=every is not None, every=every or 1, promise=promise)
-    return run_call(call, call.bind(state, xs, args, steps), settings, request)
+    call = Call(step, scanning=ys is not None, kept=ALL if ys is None else ys.kept, promise=promise)
+    inputs = call.bind(state, xs, args, steps)
+    if ys is None:
+        return run_call(call, inputs, settings, request)
+    ys.check_count(call.steps)
+    last, stacks = run_call(call, inputs, settings, request)
+    return last, ys.arranged(stacks)
 
 
 def run_call(

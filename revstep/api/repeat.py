@@ -16,6 +16,7 @@ from revstep.eager.implicit_state.counters import CarryingCall, ForcedCall
 from revstep.eager.implicit_state.logs import LogInUse
 from revstep.eager.implicit_state.tally import CounterInUse
 from revstep.runtime.call import Call, Tree
+from revstep.runtime.kept import Every
 from revstep.tape import options
 from revstep.tape.options import Tape
 
@@ -74,7 +75,7 @@ def _run(
     every: int,
 ) -> Any:
     step, _ = promises.unwrap(step)  # one that changes its variables must be watched
-    whole = Call(step, scanning=True, every=every)
+    whole = Call(step, scanning=True, kept=Every(every))
     all_xs = whole.bind((), xs, (), steps).xs
     options.checked(settings.tape)
     backends.check_name(settings.backend)
@@ -123,7 +124,7 @@ class _Run(NamedTuple):
     def by(self, kind: type[ImplicitCall], settings: Settings) -> Any:
         """Take them by this kind of call, and return their stacked results."""
         logs, generators = self.found.logs, self.found.generators
-        call = kind(self.step, self.arguments, self.found, 1 if logs else self.every)
+        call = kind(self.step, self.arguments, self.found, Every(1 if logs else self.every))
         rng_states = generators.get_states()
         try:
             with call.started(self.xs, self.steps) as inputs:

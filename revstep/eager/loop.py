@@ -82,7 +82,7 @@ class EagerLoop(Loop):
             torch.set_grad_enabled(grad_enabled),
         ):
             outputs = replace(self, step=self._as_call(inputs)).run(inputs)
-        if skipped := self.first_step // self.every:
+        if skipped := self.kept.before(self.first_step):
             for stack in outputs[self.state_count :]:
                 stack.data[:skipped] = 0
         return outputs
@@ -147,7 +147,7 @@ class EagerLoop(Loop):
             return outputs[: self.state_count], outputs[self.state_count :]
 
         state, xs, params = self.by_kind(inputs)
-        call = Call(step, scanning=True, every=self.every)
+        call = Call(step, scanning=True, kept=self.kept)
         call.bind(state, xs, (params,), self.steps)
         if self.first_step:  # a call learns the form of y at step 0, which will not be taken
             x = tuple(leaf[self.first_step] for leaf in xs)
@@ -201,7 +201,7 @@ def run(
         state_count=len(inputs.state),
         xs_count=len(inputs.xs),
         steps=call.steps,
-        every=call.every,
+        kept=call.kept,
         tape=tape,
         progress=show_progress,
         step=call,
@@ -211,9 +211,9 @@ def run(
     state = taken[-1][0] if taken else inputs.state
     outputs = loop.run(state + inputs.xs + inputs.args)
     for t, (_, y) in enumerate(taken):
-        if (t + 1) % call.every == 0:
+        if t in call.kept:
             for stack, leaf in zip(outputs[len(state) :], y, strict=True):
-                stack[t // call.every] = leaf
+                stack[call.kept.before(t)] = leaf
     return outputs
 
 

@@ -22,11 +22,11 @@ class OutputStacks:
 
     def put(self, t: int, y: Leaves) -> None:
         """Store what `Call` gave as step t's y, which is empty unless it is kept."""
-        every = self._call.every
-        if t < every:  # the form of y is settled only by the first one that is kept
+        entry = self._call.kept.before(t)
+        if entry == 0:  # the form of y is settled only by the first one that is kept
             self.stacks = self._call.empty_outputs()
         for i, leaf in enumerate(y):
-            self.stacks[i][t // every] = leaf
+            self.stacks[i][entry] = leaf
 
 
 def run(call: Call, state: Leaves, xs: Leaves, first_step: int, tick: progress.Tick) -> Leaves:

@@ -100,7 +100,7 @@ class ReplayStepper(Stepper):
         self._param_ids = frozenset(map(id, (*self._args, *self._captured)))
         self._outside = self._replaced_edges.union(self._indices)
 
-        y_count = len(y_cotangents) if call.steps >= call.every else 0
+        y_count = len(y_cotangents) if call.kept.before(call.steps) else 0
         y_end = self._state_count + y_count
         self._expected_state = residuals[: self._state_count]  # of the next step to be replayed
         self._last_y = residuals[self._state_count : y_end]
@@ -260,9 +260,8 @@ class ReplayStepper(Stepper):
             stacks = tuple(map(torch.stack, zip(*ys, strict=True)))
         results = state
         expected = self._expected_state
-        every = self._call.every
-        kept = slice(steps.start // every, steps.stop // every)
-        if ys and kept.stop == self._call.steps // every:
+        kept = self._call.kept.entries(steps.start, steps.stop)
+        if ys and self._call.kept.is_last(steps[-1], self._call.steps):
             results += ys[-1]
             expected += self._last_y
         if not self._accepts_chain(steps, results, expected):
@@ -316,12 +315,12 @@ class ReplayStepper(Stepper):
                 refuse(t, "used other tensors or operations")
             if observer and digest is not None and observer.digest(next_state + y) != digest:
                 refuse(t, "used other constants or operations")
-            if y and t + self._call.every >= self._call.steps:
+            if y and self._call.kept.is_last(t, self._call.steps):
                 self._check.compare_step(t, next_state + y, self._expected_state + self._last_y)
             else:
                 self._check.compare_step(t, next_state, self._expected_state)
         self._expected_state = inputs[: self._state_count]
-        seeds = y_cotangents_at(t, self._y_cotangents, self._call.every)
+        seeds = y_cotangents_at(t, self._y_cotangents, self._call.kept)
         return _Replayed(inputs, next_state, y, seeds, captures)
 
     def _captures_at(self, t: int, exits: set[graph.Edge], inputs: Leaves) -> frozenset[int]:

@@ -32,7 +32,7 @@ class Results:
                 self.ys_needing_grad.add(i)
             values.append(leaf.detach() if leaf.requires_grad else leaf)
         self.ys.put(t, tuple(values))
-        if y and t + self._call.every >= self._call.steps:
+        if y and self._call.kept.is_last(t, self._call.steps):
             self.last_y = tuple(leaf.clone() for leaf in values)
 
     def are_settled(self, steps: range) -> bool:
@@ -40,9 +40,10 @@ class Results:
         call = self._call
         if self.state_needs_grad != self._differentiable:
             return False
-        if call.y is None or steps.start // call.every == steps.stop // call.every:
+        entries = call.kept.entries(steps.start, steps.stop)
+        if call.y is None or entries.start == entries.stop:
             return True
-        has_first_y = steps.start < call.every  # which decides the form of y
+        has_first_y = entries.start == 0  # which decides the form of y
         return not has_first_y and len(self.ys_needing_grad) == sum(_differentiable(call.y.specs))
 
 

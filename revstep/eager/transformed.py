@@ -42,7 +42,7 @@ def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> L
         state_count=len(inputs.state),
         xs_count=len(inputs.xs),
         steps=call.steps,
-        every=call.every,
+        kept=call.kept,
         tape=tape,
         progress=show_progress,
         step=flat_step.lift(call, len(inputs.state), captured),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from revstep.core import checks, torch_private, trees
 from revstep.core.specs import Leaves, Spec
+from revstep.runtime.kept import Kept
 
 # Marks the place of a tensor among an argument's leaves.
 _TENSOR = object()
@@ -179,7 +180,7 @@ class Call:
     Attributes:
         step: The user's function.
         scanning: Whether it takes x and returns y, as `scan`'s does.
-        every: The y of steps `every`, 2·`every`, ..., counting from 1, is kept.
+        kept: The steps whose y it returns.
         promise: If the step comes from `revstep.compile`.
         y: The form of y, once a step has been taken.
         state: The form of the state. `bind` sets this and the rest.
@@ -194,14 +195,14 @@ class Call:
         step: Callable[..., Any],
         *,
         scanning: bool,
-        every: int,
+        kept: Kept,
         promise: Promise | None = None,
     ) -> None:
         if not callable(step):
             raise TypeError(f"step must be callable, got {type(step).__name__}; it comes first")
         self.step = step
         self.scanning = scanning
-        self.every = every
+        self.kept = kept
         self.promise = promise
         self.y: Tree | None = None
         # The structure that the step returns, if its dicts have their keys in another order.
@@ -287,9 +288,9 @@ class Call:
                 f"step must return a pair (state, y), got {type(result).__name__}; return "
                 "(state, None) for no output, or use revstep.loop"
             )
-        is_kept = keep or (t + 1) % self.every == 0
+        is_kept = keep or t in self.kept
         # The first y that is kept has the last word on the form of y.
-        if self.y is None or (is_kept and t < self.every):
+        if self.y is None or (is_kept and not self.kept.before(t)):
             self.y = Tree("y", result[1])
         next_state = self._flatten_state(t, result[0])
         return next_state, self.y.flatten(result[1], t) if is_kept else ()
@@ -301,12 +302,12 @@ class Call:
         if self.y is None:
             return self.state.unchecked(self._invoke(self.state.unflatten(state), *args)), ()
         state, y = self._invoke(self.state.unflatten(state), self.xs.unflatten(x), *args)
-        return self.state.unchecked(state), () if (t + 1) % self.every else self.y.unchecked(y)
+        return self.state.unchecked(state), self.y.unchecked(y) if t in self.kept else ()
 
     def empty_outputs(self) -> Leaves:
         """An unwritten stack for each leaf of y, with an entry for each step that keeps it."""
         specs = self.y.specs if self.y else ()
-        return tuple(spec.stack(self.steps // self.every) for spec in specs)
+        return tuple(spec.stack(self.kept.before(self.steps)) for spec in specs)
 
     def result(self, outputs: Leaves) -> Any:
         """What the user gets for a loop's outputs: the last state, and from `scan` the ys too."""

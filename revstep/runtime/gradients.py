@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from revstep.core.specs import Cotangents, Leaves
+from revstep.runtime.kept import Kept
 
 
-def y_cotangents_at(t: int, y_cotangents: Cotangents, every: int) -> Cotangents:
+def y_cotangents_at(t: int, y_cotangents: Cotangents, kept: Kept) -> Cotangents:
     """Step t's entry of the cotangent of each stack of ys, or None if its y was not kept."""
-    if (t + 1) % every:
+    if t not in kept:
         return (None,) * len(y_cotangents)
-    return tuple(None if stack is None else stack[t // every] for stack in y_cotangents)
+    return tuple(None if stack is None else stack[kept.before(t)] for stack in y_cotangents)
 
 
 class GradientSums:

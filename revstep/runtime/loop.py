@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from revstep.core.specs import Cotangents, Leaves
 from revstep.runtime.compile_error import CompileError
+from revstep.runtime.kept import Kept
 from revstep.runtime.stepper import Stepper
 from revstep.tape.options import Tape
 
@@ -42,7 +43,7 @@ class Loop(ABC):
         state_count: How many leaves the state has.
         xs_count: How many leaves xs has.
         steps: How many steps it takes.
-        every: The y of steps `every`, 2·`every`, ..., counting from 1, is kept.
+        kept: The steps whose y is among its outputs.
         tape: How its states are stored for the reverse pass.
         progress: Whether each pass shows a bar.
         vmap_may_fail: Whether `vmap` puts PyTorch calls under `torch.vmap`, which refuses some
@@ -54,7 +55,7 @@ class Loop(ABC):
     state_count: int
     xs_count: int
     steps: int
-    every: int
+    kept: Kept
     tape: Tape
     progress: bool
 

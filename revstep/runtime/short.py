@@ -53,7 +53,7 @@ def find(loop: Loop, inputs: Leaves) -> "Shortcut | None":
     if own is None or (loop.tape is not _DEFAULT_TAPE and loop.tape != _DEFAULT_TAPE):
         return None
     context = (torch.is_grad_enabled(), torch.get_num_threads())
-    key = (own, loop.steps, loop.every, context, *map(replay.form, inputs))
+    key = (own, loop.steps, loop.kept, context, *map(replay.form, inputs))
     if (found := _shortcuts.get(key)) is not None:
         return found
     sizes = [leaf.nbytes for leaf in inputs]

@@ -31,12 +31,12 @@ def plain_loop(step, state, *args, steps):
     return state
 
 
-def plain_scan(step, state, xs, *args, steps=None, every=1):
+def plain_scan(step, state, xs, *args, steps=None, every=1, at=None):
     ys = []
     for t in range(steps or len(pytree.tree_leaves(xs)[0])):
         state, y = step(state, pytree.tree_map_only(torch.Tensor, lambda x, t=t: x[t], xs), *args)
         ys.append(y)
-    kept = ys[every - 1 :: every]
+    kept = ys[every - 1 :: every] if at is None else [ys[number - 1] for number in at]
     return state, pytree.tree_map(lambda *y: None if y[0] is None else torch.stack(y), *kept)
 
 

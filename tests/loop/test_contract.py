@@ -15,6 +15,7 @@ from revstep.core.specs import Spec
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import transforms
 from revstep.runtime.compile_error import CompileError
+from revstep.runtime.kept import Every
 from revstep.runtime.loop import Loop
 from revstep.tape import schedule
 from tests.loop.support import leaf
@@ -49,7 +50,7 @@ class Case(NamedTuple):
         for t in range(STEPS):
             state, *y = self.step(state, *(x[t] for x in xs), *params)
             ys.append(y)
-        every = self.loop.every
+        every = self.loop.kept.period
         return (state, *map(torch.stack, zip(*ys[every - 1 :: every], strict=True)))
 
     @property
@@ -72,7 +73,7 @@ def traced_case(step, kind):
 
 
 def eager_case():
-    counts = {"state_count": 1, "xs_count": 1, "every": EVERY}
+    counts = {"state_count": 1, "xs_count": 1, "kept": Every(EVERY)}
     loop = EagerLoop(**counts, **SETTINGS, step=lambda inputs: stencil(*inputs), autocast={})
     return Case(loop, (leaf(3, 5), leaf(STEPS, 5), leaf()), stencil)
 
@@ -82,7 +83,7 @@ def advection_case(backend):
     inputs = tuple(
         (scale * leaf(*shape)).detach().requires_grad_() for shape, scale in scales.items()
     )
-    counts = {"state_count": 1, "xs_count": 0, "every": 1}
+    counts = {"state_count": 1, "xs_count": 0, "kept": Every(1)}
     specs = tuple(map(Spec.of, inputs))
     loop = AdvectionLoop(**counts, **SETTINGS, specs=specs, coupling=0.1, backend=backend)
     return Case(loop, inputs, advection)

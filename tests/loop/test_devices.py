@@ -9,6 +9,7 @@ import revstep
 from revstep.compiler.executor.compiling import try_compile
 from revstep.core import backends
 from revstep.runtime.call import Call
+from revstep.runtime.kept import ALL
 from tests.loop.support import leaf, plain_scan, value_and_gradients
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -27,7 +28,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
     ],
 )
 def test_the_largest_float_leaf_decides(state, expected, monkeypatch):
-    call = Call(lambda state: state, scanning=False, every=1)
+    call = Call(lambda state: state, scanning=False, kept=ALL)
     inputs = call.bind([tensor for tensor, _ in state], None, (), 0)
     pairs = zip(call.state.specs, state, strict=True)
     call.state.specs = tuple(spec._replace(device=device) for spec, (_, device) in pairs)

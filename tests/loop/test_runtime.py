@@ -7,6 +7,7 @@ from revstep.eager.substitution import Substitution
 from revstep.runtime import context, rng, signature
 from revstep.runtime.driver import Driver
 from revstep.runtime.gradients import GradientSums, y_cotangents_at
+from revstep.runtime.kept import Every
 from revstep.runtime.param_guard import ParamGuard
 from revstep.runtime.stepper import Stepper, advance_stepwise, reverse_stepwise
 from revstep.runtime.vjp import masked, uncompress, vjp
@@ -82,7 +83,7 @@ def test_sums_of_gradients():
 
 def test_only_kept_ys_have_cotangents():
     stacks = (torch.tensor([10, 20]), None)
-    found = [y_cotangents_at(t, stacks, every=2) for t in range(5)]
+    found = [y_cotangents_at(t, stacks, Every(2)) for t in range(5)]
     assert found == [(None, None), (10, None), (None, None), (20, None), (None, None)]
 
 

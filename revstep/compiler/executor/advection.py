@@ -20,6 +20,7 @@ from revstep.kernels.advection.problem import ParamFlags, Problem
 from revstep.kernels.advection.torch_stepper import step
 from revstep.runtime import short
 from revstep.runtime.call import Call
+from revstep.runtime.kept import ALL
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.stepper import Stepper
 
@@ -94,7 +95,7 @@ class AdvectionLoop(Loop):
     def _traced(self) -> Loop:
         """The same loop from the PyTorch step, compiled if it can be."""
         c, *params = (spec.stack(1)[0].zero_() for spec in self.specs)
-        call = Call(step, scanning=False, every=1)
+        call = Call(step, scanning=False, kept=ALL)
         inputs = call.bind(c, None, (*params, self.coupling), self.steps)
         fused = try_compile(call, inputs, self.backend, may_transpose=False).fused
         if fused is None:

@@ -192,7 +192,7 @@ class CompiledLoop(TracedLoop):
     def work(self) -> int | None:
         """The additions in a forward step, unless it also draws, or its tables decide how many."""
         with generating_code("building the forward kernels"):
-            work = self.code.forward(with_y=self.every == 1).work
+            work = self.code.forward(with_y=self.kept.is_all).work
         return None if self.noise is not None or work.table_reads else work.fixed
 
     def cut(self, active: Names) -> Cut | None:
@@ -263,7 +263,7 @@ class CompiledStepper(Stepper):
                 self._arrays[Kind.Y_GRAD, i] = Binding(native, OUTPUT)
 
         with generating_code("building the forward kernels"):
-            usual = loop.code.forward(with_y=loop.every == 1)
+            usual = loop.code.forward(with_y=loop.kept.is_all)
         limit = _GPU_RUN if device.type == "cuda" else _CPU_RUN
         self.run_length = min(limit.steps, math.ceil(limit.work / self._workspace.work(usual)))
 
@@ -367,7 +367,7 @@ class CompiledStepper(Stepper):
         """A leaf that passes through is stored only if the record is to hold it."""
         stacks = {i: stack for i, stack in enumerate(record[: len(state)]) if stack.numel()}
         with generating_code("building the forward kernels"):
-            droppable = self._code.droppable(with_y=self._loop.every == 1)
+            droppable = self._code.droppable(with_y=self._loop.kept.is_all)
         passed = {i: source for i, source in droppable.items() if i not in stacks}
         if self._rotation is None or self._rotation.passed != passed:
             self._rotation = Rotation(self._loop.state_specs, passed, self._workspace)
@@ -439,7 +439,7 @@ class CompiledStepper(Stepper):
         self, rows: Rows, cut: Cut | None, dropped: Names = frozenset()
     ) -> dict[int, Kernel]:
         """Give the rows whose y is kept their own code. Returns the kernel for each code."""
-        prebuild.start_step(self._code, self._active, cut, dropped, self._loop.every)
+        prebuild.start_step(self._code, self._active, cut, dropped, self._loop.kept.is_all)
         if not self._ys:
             return {FORWARD: forward_kernel(self._code, with_y=False, cut=cut, dropped=dropped)}
         rows[:, CODE] = np.where(self._place_ys(rows), _FORWARD_WITH_Y, FORWARD)
@@ -452,11 +452,10 @@ class CompiledStepper(Stepper):
 
     def _place_ys(self, rows: Rows) -> NDArray[np.bool_]:
         """Write in each row where its y would go. Returns which rows' y is kept."""
-        every = self._loop.every
-        times = rows[:, TIME].astype(np.int64)  # `every` may not fit the table's integers
-        entries = times // every
-        rows[:, OUTPUT] = entries
-        is_kept: NDArray[np.bool_] = times - entries * every == every - 1
+        kept = self._loop.kept
+        times = rows[:, TIME].astype(np.int64)
+        rows[:, OUTPUT] = entries = kept.before_each(times)
+        is_kept: NDArray[np.bool_] = kept.before_each(times + 1) > entries
         return is_kept
 
     def _run_backward(
@@ -477,7 +476,7 @@ class CompiledStepper(Stepper):
         times = rows[:, TIME][is_reverse]
 
         # Cotangents are left where they are only if one kernel takes every step of the pass.
-        in_place = self.works_in_place and (self._loop.every == 1 or not self._seeded_ys)
+        in_place = self.works_in_place and (self._loop.kept.is_all or not self._seeded_ys)
         reverses: dict[int, Reverse] = {}
         for code, seeded in self._seeds_by_code(cotangent, rows, is_reverse, cut).items():
             reverse = reverse_kernel(self._code, self._active, seeded, cut, in_place)

@@ -69,7 +69,7 @@ class CompiledCall(NamedTuple):
             "state_count": len(side.state),
             "xs_count": xs_count,
             "steps": call.steps,
-            "every": call.every,
+            "kept": call.kept,
             "tape": tape,
             "progress": progress,
         }
@@ -129,7 +129,7 @@ def compile_call(
     _check_determinism([code.whole] if code.whole else [p.code for p in fused_parts], trace)
     no_kernels = None
     if code.whole is not None:
-        every_step_has_y = traced.call.every == 1 and len(trace.results) > trace.leaves
+        every_step_has_y = traced.call.kept.is_all and len(trace.results) > trace.leaves
         code.whole.forward(every_step_has_y).check()
     elif traced.strong_zero:
         raise Unsupported(_why_not_whole(unfused))

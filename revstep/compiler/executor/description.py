@@ -98,7 +98,7 @@ def _describe_whole(
     code = loop.code
     dropped = frozenset((Kind.NEXT, i) for i in code.droppable(with_y=True) if not taped[i])
     kernels = {"forward": code.forward(True, cut, dropped)}
-    generate = code.reverse_in_place if loop.every == 1 else code.reverse
+    generate = code.reverse_in_place if loop.kept.is_all else code.reverse
     if reverse := generate(active, active.intersection(code.results), cut):
         kernels["reverse"] = reverse.kernel
     units = {

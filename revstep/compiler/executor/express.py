@@ -20,6 +20,7 @@ from revstep.core.backends import Backend
 from revstep.core.specs import Leaves
 from revstep.runtime import function, replay, shape_inference, short
 from revstep.runtime.call import Call, Promise
+from revstep.runtime.kept import Kept
 from revstep.runtime.loop import Loop
 from revstep.tape import options
 
@@ -93,9 +94,9 @@ class Request(NamedTuple):
         state: object,
         xs: object,
         backend: Backend,
-        counts: tuple[int | None, int | None],
+        counts: tuple[int | None, Kept | None],
     ) -> "Request | None":
-        """None unless the call is plain. `counts` are `steps` and `every`, as they were given."""
+        """None unless the call is plain. `counts` are the user's `steps`, and the kept ones."""
         leaves, stacks = _leaves(state), _leaves(xs)
         if leaves is None or stacks is None or type(backend) is not str:
             return None

@@ -24,19 +24,19 @@ def start_time_loop(backend: Backend) -> None:
 
 @cache.memoized(128)
 def start_step(
-    code: CompiledStep, active: Names, cut: Cut | None, dropped: Names, every: int
+    code: CompiledStep, active: Names, cut: Cut | None, dropped: Names, keeps_all: bool
 ) -> None:
-    """Start the kernels of a whole step that records `cut`, and keeps y at every so many steps.
+    """Start the kernels of a whole step that records `cut`, and keeps all its ys or only some.
 
     The forward ones do not store the results `dropped`.
     """
-    with_y = (True,) if every == 1 else (False, True)
+    with_y = (True,) if keeps_all else (False, True)
     with contextlib.suppress(Exception):
         started = [code.forward(flag, cut, dropped).start() for flag in with_y]
         # If the step has a cut that is not recorded now, the reverse pass may or may not make it.
         if any(started) and background.has_spare_core() and active and cut == code.cut(active):
             for flag in with_y:
-                _start_reverse(code, active, cut, with_y=flag, in_place=every == 1)
+                _start_reverse(code, active, cut, with_y=flag, in_place=keeps_all)
 
 
 def start_parts(parts: Iterable[tuple[CompiledStep, Names]]) -> None:

@@ -41,7 +41,7 @@ class TracedLoop(Loop):
 
     def empty_ys(self) -> Leaves:
         """An unwritten stack for each leaf of y."""
-        return tuple(spec.stack(self.steps // self.every) for spec in self.y_specs)
+        return tuple(spec.stack(self.kept.before(self.steps)) for spec in self.y_specs)
 
 
 @cache.memoized(128)

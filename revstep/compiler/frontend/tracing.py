@@ -34,6 +34,7 @@ from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec, Specs
 from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime.call import Call
+from revstep.runtime.kept import ALL
 
 
 @dataclass(slots=True)
@@ -94,7 +95,7 @@ def trace(
 
     This is for tests and documents. It raises Unsupported if there is no trace.
     """
-    call = Call(step, scanning=scan or xs is not None, every=1)
+    call = Call(step, scanning=scan or xs is not None, kept=ALL)
     inputs = call.bind(state, xs, args, 2 if xs is None else None)
     return trace_step(Recorder(call, inputs, strong_zero=False, all_sites=True))
 

@@ -13,6 +13,7 @@ from revstep.eager.implicit_state.fields import Field, describe_change
 from revstep.eager.implicit_state.scopes import Scope, Values, Variable
 from revstep.eager.implicit_state.trial import ImplicitState, refuse
 from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.kept import Kept
 from revstep.runtime.state_writes import write_count
 
 _EVERY_STEP = "change the same tensors at every step, choosing their values with torch.where"
@@ -27,9 +28,9 @@ class ImplicitCall(Call):
     """
 
     def __init__(
-        self, step: Callable[..., Any], arguments: list[object], found: ImplicitState, every: int
+        self, step: Callable[..., Any], arguments: list[object], found: ImplicitState, kept: Kept
     ) -> None:
-        super().__init__(step, scanning=True, every=every)
+        super().__init__(step, scanning=True, kept=kept)
         self._given = arguments
         self._scopes = found.scopes
         self._fields = found.fields

@@ -22,15 +22,16 @@ from revstep.eager.implicit_state.tally import CounterInUse, Program, Recording
 from revstep.eager.implicit_state.trial import ImplicitState, refuse
 from revstep.kernels.transfer import upload
 from revstep.runtime.call import CallInputs
+from revstep.runtime.kept import Kept
 
 
 class ForcedCall(ImplicitCall):
     """A call whose counters are tallies. Its forward pass may raise CounterInUse."""
 
     def __init__(
-        self, step: Callable[..., Any], arguments: list[object], found: ImplicitState, every: int
+        self, step: Callable[..., Any], arguments: list[object], found: ImplicitState, kept: Kept
     ) -> None:
-        super().__init__(step, arguments, found, every)
+        super().__init__(step, arguments, found, kept)
         self._generators = found.generators
         self._program: Program | None = None
         self._first_recording: Recording | None = None

@@ -122,7 +122,7 @@ class PartialLoop(TracedLoop):
 
     def intermediates(self, plan: Plan) -> Intermediates | None:
         """The results of costly calls that a tape should hold, if it has room."""
-        taped = worth_taping(plan, self.steps, self.every)
+        taped = worth_taping(plan, self.steps, self.kept.is_all)
         specs = tuple(plan.specs[number] for number in taped)
         return Intermediates(specs, plan.taped_leaves(taped)) if taped else None
 
@@ -236,21 +236,21 @@ class PartialStepper(Stepper):
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Run each part of each step in turn. One that serves only y runs where y is kept."""
         program = self._program
-        every = self._loop.every
+        kept = self._loop.kept
         slots = self._slots(record) if record else {}
         state = tuple(dense(leaf.detach()) for leaf in state)
         if start == 0 and self._result_sums is not None and self._loop.tape.dtype is not None:
             self._first_state = tuple(leaf.clone() for leaf in state)
         xs = self._x_entries(start, steps)
         next_state, y = program.results[: len(state)], program.results[len(state) :]
-        ys = [iter(stack[start // every : (start + steps) // every]) for stack in self._ys]
+        ys = [iter(stack[kept.entries(start, start + steps)]) for stack in self._ys]
         with context.for_steps(self._no_autocast), torch.no_grad():
             for t in range(start, start + steps):
                 values = self._params.copy()
                 values.update(zip(program.state, state, strict=True))
                 for number, entries in xs.items():
                     values[number] = entries[t - start]
-                keeps_y = self._ys and (t + 1) % every == 0
+                keeps_y = self._ys and t in kept
                 self._forward(t, program.parts if keeps_y else self._state_parts, values)
                 for number, entries in slots.items():
                     entries[t - start].copy_(values[number])
@@ -307,7 +307,7 @@ class PartialStepper(Stepper):
         """By each value that a record holds, its entries."""
         numbers = self._program.state
         if len(record) > len(numbers):
-            numbers += worth_taping(self.plan, self._loop.steps, self._loop.every)
+            numbers += worth_taping(self.plan, self._loop.steps, self._loop.kept.is_all)
         specs = self.plan.specs
         pairs = zip(numbers, record, strict=True)
         return {n: stack.unbind() for n, stack in pairs if stack.shape[1:] == specs[n].shape}
@@ -321,7 +321,7 @@ class PartialStepper(Stepper):
         self, t: int, values: Values, cotangent: Cotangents, taped: tuple[int, ...]
     ) -> Cotangents:
         if self._y_cotangents:
-            cotangent += y_cotangents_at(t, self._y_cotangents, self._loop.every)
+            cotangent += y_cotangents_at(t, self._y_cotangents, self._loop.kept)
         cotangents: Values = {}
         for number, seed in zip(self._program.results, cotangent, strict=True):
             if seed is not None and number in self.plan.activity.values:

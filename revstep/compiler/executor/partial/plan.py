@@ -159,11 +159,11 @@ class Plan:
 
 
 @cache.memoized(64)
-def worth_taping(plan: Plan, steps: int, every: int) -> tuple[int, ...]:
-    """The costly results to tape, for a loop that keeps the y of one step in `every`."""
+def worth_taping(plan: Plan, steps: int, keeps_all: bool) -> tuple[int, ...]:
+    """The costly results to tape, for a loop that keeps the y of all steps or only of some."""
     program = plan.program
     costly = [part for part in program.parts if isinstance(part, TorchPart) and part.is_costly]
-    if every > 1:
+    if not keeps_all:
         costly = [part for part in costly if part in program.state_parts]
     room = max(_MOST_KEPT_BYTES // steps, total_bytes(plan.specs[n] for n in program.state))
 
