@@ -34,6 +34,7 @@ def parts(extra):
         "bandwidth": benchmark("test_bandwidth.py", extra, warm_up=False),
         "workloads": benchmark("test_workloads.py", extra),
         "ordinary": benchmark("test_ordinary.py::test_beside_pytorch", extra),
+        "ordinary-graphs": benchmark("test_ordinary.py::test_beside_graphs", extra),
         "ordinary-jax": benchmark("test_ordinary.py::test_beside_jax", extra),
         "gathers": benchmark("test_gather.py", extra, warm_up=False),
         "tests": [[*PYTEST, *ALL_CORES, "-p", "no:benchmark", "tests", *extra]],

@@ -38,7 +38,7 @@ def step_tables():
     from revstep.kernels.triton.routine import Launcher
 
     with mock.patch.object(Launcher, "__call__", autospec=True) as call:
-        inputs = workload.inputs(16, torch.float64, "cpu")
+        inputs = workload.inputs(256, torch.float64, "cpu")
         last = revstep.loop(workload.plain_step, *inputs, 0.1, steps=STEPS, backend="triton")
         forward = [each.args for each in call.call_args_list]
         call.reset_mock()
@@ -81,13 +81,14 @@ def report_launches(gpu, rounds):
         (job,) = launcher._jobs.values()
         arrays = [torch.ones(1) for _ in job.bindings]
         row = torch.zeros(len(arrays), dtype=torch.int64)
+        kernel, _, rest = job.routine.launches(1, len(arrays))[-1]
         runs = {
             "revstep's launcher": functools.partial(launcher, rows),
             f"binary[grid], given the step's {len(arrays)} arrays as tensors": through_triton(
                 kernel_of_pointers(len(arrays)), arrays
             ),
             "binary[grid] of revstep's kernel, given its one row": through_triton(
-                job.routine.kernels[0].function, [row]
+                job.routine.kernels[kernel].function, [row, *rest]
             ),
         }
         for run in runs.values():

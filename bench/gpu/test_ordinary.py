@@ -1,7 +1,7 @@
 """The gradients of the fifteen ordinary steps. Targets: 5 times torch.compile's speed, twice JAX's.
 
-Each system is held to the plain loop's gradients before it is timed. JAX has several forms, and the
-target is against the fastest. Products of float32 are at full precision in all, without TF32.
+Each system is held to the plain loop's gradients before it is timed. Where a peer has several
+forms, the target is against the fastest. Products of float32 are at full precision, without TF32.
 """
 
 import functools
@@ -18,6 +18,9 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.filterwarnings("ignore:revstep. (running in plain|part of this step)"),
 ]
+
+PYTORCH_SYSTEMS = ("plain loop", "torch.compile")
+CPU_COUNTER = ", count on the CPU"
 
 JAX_FORMS = {
     "jax scan": {},
@@ -55,10 +58,14 @@ def measure_revstep(compare, name, problem):
     measure(compare, name, problem, "revstep", run, run, rounds=9)
 
 
-def measure_compiled(compare, name, problem):
+def measure_compiled(compare, name, problem, system, graphs=False):
     torch.compiler.reset()  # some steps share their code, and so Dynamo's limit on recompiling
-    compiled = problem._replace(step=torch.compile(problem.step, dynamic=False))
-    run = functools.partial(compiled.gradients, plain_scan)
+    mode = "reduce-overhead" if graphs else None
+    compiled = problem._replace(step=torch.compile(problem.step, dynamic=False, mode=mode))
+
+    def run():
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled.gradients(plain_scan)
 
     def with_pytorchs_noise():
         """Inductor is timed with its own generator, which is faster and draws other numbers."""
@@ -68,20 +75,39 @@ def measure_compiled(compare, name, problem):
         return gradients
 
     checked = with_pytorchs_noise if name == "noisy_reaction" else run
-    measure(compare, name, problem, "torch.compile", checked, run, rounds=5)
+    measure(compare, name, problem, system, checked, run, rounds=5)
 
 
-@pytest.mark.parametrize("system", ["revstep", "plain loop", "torch.compile"])
-@pytest.mark.parametrize("name", CASES)
+def with_cpu_counter(problem):
+    """Indexing by a count on the GPU makes PyTorch wait at each step. This form spares it that."""
+    return problem._replace(start=lambda: (problem.start()[0], torch.tensor(0, device="cpu")))
+
+
+@pytest.mark.parametrize(
+    ("name", "system"),
+    [(name, system) for name in CASES for system in ("revstep", *PYTORCH_SYSTEMS)]
+    + [("counter_and_monitor", system + CPU_COUNTER) for system in PYTORCH_SYSTEMS],
+)
 def test_beside_pytorch(compare, name, system, problem):
+    if system.endswith(CPU_COUNTER):
+        problem = with_cpu_counter(problem)
     if system == "revstep":
         measure_revstep(compare, name, problem)
-    elif system == "torch.compile":
-        measure_compiled(compare, name, problem)
+    elif system.startswith("torch.compile"):
+        measure_compiled(compare, name, problem, system)
     else:
         run = functools.partial(problem.gradients, plain_scan)
         run()
         compare(group(name, problem), system, finished(run), 3)
+
+
+@pytest.mark.parametrize("system", ["revstep", "torch.compile, reduce-overhead"])
+@pytest.mark.parametrize("name", CASES)
+def test_beside_graphs(compare, name, system, problem):
+    if system == "revstep":
+        measure_revstep(compare, name, problem)
+    else:
+        measure_compiled(compare, name, problem, system, graphs=True)
 
 
 @pytest.mark.parametrize(

@@ -94,9 +94,11 @@ class ReplayCheck:
         pairs = self._pending[leaf]
         if pairs and (len(pairs) == _MOST_PENDING_STEPS or pairs[-1].t != t + 1):
             self._compare_pending()
-        self._pending[leaf].append(_Pair(t, replayed.detach(), expected.detach()))
-        # A result may be a small view of a large tensor.
-        self._pending_bytes += replayed.untyped_storage().nbytes() + expected.nbytes
+        self._pending_bytes += 2 * expected.nbytes
+        replayed = replayed.detach()
+        if self._pending_bytes <= _MOST_PENDING_BYTES:  # it waits, and a backward may write to it
+            replayed = replayed.clone()
+        self._pending[leaf].append(_Pair(t, replayed, expected.detach()))
 
     def _compare_pending(self) -> None:
         """Each leaf's pairs are of consecutive steps."""

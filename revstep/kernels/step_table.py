@@ -74,7 +74,8 @@ class Binding(NamedTuple):
     either. The tensors are contiguous. The stack's entries are numbered from `first`.
 
     With a `track` it is wherever that has it, and the track's step 0 is the time `first`. Its
-    later steps are later times, or earlier ones if `direction` is −1.
+    later steps are later times, or earlier ones if `direction` is −1. `stack` and `pair` then only
+    list the track's tensors.
     """
 
     stack: Tensor | None

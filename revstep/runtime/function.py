@@ -38,7 +38,11 @@ from revstep.tape.store import Store
 
 
 class RepeatPass(Exception):
-    """A reverse stepper has guessed wrong, rather than wait for a GPU. The next one will not."""
+    """The reverse pass must be taken again, with a new stepper.
+
+    Rather than wait for a GPU, this one took it that each chain of replayed steps had matched the
+    forward pass, and one had not. The next takes single steps.
+    """
 
 
 def run(loop: Loop, inputs: Leaves) -> Leaves:

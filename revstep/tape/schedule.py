@@ -59,7 +59,7 @@ class Store(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Copy a slot to the working state."""
+    """Make a slot's state the working state."""
 
     slot: int
 

@@ -15,7 +15,7 @@ from revstep.compiler.executor.partial import replay_check as partial_check
 from revstep.eager import log, replay_check
 from revstep.eager.replay import ReplayStepper
 from tests.harness import waits
-from tests.loop.support import TAPES, assert_drop_in, leaf, loop, plain_scan, scan
+from tests.loop.support import TAPES, assert_drop_in, leaf, loop, plain_loop, plain_scan, scan
 
 WITH_ROUNDING = pytest.mark.parametrize(
     "tape",
@@ -325,3 +325,28 @@ def test_a_replay_that_differs_on_a_card_is_an_error():
     last, _ = scan(step, u, torch.arange(11))
     spoilt.append(True)
     assert error_of(last.sum().backward).startswith("step 7 gave another state")
+
+
+class Decay(torch.autograd.Function):
+    """Its backward overwrites its result."""
+
+    @staticmethod
+    def forward(ctx, u):
+        result = (-u).exp()
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.saved_tensors[0].mul_(g).neg_()
+
+
+def test_a_result_is_compared_as_it_was_before_its_backward():
+    u = leaf(7)
+
+    def step(u):
+        return Decay.apply(u)
+
+    with waits.as_on_a_gpu():
+        ours = torch.autograd.grad(loop(step, u, steps=12, tape=revstep.Tape(slots=3)).sum(), u)
+    torch.testing.assert_close(ours, torch.autograd.grad(plain_loop(step, u, steps=12).sum(), u))

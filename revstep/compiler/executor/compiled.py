@@ -382,7 +382,7 @@ class CompiledStepper(Stepper):
         tracks = self._rotation.start_run(state, steps, stacks)
         for i, track in enumerate(tracks):
             arrays[Kind.STATE, i] = Binding.along(track, start)
-            arrays[Kind.NEXT, i] = Binding.along(track, start - 1)
+            arrays[Kind.NEXT, i] = Binding.along(track, start - 1)  # a step further along
         self._execute(kernels, arrays, rows, np.zeros(steps, bool))
         return self._rotation.finish_run(tracks, steps, stacks)
 
@@ -509,6 +509,7 @@ class CompiledStepper(Stepper):
             self._execute(kernels, arrays, rows, is_reverse, ring)
         if rotation is None:
             return tuple(result)
+        # A compiled loop's tape starts at step 0, so that step ends the pass.
         return rotation.finish() if times[-1] == 0 else rotation.so_far()
 
     def _rotate_cotangents(self, reverses: dict[int, Reverse], cotangent: Cotangents) -> Cotangents:

@@ -4,6 +4,14 @@ A leaf that kernels store goes to the tape, or round a ring of buffers. One that
 stored by none: at each step it is wherever its source was a step earlier. So a wave's `(u_next, u)`
 takes a ring of three, and a coefficient or a swapped pair stays in the caller's own tensors.
 
+    step    reads u, before    writes
+    0       the caller's       A
+    1       A, the caller's u  B
+    2       B, A               C
+    3       C, B               A
+
+So a value that the state holds for d more steps needs d + 2 buffers: one is being written.
+
 A run reads its first state where it finds it, and so starts without a copy. Cotangents go round
 in the same way, backward in time.
 """
