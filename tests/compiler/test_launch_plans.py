@@ -315,6 +315,17 @@ def test_each_kind_of_kernel_compiles(gpu):
     assert not any("ld.global.nc" in binary.assembly for binary in binaries)
 
 
+def run_many_stages():
+    x = torch.empty(1000, 100, dtype=torch.float64, requires_grad=True)
+    revstep.loop(lambda x: x + x * x.cumsum(1), x, steps=9, backend="triton").sum().backward()
+
+
+@pytest.mark.long
+@pytest.mark.compiles
+def test_a_time_loop_over_many_stages_does_not_spill():
+    assert {binary.launches for binary in compile_launches(run_many_stages)} == {1}
+
+
 @ON_TRITON
 def test_a_search_for_tiles_changes_no_result(fused, monkeypatch):
     from revstep.kernels.triton import tuning

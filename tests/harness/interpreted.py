@@ -32,6 +32,7 @@ class Access:
     itemsize: int
     interval: int  # how many barriers its program had passed
     addresses: np.ndarray  # of the unmasked lanes, in lane order
+    atomic: bool = False
 
 
 @dataclass
@@ -93,8 +94,15 @@ class Launch:
                     other = writers[address]
                     raise self.fault(f"race: program {access.program} touches what {other} writes")
 
+    def _check_atomics(self, accesses):
+        added = [access.addresses for access in accesses if access.atomic]
+        plain = [access.addresses for access in accesses if not access.atomic]
+        if added and plain and np.isin(np.concatenate(plain), np.concatenate(added)).any():
+            raise self.fault("race: an atomic meets a plain access")
+
     def _check_lanes(self, accesses):
         """One lane alone may write an address, and read it, and it must read it first."""
+        self._check_atomics(accesses)
         stores = {}
         for index, access in enumerate(accesses):
             if access.store:  # a kernel that takes several steps repeats its stores
@@ -210,8 +218,9 @@ def _checked(atomics):
         raise launches[-1].fault("an atomic makes the order of a sum vary from run to run")
 
     def checked_atomic(self, operation, pointers, value, mask, *rest):
-        """It counts as a load: it may meet its like, but no store."""
+        """It may meet its like, but no load or store."""
         pointers = launches[-1].record(pointers, mask, store=False)
+        launches[-1].accesses[-1].atomic = True
         return atomic(self, operation, pointers, value, mask, *rest)
 
     with (

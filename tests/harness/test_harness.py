@@ -130,6 +130,25 @@ def test_a_barrier_orders_lanes_but_not_programs():
         exchanging[(2,)](x, y, True, 8)
 
 
+@triton.jit
+def counting(x_ptr, y_ptr, BARRIER: tl.constexpr):
+    lane = tl.arange(0, 8)
+    tl.atomic_add(x_ptr + lane // 2, 1)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(y_ptr + lane, tl.load(x_ptr + lane))
+
+
+@pytest.mark.interpreter
+def test_an_atomic_sum_is_read_only_after_a_barrier():
+    x, y = torch.zeros(2, 8, dtype=torch.int32)
+    with watch(atomics=True):
+        counting[(1,)](x, y, True)
+    assert y.tolist() == [2] * 4 + [0] * 4
+    with pytest.raises(KernelFaultError, match="an atomic meets"), watch(atomics=True):
+        counting[(1,)](x, y, False)
+
+
 @pytest.mark.interpreter
 def test_an_unwritten_cell_shows_as_poison():
     with watch():

@@ -32,11 +32,10 @@ class Cells:
 
     @classmethod
     def of_tile(
-        cls, let: Let, tile: str, tiling: Tiling, wide: bool, interior: Interior | None
+        cls, let: Let, tile: str, lane: str, tiling: Tiling, wide: bool, interior: Interior | None
     ) -> "Cells":
         """The cells of a tile, whose number is a variable or 0. It may be an interior one."""
         shape, count, extents, share = tiling
-        lane = let(f"tl.arange(0, {count})", "lane")
         if wide and share is None:
             tile = f"tl.cast({tile}, tl.int64)"
         consecutive = lane if tile == "0" else f"{tile} * {count} + {lane}"

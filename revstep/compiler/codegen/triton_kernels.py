@@ -17,6 +17,7 @@ from revstep.compiler.codegen.triton_recurrence import TritonRecurrence
 from revstep.compiler.codegen.triton_stage import Setting, TritonStage, element_type
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.schedule import Body, JoinedPhases, Schedule
+from revstep.kernels.triton.modules import MOST_STEPS
 
 # Past this many values, a kernel compiles faster with its accesses apart.
 _MANY_VALUES = 200
@@ -73,7 +74,13 @@ def joined_kernel(joined: JoinedPhases, schedule: Schedule, namer: Namer) -> Ker
     phases = [schedule.phases[number] for number in joined.phases]
     apart = _is_large([body for phase in phases for body in phase])
     setting = Setting("", "", apart=apart, counters=schedule.counters)
-    lines = _in_turn(phases, joined, schedule, namer, setting)
+    lines = []
+    if schedule.has_time_loop and apart:
+        # LLVM would hoist every stage's indices and masks out of the loop, and then spill them.
+        # It cannot know that this is zero at every step.
+        lines.append(f"zero = steps_left // {MOST_STEPS + 1}")
+        setting = setting._replace(zero="zero")
+    lines += _in_turn(phases, joined, schedule, namer, setting)
     if schedule.has_time_loop:
         lines = _time_loop(lines)
     return KernelText(lines, joined.programs, tiling.JOINED_WARPS)

@@ -48,8 +48,10 @@ class Setting(NamedTuple):
         row: The variable that points to its step's row of addresses.
         vectorised: Whether its accesses may be several cells wide.
         apart: Whether they go through `load_apart` and `store_apart`.
+        zero: A variable that is 0, to be added to its lanes' numbers.
         interior: Where its tile lies, if that is known.
-        counters: By each leaf that an earlier launch has advanced, where its values are.
+        counters: By each leaf that an earlier launch has advanced, where its values are. They
+            are numbered by `steps_left`, which both launches count down from the same `steps`.
     """
 
     suffix: str
@@ -57,6 +59,7 @@ class Setting(NamedTuple):
     row: str = "row"
     vectorised: bool = False
     apart: bool = False
+    zero: str | None = None
     interior: Interior | None = None
     counters: Mapping[Array, int] = {}
 
@@ -90,7 +93,9 @@ class TritonStage:
         grids = [self._body.shape, *(array.shape for array in self._body.arrays())]
         wide = 2 * max(self._tiling.tiles * self._tiling.cells, *map(math.prod, grids)) >= 2**31
         setting = self._setting
-        cells = Cells.of_tile(self._let, setting.tile, self._tiling, wide, setting.interior)
+        lanes = f"tl.arange(0, {self._tiling.cells})"
+        lane = self._let(f"{lanes} + {setting.zero}" if setting.zero else lanes, "lane")
+        cells = Cells.of_tile(self._let, setting.tile, lane, self._tiling, wide, setting.interior)
         names: dict[Node, str] = {}
         stores = self._body.stores
         for first in range(0, len(stores), _STORES_AT_ONCE):

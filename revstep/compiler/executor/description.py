@@ -116,7 +116,9 @@ def _describe_part(code: CompiledStep, active: Names, labels: Labels) -> Descrip
     kernels = {"forward": code.forward(True)}
     if reverse := code.reverse(active, active.intersection(code.results)):
         kernels["reverse"] = reverse.kernel
-    return Description(_counts(kernels), _source(kernels, code, labels))
+    # A part takes one step at a time, so its early phases have launches of their own.
+    counts = (f"{k.launches + k.schedule.early_phases} {name}" for name, k in kernels.items())
+    return Description(", ".join(counts), _source(kernels, code, labels))
 
 
 def _counts(kernels: dict[str, Kernel]) -> str:

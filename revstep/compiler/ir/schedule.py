@@ -286,7 +286,8 @@ class Schedule:
         joined: The stretches of phases that a GPU's programs take in turn, within one launch.
         counters: The leaves of one cell, such as a time, that the first phase advances by itself
             for many steps ahead of the others. By each, where in the workspace its values wait.
-        early_phases: How many of the first phases run beside those of the step before.
+        early_phases: How many of the first phases run beside those of the step before. If any do,
+            the buffers' size is that of two steps' scratch.
     """
 
     dtype: torch.dtype
@@ -310,7 +311,10 @@ class Schedule:
 
     @property
     def needs_every_store(self) -> bool:
-        """Whether its time loop follows each leaf from its store, even one that passes through."""
+        """Whether its time loop follows each leaf from its store, even one that passes through.
+
+        Registers and counters do. Joined phases find each step's leaves by their addresses.
+        """
         return bool(self.carried or self.counters)
 
     @property

@@ -4,6 +4,9 @@ A program can wait for its own threads, but not for other programs. So phases ca
 program takes all their cells, as on a small grid or at the top of a sum's tree. They also can if
 their grids have an axis whose entries never meet, as an ensemble's members or a batch of small
 grids do not: each program then takes a share of those entries.
+
+In a time loop, one program may be many steps ahead of another. So it must keep to its own entries
+in the state and its cotangents too, and not only in what a step passes from stage to stage.
 """
 
 import math
@@ -138,7 +141,7 @@ def _all_local(
             operands = [node.attrs for node in topological([access.operand])]
             if _has_batch(access, grid, joined):
                 is_local = _all_local(operands, access.operand_shape, joined, is_shared)
-            else:
+            else:  # it may reach any entry, which a grid with no axis of entries stands for
                 is_local = _all_local(operands, (), joined, is_shared)
         elif isinstance(access, GatherLoad | SlotLoad | SegmentSumLoad | SlotStore):
             shared = filter(is_shared, loads.arrays_of(access))
