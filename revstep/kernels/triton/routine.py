@@ -9,7 +9,7 @@ with the same codes, whatever its tensors: replaying it takes only a copy of tha
 import functools
 import hashlib
 import linecache
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -225,11 +225,12 @@ class Launcher:
         launches[::MOST_STEPS, _CONTINUES] = 0
         return launches
 
-    def _calls(self, launches: _Launches) -> Iterator[tuple[int, int, int]]:
-        """Each call of a routine: its code, its first row, and its count of steps."""
-        starts = [0, *(np.flatnonzero(launches[1:, _CONTINUES] == 0) + 1).tolist()]
-        counts = np.diff([*starts, len(launches)]).tolist()
-        return zip(launches[starts, _CODE].tolist(), starts, counts, strict=True)
+    def _calls(self, launches: _Launches) -> tuple[NDArray[np.int64], ...]:
+        """The calls of routines: their codes, their first rows, and their counts of steps."""
+        is_first = launches[:, _CONTINUES] == 0
+        is_first[0] = True
+        rows = np.flatnonzero(is_first)
+        return launches[rows, _CODE].astype(np.int64), rows, np.diff(rows, append=len(launches))
 
     def _enqueue_in_blocks(self, launches: _Launches, addresses: Tensor) -> None:
         """Each block is a CUDA graph, once it has come up often enough."""
@@ -243,22 +244,26 @@ class Launcher:
             cuda_graphs.run(key, enqueue, addresses[first : first + block_rows])
 
     def _enqueue(self, launches: _Launches, addresses: Tensor) -> None:
-        @functools.cache
-        def bound(code: int, steps: int) -> list[tuple[Callable[..., None], int, Sequence[object]]]:
+        """All that can be is worked out before the loop, which runs for every launch."""
+        codes, rows, counts = self._calls(launches)
+        kinds = (codes * (MOST_STEPS + 1) + counts).tolist()  # calls of a kind launch the same
+        by_kind = {}
+        for kind in set(kinds):
+            code, steps = divmod(kind, MOST_STEPS + 1)
             routine = self._routines[code]
             binaries = routine.binaries(self._device)
-            found = routine.launches(steps, self._width)
-            return [(binaries[kernel].launch, programs, rest) for kernel, programs, rest in found]
-
+            by_kind[kind] = [
+                (binaries[kernel].launch, programs, arguments)
+                for kernel, programs, arguments in routine.launches(steps, self._width)
+            ]
         stream = launch.current_stream()
-        first_row = addresses.data_ptr()
-        row_bytes = _ADDRESS_BYTES * self._width
-        for code, row, steps in self._calls(launches):
-            for start, programs, arguments in bound(code, steps):
-                start(programs, stream, first_row + row * row_bytes, *arguments)
+        row_addresses = addresses.data_ptr() + rows * (_ADDRESS_BYTES * self._width)
+        for kind, row in zip(kinds, row_addresses.tolist(), strict=True):
+            for start, programs, arguments in by_kind[kind]:
+                start(programs, stream, row, *arguments)
 
     def _interpret(self, launches: _Launches, addresses: Tensor) -> None:
-        for code, row, steps in self._calls(launches):
+        for code, row, steps in np.stack(self._calls(launches), 1).tolist():
             routine = self._routines[code]
             for kernel, programs, arguments in routine.launches(steps, self._width):
                 function = routine.kernels[kernel].function
