@@ -124,16 +124,16 @@ def stages(target: Target, shape: tuple[int, int], *, coupled: bool) -> str:
     The shape decides how a GPU runs them: in one program, in a program for some members, in
     launches that overlap with the next reverse step's, or in wide tiles.
     """
-    if target.interpreted:
-        shape = (min(shape[0], 11), min(shape[1], 19))
+    if not target.device.startswith("cuda"):
+        shape = (11, 19)
     axes = (0, 1) if coupled else (1,)
 
     def step(state: tuple[Tensor, Tensor], rate: Tensor) -> tuple[Tensor, Tensor]:
         u, time = state
         for _ in range(2):
             flux = (u * u.roll((1,) * len(axes), axes)).tanh()
-            u = u + rate * time * (flux.roll(-1, 1) - flux)
-            u = (u - u.square().mean(axes, keepdim=True)).tanh()
+            u = u + 0.2 * rate * time * (flux.roll(-1, 1) - flux)
+            u = u / (0.5 + u.square().mean(axes, keepdim=True))
         return u, time + 0.125
 
     inputs = {"u": target.uniform(-1, 1, *shape), "rate": target.uniform(0.1, 0.2, *shape)}

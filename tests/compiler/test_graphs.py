@@ -10,6 +10,7 @@ import revstep
 from revstep.core import cache
 from tests.compiler.support import assert_fused_matches
 from tests.conftest import Target
+from tests.harness.launch_plans import planned_as
 from tests.loop.support import leaf, scan
 from tests.support import ROOT, STUB_DRIVER, run_python
 
@@ -58,7 +59,8 @@ def graphs(fused, monkeypatch):
     monkeypatch.setattr(routine, "_BLOCK_LAUNCHES", 8)
     monkeypatch.setattr(Graph, "replays", 0)
     cuda_graphs.replays_faithfully.cache_clear()
-    return fused
+    with planned_as("small"):  # a single program would take all the steps in one launch
+        yield fused
 
 
 def test_a_capture_is_in_order_with_the_current_stream(monkeypatch):
@@ -78,7 +80,12 @@ def test_a_capture_is_in_order_with_the_current_stream(monkeypatch):
 
 def check(target, every=1, slots=None):
     u, xs, k = leaf(3, 5), leaf(37, 5), leaf()
-    step = lambda u, x, k: ((u + 0.2 * k * u.roll(1, 0) + x).sin(), u[1])  # noqa: E731
+
+    def step(u, x, k):
+        """The reshape makes two stages, so that reverse steps overlap across blocks."""
+        moved = (u * x).tanh().flatten().roll(1).view(3, 5)
+        return (u + 0.2 * k * moved).sin(), u[1]
+
     run = lambda solve: solve(step, u, xs, k, every=every)  # noqa: E731
     assert_fused_matches(run, (u, xs, k), target, scan, tape=revstep.Tape(slots=slots))
 

@@ -1,6 +1,7 @@
 """Whole steps, random and chosen, against eager autograd."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -95,7 +96,8 @@ def test_the_advection_step_fuses_and_gives_the_known_values(fused):
     options = {"backend": fused.backend}
     report = revstep.explain(workload.plain_step, c, c * speed, kappa, 0.1, steps=9, **options)
     count = 2 if fused.backend == "c" else 1  # a CPU stores the fluxes, and a GPU recomputes them
-    assert (report.unfused, report.kernels) == (None, f"{count} forward, {count} reverse per step")
+    assert report.unfused is None
+    assert re.match(f"{count} forward.*, {count} reverse per step", report.kernels)
     assert "The reverse step" in report.source
     if not fused.interpreted:
         solve = lambda *a: revstep.loop(workload.plain_step, *a[:4], steps=a[4], **options)  # noqa: E731

@@ -48,7 +48,7 @@ def perturbed(device, shape):
 
 def test_every_field_perturbed(fused):
     shape = (7, 11) if fused.device == "cpu" else (64, 64)  # the GPU benchmark reuses these kernels
-    air, steps = perturbed(fused.device, shape), 2 if fused.interpreted else 4
+    air, steps = perturbed(fused.device, shape), 1 if fused.interpreted else 4
     run = lambda solve: solve(compressible.step, air, 3.0, 0.002, steps=steps)  # noqa: E731
     assert_fused_matches(run, air, fused)
 

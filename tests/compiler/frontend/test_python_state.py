@@ -28,6 +28,7 @@ from revstep.compiler.frontend import recording
 from revstep.eager.python_state.snapshot import Snapshot
 from tests.compiler.frontend.counters import COUNTERS
 from tests.loop.support import assert_drop_in, leaf, plain_loop, plain_scan
+from tests.support import slow_are_long
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ def switched(tick):
     return lambda u: u * (2.0 if tick() < 5 else 3.0)
 
 
-@pytest.mark.parametrize("place", COUNTERS)
+@pytest.mark.parametrize("place", slow_are_long(COUNTERS, {"global_by_a_computed_name"}))
 def test_a_counter_is_found_wherever_it_is_kept(place):
     u = torch.ones(3, dtype=torch.float64)
     for _ in range(2):  # the second call finds what the first has cached
