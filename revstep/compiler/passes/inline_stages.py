@@ -19,8 +19,9 @@ from revstep.compiler.passes.fuse import roots_of, stage_of
 from revstep.compiler.passes.fusion_costs import operands_to_store
 from revstep.compiler.passes.launch_costs import Size
 
-# A stage that grows past this many values may spill its registers.
+# A stage that grows past either may spill. A load of float64 takes two of its 255 registers.
 _MOST_VALUES = 500
+_MOST_LOADS = 112
 
 # The most values that may be added to the code, for one launch and for all. Each takes Triton about
 # two milliseconds.
@@ -92,7 +93,7 @@ def _merge(
     values = total_work = 0
     for stage, producers in links.items():
         new = inlined(stage, producers)
-        if new is None or size(new).values > max(_MOST_VALUES, size(stage).values):
+        if new is None or _outgrows_registers(size(stage), size(new)):
             return None
         replacements[stage] = new
         values += size(new).values - size(stage).values
@@ -101,6 +102,11 @@ def _merge(
     longest_after = max(size(stage).work for stage in replacements.values())
     time = max(longest_after - longest_before, total_work / launch_costs.CARD_THREADS)
     return _Merge(time, values, replacements)
+
+
+def _outgrows_registers(before: Size, after: Size) -> bool:
+    has_too_many_loads = after.loads > max(_MOST_LOADS, before.loads)
+    return has_too_many_loads or after.values > max(_MOST_VALUES, before.values)
 
 
 def _inlined(stage: Stage, producers: tuple[Stage, ...]) -> Stage | None:

@@ -40,10 +40,12 @@ class Size(NamedTuple):
 
     Attributes:
         values: Its loads, operations and stores. They decide its registers and its compile time.
+        loads: Those among them. A thread may start them all before it uses any.
         work: The time that they take.
     """
 
     values: int
+    loads: int
     work: int
 
 
@@ -59,13 +61,14 @@ def size_of(stage: Stage) -> Size:
     maps: dict[Node, set[IndexMap | None]] = defaultdict(set)
     for root in roots:
         maps[root].add(index_map.identity(stage.shape))
-    values, work = len(roots), _ACCESS * len(roots)
+    values, loads, work = len(roots), 0, _ACCESS * len(roots)
     for node in reversed(stage.nodes()):
         if node.shape is None:
             continue
         own = {mapping for mapping in maps[node] if mapping is not None}
         if node in reads or node.op == "array":
             cost = _ACCESS
+            loads += len(own)
         elif node.op == "reindex":
             inner = node.attribute(IndexMap)
             maps[node.args[0]].update(index_map.compose(mapping, inner) for mapping in own)
@@ -81,7 +84,7 @@ def size_of(stage: Stage) -> Size:
                     maps[arg].add(index_map.identity(arg.shape))
         values += len(own)
         work += cost * len(own)
-    return Size(values, work)
+    return Size(values, loads, work)
 
 
 def _indirect_cost(node: Node) -> int:
