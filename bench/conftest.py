@@ -1,13 +1,11 @@
 """Adds a side-by-side table to pytest-benchmark: ratios, memory and whatever else was recorded."""
 
-import json
-import os
-from collections import defaultdict
-
 import pytest
 import torch
 
-_groups = defaultdict(dict)
+from bench import table
+
+_figures = []
 
 
 def pytest_runtest_setup(item):
@@ -42,25 +40,9 @@ def record():
 
 
 def _record(group, system, seconds, **figures):
-    _groups[group][system] = (seconds, figures)
-    _save({"group": group, "system": system, "seconds": seconds, **figures})
-
-
-def _save(figure):
-    """At once, so that a run that is cut short keeps what it has measured."""
-    if file := os.environ.get("REVSTEP_FIGURES"):
-        with open(file, "a") as figures:
-            print(json.dumps(figure), file=figures)
+    _figures.append({"group": group, "system": system, "seconds": seconds, **figures})
+    table.save(_figures[-1])
 
 
 def pytest_terminal_summary(terminalreporter):
-    for group, systems in _groups.items():
-        terminalreporter.section(group)
-        ours = None
-        for system, (best, figures) in systems.items():
-            best /= figures.pop("per", 1)
-            ours = ours or best
-            if "bytes" in figures:
-                figures["GB/s"] = figures.pop("bytes") / best / 1e9
-            details = "".join(f"  {value:8.4g} {name}" for name, value in figures.items())
-            terminalreporter.line(f"{system:<46}{best * 1e3:11.3f} ms {best / ours:8.2f}x{details}")
+    table.show(_figures, terminalreporter)

@@ -15,33 +15,24 @@ from pathlib import Path
 
 import torch
 
+from bench import table
+
 LIMIT_SECONDS = 450
 
-PYTEST = ["-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
+PYTEST = ["-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", "-p", "no:benchmark"]
 ALL_CORES = ["-n", "auto", "--maxprocesses", "16", "--dist", "worksteal"]
 
-
-def benchmark(file, extra, warm_up=True):
-    """The first command checks every answer and fills the compilers' caches, on all cores."""
-    target = [f"bench/gpu/{file}", *extra]
-    timed = [*PYTEST, "--benchmark-quiet", *target]
-    return [[*PYTEST, *ALL_CORES, "--benchmark-disable", *target], timed] if warm_up else [timed]
-
-
-def parts(extra):
-    return {
-        "check": [["-m", "revstep", "--check", "--device", "cuda"]],
-        "bandwidth": benchmark("test_bandwidth.py", extra, warm_up=False),
-        "workloads": benchmark("test_workloads.py", extra),
-        "ordinary": benchmark("test_ordinary.py::test_beside_pytorch", extra),
-        "ordinary-graphs": benchmark("test_ordinary.py::test_beside_graphs", extra),
-        "ordinary-jax": benchmark("test_ordinary.py::test_beside_jax", extra),
-        "gathers": benchmark("test_gather.py", extra, warm_up=False),
-        "tests": [[*PYTEST, *ALL_CORES, "-p", "no:benchmark", "tests", *extra]],
-    }
+PARTS = {
+    "check": ["-m", "revstep", "--check", "--device", "cuda"],
+    "bandwidth": [*PYTEST, "bench/gpu/test_bandwidth.py"],  # whose tapes fill much of the card
+    "workloads": [*PYTEST, *ALL_CORES, "bench/gpu/test_workloads.py"],
+    "ordinary": [*PYTEST, *ALL_CORES, "bench/gpu/test_ordinary.py"],
+    "gathers": [*PYTEST, *ALL_CORES, "bench/gpu/test_gather.py"],
+    "tests": [*PYTEST, *ALL_CORES, "tests"],
+}
 
 
-def run(command, deadline, log, environment):
+def run(command, log, environment):
     """Run Python with its output copied to `log`, and say whether it succeeded in time."""
     process = subprocess.Popen(
         [sys.executable, "-u", *command],
@@ -51,7 +42,7 @@ def run(command, deadline, log, environment):
         text=True,
     )
     # Interrupted, pytest still prints its summary.
-    timer = threading.Timer(deadline - time.monotonic(), process.send_signal, [signal.SIGINT])
+    timer = threading.Timer(LIMIT_SECONDS, process.send_signal, [signal.SIGINT])
     timer.start()
     try:
         for line in process.stdout:
@@ -64,7 +55,7 @@ def run(command, deadline, log, environment):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    parser.add_argument("--part", action="append", choices=parts([]), help="all, if none is given")
+    parser.add_argument("--part", action="append", choices=PARTS, help="all, if none is given")
     parser.add_argument("--out", type=Path, default=Path(".benchmarks"), help="where to save")
     args, extra = parser.parse_known_args()
     if not torch.cuda.is_available():
@@ -76,19 +67,17 @@ def main():
     environment = {
         "OMP_NUM_THREADS": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "JAX_COMPILATION_CACHE_DIR": str(args.out / "jax"),  # which the warm-up fills
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or each worker starts a pool of its own
         **os.environ,
-        "REVSTEP_FIGURES": str(args.out / "figures.jsonl"),
+        table.FILE_VARIABLE: str(args.out / "figures.jsonl"),
     }
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
     failed = []
-    for name in args.part or parts(extra):
+    for name in args.part or PARTS:
         start = time.monotonic()
+        command = PARTS[name] if name == "check" else [*PARTS[name], *extra]
         with (args.out / f"{name}.log").open("w") as log:
-            passed = True
-            for command in parts(extra)[name]:
-                passed &= run(command, start + LIMIT_SECONDS, log, environment)
+            passed = run(command, log, environment)
         print(f"{name}: {time.monotonic() - start:.0f} s", flush=True)
         if not passed:
             failed.append(name)

@@ -11,7 +11,6 @@ from bench.gpu.timing import DEVICE, finished
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.benchmark(max_time=0.2)
 @pytest.mark.parametrize("system", ["revstep", "torch.sparse"])
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize("case", cases.CASES, ids=str)

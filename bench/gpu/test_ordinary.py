@@ -101,18 +101,14 @@ def test_beside_pytorch(compare, name, system, problem):
         compare(group(name, problem), system, finished(run), 3)
 
 
-@pytest.mark.parametrize("system", ["revstep", "torch.compile, reduce-overhead"])
 @pytest.mark.parametrize("name", CASES)
-def test_beside_graphs(compare, name, system, problem):
-    if system == "revstep":
-        measure_revstep(compare, name, problem)
-    else:
-        measure_compiled(compare, name, problem, system, graphs=True)
+def test_beside_graphs(compare, name, problem):
+    measure_compiled(compare, name, problem, "torch.compile, reduce-overhead", graphs=True)
 
 
 @pytest.mark.parametrize(
     ("name", "system"),
-    [(name, system) for name in CASES for system in ("revstep", *JAX_FORMS)]
+    [(name, system) for name in CASES for system in JAX_FORMS]
     + [("soil_columns", LIBRARY_SOLVE)],
 )
 def test_beside_jax(compare, name, system, problem):
@@ -121,9 +117,6 @@ def test_beside_jax(compare, name, system, problem):
 
     if jax.default_backend() == "cpu" and DEVICE != "cpu":
         pytest.skip("this JAX cannot use the GPU")
-    if system == "revstep":
-        measure_revstep(compare, name, problem)
-        return
     form = {"solve": ordinary_jax.library_solve} if system == LIBRARY_SOLVE else JAX_FORMS[system]
     with jax.default_matmul_precision("highest"):
         checked, run = ordinary_jax.prepare(name, problem, **form)

@@ -97,6 +97,9 @@ def test_waves(compare, case, system):
 def test_compressible(compare, system):
     """Target: 0.05 s."""
     run, results = test_compiler.model(system, device=DEVICE), []
-    rounds = 9 if system == "revstep" else 1
+    rounds = 1
+    if system == "revstep":
+        run()  # which compiles
+        rounds = 9
     compare("compressible, 64^2 x 229", system, lambda: results.append(run()), rounds)
     assert results[-1] == pytest.approx(test_compiler.COMPRESSIBLE, rel=2e-12, abs=1e-11)
