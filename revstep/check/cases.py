@@ -1,7 +1,7 @@
 """One small problem for each kind of kernel, written against the public calls.
 
 Compiling is most of the cost, so the cases that vary the tape or the run share the stencil's
-kernels. Each returns its largest error in words, or raises. A GPU compiles about 90 kernels.
+kernels. Each returns its largest error in words, or raises.
 """
 
 import functools

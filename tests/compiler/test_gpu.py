@@ -222,6 +222,23 @@ def test_large_grids(shape, dtype):
     assert_fused_matches(lambda solve: solve(large, u, None, steps=5), (u, field, k), GPU, scan)
 
 
+@pytest.mark.parametrize("axis", [0, 1], ids=["tiles", "shares"])
+def test_a_field_of_more_than_2_to_the_31_cells(axis):
+    """Rows that never meet are shared out among programs, which have offsets of their own."""
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB on the card")
+
+    def shift(u):
+        return u.roll(1, axis) + 0.5 * u
+
+    u = torch.rand(2**23 + 11, 257, device="cuda")
+    last = revstep.loop(shift, u, steps=2, backend="triton")
+    for rows in (slice(0, 9), slice(2**22, 2**22 + 9), slice(-9, None)):
+        torch.testing.assert_close(last[rows][2:], shift(shift(u[rows]))[2:])
+    del u, last
+    torch.cuda.empty_cache()
+
+
 def test_operators_under_reduce_overhead():
     gather = revstep.CSR([0, 2, 3], [0, 2, 1], 37).cuda()
 

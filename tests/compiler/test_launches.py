@@ -62,6 +62,19 @@ def test_points_on_a_large_grid_have_a_stage_of_their_own(triton, name, monkeypa
     assert_fused_matches(lambda solve: solve(MOVES[name], u, p, steps=2), (u, p), triton)
 
 
+@pytest.mark.parametrize(("points", "inline"), [(3 * 32, True), (3 * 32 + 1, False)])
+def test_many_points_to_a_cell_have_a_stage_of_their_own(triton, points, inline):
+    u, amounts = leaf(3, device=triton.device), leaf(points, device=triton.device)
+    cells = torch.arange(points, device=triton.device) % 3
+
+    def step(u):
+        return u.index_put((cells,), amounts, accumulate=True).sin()
+
+    source = revstep.explain(step, u, steps=2, backend="triton").source
+    assert ("trips" in source) == inline
+    assert_fused_matches(lambda solve: solve(step, u, steps=2), (u, amounts), triton)
+
+
 @pytest.mark.usefixtures("untraced")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("shape", [(31, 64), (4, 8, 64), (23, 31), (1031,)], ids=str)

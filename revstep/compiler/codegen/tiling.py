@@ -108,7 +108,7 @@ class Tiling(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        """How many there are."""
+        """How many tiles there are."""
         return math.prod(self.counts)
 
 
@@ -194,7 +194,7 @@ def interior(body: Body, tiling: Tiling) -> Interior | None:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 

@@ -144,7 +144,7 @@ class Cells:
         return self.ranges.get(axis, range(self.shape[axis]))
 
     def _reached(self, segments: tuple[Segment, ...], axis: int) -> tuple[Segment, ...]:
-        """Those in which a cell may lie."""
+        """The segments in which a cell may lie."""
         known = self._range(axis)
         return tuple(s for s in segments if s.start < known.stop and known.start < s.stop)
 

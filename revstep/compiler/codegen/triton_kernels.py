@@ -103,7 +103,7 @@ def counters_kernel(schedule: Schedule, namer: Namer) -> KernelText:
 
 
 def parameters(schedule: Schedule) -> str:
-    """Those of each of a schedule's kernels."""
+    """The parameter list of each of a schedule's kernels."""
     if schedule.has_time_loop:
         return "first, steps, width"
     return "first, own, following, start" if schedule.early_phases else "row"

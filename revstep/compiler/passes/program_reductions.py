@@ -7,6 +7,7 @@ costs one launch more than a step without it, and no field is stored for its sak
 
 import math
 
+from revstep.compiler.codegen.tiling import power_of_two
 from revstep.compiler.ir.blocks import BlockReduction, ReductionKind, WholeReduction
 from revstep.compiler.ir.graph import Graph, rebuilt
 from revstep.compiler.ir.index_map import squeezed
@@ -55,7 +56,7 @@ def _total(kind: ReductionKind, value: Node) -> Node:
     cells = math.prod(value.field_shape)
     if value.op == "array" and cells <= _MOST_CELLS:
         return make("reduce_all", (value,), WholeReduction(kind))
-    size = min(_BLOCK, 2 ** (cells - 1).bit_length())
+    size = min(_BLOCK, power_of_two(cells))
     count = math.ceil(cells / size)
     reduction = BlockReduction(kind, size, squeezed((count,)))
     if count == 1:

@@ -15,17 +15,21 @@ from revstep.kernels.triton.math import maximum
 @triton.jit
 def reduce_rows(rows: tensor, KIND: constexpr) -> tensor:
     """The "sum" or the "max" of each row of a matrix."""
-    COUNT: constexpr = rows.shape[0]
-    LENGTH: constexpr = rows.shape[1]
     if KIND == "max":
         nan_or_zero = tl.sum(tl.where(rows != rows, rows, 0), 1)
         result = tl.where(nan_or_zero == 0, tl.max(rows, 1), nan_or_zero)
     else:
-        for level in tl.static_range(1, 16):
-            if LENGTH >> level > 0:
-                rows = tl.sum(tl.reshape(rows, (COUNT, LENGTH >> level, 2)), 2)
-        result = tl.reshape(rows, (COUNT,))
+        result = sum_groups(tl.reshape(rows, (rows.numel,)), rows.shape[1])
     return result
+
+
+@triton.jit
+def sum_groups(terms: tensor, SIZE: constexpr) -> tensor:
+    """The sum of each group of SIZE consecutive terms, added in pairs. SIZE is a power of two."""
+    for level in tl.static_range(1, 16):
+        if SIZE >> level > 0:
+            terms = tl.sum(tl.reshape(terms, (terms.numel // 2, 2)), 1)
+    return terms
 
 
 @triton.jit

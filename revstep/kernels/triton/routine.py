@@ -96,7 +96,7 @@ class TritonRoutine(Routine):
         return step_table.addresses(rows, bindings)
 
     def launches(self, steps: int, width: int) -> list[Launch]:
-        """Those that take some steps, whose rows of addresses are `width` apart."""
+        """The launches that take some steps, whose rows of addresses are `width` apart."""
         return [Launch(i, k.programs, k.constants) for i, k in enumerate(self.kernels)]
 
     def binaries(self, device: torch.device) -> list[launch.Binary]:
@@ -125,7 +125,7 @@ class LoopingRoutine(TritonRoutine):
         self.direction = time_loop.direction
 
     def launches(self, steps: int, width: int) -> list[Launch]:
-        """One for each kernel."""
+        """One launch of each kernel."""
         return [Launch(i, k.programs, (steps, width)) for i, k in enumerate(self.kernels)]
 
 

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from revstep.kernels.triton.reductions import sum_groups
 from revstep.kernels.triton.tiles import get
 
 # The longest segments of the first two kinds. Each takes 32 trips.
@@ -25,9 +26,9 @@ _SHORT = tl.constexpr(32)
 _MEDIUM = tl.constexpr(1024)
 
 # Workers cost registers even where no segment is long. On sm_90 a mesh's kernel takes about 48
-# with these 256, and 64 to 80 with twice as many. A worker's number has these two parts.
-_MEMBER_BITS = tl.constexpr(5)
-_TEAM_BITS = tl.constexpr(3)
+# with these 256, and 64 to 80 with twice as many.
+MEMBERS = tl.constexpr(32)
+TEAMS = tl.constexpr(8)
 
 
 @triton.jit
@@ -90,8 +91,6 @@ def _shared_sums(
     Values pass between lanes and workers only by `tl.gather`. Through a broadcast, the layout of a
     reduction's result would spread to the whole kernel, and put the tile in every thread.
     """
-    MEMBERS: constexpr = 2**_MEMBER_BITS
-    TEAMS: constexpr = 2**_TEAM_BITS
     LANES: constexpr = entry.numel
     tl.static_assert(LANES >= TEAMS, "a tile needs a lane for each team")
     lane = tl.arange(0, LANES)
@@ -118,8 +117,8 @@ def _shared_sums(
             its_weights = _from_lanes(weights.to(tl.int64), source).to(weights.dtype)
         terms = _strided_sum(its_x, first, count, tl.max(count), width, indices, its_weights, order)
 
-        by_team = _add_pairs(terms, _MEMBER_BITS)
-        whole = tl.sum(_add_pairs(by_team, _TEAM_BITS - 1))  # of the last pair
+        by_team = sum_groups(terms, MEMBERS)
+        whole = tl.sum(sum_groups(by_team, TEAMS // 2))  # of the last pair
         by_team = tl.where(is_long, whole, by_team)
         is_done = tl.gather(served, lane % TEAMS, 0) == lane
         sums = tl.where(is_done, tl.gather(by_team, lane % TEAMS, 0), sums)
@@ -132,11 +131,3 @@ def _shared_sums(
 def _from_lanes(values: tensor, lanes: tensor) -> tensor:
     """A tile's values at the numbered lanes. Lane −1 gives that of lane 0."""
     return tl.gather(tl.reshape(values, (values.numel,)), tl.maximum(lanes, 0), 0)
-
-
-@triton.jit
-def _add_pairs(terms: tensor, LEVELS: constexpr) -> tensor:
-    """Add neighbours in pairs, LEVELS times. A `tl.sum` of more than two has no fixed order."""
-    for _ in tl.static_range(LEVELS):
-        terms = tl.sum(tl.reshape(terms, (terms.numel // 2, 2)), 1)
-    return terms
