@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import revstep
 from revstep.check import workload
-from revstep.compiler.executor import compiled, workspace
+from revstep.compiler.executor import forward_stepper, workspace
 from revstep.kernels import accumulators, step_table
 from revstep.kernels.c import threads as c_threads
 from revstep.runtime import driver
@@ -39,7 +39,7 @@ def test_any_spacing_of_outputs_on_any_tape(fused, every, slots, pick, monkeypat
     options = {"pick": PICKS[pick], "tape": revstep.Tape(slots=slots)}
     whole = assert_fused_matches(run, (u, v, xs, k), fused, scan, **options)
     for name in ("_CPU_RUN", "_GPU_RUN"):
-        monkeypatch.setattr(compiled, name, compiled.RunLimit(work=2**31, steps=9))
+        monkeypatch.setattr(forward_stepper, name, forward_stepper.RunLimit(work=2**31, steps=9))
     in_short_runs = assert_fused_matches(run, (u, v, xs, k), fused, scan, **options)
     torch.testing.assert_close(in_short_runs, whole, rtol=0, atol=0)
 
@@ -141,7 +141,9 @@ def test_a_run_is_shorter_the_more_entries_a_gather_has(native_calls):
         return len(native_calls)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiled, "_CPU_RUN", compiled.RunLimit(work=10**6, steps=2**14))
+        patch.setattr(
+            forward_stepper, "_CPU_RUN", forward_stepper.RunLimit(work=10**6, steps=2**14)
+        )
         assert calls(1) < 5 < 25 < calls(1000)
 
 

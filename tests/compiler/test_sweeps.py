@@ -11,7 +11,7 @@ from bench import sweep_steps
 from revstep.compiler.codegen import c_tasks
 from revstep.compiler.codegen.c_tiles import Tiling
 from revstep.compiler.codegen.c_traffic import Traffic
-from revstep.compiler.executor import compiled
+from revstep.compiler.executor import forward_stepper
 from revstep.kernels.c import threads
 from tests.compiler.support import assert_fused_matches
 from tests.conftest import Target
@@ -37,7 +37,7 @@ STEPS = {
 @pytest.mark.parametrize("shape", [(211, 64), (97, 141)], ids=str)
 @pytest.mark.parametrize("name", STEPS)
 def test_any_depth_and_thread_count(name, shape, monkeypatch):
-    monkeypatch.setattr(compiled, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(forward_stepper, "_STREAMED_BYTES", 0)
     u, k, xs = leaf(*shape), leaf(shape[0], 1), leaf(21, *shape)
     step = lambda u, x, k: (0.5 * STEPS[name](u, k) + 0.1 * x, u)  # noqa: E731
     assert revstep.explain(step, u, k / 9, xs=xs).kernels.startswith("1 forward")
