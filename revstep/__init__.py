@@ -11,6 +11,7 @@ from revstep.api.gather import CSR, csr_gather
 from revstep.api.loop import loop, scan
 from revstep.api.memory import release_memory
 from revstep.api.repeat import repeat
+from revstep.api.while_loop import while_loop
 from revstep.tape.options import Tape
 
 __all__ = [
@@ -25,4 +26,5 @@ __all__ = [
     "release_memory",
     "repeat",
     "scan",
+    "while_loop",
 ]

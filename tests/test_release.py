@@ -24,7 +24,10 @@ SIGNATURES = {
     "loop": f"(step, state, *args, steps, {LOOP_OPTIONS})",
     "release_memory": "()",
     "repeat": f"(step, *args, steps=None, xs=None, every=1, {LOOP_OPTIONS})",
-    "scan": f"(step, state, xs, *args, steps=None, every=1, at=None, {LOOP_OPTIONS})",
+    "scan": (
+        f"(step, state, xs, *args, steps=None, every=1, at=None, reverse=False, {LOOP_OPTIONS})"
+    ),
+    "while_loop": f"(cond, step, state, *args, max_steps=None, {LOOP_OPTIONS})",
 }
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from revstep.api import promises, selection
-from revstep.compiler.executor.adapters import FailedCheck
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.executor.express import Request
@@ -17,7 +16,8 @@ from revstep.eager import loop as eager_loop
 from revstep.eager import plain, transformed
 from revstep.eager.substitution import Substitution
 from revstep.runtime import shape_inference
-from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.call import Call, CallInputs, Tree
+from revstep.runtime.ending import FailedCheck
 from revstep.runtime.kept import ALL
 from revstep.tape import options
 from revstep.tape.options import Tape
@@ -32,6 +32,16 @@ class Settings(NamedTuple):
     backend: Backend
     progress: bool
     strong_zero: bool
+
+    def are_defaults(self) -> bool:
+        """Whether all but the back end are as the user would find them."""
+        return self.tape is None and self.progress is False and self.strong_zero is False
+
+    def check(self) -> None:
+        """Raise for an option of the wrong type. The back end's name is checked as it is chosen."""
+        options.checked(self.tape)
+        checks.flag("progress", self.progress)
+        checks.flag("strong_zero", self.strong_zero)
 
 
 def loop(
@@ -76,6 +86,7 @@ def scan(
     steps: int | None = None,
     every: int = 1,
     at: Iterable[int] | None = None,
+    reverse: bool = False,
     tape: Tape | None = None,
     backend: Backend = "auto",
     progress: bool = False,
@@ -88,6 +99,8 @@ def scan(
             Or None, with `steps`.
         every: Keep the outputs of steps `every`, 2·`every`, ..., counting from 1.
         at: Or keep those of these steps, which count likewise, and stack them in this order.
+        reverse: Take `xs` from last to first, and stack the outputs so that each lines up with its
+            x, as `jax.lax.scan` does. `every` and `at` still count the steps as they are taken.
 
     Returns:
         The last state, and the kept outputs stacked along a new first axis. Those are None if `y`
@@ -95,7 +108,7 @@ def scan(
     """
     every = checks.integer("every", every, least=1)
     settings = Settings(tape, backend, progress, strong_zero)
-    run = untraced(_run)
+    run = untraced(_run_reversed if checks.flag("reverse", reverse) else _run)
     result: tuple[_State, Any] = run(step, state, xs, args, settings, steps, every=every, at=at)
     return result
 
@@ -115,10 +128,9 @@ def _run(
     ys = None if every is None else selection.checked(every, at)
     step, promise = promises.unwrap(step)
     request = None
-    tape, backend, progress, strong_zero = settings
-    has_defaults = tape is None and progress is False and strong_zero is False
-    if promise is not None and has_defaults and (ys is None or ys.order is None):
-        request = Request.of(promise, state, xs, backend, (steps, None if ys is None else ys.kept))
+    if promise is not None and settings.are_defaults() and (ys is None or ys.order is None):
+        counts = (steps, None if ys is None else ys.kept)
+        request = Request.of(promise, state, xs, settings.backend, counts)
         if request is not None and (found := request.run(step, promise.instance, args)):
             return found[0]
     call = Call(step, scanning=ys is not None, kept=ALL if ys is None else ys.kept, promise=promise)
@@ -130,6 +142,25 @@ def _run(
     return last, ys.arranged(stacks)
 
 
+def _run_reversed(
+    step: Callable[..., Any],
+    state: object,
+    xs: object,
+    *rest: Any,
+    every: int,
+    at: Iterable[int] | None,
+) -> tuple[Any, Any]:
+    """`scan` from the last x to the first. Outputs that `at` lists stay in its order."""
+    last, ys = _run(step, state, _flipped("xs", xs), *rest, every=every, at=at)
+    return last, _flipped("y", ys) if at is None else ys
+
+
+def _flipped(name: str, stacks: object) -> Any:
+    """A leaf with no axes is left for the scan to refuse."""
+    form = Tree(name, stacks)
+    return form.unflatten(tuple(x.flip(0) if x.ndim else x for x in form.flatten(stacks)))
+
+
 def run_call(
     call: Call, inputs: CallInputs, settings: Settings, request: Request | None = None
 ) -> Any:
@@ -139,13 +170,12 @@ def run_call(
     """
     for outer in tracer.open_tracers():
         outer.note_inner_loop(scan if call.scanning else loop, inputs.flat())
+    settings.check()
     tape = options.checked(settings.tape)
-    checks.flag("progress", settings.progress)
-    checks.flag("strong_zero", settings.strong_zero)
     if shape_inference.is_running():
         outputs = plain.example_outputs(call, inputs.state, inputs.xs)
     elif _must_unroll(call, settings):
-        outputs = plain.unrolled(call, inputs.state, inputs.xs, show_progress=settings.progress)
+        outputs = plain.unrolled(call, inputs, show_progress=settings.progress)
     else:
         with tracing.outside_selective_checkpoints():
             outputs = _execute(call, inputs, tape, settings, request)

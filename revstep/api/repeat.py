@@ -17,7 +17,6 @@ from revstep.eager.implicit_state.logs import LogInUse
 from revstep.eager.implicit_state.tally import CounterInUse
 from revstep.runtime.call import Call, Tree
 from revstep.runtime.kept import Every
-from revstep.tape import options
 from revstep.tape.options import Tape
 
 # A model may set itself up in its first steps, as a multistep method fills its history. So many run
@@ -77,10 +76,8 @@ def _run(
     step, _ = promises.unwrap(step)  # one that changes its variables must be watched
     whole = Call(step, scanning=True, kept=Every(every))
     all_xs = whole.bind((), xs, (), steps).xs
-    options.checked(settings.tape)
+    settings.check()
     backends.check_name(settings.backend)
-    checks.flag("progress", settings.progress)
-    checks.flag("strong_zero", settings.strong_zero)
 
     stacks = []
     t = 0

@@ -41,7 +41,7 @@ _latest = _Compilation()
 
 
 @contextlib.contextmanager
-def bar(shown: bool, name: str, steps: int) -> Iterator[Tick]:
+def bar(shown: bool, name: str, steps: int | None) -> Iterator[Tick]:
     """Open a bar and give the function that advances it, which does nothing unless `shown`."""
     if not shown:
         yield lambda steps: None

@@ -68,7 +68,8 @@ class ForwardLog:
         rng_at_tape_start: The generators' states before that step.
         rng_on_tape: Whether their states ride on the tape as further leaves, as they do if that
             step draws random numbers.
-        rng_by_step: Otherwise their states are kept here, for just the steps that draw.
+        rng_by_step: Otherwise their states are kept here, for just the steps that draw. So are
+            those before a step that follows a draw by an open loop's condition.
         captured: The outside tensors that need a gradient, in the order that they were found.
         captured_versions: Those, and every other outside tensor that an observed step used.
         observed: The steps that ran under a `CallObserver`, which is too slow for every step.

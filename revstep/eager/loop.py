@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from revstep.core import devices, progress
+from revstep.core import devices
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.eager import flat_step, plain
 from revstep.eager.flat_step import FlatStep
@@ -17,9 +19,10 @@ from revstep.eager.recording import RecordingStepper
 from revstep.eager.replay import ReplayStepper
 from revstep.runtime import context, function, rng
 from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.ending import any_true
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.stepper import Stepper
-from revstep.tape import plan as planning
+from revstep.tape import compressed
 from revstep.tape.options import Tape
 
 
@@ -142,13 +145,20 @@ class EagerLoop(Loop):
         if isinstance(flat, Call):
             return flat
 
+        conditions: deque[Tensor] = deque(maxlen=1)  # of an open loop's latest step
+
         def step(state: Leaves, x: Leaves, params: Leaves) -> tuple[Leaves, Leaves]:
             outputs = flat((*state, *x, *params))
+            if self.ending is not None:
+                conditions.append(outputs[self.state_count])
             return outputs[: self.state_count], outputs[self.state_count :]
 
         state, xs, params = self.by_kind(inputs)
         call = Call(step, scanning=True, kept=self.kept)
         call.bind(state, xs, (params,), self.steps)
+        if self.ending is not None:
+            call.ending = self.ending
+            call.condition = lambda state: any_true(conditions[0])
         if self.first_step:  # a call learns the form of y at step 0, which will not be taken
             x = tuple(leaf[self.first_step] for leaf in xs)
             with (
@@ -162,26 +172,28 @@ class EagerLoop(Loop):
     def _run_call(self, call: Call, inputs: Leaves) -> Leaves:
         state, xs, args = self.by_kind(inputs)
         builds_graphs = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        with progress.bar(self.progress, "forward", self.steps) as tick:
+        with function.forward_bar(self) as tick:
             tick(self.first_step)
-            if not builds_graphs or self.first_step == self.steps:
+            if not builds_graphs or self.first_step == call.steps:
                 return plain.run(call, state, xs, self.first_step, tick)
             stepper = self.forward(inputs, tuple(leaf.requires_grad for leaf in inputs))
             state = stepper.advance_to_tape(state, tick)
-            taped_steps = self.steps - stepper.log.tape_start
-            if not taped_steps:
+            log = stepper.log
+            if log.tape_start == call.steps:
                 return state + stepper.ys.stacks
             if any(devices.is_capturing(leaf.device) for leaf in inputs):
                 devices.refuse_capture(
                     "its step runs in PyTorch, and the host must check the backward pass's replay",
                     "revstep.explain says why it is not fused; or call it under torch.no_grad()",
                 )
-            plan = planning.make(self.tape, tuple(map(Spec.of, state)), taped_steps)
-            stepper.log.lossy = plan.lossy
-            stepper.log.reuses_slots = plan.capacity < plan.blocks
+            specs = tuple(map(Spec.of, state))
+            log.lossy = compressed.encoded(specs, self.tape.dtype) != specs
+            with torch.no_grad():
+                taped, outcome = function.record_pass(self, stepper, state, log.tape_start, tick)
+            log.reuses_slots = taped.segments[0].plan.reuses_slots
             inputs = state + xs + args
             needs_grad = tuple(leaf.requires_grad for leaf in inputs)
-            outputs = function.run_taped(self, stepper, plan, inputs, needs_grad, tick)
+            outputs = function.join_to_autograd(self, stepper, taped, outcome, inputs, needs_grad)
         return outputs[: self.state_count] + outputs[len(state) :]  # without the generators' states
 
 
@@ -197,11 +209,14 @@ def run(
 
     `taken` has the next state and the y of any first steps that tracing has already taken.
     """
+    call = call.stepwise(inputs)
+    if call.condition is not None and taken:
+        _, (holds,) = taken[-1]
+        call.take_condition(len(taken) - 1, holds=bool(holds))
     loop = EagerLoop(
         state_count=len(inputs.state),
         xs_count=len(inputs.xs),
-        steps=call.steps,
-        kept=call.kept,
+        **call.loop_settings(),
         tape=tape,
         progress=show_progress,
         step=call,

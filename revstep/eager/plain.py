@@ -36,7 +36,7 @@ def run(call: Call, state: Leaves, xs: Leaves, first_step: int, tick: progress.T
     return state + ys.stacks
 
 
-def unrolled(call: Call, state: Leaves, xs: Leaves, *, show_progress: bool) -> Leaves:
+def unrolled(call: Call, inputs: CallInputs, *, show_progress: bool) -> Leaves:
     """The loop's outputs, for a tracer or transform that has to see every operation of every step.
 
     It writes nothing in place. If a gradient is needed, autograd keeps each step's graph.
@@ -47,8 +47,9 @@ def unrolled(call: Call, state: Leaves, xs: Leaves, *, show_progress: bool) -> L
         if y:
             kept.append(tuple(leaf.clone() for leaf in y))  # a later step may write its state
 
-    with progress.bar(show_progress, "forward", call.steps) as tick:
-        state = take_steps(call, state, xs, 0, keep, tick)
+    call = call.stepwise(inputs)
+    with progress.bar(show_progress, "forward", None if call.ending else call.steps) as tick:
+        state = take_steps(call, inputs.state, inputs.xs, 0, keep, tick)
     if not kept:
         return state + call.empty_outputs()
     return state + tuple(map(torch.stack, zip(*kept, strict=True)))
@@ -73,6 +74,8 @@ def take_steps(
             state, y = call(t, state, x, call.args)
         keep(t, y)
         tick(1)
+        if call.stops_after(t, state):
+            break
     return state
 
 

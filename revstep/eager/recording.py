@@ -29,6 +29,7 @@ from revstep.runtime import context, rng, state_writes
 from revstep.runtime.bindings import Bindings
 from revstep.runtime.call import Call, CallInputs
 from revstep.runtime.stepper import Outcome, Stepper, advance_stepwise
+from revstep.tape.store import sliced
 
 # With fewer steps, showing that the step is pure costs more than it saves.
 _FEWEST_PURE_STEPS = 3
@@ -124,9 +125,12 @@ class RecordingStepper(Stepper):
                 copying = any(written)
                 log.tape_start += 1
                 tick(1)
+                if self._call.stops_after(log.tape_start - 1, state):
+                    break
                 if self._has_no_source_of_gradients():
-                    start, log.tape_start = log.tape_start, self._call.steps
-                    return plain.take_steps(self._call, state, self._xs, start, self.ys.put, tick)
+                    call, start = self._call, log.tape_start
+                    state = plain.take_steps(call, state, self._xs, start, self.ys.put, tick)
+                    log.tape_start = call.steps
                 self._purity = None  # the step whose digest stands for the rest is not on the tape
         return state
 
@@ -135,6 +139,26 @@ class RecordingStepper(Stepper):
 
         The step may write into `state`, which after `advance_to_tape` is this stepper's own.
         """
+        if self._call.condition is None:
+            return self._advance(state, start, steps, record)
+        for t in range(start, start + steps):
+            state = self._advance(state, t, 1, record and sliced(record, t - start, 1))
+            if self._stops_after(t, state):
+                self.stopped_at = t + 1
+                break
+        return state
+
+    def _stops_after(self, t: int, state: Leaves) -> bool:
+        """The condition is not replayed, so a replay must start each step after its draws."""
+        log = self.log
+        rng_before = log.generators.get_states()
+        with context.for_steps(log.autocast):
+            stops = self._call.stops_after(t, state[: len(self._results.state_needs_grad)])
+        if rng.drew(rng_before, rng_after := log.generators.get_states()):
+            log.rng_by_step[t + 1] = rng_after
+        return stops
+
+    def _advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         state = tuple(leaf.detach() for leaf in state)
         stop = start + steps
         with context.for_steps(self.log.autocast):
@@ -178,7 +202,7 @@ class RecordingStepper(Stepper):
 
     def _step(self, t: int, state: Leaves) -> Leaves:
         log = self.log
-        if log.lossy and t == self._call.steps - 1:
+        if log.lossy and (t == self._call.steps - 1 or self._call.condition is not None):
             self._last_input = tuple(leaf.clone() for leaf in state)
         taken = self._taken_early
         self._taken_early = None

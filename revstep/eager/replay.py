@@ -180,7 +180,7 @@ class ReplayStepper(Stepper):
     def _prepare(self, t: int, state: Leaves, entries: int | slice) -> Leaves:
         """Set the generators for step t. Returns new leaves for its state and `entries` of xs."""
         log = self._log
-        rng_states = state[self._state_count :] or log.rng_by_step.get(t)
+        rng_states = log.rng_by_step.get(t) or state[self._state_count :]
         if rng_states:
             log.generators.set_states(rng_states)
         summary = log.summary(t)

@@ -26,7 +26,7 @@ def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> L
     """The outputs of a user's call whose tensors may be wrapped, or carry tangents."""
     reachable = tensors_in_reach(*call.snapshot_roots())
     if not call.steps or not _may_need_tape((*inputs.state, *inputs.xs, *reachable)):
-        return plain.unrolled(call, inputs.state, inputs.xs, show_progress=show_progress)
+        return plain.unrolled(call, inputs, show_progress=show_progress)
 
     devices = inputs.devices()
     generators = rng.Generators(devices)
@@ -41,15 +41,14 @@ def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> L
     loop = EagerLoop(
         state_count=len(inputs.state),
         xs_count=len(inputs.xs),
-        steps=call.steps,
-        kept=call.kept,
+        **call.loop_settings(),
         tape=tape,
         progress=show_progress,
         step=flat_step.lift(call, len(inputs.state), captured),
         autocast=context.current_autocast({"cpu", *(device.type for device in devices)}),
         rng_replay=rng_replay,
     )
-    outputs = transforms.run(loop, inputs.flat() + captured)
+    outputs = transforms.run(loop, call.guarded(inputs.flat() + captured, loop.state_count))
     generators.set_states(rng_replay.after)
     if functorch.vmap_randomness_differs() and rng.drew(rng_replay.before, rng_replay.after):
         raise NotImplementedError(

@@ -53,11 +53,16 @@ class Routine(ABC):
 
 
 class Job(NamedTuple):
-    """A routine with its arrays: what one code of a step table stands for."""
+    """A routine with its arrays: what one code of a step table stands for.
+
+    A `condition` is a stack of booleans that the routine writes. In C the table then ends after the
+    first step that leaves none true. A GPU takes every step.
+    """
 
     routine: Routine
     bindings: Sequence[Binding]
     work: int  # in one step, counted in additions on one cell; it decides how many threads pay
+    condition: Binding | None = None
 
 
 def execute(jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from revstep.core import cache
 from revstep.core.tensors import ALIGNMENT, require_device
-from revstep.tape import schedule
+from revstep.tape import online, schedule
 
 Rows: TypeAlias = NDArray[np.int32]
 
@@ -179,6 +179,14 @@ def forward(start: int, steps: int, recorded: bool) -> Rows:
     They start there too, unless they are `recorded`, and so run through slots 0, 1, ...
     """
     return _moved(_forward(start % 2, steps, recorded), start - start % 2)
+
+
+def over_places(start: int, places: online.Places) -> Rows:
+    """A new table of forward steps that end in the pair, and keep each state at its place."""
+    rows = forward(start, len(places), recorded=False)
+    np.copyto(rows[:, SOURCE], places, where=places != online.NOWHERE)
+    rows[:-1, TARGET] = rows[1:, SOURCE]
+    return rows
 
 
 def reverse(start: int, steps: int) -> Rows:

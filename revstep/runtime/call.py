@@ -13,6 +13,7 @@ from torch import Tensor
 
 from revstep.core import checks, torch_private, trees
 from revstep.core.specs import Leaves, Spec
+from revstep.runtime.ending import Ending, refuse_to_go_on
 from revstep.runtime.kept import Kept
 
 # Marks the place of a tensor among an argument's leaves.
@@ -182,10 +183,12 @@ class Call:
         scanning: Whether it takes x and returns y, as `scan`'s does.
         kept: The steps whose y it returns.
         promise: If the step comes from `revstep.compile`.
+        ending: If it comes from `while_loop`.
+        condition: If so, and the step does not give it as its y, whether to go on from a state.
         y: The form of y, once a step has been taken.
         state: The form of the state. `bind` sets this and the rest.
         xs: The form of xs.
-        steps: How many steps to take.
+        steps: How many steps to take. With a `condition`, the limit until that has failed.
         args: The step's further arguments.
         arg_names: What messages call each of their tensors.
     """
@@ -204,6 +207,8 @@ class Call:
         self.scanning = scanning
         self.kept = kept
         self.promise = promise
+        self.ending: Ending | None = None
+        self.condition: Callable[[Leaves], bool] | None = None
         self.y: Tree | None = None
         # The structure that the step returns, if its dicts have their keys in another order.
         self._reordered: trees.Structure | None = None
@@ -265,6 +270,34 @@ class Call:
 
     def for_eager(self, inputs: CallInputs) -> CallInputs:
         """The tensors that `bind` gave, as they suit a step that is to run in PyTorch."""
+        return inputs
+
+    def stepwise(self, inputs: CallInputs) -> "Call":
+        """The call for a time loop in Python, which asks `stops_after` at each step."""
+        return self
+
+    def stops_after(self, t: int, state: Leaves) -> bool:
+        """Whether a `condition` ends the loop at this state, which step t has given."""
+        if self.condition is None:
+            return False
+        self.take_condition(t, holds=self.condition(state))
+        return t + 1 == self.steps
+
+    def take_condition(self, t: int, *, holds: bool) -> None:
+        """Take in the condition's value after step t. It must not hold after the last one."""
+        assert self.ending is not None
+        if not holds:
+            self.steps = self.ending.count = t + 1
+            self.condition = None
+        elif t + 1 == self.steps:
+            refuse_to_go_on(self.steps)
+
+    def loop_settings(self) -> dict[str, Any]:
+        """The fields of its `Loop` that say which steps are taken, and which are kept."""
+        return {"steps": self.steps, "kept": self.kept, "ending": self.ending}
+
+    def guarded(self, inputs: Leaves, state_count: int) -> Leaves:
+        """The inputs of its `Loop`, as that is to differentiate them."""
         return inputs
 
     def roots(self) -> list[object]:

@@ -43,11 +43,12 @@ class Driver:
         """Perform `actions` in order, and close the store."""
         try:
             for action in actions:
-                self._perform(action)
+                self.perform(action)
         finally:
             self.store.close()
 
-    def _perform(self, action: schedule.Action) -> None:
+    def perform(self, action: schedule.Action) -> None:
+        """Perform one action, and leave the store open."""
         match action:
             case schedule.Advance(start, stop, slot):
                 self._advance(start, stop, slot)
@@ -64,6 +65,8 @@ class Driver:
                     self.state = tuple(leaf.clone() for leaf in self.state)
             case schedule.Revolve():
                 self._revolve(action)
+            case schedule.Gaps(segments):
+                self._revolve_each(segments)
             case schedule.Checkpoint() | schedule.Unwind():
                 self._follow_stretches(action)
 
@@ -86,6 +89,9 @@ class Driver:
                 record = self.store.reserve(slot + offset, count + 1 if has_spare else count)
                 self.state = self.stepper.advance(self.state, step, count, record)
                 self.store.commit(slot + offset, record)
+            if self.stepper.stopped_at is not None:
+                self.tick(self.stepper.stopped_at - step)
+                return
             self.tick(count)
 
     def _reverse(self, start: int, stop: int, slot: int) -> None:
@@ -110,12 +116,30 @@ class Driver:
         longest = self._longest_native_segment()
         if steps > longest:
             for action in schedule.expand(segment, longest):
-                self._perform(action)
+                self.perform(action)
             return
         self.state = ()  # the segment starts from its slot
         slots = self.store.read(segment.slot, segment.slots + 1, 0)
-        start = self.first_step + segment.start
-        for runs in _in_calls(schedule.runs(steps, segment.slots), self.stepper.run_length):
+        self._follow(self.first_step + segment.start, schedule.runs(steps, segment.slots), slots)
+
+    def _revolve_each(self, segments: list[schedule.Revolve]) -> None:
+        """Short segments share native calls."""
+        longest = self._longest_native_segment()
+        first = 0
+        while first < len(segments):
+            end = first + 1
+            while end < len(segments) and segments[first].stop - segments[end].start <= longest:
+                end += 1
+            if end == first + 1:
+                self._revolve(segments[first])
+            else:
+                self.state = ()
+                slots = self.store.read(0, self.chunk, 0)
+                self._follow(self.first_step, schedule.joined_runs(segments[first:end]), slots)
+            first = end
+
+    def _follow(self, start: int, all_runs: schedule.Runs, slots: Leaves) -> None:
+        for runs in _in_calls(all_runs, self.stepper.run_length):
             self.cotangent = self.stepper.revolve(self.cotangent, start, runs, slots)
             self.tick(int(runs[:, schedule.COUNT].sum()))
 
@@ -140,9 +164,12 @@ class Driver:
             return store
         return None
 
+    def is_native(self) -> bool:
+        """Whether the stepper can follow a schedule, over slots that its kernels reach."""
+        return self.stepper.can_revolve and isinstance(self.store, MemoryStore)
+
     def _longest_native_segment(self) -> int:
-        """Zero unless the stepper can follow a schedule, over slots that its kernels reach."""
-        if not self.stepper.can_revolve or not isinstance(self.store, MemoryStore):
+        if not self.is_native():
             return 0
         if self.stepper.works_in_place:  # each split would copy a state
             return _LONGEST_SEGMENT

@@ -9,10 +9,11 @@ may first touch a tensor at any step. `torch.func` cannot work in that order, so
 its own in `transforms`.
 """
 
+import contextlib
 import functools
 import itertools
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,13 +28,14 @@ from revstep.runtime.blocks import BlockStepper
 from revstep.runtime.compile_error import CompileError
 from revstep.runtime.driver import Driver
 from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.open_ended import OpenPass
 from revstep.runtime.param_guard import ParamGuard
+from revstep.runtime.segments import Segment, Taped
 from revstep.runtime.stepper import Outcome, Stepper
 from revstep.runtime.vjp import Pullback, masked, vjp
 from revstep.tape import plan as planning
 from revstep.tape import schedule
 from revstep.tape.memory import MemoryStore
-from revstep.tape.spill import SpillFile
 from revstep.tape.store import Store
 
 
@@ -57,44 +59,63 @@ def run(loop: Loop, inputs: Leaves) -> Leaves:
 def _run(loop: Loop, inputs: Leaves) -> Leaves:
     needs_grad = tuple(map(functorch.needs_grad, inputs))
     state = inputs[: loop.state_count]
-    with progress.bar(loop.progress, "forward", loop.steps) as tick:
+    with forward_bar(loop) as tick:
         with torch.no_grad():
             stepper = loop.forward(inputs, needs_grad)
             if not any(needs_grad):
-                driver = Driver(stepper, MemoryStore(()), tick, state=state)
-                driver.run([schedule.Advance(0, loop.steps)])
-                return stepper.finish(driver.state).outputs
-        return run_taped(loop, stepper, plan_tape(loop, stepper, inputs), inputs, needs_grad, tick)
+                return stepper.finish(_run_untaped(loop, stepper, state, tick)).outputs
+            taped, outcome = record_pass(loop, stepper, state, 0, tick)
+        return join_to_autograd(loop, stepper, taped, outcome, inputs, needs_grad)
 
 
-def plan_tape(loop: Loop, stepper: Stepper, inputs: Leaves) -> planning.Plan:
-    """The tape for all the steps of a forward pass."""
-    specs = tuple(map(Spec.of, inputs[: loop.state_count]))
+def forward_bar(loop: Loop) -> contextlib.AbstractContextManager[progress.Tick]:
+    """The bar of a forward pass, which has no total if the loop is open."""
+    return progress.bar(loop.progress, "forward", None if loop.ending else loop.steps)
+
+
+def _run_untaped(loop: Loop, stepper: Stepper, state: Leaves, tick: progress.Tick) -> Leaves:
+    if loop.ending is not None:
+        open_pass = OpenPass(loop, stepper, state, 0, tick)
+        open_pass.run()
+        return open_pass.state
+    driver = Driver(stepper, MemoryStore(()), tick, state=state)
+    driver.run([schedule.Advance(0, loop.steps)])
+    return driver.state
+
+
+def plan_tape(loop: Loop, stepper: Stepper, state: Leaves, first_step: int = 0) -> planning.Plan:
+    """The tape for the steps of a forward pass from `first_step` on."""
+    specs = tuple(map(Spec.of, state))
+    steps = loop.steps - first_step
     read = stepper.taped_leaves()
     intermediates = stepper.intermediates()
-    plan = planning.make(loop.tape, specs, loop.steps, read, intermediates, stepper.work())
+    plan = planning.make(loop.tape, specs, steps, read, intermediates, stepper.work())
     return plan.with_stretches(stepper.run_length) if stepper.can_revolve else plan
 
 
-def run_taped(
-    loop: Loop,
-    stepper: Stepper,
-    plan: planning.Plan,
-    inputs: Leaves,
-    needs_grad: Mask,
-    tick: progress.Tick,
-) -> Leaves:
-    """Take the last `plan.steps` steps of a loop onto a tape, and join the outputs to autograd.
-
-    `inputs` starts with the state before those steps, which has `plan.leaves` leaves.
-    """
-    first_step = loop.steps - plan.steps
+def record_pass(
+    loop: Loop, stepper: Stepper, state: Leaves, first_step: int, tick: progress.Tick
+) -> tuple[Taped, Outcome]:
+    """Take a loop's steps from `first_step` on, onto a new tape. Gradients must be off."""
+    if loop.ending is not None:
+        open_pass = OpenPass(loop, stepper, state, first_step, tick)
+        taped = open_pass.record()
+        return taped, stepper.finish(open_pass.state)
+    plan = plan_tape(loop, stepper, state, first_step)
     stacks, file = plan.allocate()
-    with torch.no_grad():
-        store = plan.open(stacks, file, stepper.codec)
-        outcome = record(stepper, plan, store, first_step, inputs, tick)
-    recording = Recording(loop.as_run_by(stepper), needs_grad, plan, file, first_step)
-    finished = _ForwardPass(recording, stacks, inputs[plan.leaves :], outcome)
+    store = plan.open(stacks, file, stepper.codec)
+    outcome = record(stepper, plan, store, first_step, state, tick)
+    return Taped([Segment(plan, file, first_step)], stacks), outcome
+
+
+def join_to_autograd(
+    loop: Loop, stepper: Stepper, taped: Taped, outcome: Outcome, inputs: Leaves, needs_grad: Mask
+) -> Leaves:
+    """The outputs of a recorded pass, with their graph. `inputs` starts with the tape's state."""
+    loop = loop.as_run_by(stepper)
+    recording = Recording(loop.closed() if loop.ending else loop, needs_grad, taped.segments)
+    params = inputs[taped.segments[0].plan.leaves :]
+    finished = _ForwardPass(recording, taped.stacks, params, outcome)
     outputs: Leaves = _TapedLoop.apply(finished, *inputs, *outcome.captured)
     return outputs
 
@@ -129,9 +150,7 @@ class Recording:
 
     loop: Loop
     needs_grad: Mask
-    plan: planning.Plan
-    file: SpillFile | None
-    first_step: int
+    segments: list[Segment]
     overwritten: bool = False  # a reverse pass has reused the checkpoints' slots
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -255,7 +274,8 @@ def _differs_from_tape(state: Leaves, recording: Recording, saved: Saved) -> boo
 
     It can tell only for the leaves that the tape holds exactly, in memory.
     """
-    if recording.plan.lossy or recording.plan.offloaded:
+    plan = recording.segments[0].plan
+    if plan.lossy or plan.offloaded:
         return False
     for leaf, stack in zip(state, saved.stacks[: len(state)], strict=True):
         if stack.numel() and not torch.equal(words(dense(leaf.detach())), words(dense(stack[0]))):
@@ -271,29 +291,37 @@ def reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cotan
         gradients = None  # the second pass starts once the traceback has let go of the first
     if gradients is None:
         gradients = _reverse(recording, saved, cotangents)
-    if recording.file and not torch_private.backward_retains_graph():
-        recording.file.close()
+    if not torch_private.backward_retains_graph():
+        for segment in recording.segments:
+            segment.close()
     return gradients
 
 
 def _reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cotangents:
     loop = recording.loop
-    plan = recording.plan
     # A saved-tensor hook may hand the tape back in another layout. Through .data, reusing a
     # slot does not count as changing a saved tensor.
     stacks = tuple(aligned(stack.contiguous()).data for stack in saved.stacks)
     y_cotangents = cotangents[loop.state_count :]
     with recording.lock:
         stepper = loop.reverse(saved.params, recording.needs_grad, saved.residuals, y_cotangents)
-        actions = plan.backward()
-        total_steps = plan.steps + plan.recomputed
-        if recording.overwritten:  # but slot 0 keeps the first state for good
-            actions = itertools.chain([schedule.Load(0)], plan.forward(), actions)
-            total_steps += plan.steps
-        recording.overwritten = plan.capacity < plan.blocks
+        refills = recording.overwritten  # only a tape of one segment can be
+        segments = recording.segments
+        if refills:  # the count is known by now
+            segments = [segments[0]._replace(plan=replace(segments[0].plan, checkpoints=()))]
+        recording.overwritten = recording.segments[0].plan.reuses_slots
+        total_steps = None
+        if loop.progress:
+            total_steps = sum((1 + refills) * s.plan.steps + s.plan.recomputed for s in segments)
+        cotangent = cotangents[: loop.state_count]
         with progress.bar(loop.progress, "backward", total_steps) as tick:
-            store = plan.open(stacks, recording.file, stepper.codec)
-            driver = _driver(stepper, plan, store, recording.first_step, tick)
-            driver.cotangent = cotangents[: loop.state_count]
-            driver.run(actions)
-    return (*driver.cotangent, *stepper.gradients())
+            for (plan, file, first_step), own_stacks in Taped(segments, stacks).from_last():
+                actions = plan.backward()
+                if refills:  # from slot 0, which keeps the first state for good
+                    actions = itertools.chain([schedule.Load(0)], plan.forward(), actions)
+                store = plan.open(own_stacks, file, stepper.codec)
+                driver = _driver(stepper, plan, store, first_step, tick)
+                driver.cotangent = cotangent
+                driver.run(actions)
+                cotangent = driver.cotangent
+    return (*cotangent, *stepper.gradients())

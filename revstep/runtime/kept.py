@@ -86,3 +86,4 @@ class Listed(Kept):
 
 
 ALL = Every(1)
+NONE = Listed(())

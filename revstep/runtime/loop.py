@@ -12,11 +12,12 @@ Each executor has one implementation: compiled, partial, eager, and the hand-wri
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from revstep.core.specs import Cotangents, Leaves
 from revstep.runtime.compile_error import CompileError
+from revstep.runtime.ending import Ending
 from revstep.runtime.kept import Kept
 from revstep.runtime.stepper import Stepper
 from revstep.tape.options import Tape
@@ -42,10 +43,11 @@ class Loop(ABC):
     Attributes:
         state_count: How many leaves the state has.
         xs_count: How many leaves xs has.
-        steps: How many steps it takes.
+        steps: How many steps it takes, or at most if it has an `ending`.
         kept: The steps whose y is among its outputs.
         tape: How its states are stored for the reverse pass.
         progress: Whether each pass shows a bar.
+        ending: If it is open, and so stops when its condition fails.
         vmap_may_fail: Whether `vmap` puts PyTorch calls under `torch.vmap`, which refuses some
             when the batched loop runs.
         detects_changed_params: Whether its reverse pass notices by itself that a parameter's
@@ -58,6 +60,7 @@ class Loop(ABC):
     kept: Kept
     tape: Tape
     progress: bool
+    ending: Ending | None = None
 
     vmap_may_fail: ClassVar[bool] = False
     detects_changed_params: ClassVar[bool] = False
@@ -109,6 +112,19 @@ class Loop(ABC):
         outcome's captured tensors.
         """
         return self
+
+    def closed(self) -> "Loop":
+        """An open loop that has run, as the ordinary loop of the steps that it took."""
+        assert self.ending is not None
+        assert self.ending.count is not None
+        return replace(self, steps=self.ending.count, ending=None)
+
+    def settled(self) -> "Loop":
+        """The loop to run for a derivative. It takes the steps of any earlier run of its call."""
+        ending = self.ending
+        if ending is None or ending.count is None or ending.is_per_member:
+            return self
+        return self.closed()
 
     def replay_key(self) -> Hashable | None:
         """What decides the work of its passes, besides its settings, its inputs and `numbers`.

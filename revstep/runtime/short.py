@@ -20,6 +20,7 @@ from revstep.runtime import function, param_guard, replay
 from revstep.runtime.compile_error import CompileError
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.replay import Pass, Replay, Values
+from revstep.runtime.segments import Segment
 from revstep.runtime.vjp import masked
 from revstep.tape import options
 from revstep.tape import plan as planning
@@ -47,7 +48,7 @@ def run(loop: Loop, inputs: Leaves) -> Leaves:
 
 def find(loop: Loop, inputs: Leaves) -> "Shortcut | None":
     """That of a loop on such inputs, if it can be replayed and is short enough to gain."""
-    if loop.steps > _MOST_STEPS or loop.progress or not is_possible():
+    if loop.steps > _MOST_STEPS or loop.ending or loop.progress or not is_possible():
         return None
     own = loop.replay_key()
     if own is None or (loop.tape is not _DEFAULT_TAPE and loop.tape != _DEFAULT_TAPE):
@@ -136,13 +137,14 @@ class Shortcut:
     def recorded(self, loop: Loop, block: Tensor) -> tuple[function.Recording, function.Saved]:
         """A forward pass as `function` would have left it."""
         assert self._layout is not None
-        recording = function.Recording(loop, self.needs_grad, self._layout.plan, None, 0)
+        recording = function.Recording(loop, self.needs_grad, [Segment(self._layout.plan, None, 0)])
         return recording, self._layout.views(block)
 
     def _lay_out(self, loop: Loop, inputs: Leaves) -> bool:
         """Plan the block, unless a reverse pass would write into the tape."""
         with torch.no_grad():
-            plan = function.plan_tape(loop, loop.forward(inputs, self.needs_grad), inputs)
+            stepper = loop.forward(inputs, self.needs_grad)
+            plan = function.plan_tape(loop, stepper, inputs[: loop.state_count])
         if plan.capacity == plan.steps:
             self._layout = _Layout(plan, inputs[loop.state_count :])
         return self._layout is not None
@@ -170,7 +172,9 @@ class Shortcut:
         for copy, param in zip(copies, inputs[loop.state_count :], strict=True):
             copy.copy_(param)
         stepper = loop.forward(inputs, self.needs_grad)
-        outcome = function.record(stepper, recording.plan, MemoryStore(stacks), 0, inputs)
+        outcome = function.record(
+            stepper, recording.segments[0].plan, MemoryStore(stacks), 0, inputs
+        )
         constant = set(map(id, outcome.constant))
         self.constant = [i for i, leaf in enumerate(outcome.outputs) if id(leaf) in constant]
         return outcome.outputs

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from revstep.core.specs import Cotangents, Leaves, Specs
-from revstep.tape import schedule
+from revstep.tape import online, schedule
 from revstep.tape.compressed import Codec, Ring
 from revstep.tape.plan import Intermediates
 
@@ -50,12 +50,18 @@ class Stepper(ABC):
         works_in_place: Whether it works on the slots of a tape in memory, where others copy them.
             It can then start from a state that is a slot. If a record has an entry to spare, it
             leaves the last state in that record, which must then stay as it is.
+        stopped_at: In the forward pass of an open loop, the count of steps once the condition has
+            failed. The run in which it does ends there, and no other may follow.
+        overshoots: Whether it tests the condition only after a run. All of that run's record may
+            then have been written, and its steps are wasted if the loop ends inside it.
     """
 
     run_length: int
     can_revolve: ClassVar[bool] = False
-    can_use_ring: ClassVar[bool] = False
+    can_use_ring: bool = False
     works_in_place: bool = False
+    stopped_at: int | None = None
+    overshoots: bool = False
 
     @abstractmethod
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
@@ -102,6 +108,12 @@ class Stepper(ABC):
 
     def checkpoint(self, start: int, runs: schedule.Runs, slots: Leaves) -> None:
         """As `revolve`, for runs that only skip from slot to slot, in either pass."""
+        raise NotImplementedError(f"{type(self).__name__} cannot follow a schedule")
+
+    def advance_over(
+        self, state: Leaves, start: int, places: online.Places, slots: Leaves
+    ) -> Leaves:
+        """`advance` for an open loop that `can_revolve`, recording each state at its place."""
         raise NotImplementedError(f"{type(self).__name__} cannot follow a schedule")
 
     def codec(self, specs: Specs, dtype: torch.dtype) -> Codec:

@@ -163,7 +163,7 @@ class _Forward(torch.autograd.Function):
         # A checkpoint would refill this graph from within `_Adjoint`, where forward mode is off.
         hidden = functorch.in_transform_or_dual_level()
         with tracing.outside_saved_tensor_hooks() if hidden else contextlib.nullcontext():
-            outputs, pullback = vjp(job.loop.run, inputs, job.needs_grad)
+            outputs, pullback = vjp(job.loop.settled().run, inputs, job.needs_grad)
         if any(job.needs_grad):
             job.pullbacks.append((job.derivation, pullback))
         return outputs
@@ -214,7 +214,7 @@ class _Adjoint(torch.autograd.Function):
         inputs, cotangents = _split(job, tensors)
         pullback = job.find_pullback(inputs)
         if pullback is None:
-            pullback = vjp(job.loop.run, inputs, job.needs_grad)[1]
+            pullback = vjp(job.loop.settled().run, inputs, job.needs_grad)[1]
         pairs = zip(inputs, pullback.reverse(cotangents), strict=True)
         return tuple(
             torch.zeros_like(leaf) if gradient is None else gradient.clone()

@@ -12,7 +12,7 @@ import torch
 from revstep.core import host_memory
 from revstep.core.memory_limits import available_bytes
 from revstep.core.specs import Leaves, Specs, total_bytes
-from revstep.tape import compressed, cuda_memory, memory, options, schedule
+from revstep.tape import compressed, cuda_memory, memory, online, options, schedule
 from revstep.tape.offload import HostBacking, OffloadStore
 from revstep.tape.options import Tape
 from revstep.tape.sizes import format_bytes
@@ -70,6 +70,7 @@ class Plan:
     block: int = 1  # how many steps the schedule takes as one
     window: Specs = ()  # if it takes blocks: what is recorded of each step of one, to reverse it
     stretch: int = 0  # if the schedule's checkpoints are evenly spaced, how far apart
+    checkpoints: tuple[int, ...] = ()  # if they were chosen online, the time of each slot
 
     @property
     def blocks(self) -> int:
@@ -79,6 +80,8 @@ class Plan:
     @property
     def recomputed(self) -> int:
         """How many steps a reverse pass advances."""
+        if self.checkpoints:
+            return online.recomputed(self.checkpoints, self.steps, self.capacity - 1)
         skipped = self.block * schedule.recomputed(self.blocks, self.capacity - 1)
         return skipped + self.steps if self.window else skipped
 
@@ -88,7 +91,14 @@ class Plan:
 
     def backward(self) -> Iterator[schedule.Action]:
         """The actions of a reverse pass."""
+        if self.checkpoints:
+            return online.backward(self.checkpoints, self.steps, self.capacity - 1)
         return schedule.backward(self.blocks, self.capacity - 1, self.stretch)
+
+    @property
+    def reuses_slots(self) -> bool:
+        """Whether a reverse pass writes over states, as it recomputes others."""
+        return self.capacity < self.blocks or bool(self.checkpoints)
 
     def with_stretches(self, longest: int) -> "Plan":
         """The plan for a stepper that can follow a schedule, in runs of up to `longest` steps."""
@@ -170,7 +180,7 @@ class Plan:
         return HostBacking(stacks, staging)
 
     def _too_large(self, where: str) -> str:
-        free = _free_for(self.tape, self.specs)
+        free = free_for(self.tape, self.specs)
         if free is not None:
             where += f" with {format_bytes(free)} free"
         return (
@@ -210,7 +220,7 @@ def make(
     are a cut, `intermediates` are stored only on an exact tape in memory that holds every step.
     `work` is that of one forward step, in additions, if native code can recompute it.
     """
-    if intermediates is not None and intermediates.needs_range and tape.dtype == torch.float16:
+    if intermediates is not None and not _can_hold(tape, intermediates):
         intermediates = None
     is_plain = tape.dtype is None and tape.offload is None
     if intermediates is not None and (intermediates.is_cut or is_plain):
@@ -224,6 +234,25 @@ def make(
         plan = _Planner(tape, _only_read(specs, read), steps).whole()
     plan = plan or _Planner(tape, specs, steps).plan()
     return plan if work is None else _thinned(plan, specs, work)
+
+
+def within(tape: Tape, specs: Specs, steps: int, room: int | None = None) -> Plan:
+    """The plan with the most slots that the tape's budget allows, and `room` bytes if given."""
+    return _Planner(tape, specs, steps).within(room)
+
+
+def smallest_record(
+    tape: Tape, specs: Specs, read: list[bool] | None, intermediates: Intermediates | None
+) -> Specs:
+    """The least that a tape can hold of each step, if no step is to be recomputed."""
+    is_cut = intermediates is not None and intermediates.is_cut
+    if intermediates is not None and is_cut and _can_hold(tape, intermediates):
+        return _only_read(specs, intermediates.read) + intermediates.specs
+    return specs if read is None else _only_read(specs, read)
+
+
+def _can_hold(tape: Tape, intermediates: Intermediates) -> bool:
+    return not (intermediates.needs_range and tape.dtype == torch.float16)
 
 
 def _thinned(plan: Plan, specs: Specs, work: int) -> Plan:
@@ -301,8 +330,12 @@ class _Planner:
         plan = self.plan()
         return plan if plan.capacity == self._steps else None
 
-    def plan(self) -> Plan:
-        """Within the caller's budget or count of slots, or else within half of what is free."""
+    def within(self, room: int | None) -> Plan:
+        """Within the caller's budget or count of slots, and within `room`."""
+        limits = [limit for limit in (self._checked_budget(), room) if limit is not None]
+        return self._limited_to(min(limits, default=None))
+
+    def _checked_budget(self) -> int | None:
         budget = options.budget(self._tape)
         if budget is not None and budget < self._least_bytes:
             raise ValueError(
@@ -310,6 +343,11 @@ class _Planner:
                 f"{format_bytes(self._slot_bytes)}: the least that works is "
                 f"memory={self._least_bytes} ({format_bytes(self._least_bytes)})"
             )
+        return budget
+
+    def plan(self) -> Plan:
+        """Within the caller's budget or count of slots, or else within half of what is free."""
+        budget = self._checked_budget()
         full_bytes = self._steps * self._slot_bytes
         if budget is not None or self._tape.slots is not None or full_bytes <= SURELY_FITS:
             return self._limited_to(budget)
@@ -318,7 +356,7 @@ class _Planner:
             return self._default_on_gpu(device, full_bytes)
         if device == _HOST and not self._to_file and full_bytes <= host_memory.kept_bytes():
             return self._limited_to(None)
-        free = _free_for(self._tape, self._specs)
+        free = free_for(self._tape, self._specs)
         return self._limited_to(None if free is None else free // 2)
 
     def _default_on_gpu(self, device: torch.device, full_bytes: int) -> Plan:
@@ -377,7 +415,8 @@ def _main_device(tape: Tape, specs: Specs) -> torch.device:
     return max(specs, key=lambda spec: spec.nbytes).device
 
 
-def _free_for(tape: Tape, specs: Specs) -> int | None:
+def free_for(tape: Tape, specs: Specs) -> int | None:
+    """How much room there is where this tape goes, in memory or on a disk. None if unknown."""
     folder = options.directory(tape)
     if folder is None:
         return free_bytes(_main_device(tape, specs))

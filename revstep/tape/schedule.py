@@ -17,7 +17,7 @@ that are left record the last steps. Only native code follows those, by Checkpoi
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -76,6 +76,12 @@ class Revolve(NamedTuple):
     slots: int
 
 
+class Gaps(NamedTuple):
+    """Several segments, each of which ends where the one before it starts."""
+
+    segments: list[Revolve]
+
+
 class Checkpoint(NamedTuple):
     """From slot 0, advance to `stop`. The state after the i-th stretch, from 1, goes to slot i."""
 
@@ -103,7 +109,7 @@ class Unwind(NamedTuple):
             yield rows[rows[:, COUNT] > 0]
 
 
-Action: TypeAlias = Advance | Reverse | Store | Load | Revolve | Checkpoint | Unwind
+Action: TypeAlias = Advance | Reverse | Store | Load | Revolve | Gaps | Checkpoint | Unwind
 
 
 def forward(steps: int, slots: int, stretch: int = 0) -> Iterator[Action]:
@@ -151,6 +157,14 @@ def runs(steps: int, slots: int) -> Runs:
         parts.append(np.array([(RECORD, 0, steps - 1, 0)]))
     parts.append(np.array([(REVERSE, 0, steps, 0)]))
     return np.concatenate(parts, dtype=np.int64)
+
+
+def joined_runs(segments: Sequence[Revolve]) -> Runs:
+    """The same work as these segments in turn, in the loop's own steps and slots."""
+    parts = [runs(stop - start, min(slots, stop - start)) for start, stop, _, slots in segments]
+    offsets = np.array([(0, segment.start, 0, segment.slot) for segment in segments])
+    joined: Runs = np.concatenate(parts) + offsets.repeat(list(map(len, parts)), 0)
+    return joined
 
 
 def recomputed(steps: int, slots: int) -> int:

@@ -31,6 +31,12 @@ def plain_loop(step, state, *args, steps):
     return state
 
 
+def plain_while(cond, step, state, *args):
+    while cond(state, *args):
+        state = step(state, *args)
+    return state
+
+
 def plain_scan(step, state, xs, *args, steps=None, every=1, at=None):
     ys = []
     for t in range(steps or len(pytree.tree_leaves(xs)[0])):

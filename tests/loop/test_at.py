@@ -116,3 +116,26 @@ def test_a_bad_list_is_refused(options, error, message):
     for call in (revstep.scan, revstep.explain):
         with pytest.raises(error, match=message):
             call(lambda u, _: (u, u), torch.ones(3), xs=None, steps=5, **options)
+
+
+@pytest.mark.parametrize("kept", [{}, {"every": 3}, {"at": [5, 1, 2]}], ids=["all", "every", "at"])
+def test_a_reverse_scan_takes_xs_from_the_last(kept, target):
+    u, xs = (torch.randn(shape, dtype=torch.float64, device=target.device) for shape in (5, (7, 5)))
+    inputs = u.requires_grad_(), xs.requires_grad_()
+
+    def step(u, x):
+        u = u.roll(1).sin() + x["push"]
+        return u, (u * x["push"], None)
+
+    last, by_x = u, {}
+    for t in reversed(range(7)):
+        last, (by_x[t], _) = step(last, {"push": xs[t]})
+    places = {"every": [1, 4], "at": [2, 6, 5]}.get(next(iter(kept), None), range(7))
+    expected = last, torch.stack([by_x[t] for t in places])
+    options = {"reverse": True, "backend": target.backend, **kept}
+    state, (ys, nothing) = revstep.scan(step, u, {"push": xs}, **options)
+    assert nothing is None
+    torch.testing.assert_close((state, ys), expected)
+    seeds = [torch.randn_like(output) for output in expected]
+    gradients = [torch.autograd.grad(each, inputs, seeds) for each in ((state, ys), expected)]
+    torch.testing.assert_close(*gradients)

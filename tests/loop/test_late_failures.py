@@ -131,13 +131,13 @@ def test_the_hand_written_ops_tangent(inject):
 
 def test_the_second_run_keeps_to_the_users_tape(inputs, inject, monkeypatch):
     passes = []
-    run_taped = function.run_taped
+    join_to_autograd = function.join_to_autograd
 
-    def recorded(loop, stepper, plan, *rest):
-        passes.append((type(loop), plan.capacity))
-        return run_taped(loop, stepper, plan, *rest)
+    def recorded(loop, stepper, taped, *rest):
+        passes.append((type(loop), taped.segments[0].plan.capacity))
+        return join_to_autograd(loop, stepper, taped, *rest)
 
-    monkeypatch.setattr(function, "run_taped", recorded)
+    monkeypatch.setattr(function, "join_to_autograd", recorded)
     inject("reverse")
     assert_falls_back(gradients, inputs, step=sorting, tape=revstep.Tape(slots=2))
     assert passes[:2] == [(PartialLoop, 3), (EagerLoop, 3)]

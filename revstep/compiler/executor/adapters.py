@@ -18,16 +18,13 @@ from revstep.compiler.executor.noise import drawing_step
 from revstep.compiler.executor.workspace import Constants
 from revstep.core import devices, functorch, torch_private
 from revstep.core.specs import Leaves, Spec, Specs
+from revstep.runtime.ending import FailedCheck
 from revstep.runtime.loop import Loop
 
 # One step in PyTorch: from the state, x and the parameters to the next state and y.
 Step: TypeAlias = Callable[[Leaves], Leaves]
 
 _FAILED_IN_A_GRAPH = "one of the step's checks has failed; run it outside the graph to see which"
-
-
-class FailedCheck(Exception):
-    """One of the step's checks, such as an `assert`, has failed at some step."""
 
 
 class Side(NamedTuple):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from revstep.compiler.executor.forward_stepper import ForwardStepper
 from revstep.compiler.executor.generated import GeneratedLoop
+from revstep.compiler.executor.open_steppers import OpenStepper
 from revstep.compiler.executor.reverse_stepper import ReverseStepper
 from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.ir.tables import Points
@@ -24,6 +25,8 @@ class CompiledLoop(GeneratedLoop):
     def forward(self, inputs: Leaves, needs_grad: Mask) -> ForwardStepper:
         """Its stepper owns the stacks of ys."""
         params = inputs[self.state_count :]
+        if self.ending is not None:
+            return OpenStepper(self, params, self.active(needs_grad))
         return ForwardStepper(self, params, self.active(needs_grad), self.empty_ys())
 
     def reverse(

@@ -17,6 +17,7 @@ from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.complex_leaves import ComplexLeaves, real_specs
 from revstep.compiler.executor.fallback import Fallback, run_trace
 from revstep.compiler.executor.noise import Noise, refuse_to_draw_again
+from revstep.compiler.executor.open_steppers import OpenPartialLoop
 from revstep.compiler.executor.partial.loop import PartialLoop
 from revstep.compiler.executor.parts import CompiledTrace, compile_trace
 from revstep.compiler.executor.transposed import Transposer
@@ -68,11 +69,12 @@ class CompiledCall(NamedTuple):
         settings: dict[str, Any] = {
             "state_count": len(side.state),
             "xs_count": xs_count,
-            "steps": call.steps,
-            "kept": call.kept,
+            **call.loop_settings(),
             "tape": tape,
             "progress": progress,
         }
+        if call.ending is not None and traced.has_checks:
+            call.ending.checks_leaf = len(call.state.specs)
         autocast = context.current_autocast({"cpu", trace.device.type})
         in_pytorch = functools.partial(EagerLoop, **settings, step=side.step, autocast=autocast)
         noise = None
@@ -88,7 +90,8 @@ class CompiledCall(NamedTuple):
         if code.whole is not None:
             return CompiledLoop(**settings, code=code.whole, state_specs=side.state, noise=noise)
         assert code.program is not None
-        return PartialLoop(**settings, program=code.program, autocast=autocast)
+        kind = PartialLoop if call.ending is None else OpenPartialLoop
+        return kind(**settings, program=code.program, autocast=autocast)
 
     def run(self, requested: Backend, *, tape: Tape, progress: bool) -> Leaves:
         """The last state and the ys. The generators are left as the plain loop leaves them.
@@ -98,7 +101,7 @@ class CompiledCall(NamedTuple):
         if devices.is_capturing(self.traced.trace.device):
             self._check_capture()
         loop = self.loop(requested, tape=tape, progress=progress)
-        outputs = transforms.run(loop, self.inputs)
+        outputs = transforms.run(loop, self.traced.call.guarded(self.inputs, loop.state_count))
         for adapter in reversed(self.adapters):
             outputs = adapter.outputs(outputs, loop)
         return outputs

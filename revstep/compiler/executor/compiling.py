@@ -6,10 +6,12 @@ from typing import NamedTuple
 from revstep.compiler.executor import express
 from revstep.compiler.executor.compiled_call import CompiledCall, compile_call
 from revstep.compiler.frontend import guards, promised, tracing
-from revstep.compiler.frontend.recording import Recorder, TakenStep
+from revstep.compiler.frontend.recording import Recorder, Recording, TakenStep
 from revstep.core import backends, errors
 from revstep.core.backends import Backend
 from revstep.core.errors import BackendUnavailableError, Unsupported
+from revstep.core.specs import Leaves
+from revstep.eager.python_state.snapshot import Snapshot
 from revstep.runtime.call import Call, CallInputs
 from revstep.runtime.compile_error import NOT_BUGS
 
@@ -30,6 +32,17 @@ class Compilation(NamedTuple):
     taken: Sequence[TakenStep] = ()
     side_effect: str | None = None
     reuse: promised.Reuse | None = None
+
+
+class _OpenRecorder(Recorder):
+    """For an open loop. If a traced call counts as its last step, no other may follow."""
+
+    def record(self, t: int, state: Leaves, snapshot: Snapshot) -> Recording:
+        try:
+            return super().record(t, state, snapshot)
+        finally:
+            if self.taken and not self.taken[-1].y[0]:
+                self.call.steps = len(self.taken)
 
 
 def try_compile(
@@ -66,7 +79,8 @@ def try_compile(
         if not explaining and (found := _recall(call, inputs, target, strong_zero=strong_zero)):
             return found
         promised.separate_floats(call)
-    recorder = Recorder(call, inputs, strong_zero=strong_zero, all_sites=explaining)
+    kind = Recorder if call.ending is None else _OpenRecorder
+    recorder = kind(call, inputs, strong_zero=strong_zero, all_sites=explaining)
     may_recall = backend == "auto" and not strong_zero and not explaining
     try:
         outcome = _compile(recorder, target, may_transpose=may_transpose, may_recall=may_recall)

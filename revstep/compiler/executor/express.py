@@ -8,6 +8,7 @@ those. Anything else, and any doubt, takes the usual way.
 
 import threading
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from revstep.core.backends import Backend
 from revstep.core.specs import Leaves
 from revstep.runtime import function, replay, shape_inference, short
 from revstep.runtime.call import Call, Promise
+from revstep.runtime.ending import Ending
 from revstep.runtime.kept import Kept
 from revstep.runtime.loop import Loop
 from revstep.tape import options
@@ -130,7 +132,8 @@ class Request(NamedTuple):
             return None
         inputs = (*self.state, *self.xs, *params)
         if route.shortcut is None:
-            return (route.call.result(function.run(route.loop, inputs)),)
+            loop = replace(route.loop, ending=Ending()) if route.loop.ending else route.loop
+            return (route.call.result(function.run(loop, inputs)),)
         return (route.call.result(route.shortcut.run(route.loop, inputs)),)
 
     def remember(self, fused: CompiledCall, reuse: Reuse) -> None:

@@ -166,7 +166,12 @@ class ForwardStepper(Stepper):
                     arrays[Kind.TAPE, i] = Binding(stack, SOURCE)
                 fill(pair[start % 2], leaf)
         self._execute(kernels, arrays, rows, np.zeros(steps, bool), ring)
-        return tuple(self._pair(Kind.STATE, i)[(start + steps) % 2] for i in range(len(state)))
+        return self._state_after(start, steps, arrays)
+
+    def _state_after(self, start: int, steps: int, arrays: dict[Name, Binding]) -> Leaves:
+        """The state that a run over these arrays has left in the pairs."""
+        leaves = range(self._loop.state_count)
+        return tuple(self._pair(Kind.STATE, i)[(start + steps) % 2] for i in leaves)
 
     def _advance_in_place(self, state: Leaves, start: int, steps: int, record: Leaves) -> Leaves:
         """A leaf that passes through is stored only if the record is to hold it."""
@@ -208,13 +213,25 @@ class ForwardStepper(Stepper):
         noise = self._loop.noise
         arguments = (array for kernel in kernels.values() for array in kernel.arguments)
         if noise is None or not (read := {a for a in arguments if a.kind is Kind.NOISE}):
-            self._workspace.execute(kernels, arrays, rows, reverses, conversions)
+            self._run_table(kernels, arrays, rows, reverses, conversions)
             return
         for stretch, first, stacks in noise.stretches(rows, keep=bool(self._active)):
             for array in read:
                 stack = self._workspace.native(as_real(stacks[array.number]), array.dtype)
                 arrays[array.name] = Binding(stack, TIME, first=first)
-            self._workspace.execute(kernels, arrays, rows[stretch], reverses[stretch], conversions)
+            self._run_table(kernels, arrays, rows[stretch], reverses[stretch], conversions)
+            if self.stopped_at is not None:
+                return
+
+    def _run_table(
+        self,
+        kernels: dict[int, Kernel],
+        arrays: dict[Name, Binding],
+        rows: Rows,
+        reverses: NDArray[np.bool_],
+        conversions: dict[int, Job],
+    ) -> None:
+        self._workspace.execute(kernels, arrays, rows, reverses, conversions)
 
     def _over_slots(self, slots: Leaves) -> dict[Name, Binding]:
         """The state and its successor, wherever a row says that they are."""

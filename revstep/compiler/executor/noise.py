@@ -61,6 +61,7 @@ class Noise:
         self._generators = list(first_states)
         self._starts = [list(first_states.values())]  # by block, as far as they are known
         self._steps = steps
+        self._taken: int | None = None  # of those, by an open loop
         step_bytes = max(1, total_bytes(self._specs))
         self._block_steps = max(1, min(_MOST_BLOCK_STEPS, _BLOCK_BYTES // step_bytes))
         self._most_kept = 0
@@ -85,11 +86,18 @@ class Noise:
 
     def advance_generators(self) -> None:
         """Leave the generators as the plain loop does."""
+        if self._taken is not None:
+            self._advance_generators_to(self._taken)
+            return
         count = math.ceil(self._steps / self._block_steps)
         if len(self._starts) <= count:
             self._block(count - 1, keep=False)
         with functorch.outside_transforms():
             self._set_states(self._starts[count])
+
+    def end_at(self, steps: int) -> None:
+        """Note how many steps an open loop has taken. Its last block has been drawn past those."""
+        self._taken = steps
 
     def release(self) -> None:
         """Free the blocks that are kept."""
@@ -103,6 +111,14 @@ class Noise:
         with generators.preserved(), functorch.outside_transforms():
             self._set_states(self._starts[0])
             return RngReplay(generators, generators.get_states())
+
+    def _advance_generators_to(self, steps: int) -> None:
+        number, rest = divmod(steps, self._block_steps)
+        with functorch.isolated(), torch.no_grad():
+            self._set_states(self._starts[number])
+            for _ in range(rest):
+                for draw in self._draws:
+                    draw()
 
     def _block(self, number: int, *, keep: bool) -> Leaves:
         with self._lock:

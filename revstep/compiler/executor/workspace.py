@@ -98,7 +98,7 @@ class Workspace:
                 self._sums.before_step()
             launch(tensors)
             if has_indices:
-                self._check_indices(self._fixed[BAD_INDEX].tensors()[0])
+                self.check_indices()
 
         return step
 
@@ -109,20 +109,37 @@ class Workspace:
         rows: Rows,
         reverses: NDArray[np.bool_],
         other_jobs: Mapping[int, Job],
+        condition: Binding | None = None,
     ) -> None:
         """Run a step table whose codes stand for `kernels` and `other_jobs`.
 
-        `reverses` marks its reverse steps.
+        `reverses` marks its reverse steps. With a `condition`, which is that of `Job`, it is for
+        the caller to `check_indices`, as some of the steps may not count.
         """
         jobs = dict(other_jobs)
         for code, kernel in kernels.items():
             bindings = [
                 arrays.get(a.name) or self._own_binding(a, kernel) for a in kernel.arguments
             ]
-            jobs[code] = Job(kernel.load(), bindings, self.work(kernel))
+            jobs[code] = Job(kernel.load(), bindings, self.work(kernel), condition)
         routine.execute(jobs, rows, self._sums.flushes(reverses), self._device)
+        if condition is None:
+            self.check_indices()
+
+    def check_indices(self) -> None:
+        """Raise if a step has computed an index that is out of range."""
+        if BAD_INDEX not in self._fixed:
+            return
+        flag = self._fixed[BAD_INDEX].tensors()[0]
+        if flag.is_cuda:  # as PyTorch's own kernels do, so that the host does not wait
+            torch_private.assert_async(flag == 0, _OUT_OF_RANGE)
+        elif flag:
+            raise IndexError(_OUT_OF_RANGE)
+
+    def forget_bad_indices(self) -> None:
+        """Pass over those of the steps since the last check."""
         if BAD_INDEX in self._fixed:
-            self._check_indices(self._fixed[BAD_INDEX].tensors()[0])
+            self._fixed[BAD_INDEX].tensors()[0].zero_()
 
     def gradients(self) -> dict[int, Tensor]:
         """The gradient of each parameter that a reverse step has added to, by its number."""
@@ -141,12 +158,6 @@ class Workspace:
                 gradient = gradient.reshape(param.shape)
             gradients[number] = gradient.to(param)
         return gradients
-
-    def _check_indices(self, flag: Tensor) -> None:
-        if flag.is_cuda:  # as PyTorch's own kernels do, so that the host does not wait
-            torch_private.assert_async(flag == 0, _OUT_OF_RANGE)
-        elif flag:
-            raise IndexError(_OUT_OF_RANGE)
 
     def _own_binding(self, array: Array, kernel: Kernel) -> Binding:
         if array.kind is Kind.TAPE:  # the caller does not want this leaf streamed

@@ -17,7 +17,7 @@ from revstep.kernels.step_table import Binding, Rows
 from revstep.runtime.replay import NativeCall
 
 # The fields of a job before its bindings, and those of each binding, which starts with its address.
-_JOB_WORDS = 3
+_JOB_WORDS = 4
 _BINDING_WORDS = 5
 
 # Which of a binding's fields point to its stack, and to its pair.
@@ -98,7 +98,7 @@ class CRoutine(Routine):
         step_table.check_device(job.bindings, device)
         team = threads.team_size(self._library, job.work // self._barriers)
         memory = Memory()
-        words = array("q", self._words(job.bindings, team, memory))
+        words = array("q", self._words(job, team, memory))
         rows = step_table.forward(0, 1, recorded=False)
         table = _pack_table(rows, [words.buffer_info()[0]], NO_FLUSHES, memory)
         offsets = [_JOB_WORDS + _BINDING_WORDS * place for place in places]
@@ -113,11 +113,12 @@ class CRoutine(Routine):
 
         return launch
 
-    def _words(self, bindings: Sequence[Binding], team: int, memory: Memory) -> list[int]:
+    def _words(self, job: Job, team: int, memory: Memory) -> list[int]:
         """The fields of a job."""
-        words = [self._take_steps, memory.pack(self.plan(team, bindings, memory))]
+        words = [self._take_steps, memory.pack(self.plan(team, job.bindings, memory))]
         words.append(memory.zeros(_BARRIER_BYTES, _BARRIER_BYTES))
-        for binding in bindings:
+        words.append(0 if job.condition is None else memory.pack(job.condition.words()))
+        for binding in job.bindings:
             words += binding.words()
         return words
 
@@ -135,7 +136,7 @@ def _prepare(
     words = {}
     job_addresses = [0] * (max(jobs) + 1)
     for code, job in jobs.items():
-        words[code] = array("q", routines[code]._words(job.bindings, team, memory))
+        words[code] = array("q", routines[code]._words(job, team, memory))
         job_addresses[code] = words[code].buffer_info()[0]
     table = _pack_table(rows, job_addresses, flushes, memory)
     run_table = library.functions.run_table

@@ -28,6 +28,7 @@ typedef struct Job {
     void (*take_steps)(const struct Job *, const Step *rows, int64_t count, int thread, int team);
     const void *plan; /* how the routine divides its work, in a structure of its own */
     Barrier *barrier;
+    const Binding *condition; /* if not null, the table ends once a step leaves its bytes all 0 */
     Binding arrays[];
 } Job;
 
@@ -71,9 +72,23 @@ static void flush(const StepTable *table, Barrier *state, int thread, int team) 
     barrier(state, team);
 }
 
+/* Takes steps one at a time, and says whether the job's condition held after them all. Each step
+ * has an entry of its own, so no thread can overwrite one that another has yet to read. */
+static int take_steps_while(const Job *job, const Step *rows, int64_t count, int thread, int team) {
+    for (int64_t n = 0; n < count; n++) {
+        job->take_steps(job, rows + n, 1, thread, team);
+        const char *cells = slot_at(job->condition, rows[n]);
+        char holds = 0;
+        for (int64_t i = 0; i < job->condition->stride; i++) holds |= cells[i];
+        if (!holds) return 0;
+    }
+    return 1;
+}
+
 static void time_loop(const void *argument, int thread, int team) {
     const StepTable *table = argument;
     const int64_t *stop = table->stops;
+    int goes_on = 1;
     for (int64_t first = 0, end = 0; first < table->count; first = end) {
         const int32_t code = table->rows[first][CODE];
         const Job *job = table->jobs[code];
@@ -82,7 +97,12 @@ static void time_loop(const void *argument, int thread, int team) {
             stop++;
         }
         while (end < *stop && table->rows[end][CODE] == code) end++;
-        job->take_steps(job, table->rows + first, end - first, thread, team);
+        if (!job->condition) /* a rounded tape's conversions also follow the last steps */
+            job->take_steps(job, table->rows + first, end - first, thread, team);
+        else if (goes_on)
+            goes_on = take_steps_while(job, table->rows + first, end - first, thread, team);
+        else
+            break;
     }
     stream_fence();
 }
