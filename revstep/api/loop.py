@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from revstep.api import promises, selection
+from revstep.api import inner, promises, selection
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.executor.express import Request
-from revstep.compiler.frontend import tracer
 from revstep.core import backends, checks, errors, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError, InvalidTraceError
@@ -168,10 +167,12 @@ def run_call(
 
     If it came as a `request`, the next one like it may be spared this.
     """
-    for outer in tracer.open_tracers():
-        outer.note_inner_loop(scan if call.scanning else loop, inputs.flat())
     settings.check()
     tape = options.checked(settings.tape)
+    if inner.is_in_step():
+        found = inner.run_loop(scan if call.scanning else loop, call, inputs, settings, run_call)
+        if found is not None:
+            return call.result(found)
     if shape_inference.is_running():
         outputs = plain.example_outputs(call, inputs.state, inputs.xs)
     elif _must_unroll(call, settings):

@@ -7,10 +7,13 @@ A step that fuses whole goes through `lay_out` first. If its tape is to hold a `
 through `write_saved` and the adjoint through `read_saved`, before they are simplified. For Triton,
 `drop_stores` follows `fuse` where leaves or their cotangents pass through the step.
 
+The body of an inner loop takes the same passes, when the step's own stages are lowered.
+
 Every pass is a plain function whose result `dump`, `verify` and `evaluate` accept. To add one, put
 it in `GRAPH_PASSES` or in one of a `Target`'s lists, in targets.py.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -19,8 +22,9 @@ import torch
 from revstep.compiler.ir.arrays import Kind, Name, Names
 from revstep.compiler.ir.custom_gradient import has_custom
 from revstep.compiler.ir.graph import Graph
+from revstep.compiler.ir.inner_loops import history_bytes, nodes_within
 from revstep.compiler.ir.labels import Labels
-from revstep.compiler.ir.schedule import Schedule, StagedGraph
+from revstep.compiler.ir.schedule import Schedule, Stage, StagedGraph
 from revstep.compiler.ir.verify import verify
 from revstep.compiler.passes.accumulators import plan_accumulators
 from revstep.compiler.passes.activity import active_arrays, result_name, with_reached_leaves
@@ -32,6 +36,12 @@ from revstep.compiler.passes.jvp import jvp
 from revstep.compiler.passes.layout import LaidOut, choose_layout
 from revstep.compiler.passes.legalize_types import legalize_types
 from revstep.compiler.passes.lower import lower
+from revstep.compiler.passes.lower_loops import (
+    LoopLowering,
+    merge_loops,
+    store_loops,
+    write_from_loops,
+)
 from revstep.compiler.passes.pass_through import (
     drop_stores,
     find_negated,
@@ -134,6 +144,7 @@ class CompiledStep:
         input_dtypes: By name, the dtype in which kernels read each input that they use.
         accumulators: Where its parameters' gradients are summed.
         computes_indices: Whether it or its adjoint adds at indices that it computes.
+        has_loops: Whether it has inner loops.
         follows_tracks: Whether its kernels' arrays can be bound to tracks.
         passed: If so, for each leaf that the step only copies, the number of its source.
         constant_leaves: Those that are their own source. The reverse step finds them off the tape.
@@ -158,7 +169,9 @@ class CompiledStep:
         self.results = [result_name(array) for array in self.graph.results()]
         self.accumulators = plan_accumulators(self.graph, self._target.accumulator_shape, dtype)
         self.input_dtypes = {array.name: array.dtype for array in self.graph.inputs()}
-        self.computes_indices = any(n.op in ("take", "scatter_add") for n in self.graph.nodes())
+        operations = {node.op for node in nodes_within(self.graph)}
+        self.computes_indices = not operations.isdisjoint(("take", "scatter_add"))
+        self.has_loops = "inner_loop" in operations
         self._has_y = _has_y(self.results)
         self.follows_tracks = self._target.follows_tracks
         self.passed = find_passed(self.graph) if self.follows_tracks else {}
@@ -243,6 +256,12 @@ class CompiledStep:
             adjoint = self.adjoint(needs_grad, needs_grad.intersection(self.results))
             self._reads[needs_grad] = frozenset(array.name for array in adjoint.inputs())
         return self._reads[needs_grad]
+
+    def inner_tape_bytes(self, needs_grad: Names) -> int:
+        """The room in which a reverse step keeps the states of its inner loops."""
+        if not self.has_loops:
+            return 0
+        return history_bytes(self.adjoint(needs_grad, needs_grad.intersection(self.results)))
 
     def cut(self, needs_grad: Names) -> Cut | None:
         """What to tape in the place of the leaves that the reverse step reads, if it is smaller.
@@ -331,7 +350,7 @@ class CompiledStep:
     def _expanded(self, graph: Graph) -> Graph:
         for graph_pass in self._target.expand:
             graph = self._run(graph_pass, graph)
-        return graph
+        return self._run(store_loops, graph) if self.has_loops else graph
 
     def _fused(self, graph: Graph) -> StagedGraph:
         return self._run(fuse, self._expanded(graph), self._target.costs)
@@ -339,13 +358,32 @@ class CompiledStep:
     @collector.paused()
     @progress.compiling("generating a step's kernels")
     def _kernel(self, staged: StagedGraph) -> Kernel:
+        return Kernel(self._scheduled(staged, self._target.plan), self._target)
+
+    def _scheduled(
+        self, staged: StagedGraph, plan: Iterable[Callable[[Schedule], Schedule]]
+    ) -> Schedule:
+        has_loops = any(map(Stage.is_loop, staged.stages()))
+        if has_loops:
+            staged = self._run(merge_loops, staged)
         for staged_pass in self._target.order:
             staged = self._run(staged_pass, staged)
+        if has_loops:
+            staged = self._run(write_from_loops, staged)
         staged = self._run(allocate_buffers, staged, self._target.padded_bytes)
-        schedule = self._run(lower, staged, self.dtype)
-        for schedule_pass in self._target.plan:
+        assert staged.buffers is not None
+        loops = LoopLowering(staged.buffers, self._scheduled_body, self._target.padded_bytes)
+        schedule = self._run(lower, staged, self.dtype, loops)
+        for schedule_pass in plan:
             schedule = self._run(schedule_pass, schedule)
-        return Kernel(schedule, self._target)
+        return schedule
+
+    def _scheduled_body(self, body: Graph) -> Schedule:
+        """That of an inner loop. The observer sees it only as part of the step's."""
+        unobserved = copy.copy(self)
+        unobserved._observer = None
+        staged = unobserved._fused(unobserved._without_custom(unobserved._simplified(body)))
+        return unobserved._scheduled(staged, self._target.plan_inner)
 
     @collector.paused()
     @progress.compiling("generating a step's kernels")

@@ -1,5 +1,6 @@
 """The targets: the passes, costs and emitter that the pipeline uses for each back end."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.schedule import Schedule, StagedGraph
 from revstep.compiler.passes import rolling
-from revstep.compiler.passes.barriers import place_barriers
+from revstep.compiler.passes.barriers import find_independent_steps, place_barriers
 from revstep.compiler.passes.columns import divide_by_columns
 from revstep.compiler.passes.expand import (
     expand_cumsums,
@@ -27,6 +28,7 @@ from revstep.compiler.passes.extents import find_streamed
 from revstep.compiler.passes.fusion_costs import Costs
 from revstep.compiler.passes.inline_stages import inline_stages
 from revstep.compiler.passes.join import join_small_phases
+from revstep.compiler.passes.loop_launches import plan_loop_launches
 from revstep.compiler.passes.order import order_for_launches, order_for_locality
 from revstep.compiler.passes.overlap import overlap_steps
 from revstep.compiler.passes.program_reductions import reduce_in_programs
@@ -52,6 +54,7 @@ class Target:
         order: The passes that merge, order and group the stages.
         padded_bytes: The room that an array of scratch takes, given its size.
         plan: The passes that complete the schedule.
+        plan_inner: Those that complete the schedule of an inner loop's body.
         emit: Its emitter.
     """
 
@@ -64,6 +67,7 @@ class Target:
     order: tuple[Callable[[StagedGraph], StagedGraph], ...]
     padded_bytes: Callable[[int], int]
     plan: tuple[Callable[[Schedule], Schedule], ...]
+    plan_inner: tuple[Callable[[Schedule], Schedule], ...]
     emit: Callable[[Schedule, Labels | None], Code]
 
 
@@ -71,6 +75,23 @@ def roll_up(schedule: Schedule) -> Schedule:
     """`rolling.roll_up`, for C. A GPU is better served by one long launch."""
     return rolling.roll_up(schedule, c.padded_bytes)
 
+
+def _unless_it_has_loops(plan: Callable[[Schedule], Schedule]) -> Callable[[Schedule], Schedule]:
+    """A pass that would have one launch serve several steps, which no inner loop's can."""
+
+    @functools.wraps(plan)
+    def guarded(schedule: Schedule) -> Schedule:
+        return schedule if schedule.loops() else plan(schedule)
+
+    return guarded
+
+
+_PLAN_LAUNCHES = (
+    _unless_it_has_loops(find_time_loop),
+    join_small_phases,
+    _unless_it_has_loops(overlap_steps),
+    plan_loop_launches,
+)
 
 TARGETS: dict[Backend, Target] = {
     "c": Target(
@@ -93,6 +114,13 @@ TARGETS: dict[Backend, Target] = {
         order=(split_stages, store_rolled, order_for_locality),
         padded_bytes=c.padded_bytes,
         plan=(roll_up, divide_by_columns, find_streamed, place_barriers, find_sweeps),
+        plan_inner=(
+            roll_up,
+            divide_by_columns,
+            place_barriers,
+            find_sweeps,
+            find_independent_steps,
+        ),
         emit=c.emit,
     ),
     "triton": Target(
@@ -119,7 +147,8 @@ TARGETS: dict[Backend, Target] = {
         ),
         order=(split_stages, inline_stages, order_for_launches),
         padded_bytes=triton.padded_bytes,
-        plan=(find_time_loop, join_small_phases, overlap_steps),
+        plan=_PLAN_LAUNCHES,
+        plan_inner=_PLAN_LAUNCHES,
         emit=triton.emit,
     ),
 }

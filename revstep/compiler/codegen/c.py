@@ -7,13 +7,13 @@ the functions would be too many, the stages start as bytecode, and kernels/c/tie
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from revstep.compiler.codegen import c_tasks
 from revstep.compiler.codegen.c_bytecode import Assembler
 from revstep.compiler.codegen.c_stage import CStage, Options, Pointer, pointers
 from revstep.compiler.codegen.c_types import c_type
-from revstep.compiler.codegen.code import Code, plus
+from revstep.compiler.codegen.code import Code, indented, plus
 from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX
@@ -22,11 +22,11 @@ from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Node, Pointwise
 from revstep.compiler.ir.origins import Origins
-from revstep.compiler.ir.schedule import Body, Schedule
+from revstep.compiler.ir.schedule import Body, LoweredLoop, Schedule
 from revstep.compiler.ir.signatures import signature
 from revstep.core import collector, progress
 from revstep.kernels.c import generated, tiered
-from revstep.kernels.c.tasks import Argument, Call
+from revstep.kernels.c.tasks import Argument, Call, Loop, Place
 from revstep.kernels.c.units import Source
 from revstep.kernels.routine import Routine
 
@@ -76,7 +76,7 @@ def padded_bytes(size: int) -> int:
 
 def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
     """The C file of one step. With `labels` it ends in a comment that lists the calls."""
-    signatures = {body: signature(body) for body in schedule.bodies()}
+    signatures = _signatures(schedule)
     is_tiered = labels is None and len(set(signatures.values())) > tiered.most_functions()
     assembler = Assembler(schedule.dtype) if is_tiered else None
     file = _File(schedule, signatures, None if labels is None else Namer(labels), assembler)
@@ -88,7 +88,7 @@ def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
     source = program.text() if labels is None else f"{program.text()}\n{file.listing()}\n"
     return Code(
         source,
-        len(program.calls),
+        sum(count for _, count in schedule.counted_bodies()),
         check=functools.cache(generated.runtime),
         start=functools.partial(generated.start, program),
         load=functools.cache(load),
@@ -99,13 +99,22 @@ def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
 @progress.compiling("generating a step's kernels")
 def _whole_program(schedule: Schedule) -> generated.Program:
     """A step's code, none of which is interpreted."""
-    signatures = {body: signature(body) for body in schedule.bodies()}
-    return _File(schedule, signatures, None, None).program()
+    return _File(schedule, _signatures(schedule), None, None).program()
+
+
+def _signatures(schedule: Schedule) -> dict[Body, Hashable]:
+    return {body: signature(body) for body, _ in schedule.counted_bodies()}
+
+
+def _barriers(schedule: Schedule) -> int:
+    """How many a step has, with those of its inner loops."""
+    waiting = (loop for loop in schedule.loops() if not loop.schedule.threads_keep_apart)
+    return len(schedule.phases) + sum(loop.steps * _barriers(loop.schedule) for loop in waiting)
 
 
 def _distinct_values(schedule: Schedule) -> int:
     """About how many values its functions have. Stages that share one have the same operations."""
-    outlines = {tuple(value.op for value in body.values) for body in schedule.bodies()}
+    outlines = {tuple(value.op for value in body.values) for body, _ in schedule.counted_bodies()}
     return sum(map(len, outlines))
 
 
@@ -148,14 +157,14 @@ class _File:
     ) -> None:
         self._assembler = assembler
         self._schedule = schedule
+        self._signatures = signatures
         self._namer = namer
-        peeled = _distinct_values(schedule) <= _MOST_PEELED_VALUES
-        self._options = Options(schedule.dtype, peeled, _taped(schedule))
-        self._bindings = {array: number for number, array in enumerate(schedule.arguments)}
+        self._peeled = _distinct_values(schedule) <= _MOST_PEELED_VALUES
         self._functions: list[Source] = []
         self._function_numbers: dict[str, int] = {}  # by their text with positional names
         self._by_signature: dict[Hashable, Call] = {}  # the first of each kind
-        self._calls = {body: self._call(body, key) for body, key in signatures.items()}
+        self._calls: dict[Body, Call] = {}
+        self._step = self._add_calls(schedule)
         if assembler is not None:
             self._functions.append(assembler.interpreter(f"stage{len(self._functions)}"))
 
@@ -164,8 +173,8 @@ class _File:
             dtype=self._schedule.dtype,
             functions=tuple(self._functions),
             calls=tuple(self._calls.values()),
-            barriers=len(self._schedule.phases),
-            plan=functools.partial(c_tasks.plan, self._schedule),
+            barriers=_barriers(self._schedule),
+            step=self._step,
             bytecode=self._assembler.words if self._assembler else (),
         )
 
@@ -173,19 +182,71 @@ class _File:
         """Those of the stages that are interpreted."""
         calls = {body: call for body, call in self._calls.items() if call.function == _INTERPRETER}
         distinct = {call.start: len(body.values) for body, call in calls.items()}
-        cells = sum(math.prod(body.shape) * len(body.values) for body in calls)
+        counted = ((body, n) for body, n in self._schedule.counted_bodies() if body in calls)
+        cells = sum(count * math.prod(body.shape) * len(body.values) for body, count in counted)
         return tiered.Costs.of(cells, len(distinct), sum(distinct.values()))
 
     def listing(self) -> str:
         """The calls, as comments."""
-        namer = self._namer or Namer()
-        lines = []
-        for phase in self._schedule.phases:
-            for body in phase:
-                arguments = (plus(namer.array(array), cell) for array, cell in pointers(body))
-                lines.append(f"stage{self._calls[body].function}({', '.join(arguments)})")
-            lines.append("barrier")
+        lines = self._listed(self._schedule, self._namer or Namer())
         return "\n".join(f"// {line}" for line in lines)
+
+    def _listed(self, schedule: Schedule, namer: Namer) -> Iterator[str]:
+        for phase in schedule.phases:
+            for body in phase:
+                if body.loop is None:
+                    arguments = (plus(namer.array(array), cell) for array, cell in pointers(body))
+                    yield f"stage{self._calls[body].function}({', '.join(arguments)})"
+                else:
+                    operands = ", ".join(map(namer.array, body.arrays()))
+                    yield f"{body.loop.steps} times, on {operands}:"
+                    yield from indented(self._listed(body.loop.schedule, Namer()))
+            if not schedule.threads_keep_apart:
+                yield "barrier"
+
+    def _add_calls(self, schedule: Schedule) -> Loop:
+        """Add the calls of a step or of an inner loop's body, after those of any loops in it."""
+        is_inner = schedule is not self._schedule
+        options = Options(schedule.dtype, self._peeled, () if is_inner else _taped(schedule))
+        namer = Namer() if is_inner and self._namer is not None else self._namer
+        bindings = {array: number for number, array in enumerate(schedule.arguments)}
+
+        def argument(pointer: Pointer) -> Argument:
+            array, cell = pointer
+            offset = cell * array.dtype.itemsize
+            if array.kind is not Kind.SCRATCH:
+                return Argument(bindings[array], offset)
+            return Argument(bindings[schedule.workspace], schedule.buffers.offsets[array] + offset)
+
+        calls = {}
+        for body in schedule.bodies():
+            if body.loop is None:
+                own = pointers(body)
+                call = self._call(body, own, options, namer)
+            else:
+                own = [Pointer(array, 0) for array in body.arrays()]
+                call = Call(0, (), loop=self._inner_loop(body.loop, body.arrays()))
+            calls[body] = call._replace(arguments=tuple(map(argument, own)))
+        first = len(self._calls)
+        self._calls |= calls
+        return Loop(range(first, len(self._calls)), functools.partial(c_tasks.plan, schedule))
+
+    def _inner_loop(self, loop: LoweredLoop, operands: list[Array]) -> Loop:
+        def number(array: Array | None) -> int:
+            return -1 if array is None else operands.index(array)
+
+        places = tuple(
+            Place(
+                array=number(place.array),
+                start=place.start * array.nbytes,
+                stride=place.step * array.nbytes,
+                mask=1 if place.alternates else -1,
+                first=number(place.first),
+                last=number(place.last),
+            )
+            for array, place in loop.places.items()
+        )
+        return self._add_calls(loop.schedule)._replace(steps=loop.steps, places=places)
 
     def _declarations(self, body: Body) -> tuple[str, ...]:
         values = body.values
@@ -203,34 +264,25 @@ class _File:
             includes.append('#include "cumsum.h"')
         return (*includes, *sorted(dtypes), *sorted(functions))
 
-    def _call(self, body: Body, key: Hashable) -> Call:
-        """The call that runs a stage, whose signature is `key`."""
-        own = pointers(body)
-        first = self._by_signature.get(key)
-        if first is None:
+    def _call(self, body: Body, own: list[Pointer], options: Options, namer: Namer | None) -> Call:
+        """The call that runs a stage, as yet without its arguments."""
+        key = self._signatures[body]
+        if key not in self._by_signature:
             start = self._assembler.add(body, own) if self._assembler else None
-            first = (
-                Call(self._function(body), ()) if start is None else Call(_INTERPRETER, (), start)
-            )
-            self._by_signature[key] = first
-        return first._replace(arguments=tuple(map(self._argument, own)))
+            if start is None:
+                self._by_signature[key] = Call(self._function(body, options, namer), ())
+            else:
+                self._by_signature[key] = Call(_INTERPRETER, (), start)
+        return self._by_signature[key]
 
-    def _function(self, body: Body) -> int:
+    def _function(self, body: Body, options: Options, namer: Namer | None) -> int:
         """The number of a stage's function, which is added to the file if it is new."""
-        stage = CStage(body, self._options, _PositionalNamer())
+        stage = CStage(body, options, _PositionalNamer())
         key = stage.function("stage")
         if key not in self._function_numbers:
             number = self._function_numbers[key] = len(self._functions)
-            if self._namer is not None:
-                stage = CStage(body, self._options, self._namer)
+            if namer is not None:
+                stage = CStage(body, options, namer)
             function = stage.function(f"stage{number}")
             self._functions.append(Source(self._declarations(body), function))
         return self._function_numbers[key]
-
-    def _argument(self, pointer: Pointer) -> Argument:
-        array, cell = pointer
-        offset = cell * array.dtype.itemsize
-        if array.kind is not Kind.SCRATCH:
-            return Argument(self._bindings[array], offset)
-        workspace = self._bindings[self._schedule.workspace]
-        return Argument(workspace, self._schedule.buffers.offsets[array] + offset)

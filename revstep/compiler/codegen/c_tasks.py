@@ -51,7 +51,8 @@ def plan(schedule: Schedule, team: int) -> Plan:
     for piece in pieces:
         piece[:, PHASE] += phases
         phases = piece[:, PHASE].max(initial=phases - 1) + 1
-    return Plan(depth, team, np.concatenate(pieces))
+    is_tiled = len(pieces) > 1
+    return Plan(depth, team, np.concatenate(pieces), is_tiled or not schedule.threads_keep_apart)
 
 
 def divided(division: Division, team: int, line: int) -> Tasks:

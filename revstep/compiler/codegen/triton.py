@@ -7,9 +7,10 @@ import functools
 import math
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from revstep.compiler.codegen import tiling
-from revstep.compiler.codegen.code import Code, indented
+from revstep.compiler.codegen.code import Code, indented, plus
 from revstep.compiler.codegen.tiling import Preference
 from revstep.compiler.codegen.triton_kernels import (
     KernelText,
@@ -18,13 +19,14 @@ from revstep.compiler.codegen.triton_kernels import (
     parameters,
     phase_kernel,
 )
+from revstep.compiler.codegen.triton_loops import ADDRESS_BYTES, addresses_kernel
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.namer import Namer
-from revstep.compiler.ir.schedule import Schedule
+from revstep.compiler.ir.schedule import LoweredLoop, Schedule
 from revstep.kernels.routine import Routine
-from revstep.kernels.triton.modules import Grid, Module, Overlap, TimeLoop
+from revstep.kernels.triton.modules import MOST_STEPS, Grid, Module, Overlap, TimeLoop
 
 _HEADER = """import triton.language as tl
 
@@ -59,44 +61,123 @@ def padded_bytes(size: int) -> int:
 
 def emit(schedule: Schedule, labels: Labels | None = None) -> Code:
     """The Python module of one step."""
-    module = _module(schedule, Namer(labels), Preference())
+    file = _File(schedule, Namer(labels), Preference())
+    module = file.module()
 
     @functools.cache
     def candidates() -> tuple[Module, ...]:
         if module.across_steps or not any(map(tiling.is_tunable, schedule.bodies())):
             return (module,)
-        return tuple(dict.fromkeys(_module(schedule, Namer(), p) for p in tiling.PREFERENCES))
+        files = (_File(schedule, Namer(), preference) for preference in tiling.PREFERENCES)
+        return tuple(dict.fromkeys(file.module() for file in files))
+
+    @functools.cache
+    def repeating() -> Routine:
+        from revstep.kernels.triton import inner_loops
+
+        return inner_loops.from_launches(module, tuple(file.launches))
 
     def load() -> Routine:
         # They import Triton, which may be absent.
         from revstep.kernels.triton import routine, tuning
 
+        if schedule.loops():
+            return repeating()
         if os.environ.get(TUNE_VARIABLE) == "1" and len(candidates()) > 1:
             return tuning.from_sources(candidates(), _written(schedule))
         return routine.from_source(module)
 
-    return Code(module.source, len(module.grids), check=load, start=lambda: False, load=load)
+    return Code(module.source, len(file.launches), check=load, start=lambda: False, load=load)
 
 
-def _module(schedule: Schedule, namer: Namer, preference: Preference) -> Module:
-    texts = [_HEADER]
-    grids = []
-    for number, kernel in enumerate(_kernels(schedule, namer, preference)):
-        name = f"launch{number}"
+class _Launch(NamedTuple):
+    """A kernel's number, and its arguments after the outer step's row."""
+
+    kernel: int
+    arguments: tuple[int, ...]
+
+
+class _Frame(NamedTuple):
+    """Where the rows and the scratch of a schedule start in the outer step's workspace, in bytes.
+
+    The outer step's own rows are not there.
+    """
+
+    rows: int | None = None
+    workspace: int = 0
+
+
+class _File:
+    """One step's kernels, with those of its inner loops.
+
+    Attributes:
+        launches: Those of one step, if it has inner loops. Otherwise, one for each kernel.
+    """
+
+    def __init__(self, schedule: Schedule, namer: Namer, preference: Preference) -> None:
+        self._schedule = schedule
+        self._preference = preference
+        self._texts = [_HEADER]
+        self._grids: list[Grid] = []
+        self.launches = self._add_kernels(schedule, namer, _Frame(), steps=1)
+
+    def module(self) -> Module:
+        return Module("\n\n".join(self._texts), tuple(self._grids), _across_steps(self._schedule))
+
+    def _add_kernels(
+        self, schedule: Schedule, namer: Namer, frame: _Frame, steps: int
+    ) -> list[_Launch]:
+        """Returns the launches that take so many steps of a schedule."""
+        order: list[int | list[_Launch]] = []  # its own kernels, and its loops' launches
+        for found in _kernels(schedule, namer, self._preference):
+            if isinstance(found, KernelText):
+                order.append(self._add_kernel(found, schedule, frame))
+                continue
+            order.append(self._add_kernel(addresses_kernel(found, schedule), schedule, frame))
+            assert found.addresses is not None
+            arrays = (found.addresses, found.places[found.schedule.workspace].array)
+            inner = _Frame(*(frame.workspace + schedule.buffers.offsets[a] for a in arrays))
+            order.append(self._add_kernels(found.schedule, Namer(), inner, found.steps))
+
+        launches = []
+        width = len(schedule.arguments)
+        for first in range(0, steps, MOST_STEPS if schedule.has_time_loop else 1):
+            arguments: tuple[int, ...] = () if frame.rows is None else (first,)
+            if schedule.has_time_loop:
+                arguments += (min(MOST_STEPS, steps - first), width)
+            for item in order:
+                launches += [_Launch(item, arguments)] if isinstance(item, int) else item
+        return launches
+
+    def _add_kernel(self, kernel: KernelText, schedule: Schedule, frame: _Frame) -> int:
+        """Returns its number. That of an inner loop is told which step it is to take first."""
+        name = f"launch{len(self._grids)}"
         heading = ["@jit_for_any_size", f"def {name}({parameters(schedule)}):"]
-        texts.append("\n".join([*heading, *indented(kernel.lines), ""]))
-        grids.append(Grid(name, kernel.programs, kernel.warps, kernel.early))
-    return Module("\n\n".join(texts), tuple(grids), _across_steps(schedule))
+        if frame.rows is not None:
+            row, *others = parameters(schedule).split(", ")
+            workspace = self._schedule.arguments.index(self._schedule.workspace)
+            rows = plus(f"array(outer_row, {workspace}, tl.int64)", frame.rows // ADDRESS_BYTES)
+            heading[1:] = [
+                f"def {name}({', '.join(['outer_row', 'step', *others])}):",
+                f"    {row} = {rows} + step * {len(schedule.arguments)}",
+            ]
+        self._texts.append("\n".join([*heading, *indented(kernel.lines), ""]))
+        self._grids.append(Grid(name, kernel.programs, kernel.warps, kernel.early))
+        return len(self._grids) - 1
 
 
-def _kernels(schedule: Schedule, namer: Namer, preference: Preference) -> Iterator[KernelText]:
+def _kernels(
+    schedule: Schedule, namer: Namer, preference: Preference
+) -> Iterator[KernelText | LoweredLoop]:
     if schedule.counters:
         yield counters_kernel(schedule, namer)
     early = iter(schedule.phases[: schedule.early_phases])
     by_phase = {number: joined for joined in schedule.joined for number in joined.phases}
     for number in schedule.main_phases[schedule.early_phases :]:
-        if number not in by_phase:
-            bodies = schedule.phases[number]
+        bodies = schedule.phases[number]
+        if bodies[0].loop is not None:
+            yield bodies[0].loop
+        elif number not in by_phase:
             yield phase_kernel(bodies, schedule, namer, preference, next(early, ()))
         elif number == by_phase[number].phases.start:
             yield joined_kernel(by_phase[number], schedule, namer)

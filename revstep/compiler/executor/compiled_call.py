@@ -136,7 +136,7 @@ def compile_call(
         code.whole.forward(every_step_has_y).check()
     elif traced.strong_zero:
         raise Unsupported(_why_not_whole(unfused))
-    elif not fused_parts:
+    elif code.program is None or not code.program.has_kernels():
         no_kernels = _why_not_whole(unfused)
         if not functorch.in_transform_or_forward_ad():
             raise Unsupported(no_kernels)

@@ -10,7 +10,7 @@ step may write into it, and from then on it varies.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -50,6 +50,7 @@ class _Base:
     number: int  # the instruction that gives its present contents
     spec: Spec
     strides: tuple[int, ...]
+    born: int  # how many instructions there were when it was made
     offset: int = 0
     writable: bool = True  # by the step: every tensor that shares this memory is known
     aliased_by: CallSite | None = None  # a call that views or copies it, depending on the layout
@@ -76,6 +77,7 @@ class _Fresh:
 
     members: list[Tensor]  # itself, then its views; emptied once its memory may be shared
     zero_at: int | None  # the version at which it is all zeros
+    born: int  # as for a base
     undetached: list[Tensor] = field(default_factory=list)  # the members before a `detach`
 
 
@@ -85,6 +87,8 @@ class AliasTracker:
     Attributes:
         layout_dependence: A call that gives a view for some layouts and a copy for others, if a
             write in place has followed that could tell which.
+        sealed: Nothing that was made before this instruction may be written. It opens the body of
+            an inner loop, whose one call stands for many.
     """
 
     def __init__(self, code: InstructionList) -> None:
@@ -92,6 +96,7 @@ class AliasTracker:
         self._varying: dict[int, _Varying] = {}  # by id
         self._fresh: dict[int, _Fresh] = {}  # by the id of each member
         self.layout_dependence: CallSite | None = None
+        self.sealed = -1
 
     def __contains__(self, tensor: Tensor) -> bool:
         """Whether `tensor` varies."""
@@ -101,12 +106,13 @@ class AliasTracker:
     def bind(self, tensor: Tensor, number: int, *, writable: bool = True) -> None:
         """Make `tensor` a base of its own, that stands for the instruction `number`."""
         offset = int(tensor.storage_offset())
-        base = _Base(number, Spec.of(tensor), tensor.stride(), offset, writable)
+        born = len(self._code.instructions)
+        base = _Base(number, Spec.of(tensor), tensor.stride(), born, offset, writable)
         self._varying[id(tensor)] = _Varying(weakref.ref(tensor), base)
 
     def bind_new(self, tensor: Tensor, number: int, spec: Spec, strides: tuple[int, ...]) -> None:
         """A quicker `bind`, for a tensor that has just been allocated with these strides."""
-        base = _Base(number, spec, strides)
+        base = _Base(number, spec, strides, number)
         self._varying[id(tensor)] = _Varying(weakref.ref(tensor), base)
 
     def bind_selection(self, tensor: Tensor) -> None:
@@ -213,7 +219,7 @@ class AliasTracker:
             return False
         if target not in self:
             fresh = self._fresh_of(target)
-            if fresh is None:
+            if fresh is None or fresh.born <= self.sealed:
                 return False
             base, *views = fresh.members
             number = self.read(base)
@@ -223,9 +229,20 @@ class AliasTracker:
             if target not in self:
                 return False
         found = self._varying[id(target)]
+        if found.base.born <= self.sealed:
+            return False
         if found.base.writable and found.detached:
             self._detach_base(found)
         return found.base.writable and not found.detached
+
+    def are_writable_apart(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the step could write each of these, and change no cell twice and no other."""
+        if not all(tensor in self and 0 not in tensor.stride() for tensor in tensors):
+            return False
+        bases = {self._varying[id(tensor)].base for tensor in tensors}
+        return len(bases) == len(tensors) and all(
+            b.writable and b.born > self.sealed for b in bases
+        )
 
     def note_views(self, name: str, operands: list[Tensor], results: list[Tensor]) -> bool:
         """If a call's results are plain views of its first operand, note that and return True."""
@@ -283,7 +300,8 @@ class AliasTracker:
                 self._note_constant_alias(name, tensor, shared)
             elif name not in _BORROWING and len(made) == 1:
                 zeros = name in _ZEROS and not tensor.requires_grad
-                self._fresh[id(tensor)] = _Fresh([tensor], version(tensor) if zeros else None)
+                zero_at = version(tensor) if zeros else None
+                self._fresh[id(tensor)] = _Fresh([tensor], zero_at, len(self._code.instructions))
 
     def pin(self, tensor: Tensor) -> None:
         """`tensor` is in use as a constant, and must stay one: it is no longer fresh."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend import primitives
+from revstep.compiler.frontend import inner_calls, primitives
 from revstep.compiler.frontend.body_tracer import StandIn, TracedBody, trace_script
 from revstep.compiler.frontend.function_tracing import trace_function
 from revstep.compiler.frontend.instructions import Body, Input, Instruction, Trace
@@ -35,6 +35,10 @@ def with_bodies(trace: Trace, inputs: Inputs) -> Trace:
     code = list(trace.instructions)
     bodies: dict[Hashable, Body | str] = {}
     for number, call in enumerate(code):
+        if inner_calls.is_loop(call):
+            code[number] = call._replace(
+                body=Body(with_bodies(inner_calls.linked_body(trace, call), inputs), ())
+            )
         if call.func not in (primitives.apply_function, primitives.call_script):
             continue
         values = [_value(place, code[n], inputs) for place, n in enumerate(call.operands())]

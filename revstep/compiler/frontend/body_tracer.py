@@ -99,7 +99,7 @@ class BodyTracer(Tracer):
         trace = self.finish(())._replace(results=tuple(number for number, _ in self._results))
         if self.generators:
             raise Unsupported("it draws random numbers")
-        if self.layout_query is not None or self._aliases.layout_dependence is not None:
+        if self.depends_on_layout():
             raise Unsupported("what it does depends on how its operands lie in memory")
         if any(map(torch_private.is_wrapped, self.parameters())):
             raise Unsupported("it uses an outside tensor that a transform has wrapped")
@@ -109,6 +109,10 @@ class BodyTracer(Tracer):
     def intercepts(self, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
         """Only scripts. Of a Function inside a Function, nothing but the forward runs."""
         return func is primitives.call_script
+
+    def takes_bodies(self) -> bool:
+        """Never: a Function or script with a loop in it stays in PyTorch."""
+        return False
 
     def begin_backward(self, cotangents: dict[int, Tensor]) -> dict[int, int]:
         """Add the cotangents as inputs, and return their numbers under the same keys."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from revstep.compiler.frontend import complex_calls, primitives
+from revstep.compiler.frontend import complex_calls, inner_calls, primitives
 from revstep.compiler.frontend.expansion import expand
 from revstep.compiler.frontend.function_graphs import build_function
 from revstep.compiler.frontend.instructions import (
@@ -16,6 +16,7 @@ from revstep.compiler.frontend.instructions import (
     Trace,
     ancestors,
 )
+from revstep.compiler.frontend.loop_graphs import build_loop
 from revstep.compiler.frontend.promotion import Operands, compute_dtype
 from revstep.compiler.frontend.rules import complex_values, decomposed
 from revstep.compiler.frontend.rules.complex_numbers import Complex, one_part
@@ -98,6 +99,10 @@ class GraphBuilder:
 
     def _add_call(self, number: int, instruction: Instruction) -> None:
         try:
+            if inner_calls.is_loop(instruction):
+                results = build_loop(self._trace, instruction, self._fields, self._build_inner)
+                self._tuples[number] = results
+                return
             if instruction.body is not None and instruction.spec is None:
                 self._tuples[number] = self._build_body(number, instruction)
                 return
@@ -177,7 +182,8 @@ class GraphBuilder:
         numbers = (number for number in needed if number not in fields)
         inner = GraphBuilder(trace, numbers, {}, strong_zero=self._strong_zero, fields=fields)
         for number, refusal in inner.unfused.items():
-            raise Unsupported(f"it needs `{trace.instructions[number].name}`, and {refusal}")
+            name = inner_calls.name_of(trace.instructions[number])
+            raise Unsupported(f"it needs `{name}`, and {refusal}")
         return inner._fields
 
     def _operands(self, instruction: Instruction) -> Operands:

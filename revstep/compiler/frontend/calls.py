@@ -71,6 +71,12 @@ class TorchCall:
         self.returned = True
         return self.result
 
+    def give(self, result: Any) -> Any:
+        """Give it a result that has been found in another way, and return that."""
+        self.result = result
+        self.returned = True
+        return result
+
     def gives_values_and_indices(self) -> bool:
         """Whether it is `max` or `min` along an axis. Their other forms take only tensors."""
         if self.name not in ("max", "min"):

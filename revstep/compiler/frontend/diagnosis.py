@@ -3,7 +3,7 @@
 A user who mends one obstacle should not then be told of the next.
 """
 
-from revstep.compiler.frontend import obstacles, primitives, rewrites
+from revstep.compiler.frontend import inner_calls, inner_tracing, obstacles, primitives, rewrites
 from revstep.compiler.frontend.builder import GraphBuilder
 from revstep.compiler.frontend.instructions import Instruction, Trace
 from revstep.compiler.frontend.recording import Recorder
@@ -21,7 +21,10 @@ CARRY_HINT = "carry what changes in the state, or compute it before the loop and
 _MOST_INSTRUCTIONS = 5000
 
 # Whether these fuse shows only in a finished trace.
-_UNDECIDED = (primitives.apply_function, primitives.call_script, primitives.draw, primitives.item)
+_UNDECIDED = (
+    *(primitives.apply_function, primitives.call_script, primitives.draw, primitives.item),
+    *(inner_calls.call_inner, *inner_tracing.MARKS),
+)
 
 
 def completed(refusal: Unsupported, recorder: Recorder) -> Unsupported:
@@ -61,7 +64,8 @@ def _unfused_calls(tracer: Tracer, *, strong_zero: bool) -> list[Unsupported]:
 @cache.memoized(16)
 def _unfused(trace: Trace, strong_zero: bool) -> dict[int, Unsupported]:
     code = trace.instructions
-    builder = GraphBuilder(trace, range(len(code)), {}, strong_zero=strong_zero)
+    numbers = (n for n, call in enumerate(code) if call.func is not inner_calls.call_inner)
+    builder = GraphBuilder(trace, numbers, {}, strong_zero=strong_zero)
     return {n: refusal for n, refusal in builder.unfused.items() if _is_decided(code[n])}
 
 

@@ -5,13 +5,13 @@ No view or write in place is left implicit, so any instruction can be run again 
 A trace is hashable and holds no tensor: it is the key of the compiler's caches.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from revstep.compiler.frontend import primitives
-from revstep.core.specs import Spec
+from revstep.core.specs import Leaves, Spec
 
 # "param" is a tensor that is the same at every step, and "scalar" a Python number that kernels read
 # at run time. An "object" is other run-time data: listed points, or the pattern of a sparse matrix.
@@ -76,6 +76,7 @@ class Instruction(NamedTuple):
         in_place: Whether the call changes its first argument. The instruction's value is then the
             changed tensor, and the operand keeps its old value.
         body: For a custom Function or a script, its own trace, or as a clause, why it has none.
+            A loop has one if there are such calls in it.
     """
 
     func: Callable[..., Any] | Input
@@ -121,6 +122,12 @@ class Instruction(NamedTuple):
         args = [_resolve(argument, lookup, join) for argument in self.args]
         kwargs = {key: _resolve(argument, lookup, join) for key, argument in self.kwargs}
         return args, kwargs
+
+    def renumbered(self, new: Callable[[int], int]) -> "Instruction":
+        """The same, with `new(number)` in the place of each operand's number."""
+        args = tuple(_renumbered(argument, new) for argument in self.args)
+        kwargs = tuple((key, _renumbered(argument, new)) for key, argument in self.kwargs)
+        return self._replace(args=args, kwargs=kwargs)
 
     def has_complex_number(self) -> bool:
         """Whether one of its arguments is a Python complex number."""
@@ -172,6 +179,16 @@ class Trace(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    def run(self, inputs: Mapping[str, Sequence[Any]]) -> Leaves:
+        """Its results in PyTorch, from the values of its inputs, by kind and then by number."""
+        values: list[Any] = []
+        for instruction in self.instructions:
+            if instruction.input is not None:
+                values.append(inputs[instruction.input.kind][instruction.input.number])
+            else:
+                values.append(instruction.run(values.__getitem__))
+        return tuple(values[number] for number in self.results)
+
 
 class Body(NamedTuple):
     """What a script computes, or a custom Function, forward and backward.
@@ -214,6 +231,12 @@ def _operands(argument: Argument) -> Iterator[int]:
     elif isinstance(argument, Container):
         for item in argument.items:
             yield from _operands(item)
+
+
+def _renumbered(argument: Argument, new: Callable[[int], int]) -> Argument:
+    if isinstance(argument, Container):
+        return Container(argument.type, tuple(_renumbered(item, new) for item in argument.items))
+    return new(argument) if isinstance(argument, int) else argument
 
 
 def _resolve(argument: Argument, lookup: Lookup, join: Callable[[Any, Any], Any]) -> Any:

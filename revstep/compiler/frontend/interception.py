@@ -26,6 +26,22 @@ class Interceptor:
         raise NotImplementedError
 
 
+class TakesBodies:
+    """The base of a function mode that may be handed the marks of inner_tracing.py."""
+
+    def takes_bodies(self) -> bool:
+        """Whether it may at this moment."""
+        return True
+
+
+def is_followed() -> bool:
+    """Whether the innermost mode takes those marks."""
+    if not has_torch_function((None,)):  # no mode is open, or they are disabled
+        return False
+    mode = torch_private.function_modes()[-1]
+    return isinstance(mode, TakesBodies) and mode.takes_bodies()
+
+
 class _Wrappers:
     """A context in which the wrappers are in place. The last thread to leave takes them away."""
 

@@ -239,4 +239,4 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 def _is_library(module: str | None) -> bool:
-    return str(module).partition(".")[0] in ("torch", "numpy", "scipy")
+    return str(module).partition(".")[0] in ("torch", "numpy", "scipy", "revstep")

@@ -15,12 +15,13 @@ from torch.overrides import TorchFunctionMode
 from revstep.compiler.frontend import call_log
 from revstep.compiler.frontend.call_log import CallLog, LoggedCall, Slot, call_context
 from revstep.compiler.frontend.instruction_list import TraceMismatch
+from revstep.compiler.frontend.interception import TakesBodies
 from revstep.compiler.frontend.rules import registry
 from revstep.core.specs import Leaves
 from revstep.eager.implicit_state.tally import Tally
 
 
-class Follower(TorchFunctionMode):
+class Follower(TorchFunctionMode, TakesBodies):
     """The mode for a call of the step on the log's placeholders. If it strays, TraceMismatch.
 
     Attributes:

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend import hoisting, indexing, interception, primitives
+from revstep.compiler.frontend import hoisting, indexing, inner_tracing, interception, primitives
 from revstep.compiler.frontend.call_log import CallLog, LoggedCall, Slot, call_context, signature
 from revstep.compiler.frontend.calls import TorchCall
+from revstep.compiler.frontend.inner_calls import InnerCall, Replay
 from revstep.compiler.frontend.instructions import function_name
 from revstep.compiler.frontend.rules import registry
 from revstep.compiler.frontend.trace_builder import TraceBuilder
@@ -32,6 +33,7 @@ from revstep.kernels.csr.pattern import Pattern
 _VALUES = frozenset(
     {bool, int, float, complex, str, range, types.NoneType, types.EllipsisType}
     | {torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format}
+    | {InnerCall, Replay}
 )
 
 # These draw unless a probability is 0 or 1, and a trace that has no draw cannot come to make one.
@@ -151,7 +153,8 @@ class LogWriter:
         operands = tensors_in((*args, *kwargs.values()))
         arg_patterns = self._pattern(args)
         kwarg_patterns = {key: self._pattern(value) for key, value in kwargs.items()}
-        is_hoisted = self._is_hoisted(operands, tensors_in(result))
+        is_mark = func in inner_tracing.MARKS
+        is_hoisted = not is_mark and self._is_hoisted(operands, tensors_in(result))
         # The values of its operand decide whether `rrelu` draws.
         if is_hoisted and (func is primitives.apply_function or "rrelu" in name):
             raise _NotLoggable
@@ -161,7 +164,7 @@ class LogWriter:
         indices: tuple[tuple[Slot, Tensor], ...] = ()
         points = None
         if not is_hoisted:
-            indices = tuple(self._indices(func, name, operands))
+            indices = () if is_mark else tuple(self._indices(func, name, operands))
             if any(devices.is_asynchronous(copy.device) for _, copy in indices):
                 call = TorchCall(func, args, kwargs)
                 points = self._slot_for_points(call, start)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from revstep.compiler.frontend import limits, primitives
+from revstep.compiler.frontend import inner_calls, limits, primitives
 from revstep.compiler.frontend.builder import GraphBuilder
 from revstep.compiler.frontend.function_graphs import with_several_results
 from revstep.compiler.frontend.instructions import Instruction, Trace, ancestors
@@ -84,6 +84,7 @@ class _Group(NamedTuple):
 def partition(trace: Trace, *, strong_zero: bool) -> Partition:
     """Build the graphs of a trace. Raises Unsupported if there would be too many."""
     live = ancestors(trace, trace.results, through=range(len(trace.instructions)))
+    live = sorted({*live, *_results_of_solves(trace, live)})
     builder = GraphBuilder(trace, live, {}, strong_zero=strong_zero)
     unfused = builder.unfused | _products_left_to_pytorch(trace, live, builder)
     unfused |= _empty_work_left_to_pytorch(trace, live)
@@ -94,6 +95,18 @@ def partition(trace: Trace, *, strong_zero: bool) -> Partition:
     unfused = with_several_results(trace, live) | unfused
     parts = _parts(trace, live, unfused, strong_zero=strong_zero)
     return Partition(None, parts, dict(sorted(unfused.items())))
+
+
+def _solves(trace: Trace, live: Iterable[int]) -> set[int]:
+    """The calls that have their own derivative. Each operand and result of one must be a value."""
+    calls = {number: inner_calls.call_of(trace.instructions[number]) for number in live}
+    return {number for number, call in calls.items() if call is not None and call.pull_back}
+
+
+def _results_of_solves(trace: Trace, live: Iterable[int]) -> list[int]:
+    code, calls = trace.instructions, _solves(trace, live)
+    items = (n for n, instruction in enumerate(code) if instruction.func is primitives.item)
+    return [number for number in items if code[number].args[0] in calls]
 
 
 def _products_left_to_pytorch(
@@ -149,10 +162,11 @@ def _parts(
 ) -> list[FusedPart | EagerPart]:
     """The parts that compute the instructions `live`, of which `unfused` cannot be fused."""
     code = trace.instructions
-    free = {n for n in live if _is_free(code[n]) and n not in unfused}
+    passed = {operand for number in _solves(trace, live) for operand in code[number].operands()}
+    free = {n for n in live if _is_free(code[n]) and n not in unfused and n not in passed}
     work = [n for n in live if n not in free and code[n].input is None]
     sources = {n: _sources(trace, code[n].operands(), free) for n in work}
-    groups = _groups(trace, _phases(sources, unfused))
+    groups = _groups(trace, _with_items_kept(trace, _phases(sources, unfused)))
     limits.check_parts(sum(group.fused for group in groups))
 
     last_reader: dict[int, int] = {}  # by value, the index of a group
@@ -160,6 +174,7 @@ def _parts(
         for number in group.members:
             last_reader.update(dict.fromkeys(sources[number], index))
     last_reader.update(dict.fromkeys(_sources(trace, trace.results, free), len(groups)))
+    last_reader.update(dict.fromkeys(_results_of_solves(trace, live), len(groups)))
 
     parts: list[FusedPart | EagerPart] = []
     for index, group in enumerate(groups):
@@ -198,6 +213,13 @@ def _phases(sources: dict[int, set[int]], unfused: Collection[int]) -> dict[int,
     return phases
 
 
+def _with_items_kept(trace: Trace, phases: dict[int, int]) -> dict[int, int]:
+    """The results of a call that has several are picked in its own phase."""
+    code = trace.instructions
+    calls = {n: next(code[n].operands()) for n in phases if code[n].func is primitives.item}
+    return {number: phases[calls.get(number, number)] for number in phases}
+
+
 def _is_fused(phase: int) -> bool:
     return phase % 2 == 0
 
@@ -226,6 +248,8 @@ def _groups(trace: Trace, phases: dict[int, int]) -> list[_Group]:
 
 
 def _is_worth_a_kernel(trace: Trace, numbers: list[int]) -> bool:
+    if any(inner_calls.is_loop(trace.instructions[number]) for number in numbers):
+        return True
     specs = (trace.instructions[number].spec for number in numbers)
     cells = sum(math.prod(spec.shape) for spec in specs if spec is not None)
     return len(numbers) >= _FEWEST_FUSED_CALLS or cells >= _MANY_CELLS

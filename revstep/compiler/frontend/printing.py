@@ -8,6 +8,7 @@ return state[0] = %2
 
 from pathlib import Path
 
+from revstep.compiler.frontend import inner_calls
 from revstep.compiler.frontend.instructions import (
     Argument,
     Body,
@@ -36,7 +37,10 @@ def dump(trace: Trace, labels: Labels | None = None) -> str:
         if comment := _comment(number, instruction, labels):
             line += f"  # {comment}"
         lines.append(line)
-        if isinstance(instruction.body, Body):
+        if instruction.func is inner_calls.call_inner:
+            for replay, _ in inner_calls.bodies_of(instruction):
+                lines += ["    " + inner for inner in dump(replay.trace).splitlines()]
+        elif isinstance(instruction.body, Body):
             lines += ["    " + inner for inner in _body(instruction.body)]
     results = [f"state[{i}] = %{n}" for i, n in enumerate(trace.results[: trace.leaves])]
     results += [f"y[{i}] = %{n}" for i, n in enumerate(trace.results[trace.leaves :])]
@@ -56,6 +60,12 @@ def _body(body: Body) -> list[str]:
 def _call(instruction: Instruction) -> str:
     if instruction.input is not None:
         return f"{instruction.input.kind}[{instruction.input.number}]"
+    if (call := inner_calls.call_of(instruction)) is not None:
+        operands = ", ".join(f"%{n}" for n in inner_calls.operands_of(instruction))
+        captured = [f"%{n}" for _, numbers in inner_calls.bodies_of(instruction) for n in numbers]
+        return f"{call.public.__name__}({operands})" + (
+            f" with {', '.join(captured)}" if captured else ""
+        )
     arguments = [_argument(argument) for argument in instruction.args]
     arguments += [f"{key}={_argument(argument)}" for key, argument in instruction.kwargs]
     return f"{function_name(instruction.func)}({', '.join(arguments)})"

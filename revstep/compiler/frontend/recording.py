@@ -56,6 +56,7 @@ class KnownTrace(NamedTuple):
         trace: With no bodies, as those depend on the values of parameters.
         generators: Those that the step draws from.
         has_bodies: Whether it applies a custom Function or calls a script.
+        has_inner_calls: Whether it calls a loop or a solve, whose bodies are still in line.
         written: For each leaf of the state, whether the step writes it in place.
 
     The rest are as in a `TraceResult`.
@@ -69,6 +70,7 @@ class KnownTrace(NamedTuple):
     generators: tuple[torch.Generator, ...]
     has_checks: bool
     has_bodies: bool
+    has_inner_calls: bool
     written: list[bool]
 
 
@@ -108,6 +110,7 @@ class Recording:
             generators=tuple(self.tracer.draws.streams),
             has_checks=bool(self.tracer.assertions.conditions),
             has_bodies=builder.has_bodies,
+            has_inner_calls=self.tracer.bodies.is_used,
             written=self.written,
         )
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from revstep.compiler.frontend import primitives
-from revstep.compiler.frontend.instructions import Trace, function_name
+from revstep.compiler.frontend import inner_calls, primitives
+from revstep.compiler.frontend.instructions import Instruction, Trace, function_name
 from revstep.compiler.frontend.sites import CallSite
 from revstep.core.errors import Unsupported
 
@@ -55,8 +55,10 @@ def for_calls(
     """A refusal for each of the user's calls behind the instructions `unfused`, in their order."""
     found: dict[str, Unsupported] = {}
     for number, refusal in sorted(unfused.items()):
-        site = sites[number]
-        if site is None or site.describe() in found:
+        site, instruction = sites[number], trace.instructions[number]
+        if instruction.func is primitives.item:
+            instruction = trace.instructions[next(instruction.operands())]
+        if site is None or site.describe() in found or _is_native_call(instruction):
             continue
         why = refusal.reason
         hint = refusal.hint
@@ -67,6 +69,11 @@ def for_calls(
             hint = hint or _FOR_FUNCTIONS
         found[site.describe()] = site.unsupported(why=why, hint=hint or _rewrite(site))
     return list(found.values())
+
+
+def _is_native_call(instruction: Instruction) -> bool:
+    """Whether it is a solve or the like, which has kernels of its own and is never a node."""
+    return instruction.func is inner_calls.call_inner and not inner_calls.is_loop(instruction)
 
 
 def _rewrite(site: CallSite) -> str:

@@ -185,6 +185,10 @@ class TraceBuilder:
         number = self.aliases.read(tensor)
         return self._input(tensor, self._add_parameter) if number is None else number
 
+    def scalar(self, value: object) -> int:
+        """The instruction for a number that is to be read at run time."""
+        return self._input(value, self._add_scalar)
+
     def copy_as_parameter(self, tensor: Tensor) -> int:
         """A parameter that keeps the values of a constant which the step is about to overwrite."""
         copy = tensor.clone()
@@ -278,7 +282,7 @@ class TraceBuilder:
                 return Constant(int, int(value))
         elif not isinstance(value, numbers.Real):
             return self._complex_number(value)
-        return self._input(value, self._add_scalar)
+        return self.scalar(value)
 
     def _complex_number(self, value: Any) -> Argument:
         if self._is_literal(value):

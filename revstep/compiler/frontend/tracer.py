@@ -21,6 +21,7 @@ from revstep.compiler.frontend import (
     functions,
     hoisting,
     indexing,
+    inner_tracing,
     limits,
     primitives,
     sites,
@@ -29,7 +30,7 @@ from revstep.compiler.frontend.call_log import call_context
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import CachedTrace, TraceMismatch
 from revstep.compiler.frontend.instructions import Input, InputKind, Instruction, Trace
-from revstep.compiler.frontend.interception import Interceptor
+from revstep.compiler.frontend.interception import Interceptor, TakesBodies
 from revstep.compiler.frontend.log_writer import LogWriter
 from revstep.compiler.frontend.obstacles import Obstacles
 from revstep.compiler.frontend.rules import registry
@@ -49,7 +50,7 @@ _VIEWS = frozenset({"view", "reshape", "unsqueeze", "__getitem__", "expand", "un
 _PYTHON_VALUES = (int, float, complex, list)
 
 
-class Tracer(CallObserver, Interceptor):
+class Tracer(CallObserver, Interceptor, TakesBodies):
     """Records the calls that a step makes on `state` and `x`, and then gives the trace.
 
     The step sees real results, and never an exception of the tracer's. After a call that cannot be
@@ -65,6 +66,7 @@ class Tracer(CallObserver, Interceptor):
     Attributes:
         builder: The trace so far, with its inputs.
         functions: The custom Functions that it has applied.
+        bodies: Those of the loops and solves inside it.
         draws: The random numbers that it has drawn.
         assertions: The checks that it has made on its values.
         may_count: Whether the call may count as a step. If not, its checks are taken to pass.
@@ -89,6 +91,7 @@ class Tracer(CallObserver, Interceptor):
         super().__init__(state + x, grad_mode=True)
         self.builder = TraceBuilder(self, cached)
         self.functions = functions.Functions(self, self.builder, snapshot)
+        self.bodies = inner_tracing.InnerBodies(self.builder)
         self.obstacles = Obstacles()
         self.internal_error: Exception | None = None
         self.layout_query: sites.CallSite | None = None
@@ -145,6 +148,7 @@ class Tracer(CallObserver, Interceptor):
                 "change a clone, or carry that tensor in the state",
             )
         self.functions.check_finished()
+        self.bodies.check_finished()
         nodes = range(self._first_autograd_node, torch_private.next_sequence_nr())
         if nodes and (function := hoisting.custom_function_behind(builder.params, nodes)):
             raise hoisting.nonlinear_backward(f"the custom Function {function}")
@@ -167,15 +171,50 @@ class Tracer(CallObserver, Interceptor):
         if self.obstacles:
             raise self.obstacles.refusal()
 
-    def note_inner_loop(self, loop: Callable[..., Any], inputs: Leaves) -> None:
-        """Refuse the step if it is calling `loop` on `inputs` that vary."""
-        if self.obstacles.wants_more and any(map(self._varies, inputs)):
-            site = sites.find(loop, sys._getframe())
-            refusal = site.unsupported(
-                why="it is a loop inside the step", hint="write it as a Python for loop"
-            )
-            self._refuse(refusal, site)
-            self.obstacles.wants_more = False  # its own calls are not the user's
+    @property
+    def is_verifying(self) -> bool:
+        """Whether it holds the step to a cached trace."""
+        return self._verifying
+
+    @property
+    def results_are_real(self) -> bool:
+        """Whether the step sees true values, and not placeholders or samples."""
+        return self._results_are_real
+
+    @property
+    def strong_zero(self) -> bool:
+        """Whether it traces for `strong_zero`."""
+        return self._strong_zero
+
+    def takes_bodies(self) -> bool:
+        """Until it has stopped recording."""
+        return not self._stopped
+
+    def depends_on_layout(self) -> bool:
+        """Whether the step has done something that tells how a tensor lies in memory."""
+        return self.layout_query is not None or self._aliases.layout_dependence is not None
+
+    def varies(self, tensor: Tensor) -> bool:
+        """Whether a tensor depends on the state or x."""
+        return tensor in self._aliases or self.obstacles.varies(tensor)
+
+    def note_inner_loop(
+        self,
+        loop: Callable[..., Any],
+        inputs: Leaves,
+        why: str = "it is a loop inside the step",
+        hint: str = "write it as a Python for loop",
+    ) -> None:
+        """Refuse the step if it is calling `loop`, unrecorded, on `inputs` that vary."""
+        if any(map(self.varies, inputs)):
+            self.refuse_inner(loop, why, hint)
+
+    def refuse_inner(self, function: Callable[..., Any], why: str, hint: str) -> None:
+        """Refuse the step for its call of one of our functions, unless it has been refused."""
+        if not self._stopped:
+            site = sites.find(function, sys._getframe())
+            self._refuse(site.unsupported(why=why, hint=hint), site)
+        self.obstacles.wants_more = False  # the function's own calls are not the user's
 
     def changed_outside(self) -> bool:
         """Whether the step has changed a tensor that it did not make."""
@@ -208,7 +247,7 @@ class Tracer(CallObserver, Interceptor):
             return True
         if not functions.is_users(args[0]):
             return False
-        return any(self._varies(t) or functorch.needs_grad(t) for t in tensors_in(args))
+        return any(self.varies(t) or functorch.needs_grad(t) for t in tensors_in(args))
 
     def __torch_function__(
         self,
@@ -285,14 +324,14 @@ class Tracer(CallObserver, Interceptor):
         except Unsupported as refusal:
             self._refuse(refusal, sites.find(call.callee, sys._getframe(2)))
         result = call.result if call.returned else self._run_unrecorded(call)
-        if any(map(self._varies, call.tensors)):
+        if any(map(self.varies, call.tensors)):
             self.obstacles.note_varying(tensors_in(result))
         return result
 
     def _run_after_refusal(self, call: TorchCall) -> Any:
         """Observe a call, and note if it is an obstacle too."""
         result = self._run_unrecorded(call)
-        if not self.obstacles.wants_more or not any(map(self._varies, call.tensors)):
+        if not self.obstacles.wants_more or not any(map(self.varies, call.tensors)):
             return result
         self.obstacles.note_varying(tensors_in(call.args[:1] if call.in_place else result))
         if not call.is_query() and self._passing_value(call) is None:
@@ -324,9 +363,6 @@ class Tracer(CallObserver, Interceptor):
             else:
                 emission.record_general(self.builder, call)
 
-    def _varies(self, tensor: Tensor) -> bool:
-        return tensor in self._aliases or self.obstacles.varies(tensor)
-
     def _refuse(self, refusal: Unsupported, site: sites.CallSite | None = None) -> None:
         """Stop recording."""
         if not self._stopped:
@@ -345,6 +381,8 @@ class Tracer(CallObserver, Interceptor):
             if tensor in self._aliases:
                 return True
         if call.func is primitives.apply_function or draws.is_draw(call):
+            return True
+        if call.func in inner_tracing.MARKS:
             return True
         if self._strong_zero and call.name not in _VIEWS:
             return any(tensor.requires_grad for tensor in call.tensors)
@@ -433,7 +471,9 @@ class Tracer(CallObserver, Interceptor):
         selects = self._selections.takes(call)
         if self._verifying and allocates and not call.in_place and not selects:
             return builder.placeholder(call, pointwise=pointwise)
-        if selects:
+        if call.func in inner_tracing.MARKS:
+            self.bodies.record(call, on_real_values=self._results_are_real)
+        elif selects:
             if self._in_no_grad:
                 raise self._selections.refusal("it is under no_grad")
             real = self._results_are_real
@@ -460,7 +500,9 @@ class Tracer(CallObserver, Interceptor):
 
     def _passing_value(self, call: TorchCall) -> bool | None:
         """What a call must give, if it is a check that can wait for the end of the loop."""
-        if not self._defers_checks or not assertions.reads_a_truth_value(call):
+        if not self._defers_checks or self.bodies.is_open:
+            return None
+        if not assertions.reads_a_truth_value(call):
             return None
         return None if self._selections.takes(call) else assertions.passing_value(sys._getframe())
 
@@ -518,6 +560,10 @@ class Tracer(CallObserver, Interceptor):
     def _record_draw(self, call: TorchCall) -> None:
         if self._verifying:  # no cached trace has a draw
             raise TraceMismatch
+        if self.bodies.is_open:
+            raise self.builder.unsupported(
+                "inside an inner loop", hint="draw the numbers before it, and pass them as its xs"
+            )
         if self.layout_query is None and any(tensor in self._aliases for tensor in call.tensors):
             self.layout_query = self.builder.code.site
         self.draws.record(call, self._run_observed)

@@ -16,6 +16,7 @@ from torch import Generator, Tensor
 
 from revstep.compiler.frontend import (
     diagnosis,
+    folding,
     guards,
     labels,
     layouts,
@@ -130,7 +131,10 @@ def from_known(
 
     `floats` has new values for some of the step's own scalars, by id.
     """
-    trace, scalars, objects = known.trace, known.scalars, known.objects
+    trace, sites, scalars, objects = known.trace, known.sites, known.scalars, known.objects
+    if known.has_inner_calls:
+        trace, numbers = folding.fold(trace)
+        sites = [sites[number] for number in numbers]
     if floats:
         pairs = zip(known.given_scalars, scalars, strict=True)
         scalars = [floats.get(id(given), value) for given, value in pairs]
@@ -148,7 +152,7 @@ def from_known(
         objects=objects,
         strong_zero=strong_zero,
         call=call,
-        sites=known.sites,
+        sites=sites,
         given_scalars=known.given_scalars,
         cache_entry=None,
         rng_states=rng_states,

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from revstep.compiler.frontend import draws, primitives
+from revstep.compiler.frontend import draws, inner_tracing, primitives
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instruction_list import CachedTrace
 from revstep.compiler.frontend.instructions import Trace
@@ -83,7 +83,7 @@ class UnwrappingTracer(Tracer):
         tensors = tensors_in((*call.args, *call.kwargs.values()))
         if _is_factory(call) or call.func is primitives.apply_function or draws.is_draw(call):
             return True
-        if any(tensor in self._aliases for tensor in tensors):
+        if call.func in inner_tracing.MARKS or any(tensor in self._aliases for tensor in tensors):
             return True
         return bool(tensors) and not any(map(torch_private.is_wrapped, tensors))
 

@@ -21,13 +21,14 @@ from revstep.compiler.ir.cumulative import LoweredCumsum
 from revstep.compiler.ir.graph import Graph
 from revstep.compiler.ir.index_map import AxisMap, IndexMap, Segment
 from revstep.compiler.ir.indexed import Cleared, IndexedStore
+from revstep.compiler.ir.inner_loops import InnerLoop, LoopResult
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.loads import ComputedGather, ComputedScatter, SlotStore
 from revstep.compiler.ir.namer import Namer
 from revstep.compiler.ir.node import Constant, Node, topological
 from revstep.compiler.ir.origins import Origins
-from revstep.compiler.ir.schedule import Schedule, StagedGraph, Target
+from revstep.compiler.ir.schedule import Destination, LoweredLoop, Place, Schedule, StagedGraph
 
 _INDENT = "    "
 
@@ -87,6 +88,9 @@ def _schedule(schedule: Schedule, namer: Namer) -> Iterator[str]:
         yield f"joins phases {phases[0]} to {phases[-1]}, in {programs}"
     for phase in schedule.phases:
         for body in phase:
+            if body.loop is not None:
+                yield from _lowered_loop(body.loop, namer)
+                continue
             yield f"stage over {list(body.shape)}"
             printer = _Printer(namer, body.origins)
             lines = list(printer.definitions(body.values))
@@ -96,6 +100,25 @@ def _schedule(schedule: Schedule, namer: Namer) -> Iterator[str]:
         yield "barrier"
 
 
+def _lowered_loop(loop: LoweredLoop, namer: Namer) -> Iterator[str]:
+    yield f"loop of {loop.steps} steps"
+    lines = [f"{array} is {_place(place, namer)}" for array, place in loop.places.items()]
+    lines += _schedule(loop.schedule, Namer())
+    yield from (_INDENT + line for line in lines)
+
+
+def _place(place: Place, namer: Namer) -> str:
+    text = namer.array(place.array)
+    if place.step:
+        sign = "+" if place.step > 0 else "-"
+        text += f"[{place.start} {sign} {'k % 2' if place.alternates else 'k'}]"
+    if place.first is not None:
+        text += f", but first {namer.array(place.first)}"
+    if place.last is not None:
+        text += f", but last {namer.array(place.last)}"
+    return text
+
+
 class _Printer:
     """Prints nodes. Numbers and arrays are written where they are used, and the rest numbered."""
 
@@ -103,6 +126,7 @@ class _Printer:
         self._namer = namer
         self._origins = origins
         self._names: dict[Node, str] = {}
+        self._loops: dict[InnerLoop, str] = {}
 
     def name(self, node: Node) -> str:
         if isinstance(node.attrs, Constant):
@@ -128,12 +152,14 @@ class _Printer:
             if isinstance(node.attrs, ComputedGather | ComputedScatter):
                 operand = self.definitions(topological([node.attrs.operand]))
                 yield from (f"at each point: {line}" for line in operand)
+            if isinstance(node.attrs, LoopResult) and node.attrs.loop not in self._loops:
+                yield from self._loop(node.attrs.loop)
             parts = list(map(self.name, node.args))
             if node.attrs is not None:
                 parts.append(self._attribute(node.attrs))
             yield f"{self.name(node)}: {node.type} = {node.op}({', '.join(parts)})"
 
-    def store(self, target: Target, value: Node) -> str:
+    def store(self, target: Destination, value: Node) -> str:
         if isinstance(target, BlockStore):
             kind, size, _ = target.reduction
             place = self._namer.array(target.field)
@@ -152,8 +178,17 @@ class _Printer:
         sums, terms, along = map(self._attribute, cumsum)
         return f"{sums} = cumsum({terms}, {along})"
 
+    def _loop(self, loop: InnerLoop) -> Iterator[str]:
+        """Its body has arrays of its own, which the user's names are not for."""
+        name = self._loops[loop] = f"loop{len(self._loops)}"
+        direction = ", in reverse" if loop.reverse else ""
+        yield f"{name}({', '.join(map(str, loop.inputs))}): {loop.steps} steps{direction}"
+        yield from (_INDENT + line for line in _graph(loop.body, Namer()))
+
     def _attribute(self, value: object) -> str:
         match value:
+            case LoopResult(loop, array):
+                return f"{array} of {self._loops[loop]}"
             case Node():
                 return self.name(value)
             case Array():

@@ -21,7 +21,7 @@ from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.indexed import IndexedStore, evaluate_add_at
 from revstep.compiler.ir.loads import SlotStore
 from revstep.compiler.ir.node import Node, evaluate_nodes
-from revstep.compiler.ir.schedule import Schedule, StagedGraph
+from revstep.compiler.ir.schedule import LoweredLoop, Place, Schedule, StagedGraph
 
 
 def evaluate(ir: Graph | StagedGraph | Schedule, inputs: Environment) -> dict[Array, Tensor]:
@@ -57,6 +57,8 @@ def _run_schedule(schedule: Schedule, memory: Environment) -> None:
         fill = math.nan if is_nan else 0
         memory.written[array] = _full(array, fill)
     for body in schedule.bodies():
+        if body.loop is not None:
+            _run_loop(body.loop, memory)
         values = evaluate_nodes(body.values, memory)
         for sums, terms_array, along in body.cumsums:
             memory.written[sums] = along.evaluate(memory.array(terms_array))
@@ -73,6 +75,32 @@ def _run_schedule(schedule: Schedule, memory: Environment) -> None:
                 )
             else:
                 _write(memory, target, values[value])
+
+
+def _run_loop(loop: LoweredLoop, memory: Environment) -> None:
+    """Each step reads its arrays from their places, and then writes its results to theirs."""
+    for k in range(loop.steps):
+        entries = {array: _entry(place, k, loop.steps) for array, place in loop.places.items()}
+        inner = replace(memory, written={})
+        for array, (own, entry) in entries.items():
+            if array.kind in (Kind.STATE, Kind.X):
+                inner.written[array] = memory.array(own).reshape(-1, *array.shape)[entry]
+            elif array.kind is Kind.PARAM:
+                inner.written[array] = memory.array(own)
+        _run_schedule(loop.schedule, inner)
+        for array, (own, entry) in entries.items():
+            if array.kind in (Kind.NEXT, Kind.Y):
+                stack = memory.written.get(own, _full(own, 0)).reshape(-1, *array.shape).clone()
+                stack[entry] = inner.written[array]
+                memory.written[own] = stack.view(own.shape)
+
+
+def _entry(place: Place, k: int, steps: int) -> tuple[Array, int]:
+    if k == 0 and place.first is not None:
+        return place.first, 0
+    if k == steps - 1 and place.last is not None:
+        return place.last, 0
+    return place.array, place.start + (k % 2 if place.alternates else k) * place.step
 
 
 def _write(memory: Environment, target: Access, value: Tensor) -> None:

@@ -91,6 +91,8 @@ def scatter_add(values: Node, index: Node, index_shape: Shape, shape: Shape) -> 
 
 def grid_of(value: Node) -> Shape:
     """The grid over which a stage loops to store a value."""
+    if value.op == "inner_loop":  # its stage has no cells of its own
+        return ()
     if value.op == "cumsum":
         return value.attribute(Cumulative).starts(value.field_shape).shape
     if value.op in ("add_at", "block_reduce", "stack"):

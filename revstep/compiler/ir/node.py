@@ -18,6 +18,7 @@ One row of `OPERATIONS` holds all that the passes ask about an operation. The ro
     maxima.py           maxima along axes
     cumulative.py       cumulative sums
     indexed.py          gathers and scatters at computed indices
+    inner_loops.py      loops inside a step
     stacks.py           fields that are stored side by side
     custom_gradient.py  the values and gradients of custom Functions
     loads.py            the reads of memory that lowering turns those into

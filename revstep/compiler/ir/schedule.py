@@ -8,8 +8,8 @@ A barrier is OpenMP's on a CPU. On a GPU it is the end of a launch, unless its p
 
 import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -34,7 +34,7 @@ from revstep.compiler.ir.origins import Origins
 _FEWEST_SWEPT_ROWS = 8
 
 # Where a lowered value goes.
-Target: TypeAlias = Access | SlotStore | IndexedStore | BlockStore
+Destination: TypeAlias = Access | SlotStore | IndexedStore | BlockStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,10 @@ class Stage:
         roots = [*self.stores, *(output.value for output in self.outputs)]
         return topological(roots, set(self.reads))
 
+    def is_loop(self) -> bool:
+        """Whether it runs an inner loop. It then stores that loop's results, and does no more."""
+        return bool(self.stores) and self.stores[0].op == "inner_loop"
+
 
 @dataclass(frozen=True, eq=False)
 class Buffers:
@@ -74,6 +78,15 @@ class Buffers:
     offsets: Mapping[Array, int]
     size: int
     zeroed: tuple[Array, ...]
+
+    def with_scratch(
+        self, shape: Shape, dtype: torch.dtype, padded_bytes: Callable[[int], int]
+    ) -> tuple["Buffers", Array]:
+        """The block with one more array at its end, and that array."""
+        array = Array(Kind.SCRATCH, len(self.offsets), shape, dtype)
+        start = padded_bytes(self.size) if self.size % padded_bytes(1) else self.size
+        size = start + padded_bytes(array.nbytes)
+        return replace(self, offsets={**self.offsets, array: start}, size=size), array
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +105,7 @@ class StagedGraph:
 class Store(NamedTuple):
     """A lowered value and where it goes."""
 
-    target: Target
+    target: Destination
     value: Node
 
 
@@ -116,6 +129,50 @@ class Division(NamedTuple):
     by_columns: bool  # they take columns however many rows there are
 
 
+class Place(NamedTuple):
+    """Where an array of an inner loop lies at its k-th step, among those of the step around it.
+
+    It is entry `start + k * step` of `array`, or if it `alternates`, entry `start + k % 2 * step`.
+    At the first and the last step it is all of `first` and of `last` instead, if those are set.
+    """
+
+    array: Array
+    start: int = 0
+    step: int = 0
+    alternates: bool = False
+    first: Array | None = None
+    last: Array | None = None
+
+    def arrays(self) -> list[Array]:
+        """All those that it names."""
+        return [array for array in (self.array, self.first, self.last) if array is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class LoweredLoop:
+    """An inner loop: a schedule that is repeated, with a place for each of its arguments.
+
+    On a GPU, a kernel first writes their addresses at each step into the scratch `addresses`.
+    """
+
+    schedule: "Schedule"
+    steps: int
+    places: Mapping[Array, Place]
+    addresses: Array | None = None
+
+    def reads(self) -> list[Array]:
+        """The arrays that it only reads."""
+        named = (array for place in self.places.values() for array in place.arrays())
+        written = set(self.writes())
+        return [array for array in dict.fromkeys(named) if array not in written]
+
+    def writes(self) -> list[Array]:
+        """Those that it writes, and may read back."""
+        kinds = (Kind.NEXT, Kind.Y, Kind.WORKSPACE)
+        places = (place for array, place in self.places.items() if array.kind in kinds)
+        return [array for place in places for array in place.arrays()]
+
+
 @dataclass(frozen=True, eq=False)
 class Body:
     """A lowered stage: straight-line code for one cell of a grid of this shape.
@@ -123,6 +180,8 @@ class Body:
     Its `values` are in order, and are numbers, masks, loads and pointwise operations. Each
     of its `cumsums` adds up the line of terms that starts at that cell. It also copies each leaf
     of `streamed` to the array of kind TAPE, unless that is null.
+
+    Or else it is an inner `loop`, and then has no values and a phase to itself.
     """
 
     shape: Shape
@@ -133,6 +192,7 @@ class Body:
     by_columns: bool = False  # as in its `Division`
     streamed: tuple[Array, ...] = ()
     serial: bool = False  # as in its `Division`
+    loop: LoweredLoop | None = None
 
     def reads(self) -> list[Use]:
         """Its reads of memory."""
@@ -140,6 +200,8 @@ class Body:
 
     @functools.cached_property
     def _reads(self) -> list[Use]:
+        if self.loop is not None:
+            return [Use(array, None) for array in self.loop.reads()]
         terms = [Use(cumsum.terms, None) for cumsum in self.cumsums]
         copied = [Use(*Access.whole(leaf)) for leaf in self.streamed]
         reads_of = _reads_by_term if self.by_columns else _reads_of
@@ -148,6 +210,8 @@ class Body:
 
     def writes(self) -> list[Use]:
         """Its writes to memory."""
+        if self.loop is not None:
+            return [Use(array, None) for array in self.loop.writes()]
         sums = [Use(cumsum.sums, None) for cumsum in self.cumsums]
         return sums + [
             Use(*target) if isinstance(target, Access) else Use(target.field, None)
@@ -288,6 +352,7 @@ class Schedule:
             for many steps ahead of the others. By each, where in the workspace its values wait.
         early_phases: How many of the first phases run beside those of the step before. If any do,
             the buffers' size is that of two steps' scratch.
+        threads_keep_apart: Whether it is an inner loop's, and needs no barrier between its steps.
     """
 
     dtype: torch.dtype
@@ -298,6 +363,7 @@ class Schedule:
     joined: tuple[JoinedPhases, ...] = ()
     counters: Mapping[Array, int] = field(default_factory=dict)
     early_phases: int = 0
+    threads_keep_apart: bool = False
 
     @property
     def is_reverse(self) -> bool:
@@ -326,6 +392,21 @@ class Schedule:
         """All its bodies, in order."""
         return [body for phase in self.phases for body in phase]
 
+    def loops(self) -> list[LoweredLoop]:
+        """Its inner loops, without those inside them."""
+        return [body.loop for body in self.bodies() if body.loop is not None]
+
+    def counted_bodies(self) -> list[tuple[Body, int]]:
+        """Its bodies that are no loops, at any depth, each with how often a step runs it."""
+        found = []
+        for body in self.bodies():
+            if body.loop is None:
+                found.append((body, 1))
+            else:
+                inner = body.loop.schedule.counted_bodies()
+                found += [(own, count * body.loop.steps) for own, count in inner]
+        return found
+
     @property
     def streamed(self) -> list[Array]:
         """The leaves of the state that it can copy to the tape as it goes."""
@@ -343,4 +424,4 @@ class Schedule:
         external = dict.fromkeys(array for array in used if array.kind is not Kind.SCRATCH)
         values = (value for body in self.bodies() for value in body.values)
         scalars = dict.fromkeys(Array.of_scalars(v.dtype) for v in values if v.op == "scalar")
-        return [*scalars, self.workspace, *external]
+        return list(dict.fromkeys([*scalars, self.workspace, *external]))

@@ -12,6 +12,7 @@ from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.index_map import IndexMap
 from revstep.compiler.ir.indexed import grid_of
+from revstep.compiler.ir.inner_loops import is_loop, run_of
 from revstep.compiler.ir.loads import Indirect
 from revstep.compiler.ir.node import Movement, Node, Pointwise, require
 from revstep.compiler.ir.schedule import Buffers, Schedule, Stage, StagedGraph
@@ -32,6 +33,10 @@ def _verify_graph(graph: Graph) -> None:
         inferred = nodes.infer(node.op, node.args, node.attrs)
         require(node.type == inferred, f"{node} must be {inferred}")
         require(not isinstance(node.attrs, Access | Indirect), f"{node} belongs in a schedule")
+    for loop in {run_of(node)[0] for node in graph.nodes() if is_loop(node)}:
+        _verify_graph(loop.body)
+        read = {array for array in loop.body.inputs() if array.kind is not Kind.IOTA}
+        require(read.issubset(loop.inputs), "a loop's body reads only its operands")
     for output in graph.outputs:
         _verify_store(*output)
     results = graph.results()
@@ -82,7 +87,13 @@ def _verify_stages(staged: StagedGraph) -> None:
 
 
 def _verify_stage(stage: Stage) -> None:
-    shapes = set(map(grid_of, stage.stores)) | {o.target.map.shape for o in stage.outputs}
+    shapes = set(map(grid_of, stage.stores))
+    if any(map(is_loop, stage.stores)):
+        values = {*stage.stores, *(output.value for output in stage.outputs)}
+        is_one_run = all(map(is_loop, values)) and len(set(map(run_of, values))) == 1
+        require(is_one_run, "a loop has a stage to itself")
+    else:
+        shapes |= {output.target.map.shape for output in stage.outputs}
     require(shapes == {stage.shape}, f"a stage over {stage.shape} stores fields of {shapes}")
     reads = set(stage.reads)
     indirect: set[Node] = set()  # computed here, by or from an indirect operation
@@ -120,6 +131,11 @@ def _verify_buffers(groups: Iterable[tuple[Stage, ...]], buffers: Buffers) -> No
 
 def _verify_schedule(schedule: Schedule) -> None:
     written = set(schedule.buffers.zeroed)
+    for phase in schedule.phases:
+        require(len(phase) == 1 or not any(b.loop for b in phase), "a loop has a phase to itself")
+    for loop in schedule.loops():
+        _verify_schedule(loop.schedule)
+        require(list(loop.places) == loop.schedule.arguments, "each argument must have a place")
     for body in schedule.bodies():
         defined: set[Node] = set()
         for value in body.values:

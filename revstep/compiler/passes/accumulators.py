@@ -68,7 +68,7 @@ def parameter_gradient(totals: Sequence[tuple[Accumulator, Tensor]]) -> Tensor:
 
 
 def plan_accumulators(
-    step: Graph, shape_for: Callable[[IndexMap], Shape], dtype: torch.dtype
+    step: Graph, shape_for: Callable[[IndexMap], Shape], dtype: torch.dtype | None
 ) -> dict[Node, Accumulator]:
     """An accumulator for each node that reads a parameter, which has the parameter's dtype.
 

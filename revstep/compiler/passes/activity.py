@@ -5,7 +5,9 @@ from collections.abc import Container, Iterable
 from revstep.compiler.ir.arrays import Array, Kind, Name, Names
 from revstep.compiler.ir.custom_gradient import differentiable_operands, is_custom
 from revstep.compiler.ir.graph import Graph
+from revstep.compiler.ir.inner_loops import InnerLoop, LoopResult, is_loop
 from revstep.compiler.ir.node import Node, Pointwise
+from revstep.core import cache
 
 # By the kind of a result's cotangent, the kind in that result's name.
 _SEED_KINDS = {Kind.NEXT_GRAD: Kind.STATE, Kind.Y_GRAD: Kind.Y}
@@ -24,9 +26,24 @@ def active_nodes(nodes: Iterable[Node], needs_grad: Container[Name]) -> set[Node
     for node in nodes:
         is_source = node.op == "array" and node.attribute(Array).name in needs_grad
         operands = differentiable_operands(node) if is_custom(node) else node.args
-        if (is_source or not active.isdisjoint(operands)) and is_differentiable(node):
+        is_reached = is_source or not active.isdisjoint(operands)
+        if is_reached and is_loop(node):
+            is_reached = _is_active_result(node, active)
+        if is_reached and is_differentiable(node):
             active.add(node)
     return active
+
+
+def _is_active_result(node: Node, active: Container[Node]) -> bool:
+    loop, array = node.attribute(LoopResult)
+    pairs = zip(loop.inputs, node.args, strict=True)
+    sources = frozenset(own.name for own, operand in pairs if operand in active)
+    return result_name(array) in _active_in_loop(loop, sources)
+
+
+@cache.memoized(256)
+def _active_in_loop(loop: InnerLoop, sources: Names) -> Names:
+    return active_arrays(loop.body, sources)
 
 
 def dependents(nodes: Iterable[Node], kinds: Container[Kind]) -> set[Node]:

@@ -8,6 +8,7 @@ writes to an output, whose parts are disjoint. Maps that differ only in their fi
 one, since they reach the same cells or none in common.
 
 A run of phases that each take less time than their barrier becomes one phase, on one thread.
+An inner loop has barriers of its own, and so is a phase by itself.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from revstep.compiler.ir import index_map
-from revstep.compiler.ir.arrays import Array, Kind
+from revstep.compiler.ir.arrays import CARRIED, Array, Kind
 from revstep.compiler.ir.index_map import IndexMap
 from revstep.compiler.ir.schedule import Body, Division, Schedule
 
@@ -41,7 +42,9 @@ def place_barriers(schedule: Schedule) -> Schedule:
     pending: dict[Array, set[_SharedUse]] = defaultdict(set)  # since the last barrier
     for body in schedule.bodies():
         uses = _uses(body)
-        if any(_may_race(earlier, use) for use in uses for earlier in pending[use.array]):
+        is_beside_loop = bool(phases[-1]) and any(other.loop for other in (body, phases[-1][-1]))
+        races = (_may_race(earlier, use) for use in uses for earlier in pending[use.array])
+        if is_beside_loop or any(races):
             phases.append([])
             pending.clear()
         phases[-1].append(body)
@@ -57,6 +60,20 @@ def place_barriers(schedule: Schedule) -> Schedule:
     return replace(schedule, phases=tuple(merged))
 
 
+def find_independent_steps(schedule: Schedule) -> Schedule:
+    """Sets `threads_keep_apart` if no thread touches what another does, from step to step too."""
+    if len(schedule.phases) > 1 or schedule.loops():
+        return schedule
+    by_array: dict[Array, set[_SharedUse]] = defaultdict(set)
+    for use in (use for body in schedule.bodies() for use in _uses(body)):
+        array = use.array._replace(kind=CARRIED.get(use.array.kind, use.array.kind))
+        by_array[array].add(use._replace(array=array))
+    pairs = (pair for uses in by_array.values() for pair in itertools.combinations(uses, 2))
+    is_serial = all(body.division().serial for body in schedule.bodies())
+    keep_apart = is_serial or not any(itertools.starmap(_may_race, pairs))
+    return replace(schedule, threads_keep_apart=keep_apart)
+
+
 def _is_tiny(phase: list[Body]) -> bool:
     """Whether it is not worth sharing. A body with rows can join a sweep, and need no barrier."""
     if any(body.has_rows() or not _has_known_cost(body) for body in phase):
@@ -65,7 +82,9 @@ def _is_tiny(phase: list[Body]) -> bool:
 
 
 def _has_known_cost(body: Body) -> bool:
-    return not body.cumsums and all(value.op != "load_segment_sum" for value in body.values)
+    if body.cumsums or body.loop:
+        return False
+    return all(value.op != "load_segment_sum" for value in body.values)
 
 
 def _uses(body: Body) -> list[_SharedUse]:

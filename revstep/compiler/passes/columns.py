@@ -22,11 +22,11 @@ def divide_by_columns(schedule: Schedule) -> Schedule:
     """Sets `by_columns` in those bodies."""
     work: Counter[int] = Counter()  # by width
     in_few_rows: Counter[int] = Counter()
-    for body in schedule.bodies():
+    for body, count in schedule.counted_bodies():
         division = body.division()
-        work[division.width] += division.rows * len(body.values)
+        work[division.width] += count * division.rows * len(body.values)
         if division.rows <= _FEW_ROWS:
-            in_few_rows[division.width] += division.rows * len(body.values)
+            in_few_rows[division.width] += count * division.rows * len(body.values)
 
     def divided(body: Body) -> Body:
         rows, width, block, serial, _ = body.division()

@@ -5,6 +5,7 @@ whatever inputs its derivatives need. It writes STATE_GRAD and X_GRAD, and adds 
 It shares the step's own nodes, so the intermediates that it needs are computed again.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -12,6 +13,7 @@ from revstep.compiler.ir import custom_gradient, leaves, movement
 from revstep.compiler.ir.arrays import GRAD_KINDS, Access, Array, Kind, Names
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.index_map import IndexMap
+from revstep.compiler.ir.inner_loops import LoopResult, is_loop, run_of
 from revstep.compiler.ir.node import (
     Movement,
     Node,
@@ -22,6 +24,7 @@ from revstep.compiler.ir.node import (
 )
 from revstep.compiler.ir.origins import Origins, Role
 from revstep.compiler.ir.pointwise import equal, where
+from revstep.compiler.passes import loop_rules
 from revstep.compiler.passes.accumulators import Accumulator
 from revstep.compiler.passes.activity import active_nodes, result_name
 from revstep.compiler.passes.cotangents import Term, factored, total
@@ -103,11 +106,21 @@ def _backpropagate(
 
     reached: dict[Node, Node] = {}
     arrived: dict[Node, dict[Node, Node]] = {}  # at each `custom_backward`, by placeholder
+    at_loops: dict[object, dict[Array, Node]] = defaultdict(dict)  # by run, and then by result
+    first_results = {run_of(node): node for node in reversed(nodes) if is_loop(node)}
     for node in reversed(nodes):
         if node in arrived:
             for source, gradient in custom_gradient.pull_back(node, arrived[node]):
                 if source in active:
                     add(source, Term(gradient), node)
+        if is_loop(node):
+            results = at_loops[run_of(node)]
+            if node in terms:
+                results[node.attribute(LoopResult).array] = total(terms.pop(node)).node()
+            if results and node is first_results[run_of(node)]:
+                of_body = functools.partial(differentiate, strong_zero=strong_zero)
+                for source, part in loop_rules.pull_back(*run_of(node), results, active, of_body):
+                    add(source, Term(part), node)
         if node not in terms:
             continue
         sources = {arg for arg in node.args if arg in active}

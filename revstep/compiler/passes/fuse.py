@@ -24,6 +24,7 @@ from revstep.compiler.ir.arrays import Access
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.indexed import grid_of
+from revstep.compiler.ir.inner_loops import is_loop, run_of
 from revstep.compiler.ir.node import Node, Pointwise, topological
 from revstep.compiler.ir.schedule import Stage, StagedGraph
 from revstep.compiler.passes.fusion_costs import Analysis, Costs
@@ -58,17 +59,20 @@ def fuse(graph: Graph, costs: Costs, available: Collection[Node] = ()) -> Staged
     store_depths = with_shared_values(nodes, available, analysis, store_depths, output_depths)
 
     roots: dict[int, dict[Shape, list[Root]]] = defaultdict(lambda: defaultdict(list))
+    runs: dict[int, dict[object, list[Root]]] = defaultdict(lambda: defaultdict(list))  # of loops
     for node in nodes:
-        if node in store_depths:
+        if node in store_depths and is_loop(node):
+            runs[store_depths[node]][run_of(node)].append(Root(node))
+        elif node in store_depths:
             roots[store_depths[node]][grid_of(node)].append(Root(node))
     for (target, value), depth in output_depths.items():
         roots[depth][target.map.shape].append(Root(value, target))
 
     groups = []
     in_memory = {node for node in nodes if node in available}
-    for _, by_shape in sorted(roots.items()):
-        stages = []
-        for shape, peers in sorted(by_shape.items()):
+    for depth in sorted(roots.keys() | runs.keys()):
+        stages = [stage_of((), results, in_memory) for results in runs[depth].values()]
+        for shape, peers in sorted(roots[depth].items()):
             clusters = [peers] if small else clusters_of(peers, in_memory, analysis.costly)
             stages += [stage_of(shape, cluster, in_memory) for cluster in clusters]
         groups.append(tuple(stages))

@@ -1,14 +1,17 @@
 """Forward-mode differentiation: from a step's graph to that of the step and its tangent."""
 
+import functools
 from collections.abc import Mapping
 
 from revstep.compiler.ir import leaves, movement
 from revstep.compiler.ir.arrays import Access, Array, Kind, Name
 from revstep.compiler.ir.custom_gradient import has_custom
-from revstep.compiler.ir.graph import Graph, Output
+from revstep.compiler.ir.graph import Graph, Output, rebuilt
+from revstep.compiler.ir.inner_loops import LoopResult, is_loop, run_of
 from revstep.compiler.ir.node import Node, Nonlinear, Pointwise, apply, constant
 from revstep.compiler.ir.origins import Role
 from revstep.compiler.ir.pointwise import cast, equal, where
+from revstep.compiler.passes import loop_rules
 from revstep.compiler.passes.activity import is_differentiable
 from revstep.compiler.passes.differentiate import times_derivative
 from revstep.core.errors import Unsupported
@@ -23,7 +26,22 @@ def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = Fal
         raise Unsupported("a custom Function's tangent is up to its own jvp, which is not fused")
     origins = step.origins.copy()
     tangents: dict[Node, Node] = {}
-    for node in step.nodes():
+    primals: dict[Node, Node] = {}  # a loop's results give way to those of its tangent's loop
+    of_body = functools.partial(jvp, strong_zero=strong_zero)
+    of_loop = functools.cache(
+        functools.partial(loop_rules.push_forward, tangents=tangents, jvp=of_body)
+    )
+    for old in step.nodes():
+        node = primals[old] = rebuilt(old, tuple(primals[arg] for arg in old.args))
+        if is_loop(node) and any(arg in tangents for arg in node.args):
+            array = node.attribute(LoopResult).array
+            results, found = of_loop(*run_of(node))
+            primals[old] = results[array]
+            origins.replace(old, results[array])
+            if array in found:
+                tangents[results[array]] = found[array]
+            continue
+        origins.replace(old, node)
         if (
             node.op == "array"
             and node.attribute(Array).name in tangent_names
@@ -44,8 +62,8 @@ def jvp(step: Graph, tangent_names: Mapping[Name, Name], strong_zero: bool = Fal
             origins.name_derivative(tangents[node], node, Role.TANGENT)
 
     offsets = tangent_offsets(step)
-    outputs = list(step.outputs)
-    for (array, mapping), value in step.outputs:
+    outputs = [Output(target, primals[value]) for target, value in step.outputs]
+    for (array, mapping), value in outputs.copy():
         target = Access(array._replace(number=offsets[array.kind] + array.number), mapping)
         outputs.append(Output(target, tangents.get(value, constant(0, value.dtype))))
     outputs.sort(key=lambda output: output.target.array.kind is not Kind.NEXT)

@@ -8,13 +8,17 @@ only those do whose rows say `any_dtype`: arithmetic, comparisons, choices, inde
     Booleans exist only in registers. In the state and y they are bytes; elsewhere, 0.0 or 1.0.
 """
 
+from dataclasses import replace
+
 import torch
 
 from revstep.compiler.ir import leaves, movement
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Access, Array, Kind
 from revstep.compiler.ir.graph import Graph, Output, rebuilt
+from revstep.compiler.ir.inner_loops import InnerLoop, LoopResult, is_loop
 from revstep.compiler.ir.node import Movement, Node, Pointwise, apply
 from revstep.compiler.ir.pointwise import cast
+from revstep.core import cache
 from revstep.core.errors import Unsupported
 
 
@@ -28,6 +32,10 @@ def legalize_types(graph: Graph, dtype: torch.dtype) -> Graph:
             return cast(bound, torch.bool) if node.dtype == torch.bool else bound
         if node.op == "cast":
             return cast(args[0], node.dtype)
+        if is_loop(node):
+            loop, array = node.attribute(LoopResult)
+            legal = _legal_loop(loop, dtype)
+            return legal.result([*map(cast, args, (own.dtype for own in legal.inputs))], array)
         require_legal(node, dtype)
         if isinstance(node.operation, Movement) and node.dtype == torch.bool:
             return cast(movement.with_operand(node, 0, cast(args[0], dtype)), torch.bool)
@@ -45,9 +53,18 @@ def legalize_types(graph: Graph, dtype: torch.dtype) -> Graph:
     return graph.with_outputs(tuple(outputs), graph.origins)
 
 
+@cache.memoized(64)
+def _legal_loop(loop: InnerLoop, dtype: torch.dtype) -> InnerLoop:
+    """Its operands are converted as a step's inputs are when they are bound."""
+    body = legalize_types(loop.body, dtype)
+    bound = {array.name: array for array in body.inputs()}
+    inputs = tuple(bound.get(array.name, array) for array in loop.inputs)
+    return replace(loop, outputs=body.outputs, inputs=inputs)
+
+
 def require_legal(node: Node, dtype: torch.dtype) -> None:
     """Raise Unsupported unless kernels of this working dtype can compute a node's operation."""
-    if node.op in ("array", "cast") or _needs_widening(node, dtype):
+    if node.op in ("array", "cast", "inner_loop") or _needs_widening(node, dtype):
         return
     for other in _other_dtypes(node, dtype):
         if not node.operation.any_dtype or other not in (*COMPUTE_DTYPES, torch.uint8):

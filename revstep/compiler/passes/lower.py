@@ -48,6 +48,7 @@ from revstep.compiler.ir.origins import Origins
 from revstep.compiler.ir.pointwise import where
 from revstep.compiler.ir.schedule import Body, Buffers, Schedule, Stage, StagedGraph, Store
 from revstep.compiler.ir.tables import Table
+from revstep.compiler.passes.lower_loops import LoopLowering
 
 # By whether a CSR gather is transposed and sliced: its starts, indices, weights' order and slices.
 _CSR_TABLES: dict[tuple[bool, bool], tuple[Table, Table, Table | None, Table | None]] = {
@@ -68,15 +69,22 @@ _CSR_TABLES: dict[tuple[bool, bool], tuple[Table, Table, Table | None, Table | N
 }
 
 
-def lower(staged: StagedGraph, dtype: torch.dtype) -> Schedule:
-    """A schedule with a phase for each group of stages, whose buffers have been allocated."""
+def lower(staged: StagedGraph, dtype: torch.dtype, loops: LoopLowering | None = None) -> Schedule:
+    """A schedule with a phase for each group of stages, whose buffers have been allocated.
+
+    Each inner loop has a phase of its own, after the rest of its group. It needs `loops`.
+    """
     buffers = staged.buffers
     assert buffers is not None, "buffers must be allocated first"
-    phases = tuple(
-        tuple(_StageLowering(stage, buffers, staged.origins).body() for stage in group)
-        for group in staged.groups
-    )
-    return Schedule(dtype, phases, buffers)
+    phases: list[tuple[Body, ...]] = []
+    for group in staged.groups:
+        grids = [stage for stage in group if not stage.is_loop()]
+        if grids:
+            phases.append(tuple(_StageLowering(s, buffers, staged.origins).body() for s in grids))
+        for stage in filter(Stage.is_loop, group):
+            assert loops is not None
+            phases.append((Body((), (), (), loop=loops.lower(stage)),))
+    return Schedule(dtype, tuple(phases), buffers if loops is None else loops.buffers)
 
 
 class _StageLowering:

@@ -45,7 +45,7 @@ def _divided(stage: Stage, stored: set[Node]) -> tuple[list[Stage], list[Stage]]
     That arises where a reverse step computes a forward value for a second time.
     """
     nodes, reads, roots = stage.nodes(), set(stage.reads), roots_of(stage)
-    if len(nodes) < 4 * _HEAVY:
+    if len(nodes) < 4 * _HEAVY or stage.is_loop():
         return [stage], []
     heavy, last = _heavy_and_last(nodes, reads)
     passed = [arg for node in last for arg in node.args if arg in heavy and arg not in last]

@@ -19,6 +19,8 @@ def find_sweeps(schedule: Schedule) -> Schedule:
     spans: list[range] = []
     uses = _Uses()
     for number, phase in enumerate(schedule.phases):
+        if any(body.loop for body in phase):
+            continue
         if spans and spans[-1].stop == number and uses.add(phase):
             spans[-1] = range(spans[-1].start, number + 1)
             continue

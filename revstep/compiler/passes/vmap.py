@@ -1,11 +1,14 @@
 """Batching: from a step's graph to that of a batch of steps, along a new first axis."""
 
+import functools
 from collections.abc import Container
 
 from revstep.compiler.ir import custom_gradient, index_map, leaves, movement
 from revstep.compiler.ir.arrays import Access, Array, Name
 from revstep.compiler.ir.graph import Graph, Output
+from revstep.compiler.ir.inner_loops import LoopResult, is_loop, run_of
 from revstep.compiler.ir.node import Movement, Node, apply
+from revstep.compiler.passes import loop_rules
 
 
 def vmap(step: Graph, mapped: Container[Name], size: int) -> Graph:
@@ -19,6 +22,8 @@ def vmap(step: Graph, mapped: Container[Name], size: int) -> Graph:
     def batched_array(array: Array) -> Array:
         return array._replace(shape=(size, *array.shape))
 
+    batch_loop = functools.cache(functools.partial(loop_rules.batch, size=size, vmap=vmap))
+
     def batch(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op == "array" and node.attribute(Array).name in mapped:
             return leaves.array(batched_array(node.attribute(Array)))
@@ -26,6 +31,8 @@ def vmap(step: Graph, mapped: Container[Name], size: int) -> Graph:
             return node
         if custom_gradient.is_custom(node):
             return custom_gradient.batch(node, args, size)
+        if is_loop(node):
+            return batch_loop(*run_of(node), args)[node.attribute(LoopResult).array]
         if isinstance(node.operation, Movement):
             assert node.operation.batch is not None, f"{node} has no batching rule"
             return node.operation.batch(node, args, size)

@@ -31,11 +31,11 @@ def estimate_work(schedule: Schedule) -> Work:
     """The work of all a schedule's bodies, over their whole grids."""
     fixed = 0
     table_reads = []
-    for body in schedule.bodies():
-        fixed += math.prod(body.shape) * body.cell_cost()
-        fixed += sum(math.prod(cumsum.sums.shape) for cumsum in body.cumsums)
+    for body, count in schedule.counted_bodies():
+        fixed += count * math.prod(body.shape) * body.cell_cost()
+        fixed += count * sum(math.prod(cumsum.sums.shape) for cumsum in body.cumsums)
         for value in body.values:
             if isinstance(value.attrs, SegmentSumLoad):
                 batch = math.prod(body.shape[: value.attrs.batch_axes])
-                table_reads.append((value.attrs.indices, batch))
+                table_reads.append((value.attrs.indices, count * batch))
     return Work(fixed, tuple(table_reads))

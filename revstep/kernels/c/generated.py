@@ -6,7 +6,7 @@ reverse step shares with the forward step, or an edited step with its earlier fo
 
 import ctypes
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 
 from revstep.kernels.c import build, disk_cache, units
 from revstep.kernels.c.routine import CRoutine, Memory
-from revstep.kernels.c.tasks import CALL, Call, Plan
+from revstep.kernels.c.tasks import CALL, PHASE, Call, Loop, Plan
 from revstep.kernels.c.units import Source
 from revstep.kernels.step_table import Binding
 
@@ -34,9 +34,9 @@ class Program(NamedTuple):
 
     Attributes:
         functions: The definitions of `stage0`, `stage1` and so on. None refers to another.
-        calls: Those of one step.
+        calls: Those of one step and of its inner loops.
         barriers: How many a step has if its stages are not interleaved.
-        plan: Given the size of a team, how it is to take the calls.
+        step: Those of the calls that are the step's own.
         bytecode: That of the stages which are interpreted.
     """
 
@@ -44,7 +44,7 @@ class Program(NamedTuple):
     functions: tuple[Source, ...]
     calls: tuple[Call, ...]
     barriers: int
-    plan: Callable[[int], Plan]
+    step: Loop
     bytecode: Sequence[int] = ()
 
     def text(self) -> str:
@@ -63,10 +63,11 @@ class GeneratedRoutine(CRoutine):
         super().__init__(runtime(), "take_steps", program.barriers)
         self._program = program
         self._memory = Memory()
-        self._plans: dict[int, tuple[Sequence[int], object]] = {}  # by team, with their arrays
+        self._plans: dict[int, Sequence[int]] = {}  # by team
+        self._tables: list[object] = []  # the arrays that they point to
         bytecode = self._memory.pack(program.bytecode)
         words = []
-        for _, arguments, first in program.calls:
+        for _, arguments, first, _ in program.calls:
             packed = self._memory.pack([word for argument in arguments for word in argument])
             words += [0, packed, len(arguments), bytecode + first * _WORD_BYTES]
         self._calls = array("q", words)
@@ -81,17 +82,34 @@ class GeneratedRoutine(CRoutine):
             for library, symbol in zip(build.load_all(request), symbols, strict=True)
         ]
         for number, call in enumerate(program.calls):
-            self._calls[number * _CALL_WORDS] = addresses[call.function]
+            if call.loop is None:
+                self._calls[number * _CALL_WORDS] = addresses[call.function]
 
     def plan(self, team: int, bindings: Sequence[Binding], memory: Memory) -> Sequence[int]:
         """The `Plan` of stages.c."""
         if team not in self._plans:
-            plan = self._program.plan(team)
-            starts, tasks = plan.starts(), np.ascontiguousarray(plan.tasks[:, CALL:])
-            arrays = starts.ctypes.data, tasks.ctypes.data
-            words = (plan.depth, plan.phases, plan.shares, *arrays, self._calls.buffer_info()[0])
-            self._plans.setdefault(team, (words, (starts, tasks)))  # another thread's may be in use
-        return self._plans[team][0]
+            step = self._program.step
+            words = self._plan_words(step, step.plan(team))
+            self._plans.setdefault(team, words)  # another thread's may be in use
+        return self._plans[team]
+
+    def _plan_words(self, loop: Loop, plan: Plan) -> Sequence[int]:
+        starts, tasks = plan.starts(), np.ascontiguousarray(plan.tasks[:, CALL:])
+        self._tables += (starts, tasks)
+        loops = [0] * plan.phases
+        for number, call in enumerate(self._program.calls[loop.calls.start : loop.calls.stop]):
+            if call.loop is not None:
+                (phase,) = plan.tasks[plan.tasks[:, CALL] == number, PHASE]
+                loops[phase] = self._inner_loop(call.loop, plan.shares)
+        calls = self._calls.buffer_info()[0] + loop.calls.start * _CALL_WORDS * _WORD_BYTES
+        arrays = starts.ctypes.data, tasks.ctypes.data, calls, self._memory.pack(loops)
+        return plan.depth, plan.phases, plan.shares, *arrays
+
+    def _inner_loop(self, loop: Loop, team: int) -> int:
+        """The address of a `Loop` of stages.c."""
+        pack, plan = self._memory.pack, loop.plan(team)
+        places = pack([word for place in loop.places for word in place])
+        return pack([pack(self._plan_words(loop, plan)), loop.steps, plan.has_barriers, places])
 
 
 def runtime() -> build.Library:

@@ -5,7 +5,7 @@ are divided into phases, each of which ends in a barrier, and a phase's tasks in
 thread takes a share's tasks in order, and no share of a phase depends on another.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,11 +36,44 @@ class Call(NamedTuple):
     """A stage's function, by its number in the file, with its arguments.
 
     If that function is the interpreter, the stage starts at the word `start` of the bytecode.
+    Or else it is an inner `loop`, which is the only task of its phase, and has no function.
     """
 
     function: int
     arguments: tuple[Argument, ...]
     start: int = 0
+    loop: "Loop | None" = None
+
+
+class Place(NamedTuple):
+    """Where an array of an inner loop lies, in terms of the arguments of the loop's call.
+
+    At step k it is `start + (k & mask) * stride` bytes into the argument `array`. At the first and
+    the last step it is the argument `first` or `last` instead, unless that is −1.
+    """
+
+    array: int
+    start: int
+    stride: int
+    mask: int
+    first: int
+    last: int
+
+
+class Loop(NamedTuple):
+    """The calls of a step, or of an inner loop's body, which are taken again and again.
+
+    Attributes:
+        calls: Their numbers among the file's. A plan numbers them from 0.
+        plan: Given the size of a team, how it is to take them.
+        steps: For an inner loop, how often.
+        places: For an inner loop, what stands in the place of a job's bindings.
+    """
+
+    calls: range
+    plan: Callable[[int], "Plan"]
+    steps: int = 0
+    places: tuple[Place, ...] = ()
 
 
 class Plan(NamedTuple):
@@ -49,11 +82,13 @@ class Plan(NamedTuple):
     Attributes:
         shares: How many each phase has. Some may be empty.
         tasks: Sorted by phase and share.
+        has_barriers: False for an inner loop in which no thread touches another's cells.
     """
 
     depth: int
     shares: int
     tasks: Tasks
+    has_barriers: bool = True
 
     @property
     def phases(self) -> int:

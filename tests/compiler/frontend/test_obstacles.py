@@ -39,7 +39,7 @@ def test_a_nested_loop_is_named():
 
     reason = revstep.explain(step, leaf(5), steps=3).unfused
     line = step.__code__.co_firstlineno + 1
-    assert re.fullmatch(rf"`loop`, at .*:{line}, .*inside the step; .* for loop", reason)
+    assert re.fullmatch(rf"`loop`, at .*:{line}, .*backend='torch'; leave that out", reason)
 
 
 def test_a_changed_attribute_is_named():

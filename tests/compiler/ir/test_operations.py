@@ -293,7 +293,7 @@ def test_the_movements_above_use_every_other_row():
     for (node, _), backend in itertools.product(MOVEMENTS.values(), TARGETS):
         CompiledStep(step(ys=[node]), F64, backend, False, observe).forward(True)
     custom = {name for name, row in OPERATIONS.items() if isinstance(row, Custom)}
-    assert set(OPERATIONS) - set(POINTWISE) - custom <= used
+    assert set(OPERATIONS) - set(POINTWISE) - custom - {"inner_loop"} <= used
 
 
 def test_a_movement_that_a_step_can_hold_has_its_rules():

@@ -294,8 +294,12 @@ class PartialStepper(Stepper):
         return self._sums.totals()
 
     def _forward(self, t: int, parts: Sequence[Part], values: Values) -> None:
-        for part in parts:
-            self._runners[part].forward(values)
+        try:
+            for part in parts:
+                self._runners[part].forward(values)
+        except Exception as error:
+            error.add_note(f"at step {t} of the loop")
+            raise
         if self._result_sums is not None:
             self._result_sums.note(t, parts, values)
 
@@ -331,12 +335,16 @@ class PartialStepper(Stepper):
         if key not in self._reverse_steps:
             self._reverse_steps[key] = self.plan.reverse_step(*key)
         repeated, differentiated, _ = self._reverse_steps[key]
-        for part in repeated:
-            self._runners[part].repeat(values)
-        if self._result_sums is not None:
-            self._result_sums.note(t, repeated, values)
-        for part in differentiated:
-            self._runners[part].reverse(values, cotangents)
+        try:
+            for part in repeated:
+                self._runners[part].repeat(values)
+            if self._result_sums is not None:
+                self._result_sums.note(t, repeated, values)
+            for part in differentiated:
+                self._runners[part].reverse(values, cotangents)
+        except Exception as error:
+            error.add_note(f"at step {t} of the loop, in its backward pass")
+            raise
 
         for number, term in cotangents.items():
             if number in self._places:

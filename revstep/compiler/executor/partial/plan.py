@@ -12,12 +12,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from revstep.compiler.executor.partial.joint_graph import JointGraph
-from revstep.compiler.executor.partial.program import CompiledPart, Part, Program, TorchPart
+from revstep.compiler.executor.partial.program import (
+    CompiledPart,
+    OwnDerivative,
+    Part,
+    Program,
+    TorchPart,
+)
 from revstep.compiler.ir.arrays import Kind, Names
 from revstep.core import cache
 from revstep.core.specs import Spec, total_bytes
 from revstep.runtime.compile_error import generating_code
-from revstep.runtime.loop import Inputs
+from revstep.runtime.loop import Inputs, Mask
 
 # Costly results go on the tape up to this many bytes in all, or the size of the states if that is
 # more. Past that, memory matters more than a second forward pass.
@@ -63,16 +69,23 @@ def find_activity(program: Program, needs_grad: Inputs[bool]) -> Activity:
 
 
 class Derivative(NamedTuple):
-    """How a part is differentiated: by kernels, by its `joint` graph, or else by autograd.
+    """How a part is differentiated: by kernels, by its `joint` graph, by its own rule, or autograd.
 
     Attributes:
         reads: The values that it needs.
         residuals: The values that the joint graph makes besides the part's outputs.
+        needs_grad: For a part's own rule, which of its operands and parameters need a gradient.
     """
 
     reads: tuple[int, ...]
     joint: JointGraph | None = None
     residuals: tuple[int, ...] = ()
+    needs_grad: Mask | None = None
+
+    @property
+    def is_by_autograd(self) -> bool:
+        """For a part that PyTorch runs, whether it must be run again to be differentiated."""
+        return self.joint is None and self.needs_grad is None
 
 
 class ReverseStep(NamedTuple):
@@ -117,6 +130,8 @@ class Plan:
                 with generating_code("differentiating the step"):
                     read = part.code.read_in_reverse(activity.names[part])
                 derivatives[part] = Derivative(tuple(n for n in part.inputs if (Kind.X, n) in read))
+            elif part.own_derivative is not None:
+                derivatives[part] = _by_own_rule(part.own_derivative, activity)
             elif (joint := joints.get(part)) is None:
                 derivatives[part] = Derivative(part.inputs)
             else:
@@ -145,17 +160,31 @@ class Plan:
                 differentiated.append(part)
                 reached.update(part.inputs)
                 needed.update(derivative.reads)
-                by_autograd = isinstance(part, TorchPart) and derivative.joint is None
+                by_autograd = isinstance(part, TorchPart) and derivative.is_by_autograd
             if by_autograd or needed.intersection(self.made_by(part)).difference(taped):
                 repeated.insert(0, part)
                 needed.difference_update(self.made_by(part))
                 needed.update(part.inputs)
         return ReverseStep(repeated, differentiated, needed)
 
+    def inner_tape_bytes(self) -> int:
+        """The room in which the fused parts' reverse steps keep the states of inner loops."""
+        parts = (part for part in self.derivatives if isinstance(part, CompiledPart))
+        return sum(part.code.inner_tape_bytes(self.activity.names[part]) for part in parts)
+
     def taped_leaves(self, taped: Collection[int] = ()) -> list[bool]:
         """For each leaf of the state, whether the reverse pass reads it, given what is `taped`."""
         read = self.reverse_step(self.program.results, taped).read
         return [leaf in read for leaf in self.program.state]
+
+
+def _by_own_rule(own: OwnDerivative, activity: Activity) -> Derivative:
+    assert own.call.pull_back is not None
+    needs_grad = tuple(number in activity.values for number in own.operands + own.params)
+    reads = own.params
+    if own.call.pull_back.reads_results(own.traces, own.call.options, needs_grad):
+        reads += own.results
+    return Derivative(reads, needs_grad=needs_grad)
 
 
 @cache.memoized(64)

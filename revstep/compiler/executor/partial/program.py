@@ -7,13 +7,14 @@ there on.
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from revstep.compiler.executor.workspace import Constants
-from revstep.compiler.frontend import primitives
+from revstep.compiler.frontend import inner_calls, primitives
+from revstep.compiler.frontend.inner_calls import Closure, InnerCall
 from revstep.compiler.frontend.instructions import Instruction, Trace
 from revstep.compiler.frontend.partition import EagerPart, FusedPart, Partition
 from revstep.compiler.ir.graph import Graph
@@ -47,6 +48,26 @@ class CompiledPart:
     arrays: tuple[int, ...]
 
 
+class OwnDerivative(NamedTuple):
+    """What it takes to use the `pull_back` of a part's call.
+
+    Attributes:
+        call: It has one.
+        traces: Those of its functions.
+        operands: The values that are its operands.
+        params: Those that are its functions' parameters, one function after another.
+        closures: Gives its functions, from the constants and those values.
+        results: The values that are its results.
+    """
+
+    call: InnerCall
+    traces: tuple[Trace, ...]
+    operands: tuple[int, ...]
+    params: tuple[int, ...]
+    closures: Callable[[Constants, Leaves], list[Closure]]
+    results: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class TorchPart:
     """A part that PyTorch runs.
@@ -63,6 +84,8 @@ class TorchPart:
         is_linear: Whether it is linear, so that a cotangent of zeros does as well as none.
         is_opaque: Whether it runs code of the user's, which may not do the same a second time.
         may_draw: Whether it could draw random numbers at a later step, though the trace has none.
+        has_kernels: Whether it is a loop or a solve, which runs kernels of its own.
+        own_derivative: If its call has one, and has not been transformed.
     """
 
     function: PartFunction
@@ -76,6 +99,8 @@ class TorchPart:
     is_linear: bool = False
     is_opaque: bool = False
     may_draw: bool = False
+    has_kernels: bool = False
+    own_derivative: OwnDerivative | None = None
 
 
 Part: TypeAlias = CompiledPart | TorchPart
@@ -106,6 +131,10 @@ class Program:
     def compiled_parts(self) -> list[CompiledPart]:
         """The parts that kernels run."""
         return [part for part in self.parts if isinstance(part, CompiledPart)]
+
+    def has_kernels(self) -> bool:
+        """Whether any part is fused, or is a call that runs kernels of its own."""
+        return any(isinstance(part, CompiledPart) or part.has_kernels for part in self.parts)
 
     @functools.cached_property
     def state_parts(self) -> frozenset[Part]:
@@ -182,13 +211,45 @@ def _torch_part(trace: Trace, part: EagerPart, *, is_costly: bool) -> TorchPart:
         function=function,
         inputs=tensors,
         outputs=tuple(part.outputs),
-        name=main.name,
+        name=inner_calls.name_of(main),
         scalars=tuple(place for kind, place in others.values() if kind == "scalar"),
         is_differentiable=main.func is not Tensor.detach,
         is_costly=is_costly,
         can_be_captured=not has_objects and all(map(_can_be_captured, calls)),
         is_opaque=main.func is primitives.apply_function,
         may_draw=not _is_native(main) or "rrelu" in main.name,  # which draws for negative cells
+        has_kernels=main.func is inner_calls.call_inner and not inner_calls.is_loop(main),
+        own_derivative=_own_derivative(trace, part, main),
+    )
+
+
+def _own_derivative(trace: Trace, part: EagerPart, main: Instruction) -> OwnDerivative | None:
+    call = inner_calls.call_of(main)
+    if call is None or call.pull_back is None:
+        return None
+    code = trace.instructions
+    bodies = list(inner_calls.bodies_of(main))
+    params = tuple(n for _, captured in bodies for n in captured if code[n].spec is not None)
+
+    def closures(constants: Constants, values: Leaves) -> list[Closure]:
+        given = dict(zip(params, values, strict=True))
+        by_kind = {"scalar": constants.scalars, "object": constants.objects}
+
+        def value(number: int) -> Any:
+            source = code[number].input
+            if source is not None and source.kind in by_kind:
+                return by_kind[source.kind][source.number]
+            return given[number]
+
+        return [Closure(replay, tuple(map(value, captured))) for replay, captured in bodies]
+
+    return OwnDerivative(
+        call=call,
+        traces=tuple(replay.trace for replay, _ in bodies),
+        operands=tuple(inner_calls.operands_of(main)),
+        params=params,
+        closures=closures,
+        results=tuple(part.outputs),
     )
 
 

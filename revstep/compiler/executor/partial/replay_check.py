@@ -35,7 +35,7 @@ class ResultSums:
         self._results = {part: part.outputs for part in opaque_parts(program)}
         numbers = [number for outputs in self._results.values() for number in outputs]
         self._columns = {number: column for column, number in enumerate(numbers)}
-        shape = (steps, len(numbers), 2)
+        shape = (max(1, steps), len(numbers), 2)
         self._table = torch.full(shape, torch.nan, dtype=torch.float64, device=program.device)
         specs = (program.specs[number] for number in numbers)
         epsilons = [torch.finfo(spec.dtype).eps for spec in specs if spec.is_differentiable]
@@ -56,6 +56,8 @@ class ResultSums:
     def table(self) -> Tensor:
         """All the sums so far. They are NaN where a part has not run."""
         if self._places:
+            while len(self._table) <= max(t for t, _ in self._places):  # a count may be unknown
+                self._table = torch.cat([self._table, torch.full_like(self._table, torch.nan)])
             places = upload(torch.tensor(self._places, device="cpu"), self._table.device)
             rows, columns = places.unbind(1)
             self._table[rows, columns] = torch.stack(self._sums).view(-1, 2).double()
@@ -64,7 +66,9 @@ class ResultSums:
 
     def compare(self, forward: Tensor) -> None:
         """Raise unless this pass agrees with the forward pass, whose table that is."""
-        differs = (self.table() - forward).abs() > self._tolerance * forward[..., 1:]
+        steps = min(len(self.table()), len(forward))
+        forward = forward[:steps]
+        differs = (self._table[:steps] - forward).abs() > self._tolerance * forward[..., 1:]
         if devices.is_capturing(differs.device):
             torch_private.assert_async(~differs.any(), _DIFFERS.format("a step"))
         elif differs.any():

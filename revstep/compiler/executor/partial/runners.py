@@ -63,6 +63,8 @@ def make_runner(
     derivative = plan.derivatives.get(part)
     if derivative is not None and derivative.joint is not None:
         return _JointRunner(plan, part, derivative.joint)
+    if derivative is not None and derivative.needs_grad is not None:
+        return _OwnRuleRunner(plan, part, constants, autocast)
     return _AutogradRunner(plan, part, constants, autocast)
 
 
@@ -250,6 +252,36 @@ class _AutogradRunner(Runner):
             plain = output.detach() if output.requires_grad else output
             values[number] = _checked(plain, self._specs[number], part)
         return outputs
+
+
+class _OwnRuleRunner(_AutogradRunner):
+    """Makes a call that has a `pull_back`, and so needs no autograd graph."""
+
+    def __init__(
+        self, plan: Plan, part: TorchPart, constants: Constants, autocast: context.Autocast
+    ) -> None:
+        super().__init__(plan, part, constants, autocast)
+        self._derivative = plan.derivatives[part]
+
+    def repeat(self, values: Values) -> None:
+        self.forward(values)
+
+    def reverse(self, values: Values, cotangents: Values) -> None:
+        own, needs_grad = self._part.own_derivative, self._derivative.needs_grad
+        assert own is not None
+        assert own.call.pull_back is not None
+        seeds = tuple(cotangents.pop(number, None) for number in own.results)
+        if all(seed is None for seed in seeds):
+            return
+        read = tuple(values[number] for number in self._derivative.reads)
+        functions = own.closures(self._constants, read[: len(own.params)])
+        results = read[len(own.params) :] or None
+        terms = own.call.pull_back.gradients(
+            functions, results, seeds, own.call.options, needs_grad
+        )
+        for number, term in zip(own.operands + own.params, terms, strict=True):
+            if term is not None:
+                accumulate(cotangents, number, _checked(term, self._specs[number], self._part))
 
 
 def _checked(tensor: Tensor, spec: Spec, part: TorchPart) -> Tensor:

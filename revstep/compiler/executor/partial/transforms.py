@@ -110,6 +110,7 @@ class _Tangents:
             function=function,
             inputs=(*part.inputs, *map(self._tangents.__getitem__, varied)),
             outputs=part.outputs + self._add(itertools.compress(part.outputs, has_tangent)),
+            own_derivative=None,
         )
 
     def _zeros(self, value: int) -> Part:
@@ -158,7 +159,7 @@ def _batched_part(part: Part, batched: set[int], params: set[int], size: int) ->
     def function(constants: Constants, inputs: Leaves) -> Leaves:
         return flat_step.vmap(lambda given: part.function(constants, given), is_batched)(inputs)
 
-    return replace(part, function=function)
+    return replace(part, function=function, own_derivative=None)
 
 
 def _expansion(source: int, target: int, size: int) -> Part:

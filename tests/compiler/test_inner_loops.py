@@ -1,0 +1,268 @@
+"""Loops inside a step: regions of its graph if they can be, and always the plain loops' result."""
+
+import re
+import warnings
+
+import pytest
+import torch
+
+import revstep
+from revstep.api import inner
+from revstep.compiler.debug import dump_passes, find_fault
+from tests.compiler import inner_steps
+from tests.compiler.inner_steps import OURS, PLAIN, STEPS, diffuse
+from tests.harness import launch_plans
+from tests.support import assert_matches
+
+
+def fields(device="cpu", dtype=torch.float64, shape=(5, 7)):
+    return [torch.rand(shape, dtype=dtype, device=device, requires_grad=True) for _ in range(2)]
+
+
+def outcome(run, inputs):
+    """Its result, and the gradients for a random cotangent."""
+    result = run(*inputs)
+    cotangent = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
+    return result, *torch.autograd.grad(result, inputs, cotangent.to(result))
+
+
+def assert_is_plain(step, inputs, steps=3, **options):
+    actual = outcome(lambda u, p: revstep.loop(step, u, p, OURS, steps=steps, **options), inputs)
+    expected = outcome(lambda u, p: PLAIN.loop(step, u, p, PLAIN, steps=steps), inputs)
+    for ours, plain in zip(actual, expected, strict=True):
+        assert_matches(ours, plain, 1e-11 if ours.dtype == torch.float64 else 1e-4)
+
+
+def assert_is_whole(step, inputs, backend="c"):
+    report = revstep.explain(step, *inputs, OURS, steps=3, backend=backend)
+    assert (report.backend, report.unfused) == (backend, None)
+    assert "PyTorch" not in report.kernels
+    return report
+
+
+@pytest.mark.parametrize(
+    "step", [*STEPS, pytest.param(inner_steps.gathered, marks=pytest.mark.atomics)]
+)
+def test_a_region_gives_the_plain_loops_gradient(fused, step):
+    inputs = fields(fused.device)
+    assert_is_whole(step, inputs, fused.backend)
+    assert_is_plain(step, inputs, steps=2, backend=fused.backend)
+
+
+@pytest.mark.parametrize("plan", ["batches", "large"])
+@pytest.mark.parametrize("step", [inner_steps.tridiagonal, inner_steps.two_levels])
+@pytest.mark.omit(when=lambda fused: fused.backend != "triton")
+def test_a_region_whose_steps_are_launched_one_by_one(fused, step, plan):
+    with launch_plans.planned_as(plan):
+        assert_is_plain(step, fields(fused.device), steps=2, backend="triton")
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("step", [inner_steps.subcycled, inner_steps.tridiagonal])
+def test_threads_share_a_region(step, threads):
+    torch.set_num_threads(threads)
+    assert_is_plain(step, fields(dtype=torch.float32, shape=(37, 2003)), backend="c")
+
+
+@pytest.mark.parametrize("step", [inner_steps.tridiagonal, inner_steps.two_levels])
+def test_each_pass_evaluates_alike_and_can_be_dumped(step):
+    inputs = fields(shape=(3, 5))
+    assert find_fault(step, *inputs, OURS, run_kernels=False) is None
+    listing = dump_passes(step, *inputs, OURS)
+    assert all(text in listing for text in ("= scan(%", "3 steps, in reverse", "loop of 3 steps"))
+
+
+def transformed(name, run, u, p):
+    def loss(u, p):
+        return run(u, p).sin().sum()
+
+    if name == "jvp":
+        return torch.func.jvp(run, (u, p), (p.cos(), u.sin()))
+    if name == "vmap of grad":
+        return torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0))(u, torch.stack([p, u, -p]))
+    (gradient,) = torch.autograd.grad(loss(u, p), u, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), (u, p))
+
+
+def with_fft(u, p, calls):
+    def spectral(v):
+        return torch.fft.irfft(torch.fft.rfft(v) * u[0, :4], 7).sin() * p + 0.1 * v[1]
+
+    return (calls.loop(spectral, u * p + 1, steps=3) * u).cos() + u
+
+
+@pytest.mark.parametrize("name", ["jvp", "vmap of grad", "second order"])
+@pytest.mark.parametrize("step", [inner_steps.tridiagonal, inner_steps.two_levels, with_fft])
+@pytest.mark.omit(
+    when=lambda fused, step: fused.interpreted and step is not inner_steps.tridiagonal
+)
+def test_transforms_of_the_outer_loop(fused, step, name):
+    def ours(u, p):
+        return revstep.loop(step, u, p, OURS, steps=2, backend=fused.backend)
+
+    inputs = fields(fused.device)
+    expected = transformed(name, lambda u, p: PLAIN.loop(step, u, p, PLAIN, steps=2), *inputs)
+    for actual, plain in zip(transformed(name, ours, *inputs), expected, strict=True):
+        assert_matches(actual, plain, 1e-11)
+
+
+@pytest.mark.parametrize("prepare", [lambda step: step, revstep.compile], ids=["plain", "compile"])
+def test_later_calls_see_new_numbers_tensors_and_lengths(prepare):
+    def step(u, p, calls, rate, count):
+        return calls.loop(lambda v: v + rate / count * weight * (p - v.roll(1, 0)), u, steps=count)
+
+    ours = prepare(step)
+    for rate, count in [(0.1, 3), (0.1, 3), (0.1, 3), (0.2, 3), (0.2, 4), (0.1, 3)]:
+        u, p = fields()
+        weight = torch.rand(7, dtype=torch.float64, requires_grad=True)
+        runs = [(revstep.loop, ours, OURS, "c"), (PLAIN.loop, step, PLAIN, None)]
+        results = [loop(f, u, p, c, rate, count, steps=2, backend=b) for loop, f, c, b in runs]
+        gradients = [torch.autograd.grad(r.square().sum(), (u, p, weight)) for r in results]
+        torch.testing.assert_close((results[0], gradients[0]), (results[1], gradients[1]))
+
+
+def test_the_code_does_not_grow_with_the_length():
+    def source(count):
+        def step(u, p, calls):
+            return calls.loop(diffuse, u, p, steps=count)
+
+        return assert_is_whole(step, fields()).source
+
+    assert re.sub(r"\d+ times", "", source(3)) == re.sub(r"\d+ times", "", source(30_000))
+
+
+def test_a_loop_that_does_not_fuse_is_one_call_of_a_partly_fused_step():
+    inputs = fields()
+    report = revstep.explain(with_fft, *inputs, OURS, steps=3)
+    assert report.backend == "c"
+    assert re.match(r"`loop`, at .*test_inner_loops.py:\d+, .*needs `fft_rfft`", report.unfused)
+    with pytest.warns(RuntimeWarning, match="part of this step") as caught:
+        assert_is_plain(with_fft, inputs)
+    assert len(caught) == 1
+
+
+def test_a_region_in_a_partly_fused_step(fused):
+    def step(u, p, calls):
+        return inner_steps.tridiagonal(inner_steps.subcycled(u, p, calls).sort().values, p, calls)
+
+    inputs = fields(fused.device)
+    report = revstep.explain(step, *inputs, OURS, steps=2, backend=fused.backend)
+    assert re.fullmatch("`sort`.*", report.unfused)
+    assert_is_plain(step, inputs, steps=2, backend=fused.backend)
+
+
+def counts(u, p, calls):
+    time = 0
+
+    def inner(v):
+        nonlocal time
+        time += 1
+        return diffuse(v, p) * (1 - 0.1 * time)
+
+    with torch.no_grad():
+        frozen = calls.loop(inner, u, steps=3)
+    return frozen * u * p
+
+
+def writes_outside(u, p, calls):
+    total = torch.zeros_like(u)
+
+    def inner(v):
+        total.add_(v)
+        return diffuse(v, p)
+
+    with torch.no_grad():
+        calls.loop(inner, u, steps=3)
+    return 0.3 * total * u * p
+
+
+def branches(u, p, calls):
+    return calls.loop(lambda v: v * p if v.sum() > 12 else v + p, u, steps=4)
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (counts, "its function changes `time`"),
+        (writes_outside, "`add` in place"),
+        (branches, "`bool`"),
+    ],
+)
+def test_a_body_that_cannot_stand_for_every_step_is_refused(step, reason):
+    inputs = fields()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert reason in revstep.explain(step, *inputs, OURS, steps=3).unfused
+        assert_is_plain(step, inputs)
+
+
+def test_a_body_that_writes_a_state_which_it_has_shared_is_an_error():
+    def inner(state):
+        same = state[0].mul_(0.5) + state[1]
+        return [same, same]
+
+    with pytest.raises(RuntimeError, match="shares its memory"):
+        revstep.loop(lambda state: revstep.loop(inner, state, steps=3), fields(), steps=2)
+
+
+def test_draws_in_a_body_are_the_plain_loops():
+    def step(u, p, calls):
+        return calls.loop(lambda v: v * p + torch.rand_like(v), u, steps=3)
+
+    results = []
+    u, p = fields()
+    for calls in (OURS, PLAIN):
+        torch.manual_seed(3)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            last = calls.loop(step, u, p, calls, steps=3)
+            results.append((last, torch.autograd.grad(last.sum(), p), torch.rand(2)))
+    torch.testing.assert_close(*results)
+
+
+def test_a_traced_call_that_counts_as_a_step_sees_the_loops_real_results():
+    seen = []
+
+    def step(u, p, calls):
+        u = calls.loop(diffuse, u, p, steps=3)
+        seen.append(u.sum().item())
+        return u
+
+    u, p = fields()
+    with torch.no_grad():
+        with pytest.warns(RuntimeWarning, match="`item`"):
+            revstep.loop(step, u, p, OURS, steps=3)
+        PLAIN.loop(step, u, p, PLAIN, steps=3)
+    assert seen[:3] == pytest.approx(seen[3:])
+
+
+def test_an_inner_error_reaches_the_user():
+    def step(u):
+        return revstep.loop(lambda v: v[1:], u, steps=3)
+
+    with pytest.raises(ValueError, match="state changed at step 0"):
+        revstep.loop(step, fields()[0], steps=3)
+
+
+def _twice(functions, operands, options):
+    return functions[0](functions[0](operands))
+
+
+def twice(function, u):
+    """A call with a function among its arguments, as a solve is."""
+    closure = inner.Closure(lambda leaves: (function(leaves[0]),))
+    given = {"examples": [(u,)], "operands": (u,), "like": (u,), "options": None}
+    return inner.call(twice, _twice, functions=[closure], **given)[0]
+
+
+def test_any_other_call_with_functions_is_one_part_and_needs_no_warning():
+    def step(u, p, calls):
+        scale = u.cos()
+        return twice(lambda v: diffuse(v, p)[:, [0, 2, 1, 3, 4, 5, 5]] * scale / len(u), u)
+
+    inputs = fields()
+    report = revstep.explain(step, *inputs, OURS, steps=3)
+    assert (report.backend, report.unfused) == ("c", None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_is_plain(step, inputs)
