@@ -12,10 +12,12 @@ from revstep.api.loop import loop, scan
 from revstep.api.memory import release_memory
 from revstep.api.repeat import repeat
 from revstep.api.while_loop import while_loop
+from revstep.monitor.options import Monitor
 from revstep.tape.options import Tape
 
 __all__ = [
     "CSR",
+    "Monitor",
     "Tape",
     "advection_diffusion",
     "compile",

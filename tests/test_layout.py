@@ -21,6 +21,7 @@ LAYERS = (
     "revstep._gather",  # only old pickles name it
     "revstep",
     "revstep.api",
+    "revstep.monitor",
     "revstep.compiler.debug",
     "revstep.compiler.executor",
     "revstep.compiler.pipeline",

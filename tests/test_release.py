@@ -10,17 +10,19 @@ import revstep
 from tests.support import ROOT
 
 OPTIONS = "tape=None, backend='auto', progress=False"
-LOOP_OPTIONS = f"{OPTIONS}, strong_zero=False"
+STEP_OPTIONS = f"{OPTIONS}, strong_zero=False"
+LOOP_OPTIONS = f"{STEP_OPTIONS}, monitor=None"
 SIGNATURES = {
     "CSR": "(offsets, indices, size, signed=False)",
     "CSR.forward": "(self, x, weights=None, *, backend='auto')",
     "CSR.from_matrix": "(matrix)",
+    "Monitor": "(every=1, forward=None, backward=None, finite=False)",
     "Tape": "(memory=None, slots=None, offload=None, dtype=None)",
     "advection_diffusion": f"(c, u, kappa, dt, steps, coupling=0.1, *, {OPTIONS})",
     "compile": "(step)",
     "csr_gather": "(x, offsets, indices, weights=None, signed=False, *, backend='auto')",
     "custom_op": "(name)",
-    "explain": f"(step, state, *args, steps=None, xs=..., every=1, at=None, {LOOP_OPTIONS})",
+    "explain": f"(step, state, *args, steps=None, xs=..., every=1, at=None, {STEP_OPTIONS})",
     "loop": f"(step, state, *args, steps, {LOOP_OPTIONS})",
     "release_memory": "()",
     "repeat": f"(step, *args, steps=None, xs=None, every=1, {LOOP_OPTIONS})",

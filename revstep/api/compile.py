@@ -165,7 +165,9 @@ def _run(
     state: object,
     *args: object,
 ) -> Any:
-    request = Request.of(promise, state, None, _DEFAULTS.backend, (1, ALL))
+    request = None
+    if _DEFAULTS.are_defaults():  # not in anomaly mode
+        request = Request.of(promise, state, None, _DEFAULTS.backend, (1, ALL))
     if request is not None and (found := request.run(step, promise.instance, args)):
         return found[0]
     call = _OneStep(step, promise, keywords)

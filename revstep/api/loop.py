@@ -3,21 +3,27 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from revstep.api import inner, promises, selection
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.executor.express import Request
-from revstep.core import backends, checks, errors, functorch, tracing
+from revstep.core import backends, checks, errors, functorch, profiling, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError, InvalidTraceError
 from revstep.core.specs import Leaves
 from revstep.eager import loop as eager_loop
 from revstep.eager import plain, transformed
 from revstep.eager.substitution import Substitution
+from revstep.monitor import options as monitor_options
+from revstep.monitor.options import Monitor
+from revstep.monitor.watcher import watcher_for
 from revstep.runtime import shape_inference
 from revstep.runtime.call import Call, CallInputs, Tree
 from revstep.runtime.ending import FailedCheck
 from revstep.runtime.kept import ALL
+from revstep.runtime.loop import Watcher
 from revstep.tape import options
 from revstep.tape.options import Tape
 
@@ -31,9 +37,12 @@ class Settings(NamedTuple):
     backend: Backend
     progress: bool
     strong_zero: bool
+    monitor: Monitor | None = None
 
     def are_defaults(self) -> bool:
-        """Whether all but the back end are as the user would find them."""
+        """Whether all but the back end are as the user would find them, and nothing is watched."""
+        if self.monitor is not None or torch.is_anomaly_enabled():
+            return False
         return self.tape is None and self.progress is False and self.strong_zero is False
 
     def check(self) -> None:
@@ -41,6 +50,7 @@ class Settings(NamedTuple):
         options.checked(self.tape)
         checks.flag("progress", self.progress)
         checks.flag("strong_zero", self.strong_zero)
+        monitor_options.check(self.monitor)
 
 
 def loop(
@@ -52,6 +62,7 @@ def loop(
     backend: Backend = "auto",
     progress: bool = False,
     strong_zero: bool = False,
+    monitor: Monitor | None = None,
 ) -> _State:
     """`for _ in range(steps): state = step(state, *args)`, with a compact tape for its gradients.
 
@@ -71,8 +82,9 @@ def loop(
         progress: Show a bar for each pass.
         strong_zero: Keep a zero cotangent zero through an infinite or NaN partial derivative.
             Only fused steps can; for any other it is an error.
+        monitor: Callbacks on the state and its cotangent, or a check for NaNs.
     """
-    settings = Settings(tape, backend, progress, strong_zero)
+    settings = Settings(tape, backend, progress, strong_zero, monitor)
     result: _State = untraced(_run)(step, state, None, args, settings, steps)
     return result
 
@@ -90,6 +102,7 @@ def scan(
     backend: Backend = "auto",
     progress: bool = False,
     strong_zero: bool = False,
+    monitor: Monitor | None = None,
 ) -> tuple[_State, Any]:
     """`loop` with an input and an output at each step: `state, y = step(state, xs[t], *args)`.
 
@@ -106,7 +119,7 @@ def scan(
         is None or there are no steps.
     """
     every = checks.integer("every", every, least=1)
-    settings = Settings(tape, backend, progress, strong_zero)
+    settings = Settings(tape, backend, progress, strong_zero, monitor)
     run = untraced(_run_reversed if checks.flag("reverse", reverse) else _run)
     result: tuple[_State, Any] = run(step, state, xs, args, settings, steps, every=every, at=at)
     return result
@@ -122,6 +135,7 @@ def _run(
     *,
     every: int | None = None,
     at: Iterable[int] | None = None,
+    is_reversed: bool = False,
 ) -> Any:
     """`scan`, or `loop` if `every` is None."""
     ys = None if every is None else selection.checked(every, at)
@@ -133,6 +147,7 @@ def _run(
         if request is not None and (found := request.run(step, promise.instance, args)):
             return found[0]
     call = Call(step, scanning=ys is not None, kept=ALL if ys is None else ys.kept, promise=promise)
+    call.is_reversed = is_reversed
     inputs = call.bind(state, xs, args, steps)
     if ys is None:
         return run_call(call, inputs, settings, request)
@@ -150,7 +165,7 @@ def _run_reversed(
     at: Iterable[int] | None,
 ) -> tuple[Any, Any]:
     """`scan` from the last x to the first. Outputs that `at` lists stay in its order."""
-    last, ys = _run(step, state, _flipped("xs", xs), *rest, every=every, at=at)
+    last, ys = _run(step, state, _flipped("xs", xs), *rest, every=every, at=at, is_reversed=True)
     return last, _flipped("y", ys) if at is None else ys
 
 
@@ -175,11 +190,13 @@ def run_call(
             return call.result(found)
     if shape_inference.is_running():
         outputs = plain.example_outputs(call, inputs.state, inputs.xs)
-    elif _must_unroll(call, settings):
+        return call.result(outputs)
+    watcher = watcher_for(settings.monitor, call, inputs)
+    if _must_unroll(call, settings):
         outputs = plain.unrolled(call, inputs, show_progress=settings.progress)
     else:
         with tracing.outside_selective_checkpoints():
-            outputs = _execute(call, inputs, tape, settings, request)
+            outputs = _execute(call, inputs, tape, settings, request, watcher)
     return call.result(outputs)
 
 
@@ -199,12 +216,18 @@ def _must_unroll(call: Call, settings: Settings) -> bool:
 
 
 def _execute(
-    call: Call, inputs: CallInputs, tape: Tape, settings: Settings, request: Request | None
+    call: Call,
+    inputs: CallInputs,
+    tape: Tape,
+    settings: Settings,
+    request: Request | None,
+    watcher: Watcher,
 ) -> Leaves:
     """The loop's outputs, from the fastest executor that can give them."""
-    _, backend, progress, strong_zero = settings
+    backend, progress, strong_zero = settings.backend, settings.progress, settings.strong_zero
+    in_pytorch: dict[str, Any] = {"tape": tape, "show_progress": progress, "watcher": watcher}
     eager_loop.keep_heap_between_steps()
-    with tracing.outside_saved_tensor_hooks():
+    with tracing.outside_saved_tensor_hooks(), profiling.span("trace", call.name()):
         compilation = try_compile(call, inputs, backend, strong_zero=strong_zero)
     fused = compilation.fused
     if fused is not None:
@@ -213,23 +236,23 @@ def _execute(
             request.remember(fused, compilation.reuse)
         has_failed_check = False
         try:
-            return fused.run(backend, tape=tape, progress=progress)
+            return fused.run(backend, tape=tape, progress=progress, watcher=watcher)
         except InvalidTraceError as error:  # a traced step has no side effects, so it can restart
             backends.fall_back(backend, str(error))
         except FailedCheck:
             has_failed_check = True
         if has_failed_check:  # the step itself should raise
             inputs = call.for_eager(inputs)
-            outputs = eager_loop.run(call, inputs, (), tape=tape, show_progress=progress)
+            outputs = eager_loop.run(call, inputs, (), **in_pytorch)
             required = fused.backend if strong_zero else backend
             backends.fall_back(required, "one of the step's checks failed, and it went on")
             return outputs
     inputs = call.for_eager(inputs)
     if not functorch.in_transform_or_forward_ad():
-        return eager_loop.run(call, inputs, compilation.taken, tape=tape, show_progress=progress)
+        return eager_loop.run(call, inputs, compilation.taken, **in_pytorch)
     if compilation.side_effect:
         transformed.refuse_side_effect(compilation.side_effect)
-    return transformed.run(call, inputs, tape=tape, show_progress=progress)
+    return transformed.run(call, inputs, **in_pytorch)
 
 
 def _announce_unfused(fused: CompiledCall, backend: Backend) -> None:

@@ -1,6 +1,7 @@
 """The public loop over a callable that keeps its state in variables."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from revstep.eager.implicit_state.call import ImplicitCall
 from revstep.eager.implicit_state.counters import CarryingCall, ForcedCall
 from revstep.eager.implicit_state.logs import LogInUse
 from revstep.eager.implicit_state.tally import CounterInUse
+from revstep.monitor.options import Monitor
 from revstep.runtime.call import Call, Tree
 from revstep.runtime.kept import Every
 from revstep.tape.options import Tape
@@ -39,6 +41,7 @@ def repeat(
     backend: Backend = "auto",
     progress: bool = False,
     strong_zero: bool = False,
+    monitor: Monitor | None = None,
 ) -> Any:
     """`for _ in range(steps): y = step(*args)`, for a model that keeps its state in attributes.
 
@@ -60,7 +63,7 @@ def repeat(
         no steps.
     """
     every = checks.integer("every", every, least=1)
-    settings = Settings(tape, backend, progress, strong_zero)
+    settings = Settings(tape, backend, progress, strong_zero, monitor)
     return untraced(_run)(step, list(args), xs, settings, steps=steps, every=every)
 
 
@@ -79,6 +82,10 @@ def _run(
     settings.check()
     backends.check_name(settings.backend)
 
+    if settings.monitor is not None and settings.monitor.forward is not None:
+        once_each = _OnceEach(settings.monitor.forward)
+        settings = settings._replace(monitor=replace(settings.monitor, forward=once_each))
+
     stacks = []
     t = 0
     while t < whole.steps:
@@ -90,7 +97,7 @@ def _run(
             period = every - t % every
             stop = whole.steps if period == every else min(t + period, whole.steps)
             part = all_xs if stop - t == whole.steps else tuple(leaf[t:stop] for leaf in all_xs)
-            run = _Run(step, arguments, found, period, whole.xs.unflatten(part), stop - t)
+            run = _Run(step, arguments, found, period, whole.xs.unflatten(part), range(t, stop))
             try:
                 stacks.append(_take(run, settings))
                 t = stop
@@ -108,6 +115,19 @@ def _run(
     return _joined(stacks)
 
 
+class _OnceEach:
+    """A monitor's forward callback, for steps that may have to be taken again."""
+
+    def __init__(self, callback: Callable[[int, Any], object]) -> None:
+        self._callback = callback
+        self._latest = 0
+
+    def __call__(self, t: int, state: object) -> None:
+        if t > self._latest:
+            self._latest = t
+            self._callback(t, state)
+
+
 class _Run(NamedTuple):
     """Consecutive steps that one loop takes."""
 
@@ -116,15 +136,16 @@ class _Run(NamedTuple):
     found: trial.ImplicitState
     every: int
     xs: object
-    steps: int
+    steps: range
 
     def by(self, kind: type[ImplicitCall], settings: Settings) -> Any:
         """Take them by this kind of call, and return their stacked results."""
         logs, generators = self.found.logs, self.found.generators
         call = kind(self.step, self.arguments, self.found, Every(1 if logs else self.every))
+        call.earlier_steps = self.steps.start
         rng_states = generators.get_states()
         try:
-            with call.started(self.xs, self.steps) as inputs:
+            with call.started(self.xs, len(self.steps)) as inputs:
                 state, ys = run_call(call, inputs, settings)
         except (CounterInUse, LogInUse):  # the steps will be taken again
             generators.set_states(rng_states)
@@ -163,6 +184,12 @@ def _check_plain_step(unsettled: str, t: int, settings: Settings) -> None:
         trial.refuse(f"still {unsettled} after the {t} steps that have been taken")
     if settings.strong_zero:
         trial.refuse(f"{unsettled} under strong_zero=True", "give it that form before the loop")
+    monitor = settings.monitor
+    if monitor and (monitor.forward or monitor.backward) and (t + 1) % monitor.every == 0:
+        trial.refuse(
+            f"{unsettled} at step {t}, whose state a monitor is to see",
+            "give it that form before the loop, or take that step first",
+        )
 
 
 def _joined(stacks: list[Any]) -> Any:

@@ -12,6 +12,7 @@ from revstep.compiler.frontend import tracer
 from revstep.core import backends, checks, devices, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError
+from revstep.monitor.options import Monitor
 from revstep.runtime import shape_inference
 from revstep.runtime.call import Call, CallInputs, Promise
 from revstep.runtime.ending import any_true, refuse_to_go_on
@@ -36,6 +37,7 @@ def while_loop(
     backend: Backend = "auto",
     progress: bool = False,
     strong_zero: bool = False,
+    monitor: Monitor | None = None,
 ) -> _State:
     """`while cond(state, *args): state = step(state, *args)`, with a tape for its gradients.
 
@@ -49,7 +51,7 @@ def while_loop(
         tape: By default it grows as needed. With a budget, checkpoints are chosen as the loop runs.
         backend: As in `loop`, and so are the rest.
     """
-    settings = Settings(tape, backend, progress, strong_zero)
+    settings = Settings(tape, backend, progress, strong_zero, monitor)
     result: _State = untraced(_run)(cond, step, state, args, settings, max_steps)
     return result
 

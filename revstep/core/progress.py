@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from revstep.core import profiling
+
 # Called with the number of steps that have been taken since the last call.
 Tick: TypeAlias = Callable[[int], object]
 
@@ -64,7 +66,8 @@ def compiling(activity: str) -> Iterator[None]:
         _announce(activity)
     _latest.depth += 1
     try:
-        yield
+        with profiling.span("compile", activity):
+            yield
     finally:
         _latest.depth -= 1
         _latest.paused = time.monotonic()

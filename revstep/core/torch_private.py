@@ -104,6 +104,21 @@ TensorBase: type = Tensor.__mro__[1]
 disabled_torch_function: object = vars(torch.nn.Parameter).get("__torch_function__")
 
 
+# The profiler
+
+
+@binds("torch._C._autograd._profiler_enabled")
+def is_profiling() -> bool:
+    """Whether a profiler is recording this thread."""
+    return False
+
+
+@binds("torch._C._profiler._RecordFunctionFast")
+def profiler_range(name: str) -> AbstractContextManager[object]:
+    """A named range of a profile. Unlike `record_function`, it is no operator that modes see."""
+    return contextlib.nullcontext()
+
+
 # Autograd
 
 # A node of an autograd graph. The classes of such nodes have no base in common.

@@ -20,7 +20,7 @@ from revstep.eager.replay import ReplayStepper
 from revstep.runtime import context, function, rng
 from revstep.runtime.call import Call, CallInputs
 from revstep.runtime.ending import any_true
-from revstep.runtime.loop import Loop, Mask
+from revstep.runtime.loop import UNWATCHED, Loop, Mask, Watcher
 from revstep.runtime.stepper import Stepper
 from revstep.tape import compressed
 from revstep.tape.options import Tape
@@ -172,12 +172,12 @@ class EagerLoop(Loop):
     def _run_call(self, call: Call, inputs: Leaves) -> Leaves:
         state, xs, args = self.by_kind(inputs)
         builds_graphs = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        with function.forward_bar(self) as tick:
+        with function.forward_pass(self) as tick:
             tick(self.first_step)
             if not builds_graphs or self.first_step == call.steps:
-                return plain.run(call, state, xs, self.first_step, tick)
+                return plain.run(call, state, xs, self.first_step, tick, self.probe)
             stepper = self.forward(inputs, tuple(leaf.requires_grad for leaf in inputs))
-            state = stepper.advance_to_tape(state, tick)
+            state = stepper.advance_to_tape(state, tick, self.probe)
             log = stepper.log
             if log.tape_start == call.steps:
                 return state + stepper.ys.stacks
@@ -204,6 +204,7 @@ def run(
     *,
     tape: Tape,
     show_progress: bool,
+    watcher: Watcher = UNWATCHED,
 ) -> Leaves:
     """The outputs of a user's call on plain tensors.
 
@@ -221,14 +222,24 @@ def run(
         progress=show_progress,
         step=call,
         autocast={},
-        first_step=len(taken),
     )
-    state = taken[-1][0] if taken else inputs.state
-    outputs = loop.run(state + inputs.xs + inputs.args)
+    return watcher.run(loop, inputs.flat(), functools.partial(_resume, taken))
+
+
+def _resume(taken: Sequence[tuple[Leaves, Leaves]], loop: Loop, inputs: Leaves) -> Leaves:
+    """The outputs of a loop whose first steps have been `taken`."""
+    assert isinstance(loop, EagerLoop)
+    if not taken:
+        return loop.run(inputs)
+    if loop.probe is not None:
+        for t, (state, _) in enumerate(taken, 1):
+            loop.probe.show(t, state)
+    count = loop.state_count
+    outputs = replace(loop, first_step=len(taken)).run(taken[-1][0] + inputs[count:])
     for t, (_, y) in enumerate(taken):
-        if t in call.kept:
-            for stack, leaf in zip(outputs[len(state) :], y, strict=True):
-                stack[call.kept.before(t)] = leaf
+        if t in loop.kept:
+            for stack, leaf in zip(outputs[count:], y, strict=True):
+                stack[loop.kept.before(t)] = leaf
     return outputs
 
 

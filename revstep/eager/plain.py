@@ -11,6 +11,7 @@ from revstep.eager.observer import CallObserver, under
 from revstep.runtime import rng
 from revstep.runtime.call import Call, CallInputs
 from revstep.runtime.state_writes import WritableState
+from revstep.runtime.watch import Probe
 
 
 class OutputStacks:
@@ -29,10 +30,12 @@ class OutputStacks:
             self.stacks[i][entry] = leaf
 
 
-def run(call: Call, state: Leaves, xs: Leaves, first_step: int, tick: progress.Tick) -> Leaves:
+def run(
+    call: Call, state: Leaves, xs: Leaves, first_step: int, tick: progress.Tick, probe: Probe | None
+) -> Leaves:
     """The loop's outputs where no graph is built. The ys before `first_step` are left unwritten."""
     ys = OutputStacks(call)
-    state = take_steps(call, state, xs, first_step, ys.put, tick)
+    state = take_steps(call, state, xs, first_step, ys.put, tick, probe)
     return state + ys.stacks
 
 
@@ -62,6 +65,7 @@ def take_steps(
     first_step: int,
     keep: Callable[[int, Leaves], None],
     tick: progress.Tick,
+    probe: Probe | None = None,
 ) -> Leaves:
     """The last state. `keep` is given each step's number and y."""
     for t in range(first_step, call.steps):
@@ -74,6 +78,8 @@ def take_steps(
             state, y = call(t, state, x, call.args)
         keep(t, y)
         tick(1)
+        if probe is not None:
+            probe.show(t + 1, state)
         if call.stops_after(t, state):
             break
     return state

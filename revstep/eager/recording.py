@@ -29,6 +29,7 @@ from revstep.runtime import context, rng, state_writes
 from revstep.runtime.bindings import Bindings
 from revstep.runtime.call import Call, CallInputs
 from revstep.runtime.stepper import Outcome, Stepper, advance_stepwise
+from revstep.runtime.watch import Probe
 from revstep.tape.store import sliced
 
 # With fewer steps, showing that the step is pure costs more than it saves.
@@ -95,7 +96,7 @@ class RecordingStepper(Stepper):
             self._purity = Purity.of(call, inputs.flat())
         self._pure_forward: PureForward | None = None
 
-    def advance_to_tape(self, state: Leaves, tick: Tick) -> Leaves:
+    def advance_to_tape(self, state: Leaves, tick: Tick, probe: Probe | None) -> Leaves:
         """Step with no tape while no result needs a gradient, and set `log.tape_start`.
 
         Returns the state before that step, or the last state if no step needs a tape.
@@ -125,11 +126,13 @@ class RecordingStepper(Stepper):
                 copying = any(written)
                 log.tape_start += 1
                 tick(1)
+                if probe is not None:
+                    probe.show(log.tape_start, state)
                 if self._call.stops_after(log.tape_start - 1, state):
                     break
                 if self._has_no_source_of_gradients():
                     call, start = self._call, log.tape_start
-                    state = plain.take_steps(call, state, self._xs, start, self.ys.put, tick)
+                    state = plain.take_steps(call, state, self._xs, start, self.ys.put, tick, probe)
                     log.tape_start = call.steps
                 self._purity = None  # the step whose digest stands for the rest is not on the tape
         return state

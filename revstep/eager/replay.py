@@ -138,6 +138,10 @@ class ReplayStepper(Stepper):
             self._check_deferred()  # which would have failed first
             raise
 
+    def differentiated_leaves(self, t: int) -> Mask | None:
+        """Those that required a gradient in the forward pass."""
+        return self._log.summary(t).needs_grad if t < self._call.steps else None
+
     def gradients(self) -> Cotangents:
         """Those of xs, of args, and of the captured tensors."""
         self._check_deferred()

@@ -19,13 +19,17 @@ from revstep.eager.python_state.snapshot import Snapshot, tensors_in_reach
 from revstep.eager.substitution import carries_derivative
 from revstep.runtime import context, rng, state_writes, transforms
 from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.loop import UNWATCHED, Watcher
 from revstep.tape.options import Tape
 
 
-def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> Leaves:
+def run(
+    call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool, watcher: Watcher = UNWATCHED
+) -> Leaves:
     """The outputs of a user's call whose tensors may be wrapped, or carry tangents."""
     reachable = tensors_in_reach(*call.snapshot_roots())
-    if not call.steps or not _may_need_tape((*inputs.state, *inputs.xs, *reachable)):
+    needs_loop = watcher is not UNWATCHED or _may_need_tape((*inputs.state, *inputs.xs, *reachable))
+    if not call.steps or not needs_loop:
         return plain.unrolled(call, inputs, show_progress=show_progress)
 
     devices = inputs.devices()
@@ -48,7 +52,9 @@ def run(call: Call, inputs: CallInputs, *, tape: Tape, show_progress: bool) -> L
         autocast=context.current_autocast({"cpu", *(device.type for device in devices)}),
         rng_replay=rng_replay,
     )
-    outputs = transforms.run(loop, call.guarded(inputs.flat() + captured, loop.state_count))
+    outputs = watcher.run(
+        loop, call.guarded(inputs.flat() + captured, loop.state_count), transforms.run
+    )
     generators.set_states(rng_replay.after)
     if functorch.vmap_randomness_differs() and rng.drew(rng_replay.before, rng_replay.after):
         raise NotImplementedError(

@@ -8,9 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from revstep.core import profiling
 from revstep.core.tensors import aligned
 from revstep.kernels import step_table
 from revstep.kernels.accumulators import NO_FLUSHES, Flushes
@@ -18,6 +20,27 @@ from revstep.kernels.step_table import Binding, Rows
 from revstep.runtime import replay
 
 Launcher: TypeAlias = Callable[[Sequence[Tensor]], None]
+
+
+class Pauses(NamedTuple):
+    """The rows of a step table before which to call `resume`, which is given each one's number.
+
+    They rise, and the last may be the count of rows.
+    """
+
+    rows: Sequence[int]
+    resume: Callable[[int], None]
+
+    def around(self, run: Callable[[int, int], None], count: int) -> None:
+        """Take a table of `count` rows in parts. `run` is given the start and the stop of each."""
+        first = 0
+        for row in self.rows:
+            if first < row:
+                run(first, row)
+            self.resume(row)
+            first = row
+        if first < count:
+            run(first, count)
 
 
 class Routine(ABC):
@@ -29,6 +52,24 @@ class Routine(ABC):
         jobs: Mapping[int, "Job"], rows: Rows, flushes: Flushes, device: torch.device
     ) -> None:
         """Carry out `execute` for jobs whose routines are all of this back end."""
+
+    def run_with_pauses(
+        self,
+        jobs: Mapping[int, "Job"],
+        rows: Rows,
+        flushes: Flushes,
+        pauses: Pauses,
+        device: torch.device,
+    ) -> None:
+        """`run_table`, a part at a time."""
+
+        def run(start: int, stop: int) -> None:
+            part = rows[start:stop]
+            own = {code: jobs[code] for code in np.unique(part[:, step_table.CODE]).tolist()}
+            due = [row - start for row in flushes.rows if start <= row < stop]
+            self.run_table(own, part, flushes._replace(rows=due), device)
+
+        pauses.around(run, len(rows))
 
     @staticmethod
     def native_call(jobs: Mapping[int, "Job"], rows: Rows) -> replay.NativeCall | None:
@@ -63,9 +104,21 @@ class Job(NamedTuple):
     bindings: Sequence[Binding]
     work: int  # in one step, counted in additions on one cell; it decides how many threads pay
     condition: Binding | None = None
+    name: str = "kernel"  # in a profile
 
 
-def execute(jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device) -> None:
+def name_of(jobs: Mapping[int, Job]) -> str:
+    """What a profile calls a table of these jobs."""
+    return "+".join(sorted({job.name for job in jobs.values()}))
+
+
+def execute(
+    jobs: Mapping[int, Job],
+    rows: Rows,
+    flushes: Flushes,
+    device: torch.device,
+    pauses: Pauses | None = None,
+) -> None:
     """Take the steps in `rows`, each by the job under its code, with `flushes` between them.
 
     On a GPU the steps are only enqueued, on the current stream.
@@ -73,6 +126,10 @@ def execute(jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch
     for job in jobs.values():
         step_table.check_device(job.bindings, device)
     first_job = next(iter(jobs.values()))
-    first_job.routine.run_table(jobs, rows, flushes, device)
+    with profiling.span(name_of(jobs)):
+        if pauses is None:
+            first_job.routine.run_table(jobs, rows, flushes, device)
+        else:
+            first_job.routine.run_with_pauses(jobs, rows, flushes, pauses, device)
     if (capture := replay.open_capture()) is not None:
         capture.add_native(None if flushes.rows else first_job.routine.native_call(jobs, rows))

@@ -94,6 +94,15 @@ class Binding(NamedTuple):
         """All that it refers to."""
         return self.pair if self.stack is None else (self.stack, *self.pair)
 
+    def at(self, row: Sequence[int]) -> Tensor:
+        """The array at one row, which is not a null pointer."""
+        if self.track is not None:
+            return self.track.at((row[TIME] - self.first) * self.direction)
+        if self.column is not None and row[self.column] < 0:
+            return self.pair[_EVEN - row[self.column]]
+        assert self.stack is not None
+        return self.stack if self.column is None else self.stack[row[self.column] - self.first]
+
     def misaligned(self) -> bool:
         """Whether its entries' size would let a GPU use wide accesses, but their address not."""
         if self.stack is None or self.stack.data_ptr() % ALIGNMENT == 0:

@@ -1,18 +1,19 @@
 """A user's step with its arguments, as a function of flat tuples of tensors."""
 
 import copy
+import functools
 import itertools
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from types import FrameType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from revstep.core import checks, torch_private, trees
-from revstep.core.specs import Leaves, Spec
+from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.runtime.ending import Ending, refuse_to_go_on
 from revstep.runtime.kept import Kept
 
@@ -185,6 +186,8 @@ class Call:
         promise: If the step comes from `revstep.compile`.
         ending: If it comes from `while_loop`.
         condition: If so, and the step does not give it as its y, whether to go on from a state.
+        earlier_steps: How many the user's loop has taken before this call's first.
+        is_reversed: Whether the user's xs were flipped for it.
         y: The form of y, once a step has been taken.
         state: The form of the state. `bind` sets this and the rest.
         xs: The form of xs.
@@ -207,6 +210,8 @@ class Call:
         self.scanning = scanning
         self.kept = kept
         self.promise = promise
+        self.earlier_steps = 0
+        self.is_reversed = False
         self.ending: Ending | None = None
         self.condition: Callable[[Leaves], bool] | None = None
         self.y: Tree | None = None
@@ -293,8 +298,20 @@ class Call:
             refuse_to_go_on(self.steps)
 
     def loop_settings(self) -> dict[str, Any]:
-        """The fields of its `Loop` that say which steps are taken, and which are kept."""
-        return {"steps": self.steps, "kept": self.kept, "ending": self.ending}
+        """The fields of its `Loop` that follow from it alone."""
+        return {"steps": self.steps, "kept": self.kept, "ending": self.ending, "name": self.name()}
+
+    def name(self) -> str:
+        """That of the step's function or class."""
+        step = self.step
+        while isinstance(step, functools.partial):
+            step = step.func
+        is_function = isinstance(step, FunctionType | MethodType | BuiltinFunctionType)
+        return str(getattr(step, "__name__", "step")) if is_function else type(step).__name__
+
+    def monitored(self, t: int, leaves: Cotangents) -> Any:
+        """The state after t steps, or its cotangent, as a monitor is to see it."""
+        return self._unflatten_state(t, cast(Leaves, leaves))
 
     def guarded(self, inputs: Leaves, state_count: int) -> Leaves:
         """The inputs of its `Loop`, as that is to differentiate them."""

@@ -8,10 +8,11 @@ import numpy as np
 from revstep.core.progress import Tick
 from revstep.core.specs import Cotangents, Leaves
 from revstep.runtime.stepper import Stepper
+from revstep.runtime.watch import Probe
 from revstep.tape import schedule
 from revstep.tape.compressed import CompressedStore
 from revstep.tape.memory import MemoryStore
-from revstep.tape.store import Store
+from revstep.tape.store import Store, sliced
 
 # A segment's runs are listed in memory, at up to 96 bytes a step. Longer segments are split first.
 _LONGEST_SEGMENT = 4096
@@ -29,6 +30,8 @@ class Driver:
         first_step: The loop's step that the schedule calls 0.
         state: The working state.
         cotangent: The working cotangent.
+        state_probe: Sees the working state, where runs are made to end for it.
+        cotangent_probe: Sees the working cotangent likewise.
     """
 
     stepper: Stepper
@@ -38,6 +41,8 @@ class Driver:
     first_step: int = 0
     state: Leaves = ()
     cotangent: Cotangents = ()
+    state_probe: Probe | None = None
+    cotangent_probe: Probe | None = None
 
     def run(self, actions: Iterable[schedule.Action]) -> None:
         """Perform `actions` in order, and close the store."""
@@ -75,9 +80,12 @@ class Driver:
         rings = self._ring_store()
         if slot is not None and rings is None:
             longest = min(longest, self.chunk)
-        for offset in range(0, stop - start, longest):
+        offset = 0
+        while offset < stop - start and self.stepper.stopped_at is None:
             count = min(longest, stop - start - offset)
             step = self.first_step + start + offset
+            if self.state_probe is not None:
+                count = self.state_probe.steps_on(step, count)
             if slot is None:
                 self.state = self.stepper.advance(self.state, step, count, None)
             elif rings is not None:
@@ -90,9 +98,11 @@ class Driver:
                 self.state = self.stepper.advance(self.state, step, count, record)
                 self.store.commit(slot + offset, record)
             if self.stepper.stopped_at is not None:
-                self.tick(self.stepper.stopped_at - step)
-                return
+                count = self.stepper.stopped_at - step
             self.tick(count)
+            offset += count
+            if self.state_probe is not None:
+                self.state_probe.show(step + count, self.state)
 
     def _reverse(self, start: int, stop: int, slot: int) -> None:
         self.state = ()  # nothing reads it again
@@ -108,8 +118,21 @@ class Driver:
                 # Next comes the run before this one, or else the checkpoint below, if there is one.
                 read_next = longest if offset else min(slot, 1)
                 record = self.store.read(slot + offset, count, read_next)
-                self.cotangent = self.stepper.reverse(self.cotangent, step, record)
+                self._reverse_record(step, record)
             self.tick(count)
+
+    def _reverse_record(self, start: int, record: Leaves) -> None:
+        probe = self.cotangent_probe
+        if probe is None:
+            self.cotangent = self.stepper.reverse(self.cotangent, start, record)
+            return
+        left = len(record[0])
+        while left:
+            probe.show(start + left, self.cotangent)
+            count = probe.steps_back(start + left, left)
+            left -= count
+            part = sliced(record, left, count)
+            self.cotangent = self.stepper.reverse(self.cotangent, start + left, part)
 
     def _revolve(self, segment: schedule.Revolve) -> None:
         steps = segment.stop - segment.start
@@ -180,3 +203,8 @@ def _in_calls(runs: schedule.Runs, steps_per_call: int) -> list[schedule.Runs]:
     """Cut `runs`, between rows, into parts of about `steps_per_call` steps."""
     call_of_run = (runs[:, schedule.COUNT].cumsum() - 1) // steps_per_call
     return np.split(runs, np.flatnonzero(np.diff(call_of_run)) + 1)
+
+
+def left_to_driver(stepper: Stepper, probe: Probe | None) -> Probe | None:
+    """Offer a probe to the stepper. Returns it unless that will pause for it."""
+    return None if probe is None or stepper.take_probe(probe) else probe

@@ -13,26 +13,28 @@ import contextlib
 import functools
 import itertools
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from revstep.core import functorch, progress, torch_private, tracing
+from revstep.core import functorch, profiling, progress, torch_private, tracing
 from revstep.core.checksum import words
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.core.tensors import aligned, dense, refuse_batched, version
 from revstep.runtime import transforms
 from revstep.runtime.blocks import BlockStepper
 from revstep.runtime.compile_error import CompileError
-from revstep.runtime.driver import Driver
+from revstep.runtime.driver import Driver, left_to_driver
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.open_ended import OpenPass
 from revstep.runtime.param_guard import ParamGuard
 from revstep.runtime.segments import Segment, Taped
 from revstep.runtime.stepper import Outcome, Stepper
 from revstep.runtime.vjp import Pullback, masked, vjp
+from revstep.runtime.watch import Probe, ProbeMaker, Progress, ReversePass
 from revstep.tape import plan as planning
 from revstep.tape import schedule
 from revstep.tape.memory import MemoryStore
@@ -59,7 +61,7 @@ def run(loop: Loop, inputs: Leaves) -> Leaves:
 def _run(loop: Loop, inputs: Leaves) -> Leaves:
     needs_grad = tuple(map(functorch.needs_grad, inputs))
     state = inputs[: loop.state_count]
-    with forward_bar(loop) as tick:
+    with forward_pass(loop) as tick:
         with torch.no_grad():
             stepper = loop.forward(inputs, needs_grad)
             if not any(needs_grad):
@@ -68,9 +70,15 @@ def _run(loop: Loop, inputs: Leaves) -> Leaves:
         return join_to_autograd(loop, stepper, taped, outcome, inputs, needs_grad)
 
 
-def forward_bar(loop: Loop) -> contextlib.AbstractContextManager[progress.Tick]:
-    """The bar of a forward pass, which has no total if the loop is open."""
-    return progress.bar(loop.progress, "forward", None if loop.ending else loop.steps)
+@contextlib.contextmanager
+def forward_pass(loop: Loop) -> Iterator[progress.Tick]:
+    """The context of a forward pass: its range in a profile, and its bar."""
+    total = None if loop.ending else loop.steps
+    with (
+        profiling.span("forward", loop.name),
+        progress.bar(loop.progress, "forward", total) as tick,
+    ):
+        yield tick
 
 
 def _run_untaped(loop: Loop, stepper: Stepper, state: Leaves, tick: progress.Tick) -> Leaves:
@@ -79,6 +87,7 @@ def _run_untaped(loop: Loop, stepper: Stepper, state: Leaves, tick: progress.Tic
         open_pass.run()
         return open_pass.state
     driver = Driver(stepper, MemoryStore(()), tick, state=state)
+    driver.state_probe = left_to_driver(stepper, loop.probe)
     driver.run([schedule.Advance(0, loop.steps)])
     return driver.state
 
@@ -104,7 +113,7 @@ def record_pass(
     plan = plan_tape(loop, stepper, state, first_step)
     stacks, file = plan.allocate()
     store = plan.open(stacks, file, stepper.codec)
-    outcome = record(stepper, plan, store, first_step, state, tick)
+    outcome = record(stepper, plan, store, first_step, state, tick, loop.probe)
     return Taped([Segment(plan, file, first_step)], stacks), outcome
 
 
@@ -127,10 +136,12 @@ def record(
     first_step: int,
     inputs: Leaves,
     tick: progress.Tick = lambda steps: None,
+    probe: Probe | None = None,
 ) -> Outcome:
     """Take a forward pass that fills `store`. Gradients must be off."""
     driver = _driver(stepper, plan, store, first_step, tick)
     driver.state = inputs[: plan.leaves]
+    driver.state_probe = left_to_driver(stepper, probe)
     driver.run(plan.forward())
     return stepper.finish(driver.state)
 
@@ -285,19 +296,32 @@ def _differs_from_tape(state: Leaves, recording: Recording, saved: Saved) -> boo
 
 def reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cotangents:
     """One reverse pass: from the outputs' cotangents to the inputs' gradients."""
-    try:
-        gradients = _reverse(recording, saved, cotangents)
-    except RepeatPass:
-        gradients = None  # the second pass starts once the traceback has let go of the first
-    if gradients is None:
-        gradients = _reverse(recording, saved, cotangents)
+    loop = recording.loop
+    run = functools.partial(_reverse_until_done, recording, saved, cotangents)
+    if loop.watch is None or loop.watch.reverse is None:
+        gradients = run(None)
+    else:
+        steps = range(recording.segments[0].first_step, loop.steps)
+        gradients = loop.watch.reverse(ReversePass(run, steps, cotangents, recording.needs_grad))
     if not torch_private.backward_retains_graph():
         for segment in recording.segments:
             segment.close()
     return gradients
 
 
-def _reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cotangents:
+def _reverse_until_done(
+    recording: Recording, saved: Saved, cotangents: Cotangents, make_probe: ProbeMaker | None
+) -> Cotangents:
+    with profiling.span("backward", recording.loop.name):
+        # A second pass starts once the traceback has let go of the first.
+        with contextlib.suppress(RepeatPass):
+            return _reverse(recording, saved, cotangents, make_probe)
+        return _reverse(recording, saved, cotangents, make_probe)
+
+
+def _reverse(
+    recording: Recording, saved: Saved, cotangents: Cotangents, make_probe: ProbeMaker | None
+) -> Cotangents:
     loop = recording.loop
     # A saved-tensor hook may hand the tape back in another layout. Through .data, reusing a
     # slot does not count as changing a saved tensor.
@@ -305,6 +329,10 @@ def _reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cota
     y_cotangents = cotangents[loop.state_count :]
     with recording.lock:
         stepper = loop.reverse(saved.params, recording.needs_grad, saved.residuals, y_cotangents)
+        probe = None
+        if make_probe is not None:
+            probe = make_probe(Progress(stepper.gradients, stepper.differentiated_leaves))
+            probe = left_to_driver(stepper, probe)
         refills = recording.overwritten  # only a tape of one segment can be
         segments = recording.segments
         if refills:  # the count is known by now
@@ -322,6 +350,7 @@ def _reverse(recording: Recording, saved: Saved, cotangents: Cotangents) -> Cota
                 store = plan.open(own_stacks, file, stepper.codec)
                 driver = _driver(stepper, plan, store, first_step, tick)
                 driver.cotangent = cotangent
+                driver.cotangent_probe = probe
                 driver.run(actions)
                 cotangent = driver.cotangent
     return (*cotangent, *stepper.gradients())

@@ -11,7 +11,7 @@ Each executor has one implementation: compiled, partial, eager, and the hand-wri
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -20,6 +20,7 @@ from revstep.runtime.compile_error import CompileError
 from revstep.runtime.ending import Ending
 from revstep.runtime.kept import Kept
 from revstep.runtime.stepper import Stepper
+from revstep.runtime.watch import Probe, Watch
 from revstep.tape.options import Tape
 
 # A flag for each input of a loop.
@@ -48,6 +49,8 @@ class Loop(ABC):
         tape: How its states are stored for the reverse pass.
         progress: Whether each pass shows a bar.
         ending: If it is open, and so stops when its condition fails.
+        watch: If it is monitored.
+        name: What a profile calls it.
         vmap_may_fail: Whether `vmap` puts PyTorch calls under `torch.vmap`, which refuses some
             when the batched loop runs.
         detects_changed_params: Whether its reverse pass notices by itself that a parameter's
@@ -61,6 +64,8 @@ class Loop(ABC):
     tape: Tape
     progress: bool
     ending: Ending | None = None
+    watch: Watch | None = None
+    name: str = "step"
 
     vmap_may_fail: ClassVar[bool] = False
     detects_changed_params: ClassVar[bool] = False
@@ -112,6 +117,11 @@ class Loop(ABC):
         outcome's captured tensors.
         """
         return self
+
+    @property
+    def probe(self) -> Probe | None:
+        """What is to see its forward pass."""
+        return None if self.watch is None else self.watch.forward
 
     def closed(self) -> "Loop":
         """An open loop that has run, as the ordinary loop of the steps that it took."""
@@ -181,3 +191,20 @@ class Loop(ABC):
         primals = (*joined[:count], *joined[2 * count : y_tangents_start])
         tangents = (*joined[count : 2 * count], *joined[y_tangents_start:])
         return primals, tangents
+
+
+class Watcher:
+    """Stands between a call and whichever loop is to run it. This base watches nothing."""
+
+    def run(
+        self,
+        loop: Loop,
+        inputs: Leaves,
+        run: Callable[[Loop, Leaves], Leaves],
+        shown: Callable[[Cotangents], Cotangents] = lambda leaves: leaves,
+    ) -> Leaves:
+        """`run(loop, inputs)`. `shown` gives the user's form of the outputs, or of a state."""
+        return run(loop, inputs)
+
+
+UNWATCHED = Watcher()

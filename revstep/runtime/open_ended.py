@@ -18,6 +18,7 @@ from revstep.tape import growth, online, schedule
 from revstep.tape import plan as planning
 from revstep.tape.memory import MemoryStore
 from revstep.tape.plan import Plan
+from revstep.tape.store import Store
 
 # Steps are asked for in blocks that grow with the loop, since a block's table is made whether or
 # not the loop gets through it. Those of a stepper that overshoots are also taken, so they are less.
@@ -54,7 +55,7 @@ class OpenPass:
 
     def run(self) -> None:
         """Take all the steps, with no tape."""
-        driver = Driver(self._stepper, MemoryStore(()), self._tick, first_step=self._first_step)
+        driver = self._driver(MemoryStore(()), 1)
         while not self._has_stopped():
             self._advance(driver, self._block(self._expected), None)
 
@@ -78,7 +79,7 @@ class OpenPass:
             start = self._taken
             stacks, file = plan.allocate()
             store = plan.open(stacks, file, stepper.codec)
-            driver = Driver(stepper, store, self._tick, plan.chunk, self._first_step)
+            driver = self._driver(store, plan.chunk)
             try:
                 while not self._has_stopped() and (slot := self._taken - start) < plan.capacity:
                     count = min(self._block(self._expected), plan.capacity - slot)
@@ -98,7 +99,7 @@ class OpenPass:
     def _checkpoint(self, plan: Plan) -> Taped:
         stacks, file = plan.allocate()
         store = plan.open(stacks, file, self._stepper.codec)
-        driver = Driver(self._stepper, store, self._tick, plan.chunk, self._first_step)
+        driver = self._driver(store, plan.chunk)
         checkpoints = online.Checkpoints(plan.capacity)
         try:
             if self._taken:
@@ -122,13 +123,18 @@ class OpenPass:
 
     def _checkpoint_natively(self, checkpoints: online.Checkpoints, slots: Leaves) -> None:
         start = self._taken
-        places = checkpoints.plan(start, min(self._block(), self._stepper.run_length))
+        count = min(self._block(), self._stepper.run_length)
+        if (probe := self._loop.probe) is not None:
+            count = probe.steps_on(self._first_step + start, count)
+        places = checkpoints.plan(start, count)
         self.state = self._stepper.advance_over(self.state, self._first_step + start, places, slots)
         self._note_steps(len(places))
         self._tick(self._taken - start)
         # The last step has left its result at the next place.
         written = len(places) if self._stepper.overshoots else self._taken - start + 1
         checkpoints.note(start, places[:written])
+        if probe is not None:
+            probe.show(self._first_step + self._taken, self.state)
 
     def _checkpoint_in_runs(self, checkpoints: online.Checkpoints, driver: Driver) -> None:
         first = self._taken
@@ -139,6 +145,11 @@ class OpenPass:
             checkpoints.note(start, places[start - first : stop - first])
             if self._has_stopped():
                 return
+
+    def _driver(self, store: Store, chunk: int) -> Driver:
+        """Runs end where a probe is due, so that it sees no step after the last."""
+        probe = self._loop.probe
+        return Driver(self._stepper, store, self._tick, chunk, self._first_step, state_probe=probe)
 
     def _advance(self, driver: Driver, count: int, slot: int | None) -> None:
         driver.state = self.state

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revstep.core import cache, functorch, host_memory, torch_private, tracing
+from revstep.core import cache, functorch, host_memory, profiling, torch_private, tracing
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.core.tensors import refuse_batched, version
 from revstep.runtime import function, param_guard, replay
@@ -48,7 +48,7 @@ def run(loop: Loop, inputs: Leaves) -> Leaves:
 
 def find(loop: Loop, inputs: Leaves) -> "Shortcut | None":
     """That of a loop on such inputs, if it can be replayed and is short enough to gain."""
-    if loop.steps > _MOST_STEPS or loop.ending or loop.progress or not is_possible():
+    if loop.steps > _MOST_STEPS or loop.ending or loop.watch or loop.progress or not is_possible():
         return None
     own = loop.replay_key()
     if own is None or (loop.tape is not _DEFAULT_TAPE and loop.tape != _DEFAULT_TAPE):
@@ -154,8 +154,11 @@ class Shortcut:
     ) -> Values:
         """`method(loop, inputs)`, which is the pass of this name."""
         known = self._replays.get(name)
-        if known is not None and (replayed := known(inputs, loop.numbers())) is not None:
-            return replayed
+        if known is not None:
+            with profiling.span("forward" if name is None else "backward", loop.name):
+                replayed = known(inputs, loop.numbers())
+            if replayed is not None:
+                return replayed
         take: Pass = functools.partial(method, loop)
         with torch.no_grad():
             if name in self._replays or len(self._replays) >= _MOST_PASSES:
@@ -172,9 +175,9 @@ class Shortcut:
         for copy, param in zip(copies, inputs[loop.state_count :], strict=True):
             copy.copy_(param)
         stepper = loop.forward(inputs, self.needs_grad)
-        outcome = function.record(
-            stepper, recording.segments[0].plan, MemoryStore(stacks), 0, inputs
-        )
+        plan = recording.segments[0].plan
+        with profiling.span("forward", loop.name):
+            outcome = function.record(stepper, plan, MemoryStore(stacks), 0, inputs)
         constant = set(map(id, outcome.constant))
         self.constant = [i for i, leaf in enumerate(outcome.outputs) if id(leaf) in constant]
         return outcome.outputs

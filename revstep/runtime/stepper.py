@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from revstep.core.specs import Cotangents, Leaves, Specs
+from revstep.runtime.watch import Probe
 from revstep.tape import online, schedule
 from revstep.tape.compressed import Codec, Ring
 from revstep.tape.plan import Intermediates
@@ -66,6 +67,14 @@ class Stepper(ABC):
     @abstractmethod
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Return the state `steps` steps later, and fill `record` if there is one."""
+
+    def take_probe(self, probe: Probe) -> bool:
+        """Whether it will itself pause for this probe of its pass. If not, runs must end there."""
+        return False
+
+    def differentiated_leaves(self, t: int) -> tuple[bool, ...] | None:
+        """Which leaves of state t have a cotangent in a reverse pass. None if as for the last."""
+        return None
 
     def taped_leaves(self) -> list[bool] | None:
         """For each leaf of the state, whether the reverse pass reads it. None stands for all.

@@ -105,7 +105,7 @@ class _Job:
                 filled.append(leaf)  # only to hold its place: `jvp_inputs` drops it
         tangents_need_grad = list(map(functorch.needs_grad, filled))
         job = _Job(
-            loop.jvp(has_tangent),
+            replace(loop, watch=None).jvp(has_tangent),
             loop.jvp_inputs(self.needs_grad, tangents_need_grad, has_tangent),
             (*self.derivation, has_tangent),
             self.pullbacks,
@@ -128,7 +128,8 @@ class _Job:
         for i in itertools.compress(range(len(inputs)), is_batched):
             moved[i] = _with_batch_axis(inputs[i], axes[i], self.input_axis(i), size)
         derivation = (*self.derivation, (is_batched, size))
-        job = replace(self, loop=self.loop.vmap(is_batched, size), derivation=derivation)
+        batched = replace(self.loop, watch=None).vmap(is_batched, size)
+        job = replace(self, loop=batched, derivation=derivation)
         return job, tuple(moved)
 
     def input_axis(self, i: int) -> int:
@@ -264,6 +265,11 @@ class _Adjoint(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: _Axes, job: _Job, *tensors: Any) -> _Batched:
         axes = in_dims[1:]
+        if job.loop.watch is not None and job.loop.watch.sees_cotangents:
+            raise NotImplementedError(
+                "a monitor's backward cannot see a batch of cotangents, as jacrev has; take one "
+                "gradient at a time, or leave the monitor out"
+            )
         try:
             return _batched_adjoint(job, tensors, axes, info.batch_size)
         except RuntimeError as error:

@@ -10,6 +10,7 @@ import io
 import itertools
 import sys
 import threading
+import types
 import warnings
 from unittest import mock
 
@@ -97,6 +98,19 @@ def writes_through_a_view_are_counted():
     before = private.version_counter(x)
     x[1:].add_(1)
     assert private.version_counter(x) == before + 1
+
+
+@checks("is_profiling profiler_range")
+def a_profile_has_named_ranges_or_none():
+    assert not private.is_profiling()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        is_profiling = private.is_profiling()
+        with private.profiler_range("named"):
+            torch.ones(3)
+    names = {event.name for event in profile.events()}
+    is_fallback = isinstance(private.profiler_range("named"), contextlib.nullcontext)
+    assert "named" in names or is_fallback
+    assert is_profiling or isinstance(private.is_profiling, types.FunctionType)
 
 
 @checks("is_zero_tensor")

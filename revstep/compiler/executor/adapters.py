@@ -17,7 +17,7 @@ from revstep.compiler.executor.compiled import CompiledLoop
 from revstep.compiler.executor.noise import drawing_step
 from revstep.compiler.executor.workspace import Constants
 from revstep.core import devices, functorch, torch_private
-from revstep.core.specs import Leaves, Spec, Specs
+from revstep.core.specs import Cotangents, Leaves, Spec, Specs
 from revstep.runtime.ending import FailedCheck
 from revstep.runtime.loop import Loop
 
@@ -51,6 +51,13 @@ class Adapter:
         """The last state and the ys on the user's side, once `loop` has given the kernels'."""
         return outputs
 
+    def shown(self, leaves: Cotangents) -> Cotangents:
+        """The user's side of a state or its cotangent, which may go on with the ys'.
+
+        It has no effects, and may give views.
+        """
+        return leaves
+
 
 @dataclass(frozen=True)
 class GeneratorLeaves(Adapter):
@@ -74,6 +81,10 @@ class GeneratorLeaves(Adapter):
             for generator, state in zip(self.states, outputs[self.leaves : end], strict=True):
                 generator.set_state(functorch.example_value(state).clone())
         return outputs[: self.leaves] + outputs[end:]
+
+    def shown(self, leaves: Cotangents) -> Cotangents:
+        """Without these leaves."""
+        return leaves[: self.leaves] + leaves[self.leaves + len(self.states) :]
 
 
 @dataclass(frozen=True)
@@ -122,3 +133,7 @@ class ChecksLeaf(Adapter):
         elif not outputs[self.leaves]:
             raise FailedCheck
         return outputs[: self.leaves] + outputs[self.leaves + 1 :]
+
+    def shown(self, leaves: Cotangents) -> Cotangents:
+        """Without this leaf."""
+        return leaves[: self.leaves] + leaves[self.leaves + 1 :]

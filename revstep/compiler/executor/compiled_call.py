@@ -29,9 +29,10 @@ from revstep.compiler.pipeline import CompiledStep
 from revstep.core import devices, functorch
 from revstep.core.backends import Backend
 from revstep.core.errors import Unsupported
-from revstep.core.specs import Leaves, Spec
+from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import context, transforms
+from revstep.runtime.loop import UNWATCHED, Watcher
 from revstep.tape.options import Tape
 
 
@@ -93,7 +94,9 @@ class CompiledCall(NamedTuple):
         kind = PartialLoop if call.ending is None else OpenPartialLoop
         return kind(**settings, program=code.program, autocast=autocast)
 
-    def run(self, requested: Backend, *, tape: Tape, progress: bool) -> Leaves:
+    def run(
+        self, requested: Backend, *, tape: Tape, progress: bool, watcher: Watcher = UNWATCHED
+    ) -> Leaves:
         """The last state and the ys. The generators are left as the plain loop leaves them.
 
         If one of the step's checks has failed it raises FailedCheck, and leaves them as they were.
@@ -101,7 +104,10 @@ class CompiledCall(NamedTuple):
         if devices.is_capturing(self.traced.trace.device):
             self._check_capture()
         loop = self.loop(requested, tape=tape, progress=progress)
-        outputs = transforms.run(loop, self.traced.call.guarded(self.inputs, loop.state_count))
+        inputs = self.traced.call.guarded(self.inputs, loop.state_count)
+        outputs = watcher.run(
+            loop, inputs, transforms.run, functools.partial(_shown, self.adapters)
+        )
         for adapter in reversed(self.adapters):
             outputs = adapter.outputs(outputs, loop)
         return outputs
@@ -115,6 +121,12 @@ class CompiledCall(NamedTuple):
             )
         if differentiated and self.traced.rng_states and self.code.split is None:
             refuse_to_draw_again()
+
+
+def _shown(adapters: list[Adapter], leaves: Cotangents) -> Cotangents:
+    for adapter in reversed(adapters):
+        leaves = adapter.shown(leaves)
+    return leaves
 
 
 def compile_call(

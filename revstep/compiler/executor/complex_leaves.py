@@ -9,7 +9,7 @@ from torch import Tensor
 
 from revstep.compiler.executor.adapters import Adapter, Side, Step
 from revstep.compiler.frontend.instructions import Trace
-from revstep.core.specs import Leaves, Spec, Specs
+from revstep.core.specs import Cotangents, Leaves, Spec, Specs
 from revstep.core.tensors import as_real
 from revstep.runtime.loop import Loop
 
@@ -42,6 +42,11 @@ class ComplexLeaves(Adapter):
         """Complex views."""
         pairs = zip(outputs, self.complex_outputs, strict=True)
         return tuple(torch.view_as_complex(t.contiguous()) if flag else t for t, flag in pairs)
+
+    def shown(self, leaves: Cotangents) -> Cotangents:
+        """Complex copies."""
+        pairs = zip(leaves, self.complex_outputs, strict=False)
+        return tuple(_joined(t) if flag and t is not None else t for t, flag in pairs)
 
     def _step(self, step: Step, inputs: Leaves) -> Leaves:
         pairs = zip(inputs, self.complex_inputs, strict=True)

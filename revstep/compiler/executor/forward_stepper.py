@@ -26,7 +26,7 @@ from revstep.core.specs import Leaves, Specs
 from revstep.core.tensors import as_real
 from revstep.kernels import step_table
 from revstep.kernels.rounding import c_codec
-from revstep.kernels.routine import Job
+from revstep.kernels.routine import Job, Pauses
 from revstep.kernels.step_table import (
     AFTER,
     BEFORE,
@@ -41,6 +41,7 @@ from revstep.kernels.step_table import (
 )
 from revstep.runtime.compile_error import generating_code
 from revstep.runtime.stepper import Outcome, Stepper
+from revstep.runtime.watch import Probe
 from revstep.tape import schedule
 from revstep.tape.compressed import Codec, Ring
 from revstep.tape.plan import Intermediates
@@ -89,6 +90,7 @@ class ForwardStepper(Stepper):
         )
         self._pairs: dict[Name, tuple[Tensor, Tensor]] = {}
         self._rotation: Rotation | None = None
+        self._probe: Probe | None = None
         self.works_in_place = loop.code.follows_tracks
 
         # The arrays that are bound alike in every run.
@@ -99,6 +101,11 @@ class ForwardStepper(Stepper):
             usual = loop.code.forward(with_y=loop.kept.is_all)
         limit = _GPU_RUN if device.type == "cuda" else _CPU_RUN
         self.run_length = min(limit.steps, math.ceil(limit.work / self._workspace.work(usual)))
+
+    def take_probe(self, probe: Probe) -> bool:
+        """Its tables pause, so a probe changes neither the runs nor the schedule."""
+        self._probe = probe
+        return True
 
     def taped_leaves(self) -> list[bool]:
         """A step that is linear in a leaf need not read it."""
@@ -231,7 +238,24 @@ class ForwardStepper(Stepper):
         reverses: NDArray[np.bool_],
         conversions: dict[int, Job],
     ) -> None:
-        self._workspace.execute(kernels, arrays, rows, reverses, conversions)
+        pauses = None
+        if self._probe is not None:
+            pauses = self._pauses(self._probe, arrays, rows, reverses)
+        self._workspace.execute(kernels, arrays, rows, reverses, conversions, pauses=pauses)
+
+    def _pauses(
+        self, probe: Probe, arrays: dict[Name, Binding], rows: Rows, reverses: NDArray[np.bool_]
+    ) -> Pauses | None:
+        """One after each step of a table whose result is due to be seen."""
+        is_step = (rows[:, CODE] == FORWARD) | (rows[:, CODE] == _FORWARD_WITH_Y)
+        due = np.flatnonzero(is_step & ends_at(probe, rows))
+        bindings = [arrays[Kind.NEXT, i] for i in range(self._loop.state_count)]
+
+        def resume(stop: int) -> None:
+            row = rows[stop - 1].tolist()
+            probe.see(row[TIME] + 1, tuple([binding.at(row) for binding in bindings]))
+
+        return Pauses((due + 1).tolist(), resume) if len(due) else None
 
     def _over_slots(self, slots: Leaves) -> dict[Name, Binding]:
         """The state and its successor, wherever a row says that they are."""
@@ -283,6 +307,14 @@ def codes_in(rows: Rows) -> list[int]:
     """The codes that occur in a table."""
     codes: list[int] = np.flatnonzero(np.bincount(rows[:, CODE])).tolist()
     return codes
+
+
+def ends_at(probe: Probe, rows: Rows) -> NDArray[np.bool_]:
+    """Which rows' steps end at a time when a probe is due."""
+    times = rows[:, TIME].astype(np.int64) + 1
+    first, stop, period = probe.times.start, probe.times.stop, probe.times.step
+    is_due: NDArray[np.bool_] = (times >= first) & (times < stop) & ((times - first) % period == 0)
+    return is_due
 
 
 def fill(buffer: Tensor, value: Tensor) -> None:

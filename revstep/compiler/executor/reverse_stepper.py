@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from revstep.compiler.executor.fallback import forward_kernel, reverse_kernel
-from revstep.compiler.executor.forward_stepper import ForwardStepper, codes_in, fill
+from revstep.compiler.executor.forward_stepper import ForwardStepper, codes_in, ends_at, fill
 from revstep.compiler.executor.generated import GeneratedLoop
 from revstep.compiler.executor.rotation import CotangentRotation
 from revstep.compiler.ir.arrays import Kind, Name, Names
@@ -14,6 +14,7 @@ from revstep.compiler.passes.saved import Cut
 from revstep.compiler.pipeline import Reverse
 from revstep.core.specs import Cotangents, Leaves
 from revstep.kernels import step_table
+from revstep.kernels.routine import Pauses
 from revstep.kernels.step_table import (
     AFTER,
     BEFORE,
@@ -26,6 +27,7 @@ from revstep.kernels.step_table import (
     Binding,
     Rows,
 )
+from revstep.runtime.watch import Probe
 from revstep.tape import schedule
 from revstep.tape.compressed import Ring
 
@@ -123,6 +125,7 @@ class ReverseStepper(ForwardStepper):
                 reverses[code] = reverse
             else:  # no cotangent has come this far
                 others = rows[:, CODE] != code
+                self._show_nothing(rows[~others])
                 rows = rows[others]
                 is_reverse = is_reverse[others]
         kernels = {code: reverse.kernel for code, reverse in reverses.items()}
@@ -150,6 +153,30 @@ class ReverseStepper(ForwardStepper):
             return tuple(result)
         # A compiled loop's tape starts at step 0, so that step ends the pass.
         return rotation.finish() if times[-1] == 0 else rotation.so_far()
+
+    def _pauses(
+        self, probe: Probe, arrays: dict[Name, Binding], rows: Rows, reverses: NDArray[np.bool_]
+    ) -> Pauses | None:
+        """One before each reverse step of a table whose seed is due to be seen."""
+        due = np.flatnonzero(reverses & ends_at(probe, rows))
+        bindings = [arrays.get((Kind.NEXT_GRAD, i)) for i in range(self._loop.state_count)]
+        negated = () if self._cotangents is None else self._cotangents.reverse.negated
+
+        def resume(start: int) -> None:
+            row = rows[start].tolist()
+            leaves = [None if binding is None else binding.at(row) for binding in bindings]
+            for i in negated:
+                if (leaf := leaves[i]) is not None:
+                    leaves[i] = -leaf
+            probe.see(row[TIME] + 1, tuple(leaves))
+
+        return Pauses(due.tolist(), resume) if len(due) else None
+
+    def _show_nothing(self, rows: Rows) -> None:
+        """Let the probe see the reverse steps that are left out, as they have no cotangent."""
+        if self._probe is not None:
+            for t in rows[ends_at(self._probe, rows), TIME].tolist():
+                self._probe.see(t + 1, (None,) * self._loop.state_count)
 
     def _rotate_cotangents(self, reverses: dict[int, Reverse], cotangent: Cotangents) -> Cotangents:
         """Keep a rotation for as long as the reverse step is one that cotangents pass through.

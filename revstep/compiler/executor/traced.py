@@ -1,7 +1,7 @@
 """What the compiled and the partial executors' loops share, as both come from a trace."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from revstep.compiler.executor.fallback import Fallback
 from revstep.compiler.executor.workspace import Constants
@@ -33,7 +33,7 @@ class TracedLoop(Loop):
 
     def fall_back(self, error: CompileError) -> Loop:
         """PyTorch runs the trace, unless the user named a back end."""
-        return self.fallback.after(error)
+        return replace(self.fallback.after(error), watch=self.watch)
 
     def names_in(self, mask: Mask) -> Names:
         """What the compiler calls the inputs that `mask` selects."""

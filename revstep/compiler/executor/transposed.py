@@ -10,7 +10,7 @@ from revstep.compiler.executor.adapters import Adapter, Side, Step
 from revstep.compiler.ir.arrays import Kind
 from revstep.compiler.passes.layout import Transposition
 from revstep.core import functorch
-from revstep.core.specs import Leaves, Specs
+from revstep.core.specs import Cotangents, Leaves, Specs
 from revstep.runtime.loop import Loop
 
 
@@ -51,6 +51,13 @@ class Transposer(Adapter):
         shapes = (spec.shape for spec in self.state)
         state = map(self.transposition.layout.undone, outputs, shapes)
         return (*state, *outputs[len(self.state) :])
+
+    def shown(self, leaves: Cotangents) -> Cotangents:
+        """As `outputs`."""
+        undone = self.transposition.layout.undone
+        pairs = zip(leaves, self.state, strict=False)
+        state = (None if leaf is None else undone(leaf, spec.shape) for leaf, spec in pairs)
+        return (*state, *leaves[len(self.state) :])
 
     def _step(self, step: Step, inputs: Leaves) -> Leaves:
         """Take a step that was written for the user's layout, on inputs in the kernels'."""

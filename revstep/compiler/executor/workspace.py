@@ -15,13 +15,13 @@ from revstep.compiler.ir.arrays import Array, Kind, Name
 from revstep.compiler.ir.indexed import BAD_INDEX
 from revstep.compiler.passes.accumulators import Accumulator, parameter_gradient
 from revstep.compiler.pipeline import CompiledStep, Kernel
-from revstep.core import torch_private
+from revstep.core import cache, profiling, torch_private
 from revstep.core.host_memory import with_huge_pages
 from revstep.core.specs import Leaves
 from revstep.core.tensors import aligned, as_real, dense
 from revstep.kernels import routine
 from revstep.kernels.accumulators import Accumulators
-from revstep.kernels.routine import Job, Launcher
+from revstep.kernels.routine import Job, Launcher, Pauses
 from revstep.kernels.step_table import Binding, Rows
 from revstep.kernels.transfer import upload
 from revstep.runtime import replay
@@ -30,6 +30,8 @@ _OUT_OF_RANGE = (
     "index out of range: the step computed it from the state or xs, and no memory was touched. "
     "Clamp or wrap it; backend='torch' shows the line and the value"
 )
+
+_COTANGENTS = (Kind.NEXT_GRAD, Kind.Y_GRAD)
 
 
 class Constants(NamedTuple):
@@ -91,12 +93,14 @@ class Workspace:
         job = Job(kernel.load(), bindings, self.work(kernel))
         launch = job.routine.launcher(job, list(map(arguments.index, names)), self._device)
         accumulates = any(kind is Kind.PARAM_GRAD for kind, _ in arguments)
+        name = _name(kernel)
         has_indices = BAD_INDEX in kernel.arguments
 
         def step(tensors: Sequence[Tensor]) -> None:
             if accumulates:
                 self._sums.before_step()
-            launch(tensors)
+            with profiling.span(name):
+                launch(tensors)
             if has_indices:
                 self.check_indices()
 
@@ -110,6 +114,7 @@ class Workspace:
         reverses: NDArray[np.bool_],
         other_jobs: Mapping[int, Job],
         condition: Binding | None = None,
+        pauses: Pauses | None = None,
     ) -> None:
         """Run a step table whose codes stand for `kernels` and `other_jobs`.
 
@@ -121,8 +126,8 @@ class Workspace:
             bindings = [
                 arrays.get(a.name) or self._own_binding(a, kernel) for a in kernel.arguments
             ]
-            jobs[code] = Job(kernel.load(), bindings, self.work(kernel), condition)
-        routine.execute(jobs, rows, self._sums.flushes(reverses), self._device)
+            jobs[code] = Job(kernel.load(), bindings, self.work(kernel), condition, _name(kernel))
+        routine.execute(jobs, rows, self._sums.flushes(reverses), self._device, pauses)
         if condition is None:
             self.check_indices()
 
@@ -204,3 +209,10 @@ class Workspace:
         for array in buffers.zeroed:
             block.narrow(0, buffers.offsets[array], array.nbytes).zero_()
         return block
+
+
+@cache.memoized(256)
+def _name(kernel: Kernel) -> str:
+    """What a profile calls a kernel."""
+    is_reverse = any(array.kind in _COTANGENTS for array in kernel.arguments)
+    return "reverse_kernel" if is_reverse else "forward_kernel"

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from revstep.core import trees
-from revstep.core.specs import Leaves
+from revstep.core.specs import Cotangents, Leaves
 from revstep.eager.implicit_state import logs, scopes
 from revstep.eager.implicit_state.fields import Field, describe_change
 from revstep.eager.implicit_state.scopes import Scope, Values, Variable
@@ -70,6 +70,11 @@ class ImplicitCall(Call):
                 field.variables[0].set(field.contents.filled(leaves))
             else:
                 field.contents.leaves[0].copy_(next(leaves))
+
+    def monitored(self, t: int, leaves: Cotangents) -> dict[str, Tensor | None]:
+        """The tensors of the fields, by their names."""
+        names = (name for field in self._fields for name in field.names())
+        return dict(zip(names, leaves, strict=False))
 
     def roots(self) -> list[object]:
         """As for any call, with the callable's arguments."""

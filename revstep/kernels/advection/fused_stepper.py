@@ -196,7 +196,10 @@ class FusedStepper(Stepper):
             c_bar = Binding(None, BEFORE, pair)
             seed = Binding(_stack_of_one(g), AFTER, pair)
             arrays = [*self._constants, Binding(tape, SOURCE), c_bar, seed, *self._sum_bindings()]
-            jobs = {**jobs, REVERSE: Job(self._routines.reverse, arrays, self._work)}
+            jobs = {
+                **jobs,
+                REVERSE: Job(self._routines.reverse, arrays, self._work, name="reverse_kernel"),
+            }
             cotangent = (pair[table.result],)
         routine.execute(jobs, table.rows, self._accumulators.flushes(table.reverses), self._device)
         return cotangent
@@ -205,7 +208,7 @@ class FusedStepper(Stepper):
         arrays = [*self._constants, source, target]
         if self._routines.copies_to_tape:
             arrays.append(copy)
-        return Job(self._routines.forward, arrays, self._work)
+        return Job(self._routines.forward, arrays, self._work, name="forward_kernel")
 
     def _forward_over_slots(self, slots: Tensor, pair: Leaves) -> Job:
         """Forward steps that read and write wherever their rows say."""

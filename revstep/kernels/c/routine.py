@@ -1,18 +1,20 @@
 """Routines in C, which run a whole step table in one call of the time loop in time_loop.h."""
 
 import ctypes
+import functools
 from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from revstep.core import profiling
 from revstep.kernels import step_table
 from revstep.kernels.accumulators import NO_FLUSHES, Flushes
 from revstep.kernels.c import build, threads
-from revstep.kernels.routine import Job, Launcher, Routine
+from revstep.kernels.routine import Job, Launcher, Pauses, Routine, name_of
 from revstep.kernels.step_table import Binding, Rows
 from revstep.runtime.replay import NativeCall
 
@@ -76,13 +78,30 @@ class CRoutine(Routine):
         jobs: Mapping[int, Job], rows: Rows, flushes: Flushes, device: torch.device
     ) -> None:
         """Run the table in one native call."""
-        run, _ = _prepare(jobs, rows, flushes)
-        run((jobs, flushes))
+        _Table(jobs, rows, flushes).run((jobs, flushes), 0, len(rows))
+
+    def run_with_pauses(
+        self,
+        jobs: Mapping[int, Job],
+        rows: Rows,
+        flushes: Flushes,
+        pauses: Pauses,
+        device: torch.device,
+    ) -> None:
+        """The structures are packed once for all the parts."""
+        pauses.around(
+            functools.partial(_Table(jobs, rows, flushes).run, (jobs, flushes)), len(rows)
+        )
 
     @staticmethod
     def native_call(jobs: Mapping[int, Job], rows: Rows) -> NativeCall:
         """It holds the structures and the routines, and none of the jobs' tensors."""
-        run, words = _prepare(jobs, rows, NO_FLUSHES)
+        table, name = _Table(jobs, rows, NO_FLUSHES), name_of(jobs)
+
+        def run(owner: object) -> None:
+            with profiling.span(name):
+                table.run(owner, 0, len(rows))
+
         pointers = []
         for code, job in jobs.items():
             for place, binding in enumerate(job.bindings):
@@ -90,7 +109,7 @@ class CRoutine(Routine):
                 tensors = (binding.stack, *binding.pair)
                 for offset, tensor in zip(_ADDRESS_WORDS, tensors, strict=False):
                     if tensor is not None and tensor.numel():
-                        pointers.append((words[code], start + offset, tensor))
+                        pointers.append((table.words[code], start + offset, tensor))
         return NativeCall(run, pointers)
 
     def launcher(self, job: Job, places: Sequence[int], device: torch.device) -> Launcher:
@@ -100,7 +119,8 @@ class CRoutine(Routine):
         memory = Memory()
         words = array("q", self._words(job, team, memory))
         rows = step_table.forward(0, 1, recorded=False)
-        table = _pack_table(rows, [words.buffer_info()[0]], NO_FLUSHES, memory)
+        fields = _table_words(rows, [words.buffer_info()[0]], NO_FLUSHES, memory)
+        table = ctypes.c_void_p(memory.pack(fields))
         offsets = [_JOB_WORDS + _BINDING_WORDS * place for place in places]
         run_table = self._library.functions.run_table
         owners = (memory, words, job, rows)
@@ -123,45 +143,51 @@ class CRoutine(Routine):
         return words
 
 
-def _prepare(
-    jobs: Mapping[int, Job], rows: Rows, flushes: Flushes
-) -> tuple[Callable[[object], None], dict[int, "array[int]"]]:
-    """A function that runs a table, given the owner of its arrays; and each job's fields."""
-    routines = {code: cast(CRoutine, job.routine) for code, job in jobs.items()}
-    library = next(iter(routines.values()))._library  # each one has the time loop
-    work = max(job.work // routines[code]._barriers for code, job in jobs.items())
-    team = threads.team_size(library, work)
+class _Table:
+    """A step table's native structures. It holds none of the jobs' tensors.
 
-    memory = Memory()
-    words = {}
-    job_addresses = [0] * (max(jobs) + 1)
-    for code, job in jobs.items():
-        words[code] = array("q", routines[code]._words(job, team, memory))
-        job_addresses[code] = words[code].buffer_info()[0]
-    table = _pack_table(rows, job_addresses, flushes, memory)
-    run_table = library.functions.run_table
-    structures = (memory, words, routines, rows)
+    Attributes:
+        words: By code, the fields of each job.
+    """
 
-    def run(owner: object) -> None:
-        for routine in routines.values():
-            routine.before_steps(len(rows))
-        threads.call(run_table, team, table, keep_alive=(structures, owner))
+    def __init__(self, jobs: Mapping[int, Job], rows: Rows, flushes: Flushes) -> None:
+        routines = {code: cast(CRoutine, job.routine) for code, job in jobs.items()}
+        library = next(iter(routines.values()))._library  # each one has the time loop
+        work = max(job.work // routines[code]._barriers for code, job in jobs.items())
+        self._team = threads.team_size(library, work)
+        self._routines = list(routines.values())
+        self._rows = rows
+        self._memory = Memory()
+        self.words: dict[int, array[int]] = {}
+        job_addresses = [0] * (max(jobs) + 1)
+        for code, job in jobs.items():
+            self.words[code] = array("q", routines[code]._words(job, self._team, self._memory))
+            job_addresses[code] = self.words[code].buffer_info()[0]
+        self._fields = array("q", _table_words(rows, job_addresses, flushes, self._memory))
+        self._address = ctypes.c_void_p(self._fields.buffer_info()[0])
+        self._run_table = library.functions.run_table
 
-    return run, words
+    def run(self, owner: object, start: int, stop: int) -> None:
+        """Take the rows from `start` to before `stop`, given the owner of their arrays."""
+        for routine in self._routines:
+            routine.before_steps(stop - start)
+        self._fields[0], self._fields[1] = start, stop
+        threads.call(self._run_table, self._team, self._address, keep_alive=(self, owner))
 
 
-def _pack_table(
+def _table_words(
     rows: Rows, job_addresses: Sequence[int], flushes: Flushes, memory: Memory
-) -> ctypes.c_void_p:
+) -> list[int]:
+    """The fields of a StepTable, for all of its rows."""
     accumulators = []
     for recent, total in flushes.sums:
         accumulators += [recent.data_ptr(), total.data_ptr(), recent.numel()]
-    words = [
-        rows.ctypes.data,
+    return [
+        0,
         len(rows),
+        rows.ctypes.data,
         memory.pack(job_addresses),
         memory.pack([*flushes.rows, len(rows)]),
         memory.pack(accumulators),
         len(flushes.sums),
     ]
-    return ctypes.c_void_p(memory.pack(words))

@@ -40,10 +40,10 @@ typedef struct {
 } Accumulator;
 
 typedef struct {
+    int64_t first, end; /* the rows to take in this call */
     const Step *rows;
-    int64_t count;
     const Job *const *jobs; /* by code; they may be those of other libraries */
-    const int64_t *stops;   /* the rows before which to flush, and then `count` */
+    const int64_t *stops;   /* the rows before which to flush, and then the count of rows */
     const Accumulator *accumulators;
     int64_t accumulator_count;
 } StepTable;
@@ -89,14 +89,15 @@ static void time_loop(const void *argument, int thread, int team) {
     const StepTable *table = argument;
     const int64_t *stop = table->stops;
     int goes_on = 1;
-    for (int64_t first = 0, end = 0; first < table->count; first = end) {
+    while (*stop < table->first) stop++;
+    for (int64_t first = table->first, end = first; first < table->end; first = end) {
         const int32_t code = table->rows[first][CODE];
         const Job *job = table->jobs[code];
         if (first == *stop) {
             flush(table, job->barrier, thread, team);
             stop++;
         }
-        while (end < *stop && table->rows[end][CODE] == code) end++;
+        while (end < *stop && end < table->end && table->rows[end][CODE] == code) end++;
         if (!job->condition) /* a rounded tape's conversions also follow the last steps */
             job->take_steps(job, table->rows + first, end - first, thread, team);
         else if (goes_on)

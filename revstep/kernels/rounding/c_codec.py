@@ -136,7 +136,7 @@ def _job(conversion: CRoutine, leaves: Collection[Stored]) -> Job:
     for exact, values, scales in leaves:
         bindings += [Binding(exact, SOURCE), Binding(values, OUTPUT), Binding(scales, OUTPUT)]
     cells = sum(leaf.values.shape[1:].numel() for leaf in leaves)
-    return Job(conversion, bindings, _VALUE_WORK * cells)
+    return Job(conversion, bindings, _VALUE_WORK * cells, name="rounding_kernel")
 
 
 def _conversion(symbol: str, real: torch.dtype, rounded: torch.dtype) -> CRoutine:
