@@ -30,7 +30,7 @@ INDEXING = {aten.index, aten.index_put, aten.index_put_}
 RNG_STATE = torch.get_rng_state().shape
 
 # These ask a tensor itself where it is, and on a GPU take another way, which does not wait.
-ONLY_ON_A_CPU = {"_check_indices", "_members"}
+ONLY_ON_A_CPU = {"check_indices", "_members"}
 
 
 class Waits(TorchDispatchMode):
