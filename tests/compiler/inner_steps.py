@@ -16,11 +16,13 @@ def _plain_loop(step, state, *args, steps, **options):
 
 
 def _plain_scan(step, state, xs, *args, steps=None, every=1, at=None, reverse=False, **options):
-    count = steps if xs is None else len(pytree.tree_leaves(xs)[0])
+    stacks, structure = pytree.tree_flatten(xs)
+    entries = [] if xs is None else [stack.unbind() for stack in stacks]
+    count = steps if xs is None else len(stacks[0])
     state = pytree.tree_map(torch.clone, state)
     ys = []
     for t in reversed(range(count)) if reverse else range(count):
-        x = pytree.tree_map_only(torch.Tensor, lambda leaf: leaf[t], xs)  # noqa: B023
+        x = None if xs is None else structure.unflatten([rows[t] for rows in entries])
         state, y = step(state, x, *args)
         ys.append(pytree.tree_map_only(torch.Tensor, torch.clone, y))
     kept = ys[every - 1 :: every] if at is None else [ys[number - 1] for number in at]
