@@ -6,44 +6,22 @@ results, since its traced call may come to count as the loop's first step.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from torch.overrides import handle_torch_function
 
 from revstep.compiler.frontend import inner_tracing, interception
-from revstep.compiler.frontend.inner_calls import Closure, InnerCall, LoopOptions, PullBack, Run
+from revstep.compiler.frontend.inner_calls import Closure, InnerCall, PullBack, Run
 from revstep.compiler.frontend.tracer import Tracer, open_tracers
-from revstep.core import backends, cache, torch_private
-from revstep.core.errors import BackendUnavailableError
-from revstep.core.specs import Leaves, Spec, total_bytes
-from revstep.eager import loop as eager_loop
-from revstep.eager import plain
+from revstep.core import torch_private
+from revstep.core.specs import Leaves, Spec
 from revstep.eager.python_state.snapshot import Snapshot
-from revstep.runtime.call import Call, CallInputs, Promise, Tree
-from revstep.tape import options as tape_options
+from revstep.runtime import rng
 
-__all__ = ["Closure", "PullBack", "call", "is_in_step", "run_loop"]
-
-# A loop of up to this many calls gets its real results from PyTorch sooner than it could be built.
-_MOST_EAGER_CALLS = 10_000
+__all__ = ["Closure", "PullBack", "call"]
 
 _CARRY_HINT = "carry what changes in its state"
-
-# These are `Settings` and `run_call` of api/loop.py, which imports this module.
-_Settings: TypeAlias = Any
-_RunCall: TypeAlias = Callable[[Call, CallInputs, _Settings], Any]
-
-# The bodies of loops of which no part is worth a kernel.
-_unfused_bodies = cache.weak_table()
-
-
-class _Launch(NamedTuple):
-    """How to make a loop's call anew."""
-
-    run_call: _RunCall
-    settings: _Settings
 
 
 def is_in_step() -> bool:
@@ -70,74 +48,22 @@ def call(
         examples: For each function, leaves that it may be called on.
         like: Tensors with the specs of the results.
     """
-    if not is_in_step() or not _has_recorder(public, operands):
+    if not is_in_step() or not has_recorder(public, operands):
         return run(functions, operands, options)
+    generators = rng.Generators({leaf.device for leaf in operands})
+    with outside_top_mode():
+        before = generators.get_states()
     for closure, leaves in zip(functions, examples, strict=True):
-        _record_body(public, closure.__call__, [closure.function, *closure.args], leaves, ())
+        record_body(public, closure.__call__, [closure.function, *closure.args], leaves, ())
         if not interception.is_followed():  # the step has been refused
+            with outside_top_mode():
+                generators.set_states(before)
             return run(functions, operands, options)
     inner = InnerCall(public, run, options, tuple(map(Spec.of, like)), pull_back)
-    return _record_call(inner, len(functions), operands, lambda: run(functions, operands, options))
+    return record_call(inner, len(functions), operands, lambda _: run(functions, operands, options))
 
 
-def run_loop(
-    public: Callable[..., Any],
-    call: Call,
-    inputs: CallInputs,
-    settings: _Settings,
-    run_call: _RunCall,
-) -> Leaves | None:
-    """The outputs of a `loop` or `scan` inside a traced step. None if it is to run as usual."""
-    backends.check_name(settings.backend)
-    if not _is_recordable(public, call, inputs, settings):
-        return None
-    if not _has_recorder(public, inputs.flat()):
-        return None
-    if call.steps <= 1:
-        outputs = plain.unrolled(call, inputs, show_progress=False)
-        return tuple(leaf.clone() for leaf in outputs)
-    if settings.backend != "auto":
-        backends.select(settings.backend, call.device, lambda name: None)
-
-    count = len(inputs.state)
-
-    def step(leaves: Leaves) -> Leaves:
-        state, y = call(0, leaves[:count], leaves[count:], call.args, keep=True)
-        return state + y
-
-    first = _record_body(public, step, call.snapshot_roots(), inputs.state, inputs.xs)
-    if not interception.is_followed():  # the step has been refused, and that call counts
-        taken = [(first[:count], first[count:])]
-        tape = tape_options.checked(settings.tape)
-        return eager_loop.run(call, inputs, taken, tape=tape, show_progress=False)
-
-    launch = _Launch(run_call, settings._replace(progress=False))
-    memory = _tape_bytes(call, settings)
-    options = LoopOptions(call.steps, call.kept, memory, settings.backend != "torch", launch)
-    entries = call.kept.before(call.steps)
-    stacks = (y._replace(shape=(entries, *y.shape)) for y in (call.y.specs if call.y else ()))
-    inner = InnerCall(public, _run_traced_loop, options, (*call.state.specs, *stacks))
-    real = functools.partial(_real_outputs, call, inputs, launch, _top_mode())
-    return _record_call(inner, 1, inputs.state + inputs.xs, real)
-
-
-def _is_recordable(
-    public: Callable[..., Any], call: Call, inputs: CallInputs, settings: _Settings
-) -> bool:
-    """Whether a loop is of a kind that can be an instruction. If not, it may refuse the step."""
-    mode = _top_mode()
-    if type(call) is not Call or getattr(settings, "monitor", None) is not None:
-        why, hint = "it is a loop inside the step", "write it with revstep.loop, and no monitor"
-    elif settings.strong_zero and isinstance(mode, Tracer) and not mode.strong_zero:
-        why, hint = "it alone has strong_zero=True", "pass that to the outer loop too"
-    else:
-        return True
-    for tracer in open_tracers():
-        tracer.note_inner_loop(public, inputs.flat(), why, hint)
-    return False
-
-
-def _has_recorder(public: Callable[..., Any], tensors: Leaves) -> bool:
+def has_recorder(public: Callable[..., Any], tensors: Leaves) -> bool:
     """Whether the innermost mode would record a call. If not, any step around it is refused."""
     if interception.is_followed():
         return True
@@ -147,7 +73,7 @@ def _has_recorder(public: Callable[..., Any], tensors: Leaves) -> bool:
     return False
 
 
-def _record_body(
+def record_body(
     public: Callable[..., Any],
     function: Callable[[Leaves], Leaves],
     roots: Sequence[object],
@@ -158,14 +84,14 @@ def _record_body(
 
     A step that is only held to an earlier call was pure then, and can read just the same now.
     """
-    mode = _top_mode()
+    mode = top_mode()
     leaves = handle_torch_function(inner_tracing.open_body, (), state, xs)
     if isinstance(mode, Tracer) and not mode.is_verifying:
         results = _call_watched(public, function, leaves, roots, mode)
     else:
         results = function(leaves)
     if isinstance(mode, Tracer) and mode.depends_on_layout():
-        with _outside_top_mode():
+        with outside_top_mode():
             is_contiguous = all(leaf.is_contiguous() for leaf in (*state, *xs, *results))
         if not is_contiguous:
             why = "what it does depends on how tensors lie in memory"
@@ -185,11 +111,11 @@ def _call_watched(
     tracer: Tracer,
 ) -> Leaves:
     """The step's own snapshot would not see a change to one of its local variables."""
-    with _outside_top_mode():
+    with outside_top_mode():
         snapshot = Snapshot.of(roots)
     with snapshot.watching():
         results = function(leaves)
-    with _outside_top_mode():
+    with outside_top_mode():
         changed = snapshot.change(caches=False)
     if changed is not None:
         tracer.refuse_inner(public, f"its function changes `{changed}`", _CARRY_HINT)
@@ -199,85 +125,27 @@ def _call_watched(
     return results
 
 
-def _record_call(
-    inner: InnerCall, bodies: int, operands: Leaves, real: Callable[[], Leaves]
+def record_call(
+    inner: InnerCall, bodies: int, operands: Leaves, real: Callable[[Tracer], Leaves]
 ) -> Leaves:
-    mode = _top_mode()
+    """Record a call that takes the last so many bodies. `real` gives its true results."""
+    mode = top_mode()
     values = None
     if isinstance(mode, Tracer) and mode.results_are_real:
-        with _outside_top_mode():
-            values = mode.bodies.values = real()
+        with outside_top_mode():
+            values = mode.bodies.values = real(mode)
     results: Leaves = handle_torch_function(inner_tracing.results_of, (), inner, bodies, operands)
     return results if values is None or interception.is_followed() else values
 
 
-def _real_outputs(call: Call, inputs: CallInputs, launch: _Launch, tracer: Tracer) -> Leaves:
-    if tracer.bodies.last_body_calls() * call.steps <= _MOST_EAGER_CALLS:
-        plainly = launch.settings._replace(backend="torch", strong_zero=False)
-        return _outputs(call, inputs, _Launch(launch.run_call, plainly))
-    try:
-        return _outputs(call, inputs, _with_backend_named(launch, call))
-    except BackendUnavailableError:
-        return _outputs(call, inputs, _in_pytorch_if_allowed(launch))
-
-
-def _run_traced_loop(bodies: Sequence[Closure], operands: Leaves, options: LoopOptions) -> Leaves:
-    """A loop that is no node of the step's graph, as a native loop of its own if it can be one."""
-    (body,) = bodies
-    launch, count = options.launch, body.traced()[0].leaves
-    assert isinstance(launch, _Launch)
-    step = functools.partial(_replay_step, body.function)
-    call = Call(step, scanning=True, kept=options.kept, promise=Promise(body.function))
-    inputs = call.bind(operands[:count], operands[count:], body.args, options.steps)
-    if body.function not in _unfused_bodies:
-        try:
-            return _outputs(call, inputs, _with_backend_named(launch, call))
-        except BackendUnavailableError:
-            _unfused_bodies[body.function] = True
-    return _outputs(call, inputs, _in_pytorch_if_allowed(launch))
-
-
-def _replay_step(
-    body: Callable[..., Leaves], state: Leaves, x: Leaves, *captured: object
-) -> tuple[Leaves, Leaves]:
-    results = body(state + x, *captured)
-    return results[: len(state)], results[len(state) :]
-
-
-def _with_backend_named(launch: _Launch, call: Call) -> _Launch:
-    """The outer loop warns of what does not fuse. Naming the back end spares a second warning."""
-    backend = backends.resolve(launch.settings.backend, call.device)
-    return launch._replace(settings=launch.settings._replace(backend=backend))
-
-
-def _in_pytorch_if_allowed(launch: _Launch) -> _Launch:
-    if launch.settings.backend != "auto":
-        return launch
-    return launch._replace(settings=launch.settings._replace(backend="torch"))
-
-
-def _outputs(call: Call, inputs: CallInputs, launch: _Launch) -> Leaves:
-    result = launch.run_call(call, inputs, launch.settings)
-    if not call.scanning:
-        return call.state.flatten(result)
-    state, ys = result
-    return call.state.flatten(state) + Tree("y", ys).flatten(ys)
-
-
-def _tape_bytes(call: Call, settings: _Settings) -> int | None:
-    """The most that the user's `tape` allows a loop's states."""
-    tape = tape_options.checked(settings.tape)
-    slots = None if tape.slots is None else tape.slots * total_bytes(call.state.specs)
-    limits = [limit for limit in (tape_options.budget(tape), slots) if limit is not None]
-    return min(limits, default=None)
-
-
-def _top_mode() -> Any:
+def top_mode() -> Any:
+    """The innermost function mode."""
     return torch_private.function_modes()[-1]
 
 
 @contextlib.contextmanager
-def _outside_top_mode() -> Iterator[None]:
+def outside_top_mode() -> Iterator[None]:
+    """A context whose calls that mode does not see."""
     mode = torch_private.pop_function_mode()
     try:
         yield

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from revstep.api import inner, promises, selection
+from revstep.api import inner, inner_loops, promises, selection
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.executor.express import Request
@@ -185,7 +185,8 @@ def run_call(
     settings.check()
     tape = options.checked(settings.tape)
     if inner.is_in_step():
-        found = inner.run_loop(scan if call.scanning else loop, call, inputs, settings, run_call)
+        public = scan if call.scanning else loop
+        found = inner_loops.run_loop(public, call, inputs, settings, run_call)
         if found is not None:
             return call.result(found)
     if shape_inference.is_running():

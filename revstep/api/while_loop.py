@@ -5,10 +5,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from revstep.api import promises
+from revstep.api import inner, inner_loops, promises
 from revstep.api.loop import Settings, run_call
 from revstep.compiler.executor.express import Request
-from revstep.compiler.frontend import tracer
 from revstep.core import backends, checks, devices, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError
@@ -79,8 +78,10 @@ def _run(
 
     call = WhileCall(step, promise)
     inputs = call.bind(state, None, (*args, cond), limit)
-    for outer in tracer.open_tracers():
-        outer.note_inner_loop(while_loop, inputs.flat())
+    if inner.is_in_step():
+        found = inner_loops.run_while(while_loop, call, inputs, settings)
+        if found is not None:
+            return call.state.unflatten(found)
     if shape_inference.is_running():
         return call.state.unflatten(inputs.state)
     _check_context(call)

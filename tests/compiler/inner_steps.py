@@ -32,8 +32,14 @@ def _plain_scan(step, state, xs, *args, steps=None, every=1, at=None, reverse=Fa
     return state, pytree.tree_map(lambda *leaves: torch.stack(leaves), *stacked)
 
 
-PLAIN = SimpleNamespace(loop=_plain_loop, scan=_plain_scan)
-OURS = SimpleNamespace(loop=revstep.loop, scan=revstep.scan)
+def _plain_while(cond, step, state, *args, **options):
+    while cond(state, *args):
+        state = step(state, *args)
+    return state
+
+
+PLAIN = SimpleNamespace(loop=_plain_loop, scan=_plain_scan, while_loop=_plain_while)
+OURS = SimpleNamespace(loop=revstep.loop, scan=revstep.scan, while_loop=revstep.while_loop)
 
 
 class Clipped(torch.autograd.Function):
@@ -163,6 +169,19 @@ def checkpointed(u, p, calls):
     xs = u.flatten()[:29]
     last, sums = calls.scan(inner, u, xs, tape=revstep.Tape(slots=12))
     return last + 0.01 * sums[:7] * sums[-7:]
+
+
+def adaptive(u, p, calls, end=1.0, **options):
+    """Substeps whose length depends on the field, up to a time that does too."""
+
+    def substep(state):
+        v, time = state
+        dt = 0.2 / (0.1 + v.abs().amax())
+        return v + dt * (diffuse(v, p) - 1.5 * v), time + dt
+
+    start = (u + p, u.new_zeros(()))
+    last, time = calls.while_loop(lambda s: s[1] < end * u.mean(), substep, start, **options)
+    return last + 0.1 * time
 
 
 STEPS = [

@@ -1,5 +1,6 @@
 """Loops inside a step: regions of its graph if they can be, and always the plain loops' result."""
 
+import functools
 import re
 import warnings
 
@@ -58,7 +59,9 @@ def test_a_region_whose_steps_are_launched_one_by_one(fused, step, plan):
 
 
 @pytest.mark.parametrize("threads", [2, 3])
-@pytest.mark.parametrize("step", [inner_steps.subcycled, inner_steps.tridiagonal])
+@pytest.mark.parametrize(
+    "step", [inner_steps.subcycled, inner_steps.tridiagonal, inner_steps.adaptive]
+)
 def test_threads_share_a_region(step, threads):
     torch.set_num_threads(threads)
     assert_is_plain(step, fields(dtype=torch.float32, shape=(37, 2003)), backend="c")
@@ -106,6 +109,18 @@ def test_transforms_of_the_outer_loop(fused, step, name):
         assert_matches(actual, plain, 1e-11)
 
 
+@pytest.mark.parametrize("name", ["jvp", "second order"])
+def test_derivatives_of_a_while_loop(name):
+    def run(calls, u, p):
+        return calls.loop(inner_steps.adaptive, u, p, calls, steps=2)
+
+    inputs = fields()
+    results = (transformed(name, functools.partial(run, c), *inputs) for c in (OURS, PLAIN))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("prepare", [lambda step: step, revstep.compile], ids=["plain", "compile"])
 def test_later_calls_see_new_numbers_tensors_and_lengths(prepare):
     def step(u, p, calls, rate, count):
@@ -149,6 +164,52 @@ def test_a_region_in_a_partly_fused_step(fused):
     report = revstep.explain(step, *inputs, OURS, steps=2, backend=fused.backend)
     assert re.fullmatch("`sort`.*", report.unfused)
     assert_is_plain(step, inputs, steps=2, backend=fused.backend)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"max_steps": 30}, {"max_steps": 37, "tape": revstep.Tape(slots=14)}, {"end": 0.0}],
+    ids=["no limit", "limit", "checkpointed", "no steps"],
+)
+@pytest.mark.omit(when=lambda fused, options: fused.interpreted and options != {})
+def test_a_while_loop_is_a_region_in_c_and_a_call_of_its_own_in_triton(fused, options):
+    step = functools.partial(inner_steps.adaptive, **{"end": 2.0, **options})
+    inputs = fields(fused.device)
+    report = revstep.explain(step, *inputs, OURS, steps=3, backend=fused.backend)
+    assert report.unfused is None
+    assert ("PyTorch" in report.kernels) == (fused.backend == "triton")
+    assert_is_plain(step, inputs, backend=fused.backend)
+
+
+def test_a_while_loop_inside_an_inner_loop():
+    def step(u, p, calls):
+        return calls.loop(inner_steps.adaptive, u, p, calls, steps=2)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_is_plain(step, fields(), steps=2)
+
+
+def test_each_member_of_a_batch_leaves_an_inner_while_loop_by_itself():
+    def gradient(calls, u):
+        return torch.func.grad(lambda u: calls.loop(step, u, p, calls, steps=2).square().sum())(u)
+
+    step, (u, p) = inner_steps.adaptive, fields()
+    batch = torch.stack([u, 3 * u, -u]).detach()
+    actual = torch.func.vmap(functools.partial(gradient, OURS))(batch)
+    assert_matches(actual, torch.stack([gradient(PLAIN, member) for member in batch]))
+
+
+def test_an_inner_while_loop_raises_at_its_limit():
+    def step(state):
+        u, end = state
+        return revstep.while_loop(lambda v: v.sum() < end, lambda v: v + 1, u, max_steps=4), 2 * end
+
+    first = (torch.zeros(2), torch.tensor(2.0))
+    assert "PyTorch" not in revstep.explain(step, first, steps=4).kernels
+    assert revstep.loop(step, first, steps=4)[0].tolist() == [8, 8]
+    with pytest.raises(RuntimeError, match="reached max_steps=4"):
+        revstep.loop(step, first, steps=5)
 
 
 def counts(u, p, calls):

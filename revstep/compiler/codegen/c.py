@@ -14,9 +14,11 @@ from revstep.compiler.codegen.c_bytecode import Assembler
 from revstep.compiler.codegen.c_stage import CStage, Options, Pointer, pointers
 from revstep.compiler.codegen.c_types import c_type
 from revstep.compiler.codegen.code import Code, indented, plus
+from revstep.compiler.ir import schedule as schedules
 from revstep.compiler.ir.arrays import Array, Kind
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX
+from revstep.compiler.ir.inner_loops import FLAG_DTYPE
 from revstep.compiler.ir.labels import Labels
 from revstep.compiler.ir.leaves import Scalar
 from revstep.compiler.ir.namer import Namer
@@ -109,7 +111,9 @@ def _signatures(schedule: Schedule) -> dict[Body, Hashable]:
 def _barriers(schedule: Schedule) -> int:
     """How many a step has, with those of its inner loops."""
     waiting = (loop for loop in schedule.loops() if not loop.schedule.threads_keep_apart)
-    return len(schedule.phases) + sum(loop.steps * _barriers(loop.schedule) for loop in waiting)
+    return len(schedule.phases) + sum(
+        loop.likely_steps * _barriers(loop.schedule) for loop in waiting
+    )
 
 
 def _distinct_values(schedule: Schedule) -> int:
@@ -199,7 +203,8 @@ class _File:
                     yield f"stage{self._calls[body].function}({', '.join(arguments)})"
                 else:
                     operands = ", ".join(map(namer.array, body.arrays()))
-                    yield f"{body.loop.steps} times, on {operands}:"
+                    most = "" if body.loop.end is None else "at most "
+                    yield f"{most}{body.loop.steps} times, on {operands}:"
                     yield from indented(self._listed(body.loop.schedule, Namer()))
             if not schedule.threads_keep_apart:
                 yield "barrier"
@@ -235,18 +240,27 @@ class _File:
         def number(array: Array | None) -> int:
             return -1 if array is None else operands.index(array)
 
-        places = tuple(
-            Place(
-                array=number(place.array),
-                start=place.start * array.nbytes,
-                stride=place.step * array.nbytes,
-                mask=1 if place.alternates else -1,
-                first=number(place.first),
-                last=number(place.last),
-            )
-            for array, place in loop.places.items()
+        places: list[Place] = []
+
+        def add(place: schedules.Place | None, size: int) -> int:
+            """The number of a new place, for an array of so many bytes."""
+            if place is None:
+                return -1
+            array, first, last = map(number, (place.array, place.first, place.last))
+            mask = 1 if place.alternates else -1
+            places.append(Place(array, place.start * size, place.step * size, mask, first, last))
+            return len(places) - 1
+
+        for array, place in loop.places.items():
+            add(place, array.nbytes)
+        flag, count, copies = loop.end or (None, None, ())
+        return self._add_calls(loop.schedule)._replace(
+            steps=loop.steps,
+            flag_place=add(flag, FLAG_DTYPE.itemsize),
+            count_place=add(count, FLAG_DTYPE.itemsize),
+            copies=tuple((add(p, own.nbytes), number(own), own.nbytes) for p, own in copies),
+            places=tuple(places),
         )
-        return self._add_calls(loop.schedule)._replace(steps=loop.steps, places=places)
 
     def _declarations(self, body: Body) -> tuple[str, ...]:
         values = body.values

@@ -66,7 +66,8 @@ def _compile(
 ) -> CompiledTrace:
     prebuild.start_time_loop(backend)
     split = noise.split(trace)
-    found = partition(split.rest if split else trace, strong_zero=strong_zero)
+    options = {"strong_zero": strong_zero, "may_stop": backend == "c"}
+    found = partition(split.rest if split else trace, **options)
     if found.whole is not None:
         step, transposition = (
             lay_out(found.whole, backend) if may_transpose else (found.whole, None)
@@ -75,7 +76,7 @@ def _compile(
         _check_limits([whole])
         return CompiledTrace(whole, None, found.unfused, transposition, split)
     if split is not None:
-        found = partition(trace, strong_zero=strong_zero)
+        found = partition(trace, **options)
     program = from_trace(
         trace, found, lambda graph: CompiledStep(graph, trace.dtype, backend, strong_zero)
     )

@@ -29,16 +29,17 @@ class Assertions:
 
     Attributes:
         conditions: The instructions that must be true.
+        spec: Theirs.
     """
 
     def __init__(self, builder: TraceBuilder, device: torch.device) -> None:
         self.conditions: list[int] = []
         self._builder = builder
-        self._spec = Spec(torch.Size(), torch.bool, device)
+        self.spec = Spec(torch.Size(), torch.bool, device)
 
     def record(self, call: TorchCall, passing: bool) -> None:
         """Note that a call which reads a truth value must give `passing`."""
-        builder, spec = self._builder, self._spec
+        builder, spec = self._builder, self.spec
         value = builder.tensor(call.args[0])
         number = builder.emit(primitives.converted, spec, value, Constant.of(spec))
         self.conditions.append(number if passing else builder.emit(torch.logical_not, spec, number))
@@ -53,9 +54,9 @@ class Assertions:
             source = instruction.input
             if source is not None and source.kind == "state" and source.number >= place:
                 code[number] = instruction._replace(func=Input("state", source.number + 1))
-        passed = self._builder.code.append(Instruction(Input("state", place), spec=self._spec))
+        passed = self._builder.code.append(Instruction(Input("state", place), spec=self.spec))
         for condition in self.conditions:
-            passed = self._builder.emit(torch.logical_and, self._spec, passed, condition)
+            passed = self._builder.emit(torch.logical_and, self.spec, passed, condition)
         return passed
 
 

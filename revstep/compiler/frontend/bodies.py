@@ -36,9 +36,8 @@ def with_bodies(trace: Trace, inputs: Inputs) -> Trace:
     bodies: dict[Hashable, Body | str] = {}
     for number, call in enumerate(code):
         if inner_calls.is_loop(call):
-            code[number] = call._replace(
-                body=Body(with_bodies(inner_calls.linked_body(trace, call), inputs), ())
-            )
+            linked = inner_calls.linked_bodies(trace, call)
+            code[number] = call._replace(linked=tuple(with_bodies(own, inputs) for own in linked))
         if call.func not in (primitives.apply_function, primitives.call_script):
             continue
         values = [_value(place, code[n], inputs) for place, n in enumerate(call.operands())]

@@ -99,7 +99,7 @@ class GraphBuilder:
 
     def _add_call(self, number: int, instruction: Instruction) -> None:
         try:
-            if inner_calls.is_loop(instruction):
+            if instruction.func is inner_calls.call_inner:
                 results = build_loop(self._trace, instruction, self._fields, self._build_inner)
                 self._tuples[number] = results
                 return
@@ -121,6 +121,13 @@ class GraphBuilder:
         if instruction.func is primitives.item and instruction.args[0] in self._tuples:
             field: Field = instruction.run(self._tuples.__getitem__)
             return field
+        if instruction.func is primitives.item:
+            call = next(instruction.operands())
+            if (
+                call in self.unfused
+                and self._trace.instructions[call].func is inner_calls.call_inner
+            ):
+                raise self.unfused[call].copy()
         if decomposed.is_listed(instruction):
             return self._build_expanded(instruction)
         spec = instruction.spec
@@ -182,8 +189,11 @@ class GraphBuilder:
         numbers = (number for number in needed if number not in fields)
         inner = GraphBuilder(trace, numbers, {}, strong_zero=self._strong_zero, fields=fields)
         for number, refusal in inner.unfused.items():
-            name = inner_calls.name_of(trace.instructions[number])
-            raise Unsupported(f"it needs `{name}`, and {refusal}")
+            if refusal.reason != inner_calls.RUNS_APART:
+                name = inner_calls.name_of(trace.instructions[number])
+                raise Unsupported(f"it needs `{name}`, and {refusal}")
+        if inner.unfused:
+            raise Unsupported(inner_calls.RUNS_APART)
         return inner._fields
 
     def _operands(self, instruction: Instruction) -> Operands:

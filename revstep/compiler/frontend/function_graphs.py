@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from revstep.compiler.frontend import inner_calls, primitives
+from revstep.compiler.frontend import primitives
 from revstep.compiler.frontend.instructions import Body, Trace
 from revstep.compiler.frontend.rules.rule import Field
 from revstep.compiler.ir import custom_gradient
@@ -72,7 +72,6 @@ def with_several_results(trace: Trace, live: Iterable[int]) -> dict[int, Unsuppo
     for number in live:
         instruction = trace.instructions[number]
         returns_tuple = isinstance(instruction.body, Body) and instruction.spec is None
-        returns_tuple &= not inner_calls.is_loop(instruction)
         if returns_tuple or (instruction.func is primitives.item and instruction.args[0] in found):
             found[number] = Unsupported("with several results, it needs a step that fuses whole")
     return found

@@ -31,6 +31,9 @@ from revstep.runtime.kept import Kept
 # The kinds of input that a body closes over, in the order in which it is given them.
 CAPTURED_KINDS: tuple[InputKind, ...] = ("param", "scalar", "object")
 
+# Why a call is no node of a graph, if it has kernels of its own and the user need not be told.
+RUNS_APART = "it runs as a call of its own"
+
 
 @dataclass(frozen=True)
 class Replay:
@@ -137,14 +140,16 @@ class InnerCall:
 
 
 class LoopOptions(NamedTuple):
-    """The options of a `loop` or `scan`, whose operands are its first state and its xs.
+    """The options of a loop, whose operands are its first state and its xs.
 
     Attributes:
-        steps: Two or more.
+        steps: Two or more. If it `stops`, its `max_steps`.
         kept: The steps whose y it returns.
         memory: The most bytes that its states may take in the reverse pass, if the user has said.
         may_fuse: False if the user has asked for PyTorch.
         launch: What `run` needs besides.
+        stops: Whether it is a `while_loop`, whose bodies are its condition and its step.
+        is_checked: Whether that has a last result, which is false if it reached `max_steps`.
     """
 
     steps: int
@@ -152,6 +157,8 @@ class LoopOptions(NamedTuple):
     memory: int | None
     may_fuse: bool
     launch: Hashable
+    stops: bool = False
+    is_checked: bool = False
 
 
 def call_inner(
@@ -183,9 +190,15 @@ def name_of(instruction: Instruction) -> str:
 
 
 def is_loop(instruction: Instruction) -> bool:
-    """Whether an instruction is a `loop` or a `scan`."""
+    """Whether an instruction is a `loop`, a `scan` or a `while_loop`."""
     call = call_of(instruction)
     return call is not None and isinstance(call.options, LoopOptions)
+
+
+def is_while_loop(instruction: Instruction) -> bool:
+    """Whether it is the last of those."""
+    call = call_of(instruction)
+    return call is not None and isinstance(call.options, LoopOptions) and call.options.stops
 
 
 def operands_of(instruction: Instruction) -> list[int]:
@@ -204,13 +217,16 @@ def body_argument(replay: Replay, captured: Sequence[int]) -> Container:
     return Container(tuple, (Constant.of(replay), Container(tuple, tuple(captured))))
 
 
-def linked_body(trace: Trace, loop: Instruction) -> Trace:
-    """A loop's body, in which each input of the enclosing `trace` that it closes over is itself.
+def linked_bodies(trace: Trace, loop: Instruction) -> tuple[Trace, ...]:
+    """A loop's bodies, in which each input of the enclosing `trace` is itself.
 
-    Any other tensor that it closes over becomes a further leaf of x, though it is the same at every
+    Any other tensor that one closes over becomes one more leaf of x, though it is the same at every
     step. So scalars, objects and parameters have one numbering, however deep loops are nested.
     """
-    ((replay, captured),) = bodies_of(loop)
+    return tuple(_linked(trace, *body) for body in bodies_of(loop))
+
+
+def _linked(trace: Trace, replay: Replay, captured: Sequence[int]) -> Trace:
     numbers = replay.by_kind((), captured)
     code = list(replay.trace.instructions)
     for place, instruction in enumerate(code):

@@ -21,8 +21,15 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.frontend import primitives
+from revstep.compiler.frontend.assertions import Assertions
 from revstep.compiler.frontend.calls import TorchCall
-from revstep.compiler.frontend.inner_calls import InnerCall, Replay, call_inner, run_body
+from revstep.compiler.frontend.inner_calls import (
+    InnerCall,
+    LoopOptions,
+    Replay,
+    call_inner,
+    run_body,
+)
 from revstep.compiler.frontend.instructions import Constant, Container, Instruction
 from revstep.compiler.frontend.trace_builder import TraceBuilder
 from revstep.core.errors import Unsupported
@@ -75,8 +82,8 @@ class InnerBodies:
         """Whether the present call is inside a body."""
         return bool(self._open)
 
-    def record(self, call: TorchCall, *, on_real_values: bool) -> None:
-        """Record one of the `MARKS`, and give it its result."""
+    def record(self, call: TorchCall, checks: Assertions | None, *, on_real_values: bool) -> None:
+        """Record one of the `MARKS`, and give it its result. `checks` are the step's, if any."""
         if call.func is open_body:
             self._record_open(len(call.args[0]), call.run())
         elif call.func is close_body:
@@ -86,7 +93,15 @@ class InnerBodies:
             values, self.values = self.values, None
             results = call.run() if values is None else call.give(_copies(values))
             inner, bodies, operands = call.args
-            self._record_call(inner, bodies, operands, results)
+            options = inner.options
+            if (
+                checks is None
+                or self._open
+                or not (isinstance(options, LoopOptions) and options.stops)
+            ):
+                self._record_call(inner, bodies, operands, results)
+            else:
+                self._record_checked_loop(inner, bodies, operands, results, checks)
         else:
             replay = call.args[0]
             specs = tuple(replay.trace.instructions[n].spec for n in replay.trace.results)
@@ -131,7 +146,18 @@ class InnerBodies:
         self._open.pop()
         aliases.sealed = sealed
 
-    def _record_call(self, call: InnerCall, bodies: int, operands: Leaves, results: Leaves) -> None:
+    def _record_checked_loop(
+        self, call: InnerCall, bodies: int, operands: Leaves, results: Leaves, checks: Assertions
+    ) -> None:
+        """Kernels cannot raise at `max_steps`. So a further result is one of the step's checks."""
+        assert isinstance(call.options, LoopOptions)
+        options = call.options._replace(is_checked=True)
+        checked = replace(call, options=options, results=(*call.results, checks.spec))
+        number = self._record_call(checked, bodies, operands, results)
+        place = Constant(int, len(results))
+        checks.conditions.append(self._builder.emit(primitives.item, checks.spec, number, place))
+
+    def _record_call(self, call: InnerCall, bodies: int, operands: Leaves, results: Leaves) -> int:
         site = self._builder.code.site
         self._builder.code.site = site and replace(site, func=call.public)
         closed = Container(tuple, tuple(self._closed.pop() for _ in range(bodies))[::-1])
@@ -139,6 +165,7 @@ class InnerBodies:
         number = self._builder.code.append(Instruction(call_inner, args))
         self._bind(results, [self._item(number, *result) for result in enumerate(results)])
         self.is_used = True
+        return number
 
     def _copy_instructions(
         self, replay: Replay, leaves: Leaves, captured: Sequence[Any]

@@ -76,7 +76,7 @@ class Instruction(NamedTuple):
         in_place: Whether the call changes its first argument. The instruction's value is then the
             changed tensor, and the operand keeps its old value.
         body: For a custom Function or a script, its own trace, or as a clause, why it has none.
-            A loop has one if there are such calls in it.
+        linked: For a loop in a step that has such calls, its bodies, in which they have theirs.
     """
 
     func: Callable[..., Any] | Input
@@ -85,6 +85,7 @@ class Instruction(NamedTuple):
     spec: Spec | None = None
     in_place: bool = False
     body: "Body | str | None" = None
+    linked: "tuple[Trace, ...]" = ()
 
     @property
     def input(self) -> Input | None:

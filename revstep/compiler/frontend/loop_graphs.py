@@ -1,72 +1,119 @@
-"""Builds the nodes of a `loop` or `scan` inside a step, from its body's trace."""
+"""Builds the nodes of a loop inside a step, from the traces of its bodies."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from revstep.compiler.frontend import inner_calls
 from revstep.compiler.frontend.function_graphs import Build
-from revstep.compiler.frontend.inner_calls import LoopOptions
-from revstep.compiler.frontend.instructions import Body, Instruction, Trace
+from revstep.compiler.frontend.inner_calls import LoopOptions, Replay
+from revstep.compiler.frontend.instructions import Instruction, Trace
 from revstep.compiler.frontend.rules.rule import Field
 from revstep.compiler.ir import index_map, leaves
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Array, Kind
 from revstep.compiler.ir.index_map import Segment, squeezed
-from revstep.compiler.ir.inner_loops import Carried, Collected, LoopParts
+from revstep.compiler.ir.inner_loops import FLAG_DTYPE, Carried, Collected, LoopParts
 from revstep.compiler.ir.movement import reindex
 from revstep.compiler.ir.node import Node, topological
-from revstep.compiler.ir.pointwise import cast
+from revstep.compiler.ir.pointwise import cast, equal
 from revstep.compiler.passes.nest_loops import checkpointed_loop
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Spec
 from revstep.runtime.kept import Every, Kept, Listed
 
+# The `max_steps` of a `while_loop` that has none, or more. Past it, the step runs in PyTorch.
+_MOST_STEPS = 2**18
+
 
 def build_loop(
     step: Trace, instruction: Instruction, fields: Mapping[int, Field], build: Build
 ) -> list[Field]:
-    """The last state and the stacks of kept ys, from the `fields` of the step's instructions."""
+    """The results of a `call_inner`, from the `fields` of the step's instructions."""
     call = inner_calls.call_of(instruction)
     assert call is not None
     options = call.options
-    assert isinstance(options, LoopOptions)
+    if not isinstance(options, LoopOptions):
+        raise Unsupported(inner_calls.RUNS_APART)
     if not options.may_fuse:
         raise Unsupported("it is given backend='torch'", "leave that out")
-    if isinstance(instruction.body, Body):
-        body = instruction.body.trace
-    else:
-        body = inner_calls.linked_body(step, instruction)
-    operands = inner_calls.operands_of(instruction)
-    ((replay, captured),) = inner_calls.bodies_of(instruction)
-    sources = replay.by_kind(operands, captured)
-
-    boundary = _Boundary(step)
-    inner: dict[int, Field] = {}
-    for number, own in enumerate(replay.trace.instructions):
-        if own.input is not None and own.spec is not None:
-            kind, place = own.input
-            inner[number] = boundary.enter(kind, fields[sources[kind][place]], own.spec)
-    inner = build(body, inner, body.results)
-
-    results = [inner[number] for number in body.results]
+    boundary = _Boundary(step, fields, build)
     for spec in call.results:
         boundary.check(spec)
-    next_state = [node for field in results[: body.leaves] for node in boundary.parts(field)]
-    ys = [
-        Collected(node, squeezed(field.shape))
-        for field in results[body.leaves :]
-        for node in boundary.parts(field)
+    linked = instruction.linked or inner_calls.linked_bodies(step, instruction)
+    bodies = [
+        _Body(*pair, own)
+        for pair, own in zip(inner_calls.bodies_of(instruction), linked, strict=True)
     ]
-    found = iter(checkpointed_loop(boundary.loop(next_state, ys), options.steps, options.memory))
+    operands = [fields[number] for number in inner_calls.operands_of(instruction)]
+    count = bodies[-1].linked.leaves
+    if options.stops:
+        nodes = _while_loop(boundary, bodies, operands, options)
+    else:
+        nodes = _scan(boundary, bodies[0], operands, options)
+    remaining = iter(nodes)
     outputs = []
     for place, spec in enumerate(call.results):
-        nodes = list(itertools.islice(found, 2 if spec.dtype.is_complex else 1))
-        if place >= body.leaves:
-            nodes = [_kept(stack, options.kept, options.steps) for stack in nodes]
-        outputs.append(_field(nodes, spec))
+        parts = list(itertools.islice(remaining, 2 if spec.dtype.is_complex else 1))
+        if place >= count and not options.stops:
+            parts = [_kept(stack, options.kept, options.steps) for stack in parts]
+        outputs.append(_field(parts, spec))
     return outputs
+
+
+class _Body(NamedTuple):
+    """A body, the numbers of what it closes over, and its trace in the step's numbering."""
+
+    replay: Replay
+    captured: tuple[int, ...]
+    linked: Trace
+
+    def argument_specs(self) -> list[Spec]:
+        """Those of its state, and then of its x."""
+        code = self.replay.trace.instructions
+        own = (i for i in code if i.input is not None and i.input.kind in ("state", "x"))
+        return [instruction.spec for instruction in own if instruction.spec is not None]
+
+
+def _scan(
+    boundary: "_Boundary", body: _Body, operands: Sequence[Field], options: LoopOptions
+) -> list[Node]:
+    """The parts of the last state, and of the stacks of every step's y."""
+    count = body.linked.leaves
+    kinds = ["state"] * count + ["x"] * (len(operands) - count)
+    arguments = list(map(boundary.enter, kinds, operands, body.argument_specs()))
+    results = boundary.call(body, arguments, is_inside=True)
+    next_state = [node for field in results[:count] for node in boundary.parts(field)]
+    ys = [
+        Collected(node, squeezed(field.shape))
+        for field in results[count:]
+        for node in boundary.parts(field)
+    ]
+    return checkpointed_loop(boundary.loop(next_state, ys), options.steps, options.memory)
+
+
+def _while_loop(
+    boundary: "_Boundary", bodies: Sequence[_Body], state: Sequence[Field], options: LoopOptions
+) -> list[Node]:
+    """The parts of the last state, and then whether the condition has failed there."""
+    cond, step = bodies
+
+    def flag(leaves: Sequence[Field], *, is_inside: bool) -> Node:
+        (holds,) = boundary.call(cond, leaves, is_inside=is_inside)
+        return cast(holds.node, FLAG_DTYPE)
+
+    first = Field(flag(state, is_inside=False), ())
+    boundary.enter("state", first, Spec((), FLAG_DTYPE, step.linked.device))
+    arguments = list(map(boundary.enter, itertools.repeat("state"), state, step.argument_specs()))
+    results = boundary.call(step, arguments, is_inside=True)
+    following = [flag(results, is_inside=True), *(n for f in results for n in boundary.parts(f))]
+    if not options.is_checked or options.steps < 2:
+        raise Unsupported(inner_calls.RUNS_APART)
+    parts = boundary.loop(following, ())._replace(stops=True)
+    goes_on, *last = checkpointed_loop(parts, min(options.steps, _MOST_STEPS), options.memory)
+    return [*last, equal(goes_on, 0)]
 
 
 class _Boundary:
@@ -75,8 +122,10 @@ class _Boundary:
     A complex value takes two. Booleans take the working dtype, as in all other scratch.
     """
 
-    def __init__(self, step: Trace) -> None:
+    def __init__(self, step: Trace, fields: Mapping[int, Field], build: Build) -> None:
         self._step = step
+        self._fields = fields
+        self._build = build
         self._operands: dict[str, dict[Array, Node]] = {"state": {}, "x": {}, "param": {}}
 
     def enter(self, kind: str, outer: Field, spec: Spec) -> Field:
@@ -91,6 +140,22 @@ class _Boundary:
             self._operands[kind][array] = part
             nodes.append(leaves.array(array))
         return _field(nodes, spec)
+
+    def call(self, body: _Body, arguments: Sequence[Field], *, is_inside: bool) -> list[Field]:
+        """A body's results for its state and x, inside the loop or else in the step itself."""
+        given = body.replay.by_kind(arguments, body.captured)
+        fields = {}
+        for number, instruction in enumerate(body.replay.trace.instructions):
+            source, spec = instruction.input, instruction.spec
+            if source is None or spec is None:
+                continue
+            value = given[source.kind][source.number]
+            if source.kind == "param":
+                value = self._fields[value]
+                value = self.enter("param", value, spec) if is_inside else value
+            fields[number] = value
+        fields = self._build(body.linked, fields, body.linked.results)
+        return [fields[number] for number in body.linked.results]
 
     def check(self, spec: Spec) -> None:
         """Raise Unsupported unless kernels can keep such a tensor in memory."""

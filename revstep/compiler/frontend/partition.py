@@ -81,13 +81,18 @@ class _Group(NamedTuple):
     members: list[int]
 
 
-def partition(trace: Trace, *, strong_zero: bool) -> Partition:
-    """Build the graphs of a trace. Raises Unsupported if there would be too many."""
+def partition(trace: Trace, *, strong_zero: bool, may_stop: bool = False) -> Partition:
+    """Build the graphs of a trace. Raises Unsupported if there would be too many.
+
+    A `while_loop` is in one only if kernels `may_stop` a loop on a flag.
+    """
     live = ancestors(trace, trace.results, through=range(len(trace.instructions)))
     live = sorted({*live, *_results_of_solves(trace, live)})
     builder = GraphBuilder(trace, live, {}, strong_zero=strong_zero)
     unfused = builder.unfused | _products_left_to_pytorch(trace, live, builder)
     unfused |= _empty_work_left_to_pytorch(trace, live)
+    if not may_stop:
+        unfused = _while_loops(trace, live) | unfused
     if not unfused and _kernels_can_write_results(trace):
         names = [(Kind.NEXT, i) for i in range(trace.leaves)]
         names += [(Kind.Y, i) for i in range(len(trace.results) - trace.leaves)]
@@ -107,6 +112,17 @@ def _results_of_solves(trace: Trace, live: Iterable[int]) -> list[int]:
     code, calls = trace.instructions, _solves(trace, live)
     items = (n for n, instruction in enumerate(code) if instruction.func is primitives.item)
     return [number for number in items if code[number].args[0] in calls]
+
+
+def _while_loops(trace: Trace, live: list[int]) -> dict[int, Unsupported]:
+    """Each `while_loop`, and the picking of its results."""
+    found: dict[int, Unsupported] = {}
+    for number in live:
+        instruction = trace.instructions[number]
+        is_result = instruction.func is primitives.item and instruction.args[0] in found
+        if is_result or inner_calls.is_while_loop(instruction):
+            found[number] = Unsupported(inner_calls.RUNS_APART)
+    return found
 
 
 def _products_left_to_pytorch(

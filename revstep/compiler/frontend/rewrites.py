@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from revstep.compiler.frontend import inner_calls, primitives
-from revstep.compiler.frontend.instructions import Instruction, Trace, function_name
+from revstep.compiler.frontend.instructions import Trace, function_name
 from revstep.compiler.frontend.sites import CallSite
 from revstep.core.errors import Unsupported
 
@@ -55,10 +55,8 @@ def for_calls(
     """A refusal for each of the user's calls behind the instructions `unfused`, in their order."""
     found: dict[str, Unsupported] = {}
     for number, refusal in sorted(unfused.items()):
-        site, instruction = sites[number], trace.instructions[number]
-        if instruction.func is primitives.item:
-            instruction = trace.instructions[next(instruction.operands())]
-        if site is None or site.describe() in found or _is_native_call(instruction):
+        site = sites[number]
+        if site is None or site.describe() in found or refusal.reason == inner_calls.RUNS_APART:
             continue
         why = refusal.reason
         hint = refusal.hint
@@ -69,11 +67,6 @@ def for_calls(
             hint = hint or _FOR_FUNCTIONS
         found[site.describe()] = site.unsupported(why=why, hint=hint or _rewrite(site))
     return list(found.values())
-
-
-def _is_native_call(instruction: Instruction) -> bool:
-    """Whether it is a solve or the like, which has kernels of its own and is never a node."""
-    return instruction.func is inner_calls.call_inner and not inner_calls.is_loop(instruction)
 
 
 def _rewrite(site: CallSite) -> str:

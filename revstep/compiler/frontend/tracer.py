@@ -199,11 +199,7 @@ class Tracer(CallObserver, Interceptor, TakesBodies):
         return tensor in self._aliases or self.obstacles.varies(tensor)
 
     def note_inner_loop(
-        self,
-        loop: Callable[..., Any],
-        inputs: Leaves,
-        why: str = "it is a loop inside the step",
-        hint: str = "write it as a Python for loop",
+        self, loop: Callable[..., Any], inputs: Leaves, why: str, hint: str
     ) -> None:
         """Refuse the step if it is calling `loop`, unrecorded, on `inputs` that vary."""
         if any(map(self.varies, inputs)):
@@ -472,7 +468,8 @@ class Tracer(CallObserver, Interceptor, TakesBodies):
         if self._verifying and allocates and not call.in_place and not selects:
             return builder.placeholder(call, pointwise=pointwise)
         if call.func in inner_tracing.MARKS:
-            self.bodies.record(call, on_real_values=self._results_are_real)
+            deferred = self.assertions if self._defers_checks else None
+            self.bodies.record(call, deferred, on_real_values=self._results_are_real)
         elif selects:
             if self._in_no_grad:
                 raise self._selections.refusal("it is under no_grad")

@@ -103,7 +103,13 @@ def _schedule(schedule: Schedule, namer: Namer) -> Iterator[str]:
 def _lowered_loop(loop: LoweredLoop, namer: Namer) -> Iterator[str]:
     yield f"loop of {loop.steps} steps"
     lines = [f"{array} is {_place(place, namer)}" for array, place in loop.places.items()]
+    flag, count, copies = loop.end or (None, None, ())
+    if flag is not None:
+        lines.append(f"stops at a zero in {_place(flag, namer)}")
+    if count is not None:
+        lines.append(f"takes the last {_place(count, namer)} steps")
     lines += _schedule(loop.schedule, Namer())
+    lines += (f"at its end, {namer.array(own)} = {_place(place, namer)}" for place, own in copies)
     yield from (_INDENT + line for line in lines)
 
 
@@ -182,6 +188,8 @@ class _Printer:
         """Its body has arrays of its own, which the user's names are not for."""
         name = self._loops[loop] = f"loop{len(self._loops)}"
         direction = ", in reverse" if loop.reverse else ""
+        if loop.stops or loop.is_limited:
+            direction += f", or as {loop.inputs[0 if loop.stops else -1]} says"
         yield f"{name}({', '.join(map(str, loop.inputs))}): {loop.steps} steps{direction}"
         yield from (_INDENT + line for line in _graph(loop.body, Namer()))
 

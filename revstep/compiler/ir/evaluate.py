@@ -79,26 +79,35 @@ def _run_schedule(schedule: Schedule, memory: Environment) -> None:
 
 def _run_loop(loop: LoweredLoop, memory: Environment) -> None:
     """Each step reads its arrays from their places, and then writes its results to theirs."""
-    for k in range(loop.steps):
-        entries = {array: _entry(place, k, loop.steps) for array, place in loop.places.items()}
+    flag, count, copies = loop.end or (None, None, ())
+    start = 0 if count is None else loop.steps - int(memory.array(count.array))
+
+    def value(place: Place, k: int, shape: Shape) -> Tensor:
+        own, entry = _entry(place, k, range(start, loop.steps))
+        return memory.array(own).reshape(-1, *shape)[entry]
+
+    k = start
+    while k < loop.steps and (flag is None or value(flag, k, ())):
         inner = replace(memory, written={})
-        for array, (own, entry) in entries.items():
-            if array.kind in (Kind.STATE, Kind.X):
-                inner.written[array] = memory.array(own).reshape(-1, *array.shape)[entry]
-            elif array.kind is Kind.PARAM:
-                inner.written[array] = memory.array(own)
+        for array, place in loop.places.items():
+            if array.kind in (Kind.STATE, Kind.X, Kind.PARAM):
+                inner.written[array] = value(place, k, array.shape)
         _run_schedule(loop.schedule, inner)
-        for array, (own, entry) in entries.items():
+        for array, place in loop.places.items():
             if array.kind in (Kind.NEXT, Kind.Y):
+                own, entry = _entry(place, k, range(start, loop.steps))
                 stack = memory.written.get(own, _full(own, 0)).reshape(-1, *array.shape).clone()
                 stack[entry] = inner.written[array]
                 memory.written[own] = stack.view(own.shape)
+        k += 1
+    for place, result in copies:
+        memory.written[result] = value(place, k, result.shape)
 
 
-def _entry(place: Place, k: int, steps: int) -> tuple[Array, int]:
-    if k == 0 and place.first is not None:
+def _entry(place: Place, k: int, steps: range) -> tuple[Array, int]:
+    if k == steps.start and place.first is not None:
         return place.first, 0
-    if k == steps - 1 and place.last is not None:
+    if k == steps.stop - 1 and place.last is not None:
         return place.last, 0
     return place.array, place.start + (k % 2 if place.alternates else k) * place.step
 

@@ -7,9 +7,13 @@ passes for a step serve it too, and its adjoint is another such loop, which runs
 A node is one result: a leaf of the last state, a stack of ys, or the *history* of a leaf, which is
 the stack of its values before each step. All the results of a loop have the same operands, and
 share one stage. That computes only those which are used.
+
+A `while_loop` is a loop that *stops*, at a flag in its state. It counts its steps in one more
+leaf, and its adjoint is *limited* to that count. The later entries of its histories are undefined.
 """
 
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -24,7 +28,19 @@ from revstep.compiler.ir.environment import Environment
 from revstep.compiler.ir.graph import Graph, Output, rebuilt
 from revstep.compiler.ir.index_map import IndexMap, Segment, Shape, squeezed
 from revstep.compiler.ir.movement import materialize, reindex
-from revstep.compiler.ir.node import Movement, Node, Type, define, make, require, topological
+from revstep.compiler.ir.node import (
+    Movement,
+    Node,
+    Type,
+    constant,
+    define,
+    make,
+    require,
+    topological,
+)
+
+# That of the flag of a loop that stops, and of its count.
+FLAG_DTYPE = torch.int64
 
 
 @dataclass(frozen=True)
@@ -36,12 +52,18 @@ class InnerLoop:
         inputs: For each operand, the array as which the body reads it. The state's come first.
         steps: Two or more.
         reverse: Whether it takes the entries of its stacks from the last to the first.
+        stops: Whether it ends before any step at which the first leaf of its state is zero. The
+            last leaf then counts its steps, and it has no x or y.
+        is_limited: Whether it takes only the first entries of its stacks, as many as its last
+            operand says. It then runs in reverse, and has no y.
     """
 
     outputs: tuple[Output, ...]
     inputs: tuple[Array, ...]
     steps: int
     reverse: bool
+    stops: bool = False
+    is_limited: bool = False
 
     def __hash__(self) -> int:
         """It is worked out once, as each node of the loop needs it."""
@@ -61,9 +83,15 @@ class InnerLoop:
         """The result for an array that the body writes, or the history of a leaf that it reads."""
         return make("inner_loop", tuple(operands), LoopResult(self, array))
 
+    def count(self, operands: Sequence[Node]) -> Node:
+        """How many steps a loop that stops has taken."""
+        return self.result(operands, self.body.results()[-1])
+
     def needed(self, results: Collection[Array]) -> Graph:
         """The part of the body that some results depend on, over any number of steps."""
         wanted = {_written_as(array) for array in results}
+        if self.stops:
+            wanted.add(_written_as(self.inputs[0]))
         while True:
             graph = self.body.only(wanted.__contains__)
             carried = {_written_as(array) for array in graph.inputs() if array.kind is Kind.STATE}
@@ -106,12 +134,16 @@ class LoopParts(NamedTuple):
         xs: By an array of the body, the stack that it is an entry of.
         params: By any other, the value that it has at each step.
         ys: The values to stack.
+        stops: Whether the first leaf of the state is a flag, at whose first zero it ends.
+        limit: For the adjoint of such a loop, how many steps that has taken.
     """
 
     state: Sequence[Carried]
     xs: Mapping[Array, Node]
     params: Mapping[Array, Node]
     ys: Sequence[Collected]
+    stops: bool = False
+    limit: Node | None = None
 
 
 def inner_loop(parts: LoopParts, steps: int, *, reverse: bool = False) -> list[Node]:
@@ -119,15 +151,23 @@ def inner_loop(parts: LoopParts, steps: int, *, reverse: bool = False) -> list[N
 
     If it is given a stack that is flipped, it runs the other way, which saves copying that.
     """
+    count = len(parts.state)
+    if parts.stops:
+        counter = Array(Kind.SCRATCH, 0, (), FLAG_DTYPE)
+        counting = Carried(counter, constant(0, FLAG_DTYPE), leaves.array(counter) + 1)
+        parts = parts._replace(state=[*parts.state, counting])
     results = [*(leaf.next for leaf in parts.state), *(y.value for y in parts.ys)]
     read = {node.attrs for node in topological(results) if node.op == "array"}
     xs = {array: stack for array, stack in parts.xs.items() if array in read}
-    flips = any(map(_is_flipped, xs.values()))
+    is_limited = parts.limit is not None
+    flips = not is_limited and any(map(_is_flipped, xs.values()))
     by_kind = {
         Kind.STATE: {leaf.array: leaf.first for leaf in parts.state},
         Kind.X: {array: _flipped(stack) if flips else stack for array, stack in xs.items()},
         Kind.PARAM: {array: value for array, value in parts.params.items() if array in read},
     }
+    if parts.limit is not None:
+        by_kind[Kind.PARAM][Array(Kind.SCRATCH, 0, (), FLAG_DTYPE)] = parts.limit
     renamed = {
         array: Array(kind, number, array.shape, array.dtype)
         for kind, arrays in by_kind.items()
@@ -137,15 +177,17 @@ def inner_loop(parts: LoopParts, steps: int, *, reverse: bool = False) -> list[N
     targets += [Array(Kind.Y, i, y.shape, y.value.dtype) for i, y in enumerate(parts.ys)]
     body = Graph(tuple(map(Output, map(Access.whole, targets), results)))
     outputs = with_arrays(body, renamed).outputs
-    loop = InnerLoop(outputs, tuple(renamed.values()), steps, reverse != flips)
+    loop = InnerLoop(
+        outputs, tuple(renamed.values()), steps, reverse != flips, parts.stops, is_limited
+    )
     operands = [
         materialize(value, loop.type_of(renamed[array]).shape or ())
         for arrays in by_kind.values()
         for array, value in arrays.items()
     ]
     found = [loop.result(operands, array) for array in targets]
-    count = len(parts.state)
-    return found[:count] + [_flipped(stack) if flips else stack for stack in found[count:]]
+    stacks = found[len(parts.state) :]
+    return found[:count] + [_flipped(stack) if flips else stack for stack in stacks]
 
 
 def parts_of(body: Graph, operands: Mapping[Array, Node]) -> LoopParts:
@@ -178,6 +220,11 @@ def is_loop(node: Node) -> bool:
     return node.op == "inner_loop"
 
 
+def is_history(node: Node) -> bool:
+    """Whether it is a history, which only the loop's adjoint may read."""
+    return is_loop(node) and node.attribute(LoopResult).array.kind is Kind.STATE
+
+
 def run_of(node: Node) -> tuple[InnerLoop, tuple[Node, ...]]:
     """A result's loop and operands, which it shares with the other results of the same run."""
     return node.attribute(LoopResult).loop, node.args
@@ -192,9 +239,10 @@ def nodes_within(graph: Graph) -> list[Node]:
 
 def history_bytes(adjoint: Graph) -> int:
     """The room that the histories which an adjoint reads take, with those inside its loops."""
-    results = [node.attribute(LoopResult) for node in adjoint.nodes() if is_loop(node)]
-    own = sum(loop.steps * array.nbytes for loop, array in results if array.kind is Kind.STATE)
-    return own + sum(history_bytes(loop.body) for loop in {loop for loop, _ in results})
+    histories = filter(is_history, adjoint.nodes())
+    own = sum(math.prod(node.field_shape) * node.dtype.itemsize for node in histories)
+    loops = {run_of(node)[0] for node in adjoint.nodes() if is_loop(node)}
+    return own + sum(history_bytes(loop.body) for loop in loops)
 
 
 def _written_as(array: Array) -> Array:
@@ -229,17 +277,20 @@ def _evaluate(attrs: LoopResult, environment: Environment, *operands: Tensor) ->
     body = loop.needed([wanted])
     given = dict(zip(loop.inputs, operands, strict=True))
     stacks = {array: stack for array, stack in given.items() if array.kind is Kind.X}
-    entries = []
-    for t in reversed(range(loop.steps)) if loop.reverse else range(loop.steps):
+    times = range(int(operands[-1]) if loop.is_limited else loop.steps)
+    entries = [operands[0].new_zeros(wanted.shape, dtype=wanted.dtype)] * loop.steps
+    for t in reversed(times) if loop.reverse else times:
+        if loop.stops and not given[loop.inputs[0]]:
+            break
         arrays = given | {array: stack[t] for array, stack in stacks.items()}
         roots = [value for _, value in body.outputs]
         values = evaluate_with_custom_gradients(roots, replace(environment, written=arrays))
         arrays |= {array: values[value].expand(array.shape) for (array, _), value in body.outputs}
-        entries.append(arrays[wanted])
+        entries[t] = arrays[wanted]
         given |= {a._replace(kind=Kind.STATE): arrays[a] for a in arrays if a.kind is Kind.NEXT}
     if wanted.kind is Kind.NEXT:
-        return entries[-1]
-    return torch.stack(entries[::-1] if loop.reverse else entries)
+        return given[wanted._replace(kind=Kind.STATE)]
+    return torch.stack(entries)
 
 
 # Its derivatives and its batching need the passes themselves: see passes/loop_rules.py.

@@ -33,6 +33,9 @@ from revstep.compiler.ir.origins import Origins
 
 _FEWEST_SWEPT_ROWS = 8
 
+# A guess for an inner loop that may end early.
+_LIKELY_STEPS = 8
+
 # Where a lowered value goes.
 Destination: TypeAlias = Access | SlotStore | IndexedStore | BlockStore
 
@@ -148,6 +151,25 @@ class Place(NamedTuple):
         return [array for array in (self.array, self.first, self.last) if array is not None]
 
 
+class EarlyEnd(NamedTuple):
+    """How an inner loop takes fewer than its most steps. It has a `flag` or a `limit`.
+
+    Attributes:
+        flag: It ends before any step at which this is zero.
+        limit: It takes only so many steps, which are the last of those that its places describe.
+        copies: Where it ends, each of these places of its state is copied to a result.
+    """
+
+    flag: Place | None
+    limit: Place | None
+    copies: tuple[tuple[Place, Array], ...]
+
+    def places(self) -> list[Place]:
+        """All those that it names."""
+        own = [place for place in (self.flag, self.limit) if place is not None]
+        return own + [place for place, _ in self.copies]
+
+
 @dataclass(frozen=True, eq=False)
 class LoweredLoop:
     """An inner loop: a schedule that is repeated, with a place for each of its arguments.
@@ -158,11 +180,13 @@ class LoweredLoop:
     schedule: "Schedule"
     steps: int
     places: Mapping[Array, Place]
+    end: EarlyEnd | None = None
     addresses: Array | None = None
 
     def reads(self) -> list[Array]:
         """The arrays that it only reads."""
-        named = (array for place in self.places.values() for array in place.arrays())
+        places = [*self.places.values(), *(self.end.places() if self.end else ())]
+        named = (array for place in places for array in place.arrays())
         written = set(self.writes())
         return [array for array in dict.fromkeys(named) if array not in written]
 
@@ -170,7 +194,13 @@ class LoweredLoop:
         """Those that it writes, and may read back."""
         kinds = (Kind.NEXT, Kind.Y, Kind.WORKSPACE)
         places = (place for array, place in self.places.items() if array.kind in kinds)
-        return [array for place in places for array in place.arrays()]
+        copies = [result for _, result in self.end.copies] if self.end else []
+        return [array for place in places for array in place.arrays()] + copies
+
+    @property
+    def likely_steps(self) -> int:
+        """How many steps to expect of it."""
+        return self.steps if self.end is None else min(self.steps, _LIKELY_STEPS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -397,14 +427,14 @@ class Schedule:
         return [body.loop for body in self.bodies() if body.loop is not None]
 
     def counted_bodies(self) -> list[tuple[Body, int]]:
-        """Its bodies that are no loops, at any depth, each with how often a step runs it."""
+        """Its bodies that are no loops, at any depth, each with how often a step may run it."""
         found = []
         for body in self.bodies():
             if body.loop is None:
                 found.append((body, 1))
             else:
                 inner = body.loop.schedule.counted_bodies()
-                found += [(own, count * body.loop.steps) for own, count in inner]
+                found += [(own, count * body.loop.likely_steps) for own, count in inner]
         return found
 
     @property

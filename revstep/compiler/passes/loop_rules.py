@@ -25,6 +25,7 @@ from revstep.compiler.passes.drop_custom_gradients import drop_custom_gradients
 from revstep.compiler.passes.slabs import forward_writes
 from revstep.compiler.passes.split_fields import split_fields
 from revstep.compiler.passes.stencil_weights import weigh_after_shifts
+from revstep.core.errors import Unsupported
 
 # The results of one run of a loop, or their derivatives, by the body's arrays.
 Results: TypeAlias = Mapping[Array, Node]
@@ -74,7 +75,8 @@ def pull_back(
             ys.append(Collected(value, array.shape))
             stacked.append(array._replace(kind=Kind.X))
     params = {array: value for array, value in given.items() if array.kind is Kind.PARAM}
-    found = inner_loop(LoopParts(state, xs, params, ys), loop.steps, reverse=not loop.reverse)
+    parts = LoopParts(state, xs, params, ys, limit=loop.count(operands) if loop.stops else None)
+    found = inner_loop(parts, loop.steps, reverse=not loop.reverse)
 
     reads = {accumulator.array: accumulator.map for accumulator in accumulators.values()}
     terms = []
@@ -113,7 +115,8 @@ def push_forward(
         if result_name(array) in varied
     }
     body = jvp(loop.body, names).only({*primals, *of_primal.values()}.__contains__)
-    nodes = inner_loop(parts_of(body, given), loop.steps, reverse=loop.reverse)
+    parts = parts_of(body, given)._replace(stops=loop.stops)
+    nodes = inner_loop(parts, loop.steps, reverse=loop.reverse)
     found = dict(zip(body.results(), nodes, strict=True))
     return found, {array: found[tangent] for array, tangent in of_primal.items()}
 
@@ -126,6 +129,8 @@ def batch(
     vmap: Callable[[Graph, Container[Name], int], Graph],
 ) -> Results:
     """A loop's results over a batch. Each of `batched` has the batch axis, or is its operand."""
+    if loop.stops:
+        raise Unsupported("the members of a batch may leave an inner while_loop at different steps")
     given = {}
     mapped = set()
     for array, operand, value in zip(loop.inputs, operands, batched, strict=True):

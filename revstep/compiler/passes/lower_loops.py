@@ -18,7 +18,15 @@ from revstep.compiler.ir.graph import Graph, Output, rebuilt
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.inner_loops import InnerLoop, LoopResult, is_loop, run_of
 from revstep.compiler.ir.node import Node, make
-from revstep.compiler.ir.schedule import Buffers, LoweredLoop, Place, Schedule, Stage, StagedGraph
+from revstep.compiler.ir.schedule import (
+    Buffers,
+    EarlyEnd,
+    LoweredLoop,
+    Place,
+    Schedule,
+    Stage,
+    StagedGraph,
+)
 
 # Takes the body of a loop through the passes that follow differentiation.
 ScheduleBody: TypeAlias = Callable[[Graph], Schedule]
@@ -106,6 +114,7 @@ class LoopLowering:
         renamed = _as_parameters(operands)
         schedule = self._schedule_body(inner_loops.with_arrays(body, renamed))
 
+        may_end = loop.stops or loop.is_limited
         places = {renamed.get(a, a): _entries(loop, a, own) for a, own in operands.items()}
         places |= {a: _entries(loop, a, own) for a, own in results.items() if a.kind is Kind.Y}
         for following in (array for array in body.results() if array.kind is Kind.NEXT):
@@ -116,19 +125,40 @@ class LoopLowering:
             else:
                 pair = self._scratch((2, *leaf.shape), leaf.dtype)
                 before = Place(pair, 0, 1, alternates=True)
-                after = Place(pair, 1, -1, alternates=True, last=results.get(following))
+                after = Place(
+                    pair, 1, -1, alternates=True, last=None if may_end else results.get(following)
+                )
             places[leaf], places[following] = before._replace(first=operands[leaf]), after
         size, is_zeroed = schedule.buffers.size, bool(schedule.buffers.zeroed)
         workspace = self._scratch((max(2, size),), torch.uint8, zeroed=is_zeroed)
         places[schedule.workspace] = Place(workspace)
         used = {array: places.get(array, Place(array)) for array in schedule.arguments}
-        return LoweredLoop(schedule, loop.steps, used)
+        if not may_end:
+            return LoweredLoop(schedule, loop.steps, used)
+        # Its threads meet after each step, and no step may begin before the last has ended.
+        sweeps = tuple(sweep._replace(spans_steps=False) for sweep in schedule.sweeps)
+        schedule = replace(schedule, sweeps=sweeps, threads_keep_apart=False)
+        return LoweredLoop(schedule, loop.steps, used, _early_end(loop, operands, results, places))
 
     def _scratch(self, shape: Shape, dtype: torch.dtype, *, zeroed: bool = False) -> Array:
         self.buffers, array = self.buffers.with_scratch(shape, dtype, self._padded_bytes)
         if zeroed:
             self.buffers = replace(self.buffers, zeroed=(*self.buffers.zeroed, array))
         return array
+
+
+def _early_end(
+    loop: InnerLoop,
+    operands: Mapping[Array, Array],
+    results: Mapping[Array, Array],
+    places: Mapping[Array, Place],
+) -> EarlyEnd:
+    last = {array: own for array, own in results.items() if array.kind is Kind.NEXT}
+    return EarlyEnd(
+        flag=places[loop.inputs[0]] if loop.stops else None,
+        limit=Place(operands[loop.inputs[-1]]) if loop.is_limited else None,
+        copies=tuple((places[a._replace(kind=Kind.STATE)], own) for a, own in last.items()),
+    )
 
 
 def _with_histories(

@@ -76,6 +76,7 @@ def _in_blocks(parts: LoopParts, blocks: int, length: int, levels: int) -> list[
         xs={array: leaves.array(stack) for array, stack in of_block.items()},
         params={array: leaves.array(array) for array in parts.params},
         ys=parts.ys,
+        stops=parts.stops,
     )
     results = _nested(block, length, levels)
     count = len(parts.state)
@@ -84,6 +85,7 @@ def _in_blocks(parts: LoopParts, blocks: int, length: int, levels: int) -> list[
         xs={a: reshape(parts.xs[array], (blocks, *a.shape)) for array, a in of_block.items()},
         params=parts.params,
         ys=[Collected(stack, stack.field_shape) for stack in results[count:]],
+        stops=parts.stops,
     )
     found = inner_loop(whole, blocks)
     stacks = zip(found[count:], parts.ys, strict=True)

@@ -17,6 +17,7 @@ import torch
 from revstep.compiler.ir import leaves
 from revstep.compiler.ir.arrays import COMPUTE_DTYPES, Access, Array, Kind
 from revstep.compiler.ir.graph import Graph, Output, rebuilt
+from revstep.compiler.ir.inner_loops import is_history
 from revstep.compiler.ir.node import Node, Pointwise, is_zero, topological
 from revstep.compiler.ir.origins import Origins
 from revstep.compiler.ir.pointwise import cast
@@ -169,7 +170,7 @@ def _cost(value: Node, in_step: set[Node]) -> float:
     """Its bytes. A tie goes to a value that the forward step has at hand."""
     if value.op == "array":
         return value.attribute(Array).nbytes
-    if value.dtype not in (*COMPUTE_DTYPES, torch.bool):
+    if value.dtype not in (*COMPUTE_DTYPES, torch.bool) or is_history(value):
         return math.inf
     is_at_hand = value in in_step and isinstance(value.operation, Pointwise)
     return math.prod(value.field_shape) * value.dtype.itemsize + (0 if is_at_hand else 0.125)

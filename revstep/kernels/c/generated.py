@@ -109,7 +109,9 @@ class GeneratedRoutine(CRoutine):
         """The address of a `Loop` of stages.c."""
         pack, plan = self._memory.pack, loop.plan(team)
         places = pack([word for place in loop.places for word in place])
-        return pack([pack(self._plan_words(loop, plan)), loop.steps, plan.has_barriers, places])
+        copies = pack([word for copy in loop.copies for word in copy])
+        words = [pack(self._plan_words(loop, plan)), loop.steps, plan.has_barriers, places]
+        return pack([*words, loop.flag_place, loop.count_place, copies, len(loop.copies)])
 
 
 def runtime() -> build.Library:

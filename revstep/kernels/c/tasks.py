@@ -68,12 +68,18 @@ class Loop(NamedTuple):
         plan: Given the size of a team, how it is to take them.
         steps: For an inner loop, how often.
         places: For an inner loop, what stands in the place of a job's bindings.
+        flag_place: The place of an int64 at whose first zero it ends, or −1.
+        count_place: That of an int64 which says how many of its last steps to take, or −1.
+        copies: What it copies where it ends: from a place, to an argument, so many bytes.
     """
 
     calls: range
     plan: Callable[[int], "Plan"]
     steps: int = 0
     places: tuple[Place, ...] = ()
+    flag_place: int = -1
+    count_place: int = -1
+    copies: tuple[tuple[int, int, int], ...] = ()
 
 
 class Plan(NamedTuple):

@@ -6,7 +6,7 @@ there on.
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -177,8 +177,9 @@ def from_trace(
                 CompiledPart(compile_graph(part.step), tuple(part.inputs), outputs, outputs)
             )
         else:
-            is_costly = any(number in partition.unfused for number in part.numbers)
-            built.append(_torch_part(trace, part, is_costly=is_costly))
+            reasons = [partition.unfused[n].reason for n in part.numbers if n in partition.unfused]
+            found = _torch_part(trace, part, is_costly=bool(reasons))
+            built.append(replace(found, has_kernels=inner_calls.RUNS_APART in reasons))
     return Program(
         parts=tuple(built),
         specs=specs,
@@ -218,7 +219,6 @@ def _torch_part(trace: Trace, part: EagerPart, *, is_costly: bool) -> TorchPart:
         can_be_captured=not has_objects and all(map(_can_be_captured, calls)),
         is_opaque=main.func is primitives.apply_function,
         may_draw=not _is_native(main) or "rrelu" in main.name,  # which draws for negative cells
-        has_kernels=main.func is inner_calls.call_inner and not inner_calls.is_loop(main),
         own_derivative=_own_derivative(trace, part, main),
     )
 
