@@ -68,7 +68,7 @@ class MonitorWatcher(Watcher):
     def __init__(self, monitor: Monitor, call: Call, inputs: CallInputs) -> None:
         self._monitor = monitor
         self._call = call
-        self._generators = rng.Generators(inputs.devices())
+        self._generators = rng.default_generators(call.device)
         self._first_number = torch_private.next_sequence_nr()
         self._latest = 0  # the time that `forward` has last seen
         self._is_recomputed = torch_private.in_backward()  # as by torch.utils.checkpoint
@@ -166,13 +166,17 @@ class MonitorWatcher(Watcher):
         self, callback: Callable[[int, Any], object], t: int, leaves: Cotangents
     ) -> None:
         """Whatever it draws is put back, since the steps may draw too."""
-        call = self._call
-        rng_states = self._generators.get_states()
-        try:
+        if torch.is_grad_enabled():
             with torch.no_grad():
-                callback(call.earlier_steps + t, call.monitored(t, leaves))
+                self._call_back(callback, t, leaves)
+            return
+        # This runs with cold caches, where the contexts of `rng.Generators` take 20 µs.
+        rng_states = [generator.get_state() for generator in self._generators]
+        try:
+            callback(self._call.earlier_steps + t, self._call.monitored(t, leaves))
         finally:
-            self._generators.set_states(rng_states)
+            for generator, state in zip(self._generators, rng_states, strict=True):
+                generator.set_state(state)
 
     def _times(self) -> range:
         """Those of the callbacks, which count from the first step of the user's loop."""
@@ -225,8 +229,9 @@ def _copies(leaves: Cotangents, specs: Specs) -> Cotangents:
     """Of the user's own leaves, in their own shapes."""
     copies: list[Tensor | None] = []
     for leaf, spec in zip(leaves, specs, strict=False):
-        copy = None if leaf is None else leaf.detach().clone(memory_format=torch.contiguous_format)
-        copies.append(copy if copy is None or copy.shape == spec.shape else copy.view(spec.shape))
+        if leaf is not None and leaf.shape != spec.shape:  # as its source's, if it passes through
+            leaf = leaf.view(spec.shape)
+        copies.append(None if leaf is None else (leaf.detach() if leaf.requires_grad else leaf).clone())
     return tuple(copies)
 
 
