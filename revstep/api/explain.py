@@ -105,10 +105,12 @@ def explain(
     specs = fused.traced.state_specs()
     if fused.code.program is not None:
         specs += tuple(map(Spec.of, fused.traced.rng_states.values()))
+    tape = planning.left_for_states(tape, specs, call.steps, lambda: found.inner_tape_bytes)
     planned = _plan_tape(call, tape, specs, found.taped_leaves, found.intermediates, found.work)
     if torch.is_grad_enabled():
         planned = planned.plus(found.noise_bytes, "random numbers")
         planned = planned.plus(found.constant_bytes, "leaves that never change")
+        planned = planned.plus(found.inner_tape_bytes, "inner loops' states")
     return Explanation(fused.backend, fused.unfused, found.summary, *planned, source=found.source)
 
 

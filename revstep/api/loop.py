@@ -17,6 +17,7 @@ from revstep.eager import loop as eager_loop
 from revstep.eager import plain, transformed
 from revstep.eager.substitution import Substitution
 from revstep.monitor import options as monitor_options
+from revstep.monitor import origins
 from revstep.monitor.options import Monitor
 from revstep.monitor.watcher import watcher_for
 from revstep.runtime import shape_inference
@@ -210,6 +211,8 @@ def _must_unroll(call: Call, settings: Settings) -> bool:
                 "the function that calls the loop with revstep.custom_op"
             )
         backends.unroll(settings.backend, call.device)
+        return True
+    if origins.is_tracking():
         return True
     # If this loop is inside a step that is being transformed, only PyTorch's own calls get the
     # substitutes for that step's captured tensors.

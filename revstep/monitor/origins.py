@@ -145,5 +145,12 @@ class OriginTracker(TorchFunctionMode):
         return Origin(site, None if is_overwritten else operand)
 
 
+def is_tracking() -> bool:
+    """Whether a tracker is open, which must see each call of any loop inside its step."""
+    if not torch_private.function_mode_count():
+        return False
+    return any(isinstance(mode, OriginTracker) for mode in torch_private.function_modes())
+
+
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

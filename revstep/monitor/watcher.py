@@ -21,7 +21,7 @@ from revstep.monitor.finite import are_finite, is_finite
 from revstep.monitor.options import Monitor
 from revstep.monitor.search import NotFinite
 from revstep.runtime import rng
-from revstep.runtime.call import Call, CallInputs
+from revstep.runtime.call import Call, CallInputs, is_inside_step
 from revstep.runtime.ending import Ending
 from revstep.runtime.loop import UNWATCHED, Loop, Watcher
 from revstep.runtime.watch import Probe, Progress, ReversePass, Watch
@@ -41,7 +41,7 @@ def detects_anomalies() -> bool:
 
 def watcher_for(monitor: Monitor | None, call: Call, inputs: CallInputs) -> Watcher:
     """That of a call. Raises if the user gave a monitor where none can work."""
-    if monitor is None and not detects_anomalies():
+    if monitor is None and (not detects_anomalies() or is_inside_step()):  # the outer loop checks
         return UNWATCHED
     if (obstacle := _obstacle(call)) is None:
         return MonitorWatcher(monitor or Monitor(), call, inputs)
@@ -231,7 +231,9 @@ def _copies(leaves: Cotangents, specs: Specs) -> Cotangents:
     for leaf, spec in zip(leaves, specs, strict=False):
         if leaf is not None and leaf.shape != spec.shape:  # as its source's, if it passes through
             leaf = leaf.view(spec.shape)
-        copies.append(None if leaf is None else (leaf.detach() if leaf.requires_grad else leaf).clone())
+        copies.append(
+            None if leaf is None else (leaf.detach() if leaf.requires_grad else leaf).clone()
+        )
     return tuple(copies)
 
 

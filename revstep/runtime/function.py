@@ -98,7 +98,8 @@ def plan_tape(loop: Loop, stepper: Stepper, state: Leaves, first_step: int = 0) 
     steps = loop.steps - first_step
     read = stepper.taped_leaves()
     intermediates = stepper.intermediates()
-    plan = planning.make(loop.tape, specs, steps, read, intermediates, stepper.work())
+    tape = planning.left_for_states(loop.tape, specs, steps, stepper.inner_tape_bytes)
+    plan = planning.make(tape, specs, steps, read, intermediates, stepper.work())
     return plan.with_stretches(stepper.run_length) if stepper.can_revolve else plan
 
 

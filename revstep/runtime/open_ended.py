@@ -17,6 +17,7 @@ from revstep.runtime.stepper import Stepper
 from revstep.tape import growth, online, schedule
 from revstep.tape import plan as planning
 from revstep.tape.memory import MemoryStore
+from revstep.tape.options import Tape
 from revstep.tape.plan import Plan
 from revstep.tape.store import Store
 
@@ -61,17 +62,18 @@ class OpenPass:
 
     def record(self) -> Taped:
         """Take all the steps onto a tape."""
-        tape = self._loop.tape
+        inner_bytes = self._stepper.inner_tape_bytes
+        tape = planning.left_for_states(self._loop.tape, self._specs, self._limit, inner_bytes)
         plan = growth.checkpointed_from_start(tape, self._specs, self._limit)
         if plan is None:
-            if (taped := self._grow()) is not None:
+            if (taped := self._grow(tape)) is not None:
                 return taped
             plan = growth.checkpointed(tape, self._specs, self._limit)
         return self._checkpoint(plan)
 
-    def _grow(self) -> Taped | None:
+    def _grow(self, tape: Tape) -> Taped | None:
         """The tape of every step, or None if there is no room for the next."""
-        stepper, tape = self._stepper, self._loop.tape
+        stepper = self._stepper
         read, intermediates = stepper.taped_leaves(), stepper.intermediates()
         record = planning.smallest_record(tape, self._specs, read, intermediates)
         taped = Taped([], ())

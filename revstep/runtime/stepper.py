@@ -91,6 +91,10 @@ class Stepper(ABC):
         """The additions that recomputing a step takes, if it `can_revolve` and they are known."""
         return None
 
+    def inner_tape_bytes(self) -> int:
+        """The room in which its reverse step keeps the states of loops inside the step."""
+        return 0
+
     def finish(self, state: Leaves) -> Outcome:
         """End a forward pass, whose last state is `state`."""
         return Outcome(state)

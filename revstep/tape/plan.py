@@ -236,6 +236,27 @@ def make(
     return plan if work is None else _thinned(plan, specs, work)
 
 
+def left_for_states(tape: Tape, specs: Specs, steps: int, inner_bytes: Callable[[], int]) -> Tape:
+    """`tape`, with the bytes that loops inside the step keep taken off its budget.
+
+    Those stay beside the kernels, so they take nothing from a tape that is offloaded.
+    """
+    budget = options.budget(tape)
+    if budget is None:
+        return tape
+    planner = _Planner(tape, specs, steps)
+    if planner.offloaded or not (inner := inner_bytes()):
+        return tape
+    least = planner.least_bytes + inner
+    if budget < least:
+        raise ValueError(
+            f"memory={tape.memory!r} is too small, as the states of the step's inner loops take "
+            f"{format_bytes(inner)}: the least that works is memory={least} "
+            f"({format_bytes(least)}), unless those loops get a smaller tape= of their own"
+        )
+    return replace(tape, memory=budget - inner)
+
+
 def within(tape: Tape, specs: Specs, steps: int, room: int | None = None) -> Plan:
     """The plan with the most slots that the tape's budget allows, and `room` bytes if given."""
     return _Planner(tape, specs, steps).within(room)
@@ -313,19 +334,19 @@ class _Planner:
         self._stored = compressed.encoded(specs, tape.dtype)
         self._to_file = options.directory(tape) is not None
         to_host = tape.offload is not None and any(spec.device != _HOST for spec in specs)
-        self._offloaded = self._to_file or to_host
+        self.offloaded = self._to_file or to_host
         self._slot_bytes = max(1, total_bytes(self._stored))
         self._buffer_bytes = 0  # for each state of a chunk
-        if self._offloaded:  # two buffers, and a copy on its way
+        if self.offloaded:  # two buffers, and a copy on its way
             self._buffer_bytes += 3 * self._slot_bytes
         if self._stored != specs:  # a buffer and a temporary, both uncompressed
             self._buffer_bytes += 2 * total_bytes(specs)
-        self._least_bytes = min(steps, 2) * self._slot_bytes + self._buffer_bytes
+        self.least_bytes = min(steps, 2) * self._slot_bytes + self._buffer_bytes
 
     def whole(self) -> Plan | None:
         """The plan, if it holds every step."""
         budget = options.budget(self._tape)
-        if budget is not None and budget < self._least_bytes:
+        if budget is not None and budget < self.least_bytes:
             return None
         plan = self.plan()
         return plan if plan.capacity == self._steps else None
@@ -337,11 +358,11 @@ class _Planner:
 
     def _checked_budget(self) -> int | None:
         budget = options.budget(self._tape)
-        if budget is not None and budget < self._least_bytes:
+        if budget is not None and budget < self.least_bytes:
             raise ValueError(
                 f"memory={self._tape.memory!r} is too small for a state of "
                 f"{format_bytes(self._slot_bytes)}: the least that works is "
-                f"memory={self._least_bytes} ({format_bytes(self._least_bytes)})"
+                f"memory={self.least_bytes} ({format_bytes(self.least_bytes)})"
             )
         return budget
 
@@ -376,14 +397,14 @@ class _Planner:
         chunk = self._chunk(capacity, budget)
         buffers = chunk * self._buffer_bytes
         if budget is not None:
-            for_slots = max(budget, self._least_bytes) - buffers
+            for_slots = max(budget, self.least_bytes) - buffers
             capacity = min(capacity, for_slots // self._slot_bytes)
         nbytes = capacity * total_bytes(self._stored) + buffers
         return Plan(
             tape=self._tape,
             specs=self._specs,
             stored=self._stored,
-            offloaded=self._offloaded,
+            offloaded=self.offloaded,
             steps=self._steps,
             capacity=capacity,
             chunk=chunk,
@@ -400,7 +421,7 @@ class _Planner:
         worthwhile = _BUFFER_BYTES // self._slot_bytes
         affordable = tape_bytes // _BUFFER_SHARE // self._buffer_bytes
         ring = 0
-        if not self._offloaded:
+        if not self.offloaded:
             ring = min(compressed.RING_STATES, tape_bytes // _RING_SHARE // self._buffer_bytes)
             if options.budget(self._tape) is None:
                 room = tape_bytes // _LEAST_RING_SHARE // self._buffer_bytes

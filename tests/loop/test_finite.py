@@ -201,3 +201,13 @@ def test_under_grad():
 def test_large_finite_values_pass():
     u = torch.full((9,), 3e38)
     assert torch.equal(revstep.loop(torch.abs, u, steps=40, monitor=FINITE), u)
+
+
+@pytest.mark.parametrize("backend", ["c", "torch"])
+def test_the_line_may_be_in_an_inner_loop(backend):
+    def step(state, rate):
+        return revstep.loop(drain, state, rate, steps=5, backend=backend)
+
+    with pytest.raises(FloatingPointError) as error:
+        revstep.loop(step, *problem(11.5), steps=4, monitor=FINITE, backend=backend)
+    assert_names(error, "step 2 gave nan in state['u'] at cell (2, 5).", drain, "sqrt")

@@ -29,6 +29,7 @@ class Description(NamedTuple):
         work: As `Stepper.work` would.
         noise_bytes: The size of the random numbers that are kept beside the tape.
         constant_bytes: That of the leaves that never change, which are kept there once.
+        inner_tape_bytes: As `Stepper.inner_tape_bytes` would give it.
     """
 
     summary: str
@@ -38,6 +39,7 @@ class Description(NamedTuple):
     work: int | None = None
     noise_bytes: int = 0
     constant_bytes: int = 0
+    inner_tape_bytes: int = 0
 
 
 def describe(compiled: CompiledCall, tape: Tape) -> Description:
@@ -48,12 +50,15 @@ def describe(compiled: CompiledCall, tape: Tape) -> Description:
     if isinstance(loop, CompiledLoop):
         active = loop.active(needs_grad)
         taped, intermediates = loop.taped_leaves(active), loop.intermediates(active)
+        inner_bytes = loop.inner_tape_bytes(active)
+        tape = planning.left_for_states(tape, loop.state_specs, loop.steps, lambda: inner_bytes)
         tape_plan = planning.make(tape, loop.state_specs, loop.steps, taped, intermediates)
         cut = loop.cut(active) if tape_plan.intermediates or tape_plan.window else None
         whole = _describe_whole(loop, active, labels, cut, taped)._replace(
             taped_leaves=taped,
             intermediates=intermediates,
             work=loop.work(),
+            inner_tape_bytes=inner_bytes,
             constant_bytes=sum(loop.state_specs[i].nbytes for i in loop.residual_leaves(active)),
         )
         if loop.noise is None:
@@ -74,7 +79,8 @@ def describe(compiled: CompiledCall, tape: Tape) -> Description:
             summaries.append(f"fused ({fused.summary})")
             sources.append(fused.source)
     summary = ", then ".join(summaries)
-    return Description(summary, "\n".join(sources), plan.taped_leaves(), loop.intermediates(plan))
+    found = Description(summary, "\n".join(sources), plan.taped_leaves(), loop.intermediates(plan))
+    return found._replace(inner_tape_bytes=plan.inner_tape_bytes())
 
 
 def _is_fused(part: Part) -> TypeGuard[CompiledPart]:

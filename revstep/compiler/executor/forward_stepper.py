@@ -119,6 +119,10 @@ class ForwardStepper(Stepper):
         """As its loop has it."""
         return self._loop.work()
 
+    def inner_tape_bytes(self) -> int:
+        """As its loop has it."""
+        return self._loop.inner_tape_bytes(self._active)
+
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Run a table of forward steps."""
         if self.works_in_place:

@@ -55,6 +55,11 @@ class GeneratedLoop(TracedLoop):
             work = self.code.forward(with_y=self.kept.is_all).work
         return None if self.noise is not None or work.table_reads else work.fixed
 
+    def inner_tape_bytes(self, active: Names) -> int:
+        """As `Stepper.inner_tape_bytes`."""
+        with generating_code("differentiating the step"):
+            return self.code.inner_tape_bytes(active)
+
     def cut(self, active: Names) -> Cut | None:
         """What the tape should hold of each step, if that is smaller than those leaves."""
         with generating_code("differentiating the step"):

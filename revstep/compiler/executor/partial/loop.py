@@ -233,6 +233,11 @@ class PartialStepper(Stepper):
         """As the loop has them."""
         return self._loop.intermediates(self.plan)
 
+    def inner_tape_bytes(self) -> int:
+        """As its plan has it."""
+        with generating_code("differentiating the step"):
+            return self.plan.inner_tape_bytes()
+
     def advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:
         """Run each part of each step in turn. One that serves only y runs where y is kept."""
         program = self._program
