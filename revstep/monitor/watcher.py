@@ -99,7 +99,7 @@ class MonitorWatcher(Watcher):
             self._differentiated = tuple(map(functorch.needs_grad, outputs[: loop.state_count]))
             if self._diagnosis is None:
                 return outputs
-            steps = loop.closed().steps if loop.ending else loop.steps
+            steps = loop.steps_taken()
             if are_finite(_plain(outputs)):
                 if any(map(functorch.needs_grad, outputs)):
                     self._diagnosis.keep_variables()

@@ -123,11 +123,16 @@ class Loop(ABC):
         """What is to see its forward pass."""
         return None if self.watch is None else self.watch.forward
 
+    def steps_taken(self) -> int:
+        """How many steps it took, once it has run."""
+        if self.ending is None:
+            return self.steps
+        assert self.ending.count is not None
+        return self.ending.count
+
     def closed(self) -> "Loop":
         """An open loop that has run, as the ordinary loop of the steps that it took."""
-        assert self.ending is not None
-        assert self.ending.count is not None
-        return replace(self, steps=self.ending.count, ending=None)
+        return replace(self, steps=self.steps_taken(), ending=None)
 
     def settled(self) -> "Loop":
         """The loop to run for a derivative. It takes the steps of any earlier run of its call."""

@@ -7,6 +7,8 @@ as they need not hold whole states, and the steps so far become the first gap.
 
 from dataclasses import replace
 
+import torch
+
 from revstep.core.progress import Tick
 from revstep.core.specs import Leaves, Spec
 from revstep.runtime.driver import Driver
@@ -79,7 +81,10 @@ class OpenPass:
         taped = Taped([], ())
         for plan in growth.segments(tape, record, self._limit, self._expected):
             start = self._taken
-            stacks, file = plan.allocate()
+            try:
+                stacks, file = plan.allocate()
+            except torch.OutOfMemoryError:  # others have taken what was free
+                break
             store = plan.open(stacks, file, stepper.codec)
             driver = self._driver(store, plan.chunk)
             try:

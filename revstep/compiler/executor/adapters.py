@@ -103,7 +103,7 @@ class NoiseAhead(Adapter):
         """The generators are left as the plain loop leaves them."""
         assert isinstance(loop, CompiledLoop)
         assert loop.noise is not None
-        loop.noise.advance_generators()
+        loop.noise.advance_generators(loop.steps_taken())
         return outputs
 
 

@@ -6,7 +6,6 @@ the reverse pass may be in another graph.
 """
 
 import itertools
-import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -61,7 +60,6 @@ class Noise:
         self._generators = list(first_states)
         self._starts = [list(first_states.values())]  # by block, as far as they are known
         self._steps = steps
-        self._taken: int | None = None  # of those, by an open loop
         step_bytes = max(1, total_bytes(self._specs))
         self._block_steps = max(1, min(_MOST_BLOCK_STEPS, _BLOCK_BYTES // step_bytes))
         self._most_kept = 0
@@ -84,20 +82,21 @@ class Noise:
             number = int(blocks[start])
             yield slice(start, stop), number * self._block_steps, self._block(number, keep=keep)
 
-    def advance_generators(self) -> None:
-        """Leave the generators as the plain loop does."""
-        if self._taken is not None:
-            self._advance_generators_to(self._taken)
-            return
-        count = math.ceil(self._steps / self._block_steps)
-        if len(self._starts) <= count:
-            self._block(count - 1, keep=False)
-        with functorch.outside_transforms():
-            self._set_states(self._starts[count])
+    def advance_generators(self, steps: int) -> None:
+        """Leave the generators as the plain loop does after so many steps.
 
-    def end_at(self, steps: int) -> None:
-        """Note how many steps an open loop has taken. Its last block has been drawn past those."""
-        self._taken = steps
+        An open loop may have taken fewer than its last block was drawn for.
+        """
+        number, rest = divmod(steps, self._block_steps)
+        if rest and steps == self._steps:
+            number, rest = number + 1, 0
+        if len(self._starts) <= number:
+            self._block(number - 1, keep=False)
+        with functorch.isolated(), torch.no_grad():
+            self._set_states(self._starts[number])
+            for _ in range(rest):
+                for draw in self._draws:
+                    draw()
 
     def release(self) -> None:
         """Free the blocks that are kept."""
@@ -111,14 +110,6 @@ class Noise:
         with generators.preserved(), functorch.outside_transforms():
             self._set_states(self._starts[0])
             return RngReplay(generators, generators.get_states())
-
-    def _advance_generators_to(self, steps: int) -> None:
-        number, rest = divmod(steps, self._block_steps)
-        with functorch.isolated(), torch.no_grad():
-            self._set_states(self._starts[number])
-            for _ in range(rest):
-                for draw in self._draws:
-                    draw()
 
     def _block(self, number: int, *, keep: bool) -> Leaves:
         with self._lock:

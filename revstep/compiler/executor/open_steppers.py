@@ -60,13 +60,6 @@ class OpenStepper(ForwardStepper):
             return self._retake(first, start, None)
         return self._state_after(start, len(places), arrays)
 
-    def finish(self, state: Leaves) -> Outcome:
-        """The noise ends where the loop has."""
-        assert self.stopped_at is not None
-        if self._loop.noise is not None:
-            self._loop.noise.end_at(self.stopped_at)
-        return super().finish(state)
-
     def _run_table(
         self,
         kernels: dict[int, Kernel],
