@@ -21,23 +21,31 @@ from revstep.runtime import replay
 
 Launcher: TypeAlias = Callable[[Sequence[Tensor]], None]
 
+# Takes the rows of a step table from a start to before a stop.
+RunPart: TypeAlias = Callable[[int, int], None]
+
 
 class Pauses(NamedTuple):
     """The rows of a step table before which to call `resume`, which is given each one's number.
 
-    They rise, and the last may be the count of rows.
+    The count of rows stands for the end of the table.
     """
 
     rows: Sequence[int]
     resume: Callable[[int], None]
 
-    def around(self, run: Callable[[int, int], None], count: int) -> None:
-        """Take a table of `count` rows in parts. `run` is given the start and the stop of each."""
+    def around(self, run: RunPart, count: int, flushes: Flushes) -> None:
+        """Take a table of `count` rows in parts, which also end where its sums are flushed."""
+        own, flushed = set(self.rows), set(flushes.rows)
         first = 0
-        for row in self.rows:
+        for row in sorted(own | flushed):
             if first < row:
                 run(first, row)
-            self.resume(row)
+            if row in own:
+                self.resume(row)
+            if row in flushed:
+                for split_sum in flushes.sums:
+                    split_sum.flush()
             first = row
         if first < count:
             run(first, count)
@@ -53,23 +61,18 @@ class Routine(ABC):
     ) -> None:
         """Carry out `execute` for jobs whose routines are all of this back end."""
 
-    def run_with_pauses(
-        self,
-        jobs: Mapping[int, "Job"],
-        rows: Rows,
-        flushes: Flushes,
-        pauses: Pauses,
-        device: torch.device,
-    ) -> None:
-        """`run_table`, a part at a time."""
+    def in_parts(self, jobs: Mapping[int, "Job"], rows: Rows, device: torch.device) -> RunPart:
+        """`run_table` with no flushes, as a function of the rows to take at each call.
+
+        A back end overrides this to prepare the table once.
+        """
 
         def run(start: int, stop: int) -> None:
             part = rows[start:stop]
             own = {code: jobs[code] for code in np.unique(part[:, step_table.CODE]).tolist()}
-            due = [row - start for row in flushes.rows if start <= row < stop]
-            self.run_table(own, part, flushes._replace(rows=due), device)
+            self.run_table(own, part, NO_FLUSHES, device)
 
-        pauses.around(run, len(rows))
+        return run
 
     @staticmethod
     def native_call(jobs: Mapping[int, "Job"], rows: Rows) -> replay.NativeCall | None:
@@ -130,6 +133,6 @@ def execute(
         if pauses is None:
             first_job.routine.run_table(jobs, rows, flushes, device)
         else:
-            first_job.routine.run_with_pauses(jobs, rows, flushes, pauses, device)
+            pauses.around(first_job.routine.in_parts(jobs, rows, device), len(rows), flushes)
     if (capture := replay.open_capture()) is not None:
         capture.add_native(None if flushes.rows else first_job.routine.native_call(jobs, rows))

@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -100,9 +101,39 @@ def test_it_may_end_at_any_step_of_a_block(tape, overshoots, monkeypatch):
         check(adaptive, 0.05 * steps - 0.03, C, tape=tape)
 
 
+@pytest.mark.omit(when=lambda target: target.interpreted)
+def test_the_host_reads_the_conditions_once_for_each_block(fused, monkeypatch):
+    counts, first_false = [], open_steppers._first_false
+    monkeypatch.setattr(
+        open_steppers, "_first_false", lambda c: counts.append(len(c)) or first_false(c)
+    )
+    monkeypatch.setattr(growth, "expected_steps", lambda specs: 0)
+    u = torch.zeros(5, device=fused.device)
+    assert revstep.while_loop(lambda u: u[0] < 1000, count_up, u, backend=fused.backend)[0] == 1000
+    assert len(counts) < 20
+    assert sum(counts) < 1300
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, u):
+        ctx.save_for_backward(u)
+        return torch.from_numpy(np.sin(u.detach().cpu().numpy())).to(u)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * ctx.saved_tensors[0].cos()
+
+
+def through_numpy(state, kappa, end):
+    u, t = adaptive(state, kappa, end)
+    return Opaque.apply(u), t
+
+
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("tape", [None, Tape(slots=3)], ids=["growing", "3 slots"])
-@pytest.mark.parametrize("step", [partly_fused, noisy])
+@pytest.mark.parametrize("step", [partly_fused, noisy, through_numpy])
+@pytest.mark.omit(when=lambda target, step: target.interpreted and step is through_numpy)
 def test_steps_that_call_pytorch_or_draw(step, tape, target):
     check(step, 0.2 if target.interpreted else 1.3, target, tape=tape)
 
@@ -365,3 +396,17 @@ def test_ctrl_c_ends_a_loop_that_would_not():
             print("interrupted")
     """)
     assert "interrupted" in done.stdout
+
+
+@pytest.mark.parametrize("steps", [1023, 1024, 1025])
+def test_noise_ends_with_the_loop_wherever_its_block_does(steps):
+    def run(solver):
+        def step(state):
+            return 0.9 * state[0] + torch.randn(5, dtype=torch.float64), state[1] + 1
+
+        return solver(lambda state: state[1] < steps, step, (u, torch.zeros((), dtype=u.dtype)))
+
+    u, ours = leaf(5), functools.partial(revstep.while_loop, backend="c")
+    torch.testing.assert_close(
+        *(value_and_gradients(run, s, u, tuple) for s in (ours, plain_while))
+    )

@@ -14,7 +14,7 @@ from revstep.core import profiling
 from revstep.kernels import step_table
 from revstep.kernels.accumulators import NO_FLUSHES, Flushes
 from revstep.kernels.c import build, threads
-from revstep.kernels.routine import Job, Launcher, Pauses, Routine, name_of
+from revstep.kernels.routine import Job, Launcher, Routine, RunPart, name_of
 from revstep.kernels.step_table import Binding, Rows
 from revstep.runtime.replay import NativeCall
 
@@ -80,18 +80,9 @@ class CRoutine(Routine):
         """Run the table in one native call."""
         _Table(jobs, rows, flushes).run((jobs, flushes), 0, len(rows))
 
-    def run_with_pauses(
-        self,
-        jobs: Mapping[int, Job],
-        rows: Rows,
-        flushes: Flushes,
-        pauses: Pauses,
-        device: torch.device,
-    ) -> None:
-        """The structures are packed once for all the parts."""
-        pauses.around(
-            functools.partial(_Table(jobs, rows, flushes).run, (jobs, flushes)), len(rows)
-        )
+    def in_parts(self, jobs: Mapping[int, Job], rows: Rows, device: torch.device) -> RunPart:
+        """The structures are packed once."""
+        return functools.partial(_Table(jobs, rows, NO_FLUSHES).run, jobs)
 
     @staticmethod
     def native_call(jobs: Mapping[int, Job], rows: Rows) -> NativeCall:

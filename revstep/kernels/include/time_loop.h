@@ -40,7 +40,7 @@ typedef struct {
 } Accumulator;
 
 typedef struct {
-    int64_t first, end; /* the rows to take in this call */
+    int64_t first, end; /* the rows to take in this call: all, if there are flushes */
     const Step *rows;
     const Job *const *jobs; /* by code; they may be those of other libraries */
     const int64_t *stops;   /* the rows before which to flush, and then the count of rows */
@@ -89,7 +89,6 @@ static void time_loop(const void *argument, int thread, int team) {
     const StepTable *table = argument;
     const int64_t *stop = table->stops;
     int goes_on = 1;
-    while (*stop < table->first) stop++;
     for (int64_t first = table->first, end = first; first < table->end; first = end) {
         const int32_t code = table->rows[first][CODE];
         const Job *job = table->jobs[code];
