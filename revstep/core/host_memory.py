@@ -26,8 +26,11 @@ KEEP_BYTES = 512 * 2**20
 # A cache line, and the widest vector.
 ALIGNMENT = 64
 
-# Blocks below this are neither checked against free memory nor kept: malloc recycles them.
+# Blocks below this are not kept: malloc recycles them.
 _SMALL_BYTES = 2**20
+
+# Blocks below this are taken to fit. Asking for the free memory takes as long as a short loop.
+_UNCHECKED_BYTES = 16 * 2**20
 
 # Blocks this large come fresh from the system every time.
 _HUGE_BYTES = 32 * 2**20
@@ -43,7 +46,7 @@ def allocate(size: int) -> Tensor:
     block = _reuse(size)
     if block is None:
         # The system grants more than it has, and kills the process when the pages are touched.
-        available = available_bytes()
+        available = available_bytes() if size >= _UNCHECKED_BYTES else None
         if available is not None and size > available:
             raise MemoryError
         # NumPy asks for huge pages where PyTorch does not.

@@ -14,7 +14,7 @@ from revstep.tape import plan as planning
 from revstep.tape.options import Tape
 from revstep.tape.plan import Plan
 
-# With nothing to go by, the first segment is about this large, within these counts of steps.
+# A segment is at least about this large, within these counts of steps.
 _FIRST_BYTES = 4 * 2**20
 _FEWEST_FIRST_STEPS = 4
 _MOST_FIRST_STEPS = 256
@@ -62,7 +62,7 @@ def segments(tape: Tape, record: Specs, limit: int, expected: int) -> Iterator[P
     """The plan of each next segment, for steps that leave this `record`, while there is room."""
     whole = planning.within(tape, record, limit)
     slot_bytes = max(1, total_bytes(whole.stored))
-    size = _rounded_up(expected) if expected else _first_size(slot_bytes)
+    size = max(_rounded_up(expected), _first_size(slot_bytes))
     sure_bytes = max(planning.SURELY_FITS, host_memory.kept_bytes() if _is_on_host(whole) else 0)
     most, has_asked = whole.capacity, False
     taped = 0
