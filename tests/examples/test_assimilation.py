@@ -1,7 +1,8 @@
 """The 4D-Var example, cut short."""
 
-import assimilation
 import pytest
+
+import assimilation
 
 
 def test_the_error_falls_as_the_count_of_steps_changes(tmp_path, capsys):
