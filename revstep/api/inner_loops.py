@@ -150,8 +150,7 @@ def _is_recordable(
     is_plain: bool,
 ) -> bool:
     """Whether a loop can be an instruction. If not, it may refuse the step."""
-    backends.check_name(settings.backend)
-    if settings.backend != "auto":
+    if interception.is_followed() and settings.backend != "auto":
         backends.select(settings.backend, call.device, lambda name: None)
     mode = inner.top_mode()
     if not is_plain:

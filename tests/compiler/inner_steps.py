@@ -19,7 +19,7 @@ def _plain_scan(step, state, xs, *args, steps=None, every=1, at=None, reverse=Fa
     stacks, structure = pytree.tree_flatten(xs)
     entries = [] if xs is None else [stack.unbind() for stack in stacks]
     count = steps if xs is None else len(stacks[0])
-    state = pytree.tree_map(torch.clone, state)
+    state = pytree.tree_map_only(torch.Tensor, torch.clone, state)
     ys = []
     for t in reversed(range(count)) if reverse else range(count):
         x = None if xs is None else structure.unflatten([rows[t] for rows in entries])
@@ -148,8 +148,19 @@ def gathered(u, p, calls):
 
 
 def custom_gradient(u, p, calls):
+    def inner(v):
+        return (Clipped.apply(v) * Clipped.apply(scale)).sin()
+
     scale = p * u
-    return calls.loop(lambda v: (Clipped.apply(v) * Clipped.apply(scale)).sin(), u, steps=3)
+    return calls.loop(inner, u, steps=3) * calls.loop(inner, u, steps=3).cos()
+
+
+def stateless(u, p, calls):
+    return calls.scan(lambda state, row: (state, row.roll(1) * p[0] / row.norm()), None, u)[1]
+
+
+def across_columns(u, p, calls):
+    return tridiagonal(u.T, p.T, calls).T
 
 
 def without_gradient(u, p, calls):
@@ -197,6 +208,8 @@ STEPS = [
     complex_values,
     on_parameters,
     custom_gradient,
+    stateless,
+    across_columns,
     without_gradient,
     checkpointed,
 ]

@@ -3,6 +3,7 @@
 import functools
 import re
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,12 @@ import torch
 import revstep
 from revstep.api import inner
 from revstep.compiler.debug import dump_passes, find_fault
+from revstep.compiler.codegen import c_tasks
+from revstep.compiler.frontend import tracing
+from revstep.compiler.frontend.partition import partition
+from revstep.compiler.ir.arrays import Kind
+from revstep.compiler.pipeline import CompiledStep
+from revstep.kernels.c import tiered
 from tests.compiler import inner_steps
 from tests.compiler.inner_steps import OURS, PLAIN, STEPS, diffuse
 from tests.harness import launch_plans
@@ -73,6 +80,69 @@ def test_each_pass_evaluates_alike_and_can_be_dumped(step):
     assert find_fault(step, *inputs, OURS, run_kernels=False) is None
     listing = dump_passes(step, *inputs, OURS)
     assert all(text in listing for text in ("= scan(%", "3 steps, in reverse", "loop of 3 steps"))
+
+
+def test_a_regions_steps_can_be_tiled_together():
+    def step(u, p, calls):
+        def inner(v, _):
+            v = v + 0.2 * p * (v.roll(1, 0) + v.roll(-1, 0) - 2 * v)
+            return v, v
+
+        return calls.scan(inner, u, None, steps=9)[1][-1]
+
+    def recording_depth(*arguments, plan=c_tasks.plan):
+        depths.append((found := plan(*arguments)).depth)
+        return found
+
+    torch.set_num_threads(2)
+    depths = []
+    with mock.patch.object(c_tasks, "plan", recording_depth):
+        assert_is_plain(step, fields(dtype=torch.float32, shape=(1021, 1031)), steps=2, backend="c")
+    assert max(depths) > 1
+
+
+def test_a_region_can_be_interpreted(monkeypatch):
+    monkeypatch.setattr(tiered, "most_functions", lambda: 0)
+    assert_is_plain(inner_steps.two_levels, fields(shape=(3, 11)), backend="c")
+
+
+def test_a_region_keeps_a_zero_cotangent_if_the_outer_loop_asks():
+    def step(u):
+        return revstep.loop(lambda v: torch.where(v > 0, v.sqrt(), v), u, steps=2)
+
+    u = torch.tensor([-1.0, 0.0, 1.0], requires_grad=True)
+    revstep.loop(step, u, steps=2, strong_zero=True).sum().backward()
+    assert u.grad.tolist() == [1, 1, 1 / 16]
+
+
+def test_a_region_reads_the_steps_noise():
+    def step(u, p, calls):
+        noise = torch.randn_like(u)
+        return calls.loop(lambda v: diffuse(v, p) + 0.1 * noise * v, u, steps=3)
+
+    assert_is_whole(step, inputs := fields())
+    results = []
+    for calls in (OURS, PLAIN):
+        torch.manual_seed(3)
+        results.append(outcome(lambda u, p: calls.loop(step, u, p, calls, steps=3), inputs))  # noqa: B023
+    torch.testing.assert_close(*results)
+
+
+def test_nesting_for_memory_changes_no_bit_of_the_states():
+    def run(tape):
+        def step(u, p):
+            return revstep.loop(diffuse, u, p, steps=101, tape=tape)
+
+        code = tracing.trace(step, *inputs).trace
+        step_code = CompiledStep(partition(code, strong_zero=False).whole, code.dtype, "c", False)
+        slots = step_code.inner_tape_bytes(frozenset({(Kind.STATE, 0)})) / inputs[0].nbytes
+        return slots, outcome(lambda u, p: revstep.loop(step, u, p, steps=2), inputs)
+
+    inputs = fields()
+    (all_slots, whole), (slots, nested) = run(None), run(revstep.Tape(slots=30))
+    assert (all_slots, slots <= 30) == (101, True)
+    torch.testing.assert_close(nested[:2], whole[:2], rtol=0, atol=0)
+    torch.testing.assert_close(nested[2], whole[2])
 
 
 def transformed(name, run, u, p):
@@ -327,3 +397,17 @@ def test_any_other_call_with_functions_is_one_part_and_needs_no_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_is_plain(step, inputs)
+
+
+def run_regions():
+    for step in (inner_steps.tridiagonal, inner_steps.two_levels):
+        last = revstep.loop(step, *fields(shape=(5, 2003)), OURS, steps=2, backend="triton")
+        last.sum().backward()
+
+
+@pytest.mark.long
+@pytest.mark.compiles
+def test_regions_compile_for_every_gpu():
+    from tests.harness.compiled import TARGETS, compile_launches
+
+    assert {binary.target for binary in compile_launches(run_regions, lean=False)} == set(TARGETS)

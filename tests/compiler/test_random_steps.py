@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import revstep
 from revstep.compiler import pipeline
 from revstep.compiler.debug import find_fault
 from revstep.compiler.frontend import tracing
@@ -17,9 +18,10 @@ from revstep.compiler.pipeline import CompiledStep
 from revstep.compiler.targets import TARGETS
 from tests.compiler import races
 from tests.compiler.graphs import by_name, random_inputs
+from tests.compiler.inner_steps import PLAIN
 from tests.compiler.strategies import for_examples, programs, quick_and_long
 from tests.compiler.support import assert_fused_matches
-from tests.loop.support import scan
+from tests.loop.support import plain_scan, scan
 
 
 @quick_and_long(12, 3000, parts=12)
@@ -99,3 +101,24 @@ def test_a_cut_changes_no_bit_of_the_gradient(seed, examples, monkeypatch):
                 torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
     for_examples(programs(), seed, examples, check)
+
+
+@quick_and_long(3, 400, parts=8)
+@pytest.mark.omit(when=lambda fused, examples: fused.backend == "triton" and examples < 10)
+def test_any_step_can_be_the_body_of_an_inner_scan(fused, seed, examples):
+    def check(program):
+        step, state, xs, args, wanted = program.build(steps=3, device=fused.device)
+        options = {"reverse": bool(len(wanted) % 2)}
+
+        def run(solve):
+            inner = PLAIN.scan if solve is plain_scan else revstep.scan
+            return solve(
+                lambda state, _: inner(step, state, xs, *args, **options), state, None, steps=2
+            )
+
+        assert_fused_matches(run, wanted, fused, scan)
+
+    if fused.backend == "triton":
+        for_examples(programs(lengths=(1, 2, 3, 5), most_lines=6), seed, 1 + examples // 3, check)
+    else:
+        for_examples(programs(), seed, examples, check)

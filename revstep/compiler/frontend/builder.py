@@ -38,7 +38,8 @@ from revstep.kernels.csr import function as csr_function
 class GraphBuilder:
     """The nodes of the instructions `numbers`, of which those in `given` are arrays instead.
 
-    An expanded call or a body is a trace of its own, of which some `fields` are known.
+    An expanded call or a body is a trace of its own, of which some `fields` are known. The `scope`
+    of a loop's body has the numbers of that loop's instruction, and of those around it.
 
     Attributes:
         unfused: The calls that cannot be fused, with the reasons. Their results are arrays too.
@@ -52,10 +53,12 @@ class GraphBuilder:
         *,
         strong_zero: bool,
         fields: Mapping[int, Field] | None = None,
+        scope: tuple[int, ...] = (),
     ) -> None:
         self.unfused: dict[int, Unsupported] = {}
         self._trace = trace
         self._strong_zero = strong_zero
+        self._scope = scope
         self._origins = Origins()
         self._fields = dict(fields or {})
         self._tuples: dict[int, list[Field]] = {}  # the results of bodies that have several
@@ -100,8 +103,8 @@ class GraphBuilder:
     def _add_call(self, number: int, instruction: Instruction) -> None:
         try:
             if instruction.func is inner_calls.call_inner:
-                results = build_loop(self._trace, instruction, self._fields, self._build_inner)
-                self._tuples[number] = results
+                build = functools.partial(self._build_inner, scope=(*self._scope, number))
+                self._tuples[number] = build_loop(self._trace, instruction, self._fields, build)
                 return
             if instruction.body is not None and instruction.spec is None:
                 self._tuples[number] = self._build_body(number, instruction)
@@ -179,15 +182,15 @@ class GraphBuilder:
             return [fields[result] for result in body.trace.results]
         if self._strong_zero:
             raise Unsupported("strong_zero cannot guard a Function's own backward")
-        return build_function(body, number, operands, self._build_inner)
+        return build_function(body, (*self._scope, number), operands, self._build_inner)
 
     def _build_inner(
-        self, trace: Trace, fields: Mapping[int, Field], wanted: Iterable[int]
+        self, trace: Trace, fields: Mapping[int, Field], wanted: Iterable[int], scope: tuple[int, ...] = ()
     ) -> dict[int, Field]:
         """The `fields` of another trace, with those of the instructions `wanted`."""
         needed = ancestors(trace, wanted, through=range(len(trace.instructions)) - fields.keys())
         numbers = (number for number in needed if number not in fields)
-        inner = GraphBuilder(trace, numbers, {}, strong_zero=self._strong_zero, fields=fields)
+        inner = GraphBuilder(trace, numbers, {}, strong_zero=self._strong_zero, fields=fields, scope=scope)
         for number, refusal in inner.unfused.items():
             if refusal.reason != inner_calls.RUNS_APART:
                 name = inner_calls.name_of(trace.instructions[number])

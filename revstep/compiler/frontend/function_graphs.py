@@ -26,9 +26,9 @@ _NO_INPUTS = Environment({}, (), ())
 
 
 def build_function(
-    body: Body, application: int, operands: Sequence[Field], build: Build
+    body: Body, application: custom_gradient.Application, operands: Sequence[Field], build: Build
 ) -> list[Field]:
-    """The results of the instruction numbered `application`, from the fields of `body.operands`."""
+    """The results of one application, from the fields of `body.operands`."""
     fields = build(body.trace, dict(enumerate(operands)), body.trace.results)
     values = [fields[number] for number in body.trace.results]
     sources = [field.node for field in operands]

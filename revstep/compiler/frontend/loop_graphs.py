@@ -91,7 +91,11 @@ def _scan(
         for field in results[count:]
         for node in boundary.parts(field)
     ]
-    return checkpointed_loop(boundary.loop(next_state, ys), options.steps, options.memory)
+    parts = boundary.loop(next_state, ys)
+    read = {node.attrs for node in topological(y.value for y in ys)}
+    if not parts.state and read.isdisjoint([*parts.xs, *parts.params]):
+        raise Unsupported("it has no state, and its y reads no tensor", "make that y directly")
+    return checkpointed_loop(parts, options.steps, options.memory)
 
 
 def _while_loop(
@@ -132,7 +136,8 @@ class _Boundary:
         """The body's field, of this spec, for a value of the step."""
         if kind != "state" and all(node.shape is None for node in outer.nodes()):
             return replace(outer, shape=tuple(spec.shape))
-        self.check(spec)
+        is_number = kind == "param" and not spec.shape  # kernels get a copy, wherever it is
+        self.check(spec._replace(device=self._step.device) if is_number else spec)
         nodes = []
         for part in self.parts(outer):
             number = sum(map(len, self._operands.values()))
@@ -163,7 +168,7 @@ class _Boundary:
             raise Unsupported("it takes or gives an empty tensor")
         if spec.dtype.to_real() not in (*COMPUTE_DTYPES, torch.bool):
             raise Unsupported(f"it takes or gives a tensor of {spec.dtype}", "convert that first")
-        if spec.device != self._step.device and spec.shape:
+        if spec.device != self._step.device:
             raise Unsupported(f"one of its tensors is on {spec.device}", "move it to the state's")
 
     def parts(self, field: Field) -> list[Node]:

@@ -13,7 +13,7 @@ since a backward that is not linear must not be given the sum of their cotangent
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from revstep.compiler.ir import movement
 from revstep.compiler.ir.graph import Graph, rebuilt
@@ -28,6 +28,9 @@ from revstep.compiler.ir.node import (
     topological,
 )
 
+# The number of its instruction, after those of any loops that it is in.
+Application: TypeAlias = tuple[int, ...]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Custom(Operation):
@@ -37,14 +40,14 @@ class Custom(Operation):
 class Slot(NamedTuple):
     """The attributes of `cotangent` and `custom_result`: which result of which application."""
 
-    application: int
+    application: Application
     result: int
 
 
 class Backward(NamedTuple):
     """The attributes of `custom_backward`. Its operands are the inputs, and then the gradients."""
 
-    application: int
+    application: Application
     given: tuple[int, ...]  # the input that each gradient is for
 
 
@@ -53,7 +56,7 @@ def cotangent(slot: Slot, value: Node, operands: Sequence[Node]) -> Node:
     return make("cotangent", (value, *operands), slot)
 
 
-def backward(application: int, inputs: Sequence[Node], gradients: Mapping[int, Node]) -> Node:
+def backward(application: Application, inputs: Sequence[Node], gradients: Mapping[int, Node]) -> Node:
     """The node that gives some of the fields `inputs`, by position, these gradients."""
     fields = (movement.materialize(g, inputs[i].field_shape) for i, g in gradients.items())
     return make("custom_backward", (*inputs, *fields), Backward(application, tuple(gradients)))
