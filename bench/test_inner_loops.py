@@ -14,7 +14,7 @@ import torch
 
 import revstep
 from bench import measure
-from tests.compiler.inner_steps import PLAIN
+from tests.loop.inner_steps import PLAIN
 
 SYSTEMS = ["revstep", "plain loop", "jax scan", "jax scan, checkpoint"]
 

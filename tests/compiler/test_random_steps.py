@@ -18,9 +18,9 @@ from revstep.compiler.pipeline import CompiledStep
 from revstep.compiler.targets import TARGETS
 from tests.compiler import races
 from tests.compiler.graphs import by_name, random_inputs
-from tests.compiler.inner_steps import PLAIN
 from tests.compiler.strategies import for_examples, programs, quick_and_long
 from tests.compiler.support import assert_fused_matches
+from tests.loop.inner_steps import PLAIN
 from tests.loop.support import plain_scan, scan
 
 

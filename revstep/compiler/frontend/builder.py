@@ -185,12 +185,18 @@ class GraphBuilder:
         return build_function(body, (*self._scope, number), operands, self._build_inner)
 
     def _build_inner(
-        self, trace: Trace, fields: Mapping[int, Field], wanted: Iterable[int], scope: tuple[int, ...] = ()
+        self,
+        trace: Trace,
+        fields: Mapping[int, Field],
+        wanted: Iterable[int],
+        scope: tuple[int, ...] = (),
     ) -> dict[int, Field]:
         """The `fields` of another trace, with those of the instructions `wanted`."""
         needed = ancestors(trace, wanted, through=range(len(trace.instructions)) - fields.keys())
         numbers = (number for number in needed if number not in fields)
-        inner = GraphBuilder(trace, numbers, {}, strong_zero=self._strong_zero, fields=fields, scope=scope)
+        inner = GraphBuilder(
+            trace, numbers, {}, strong_zero=self._strong_zero, fields=fields, scope=scope
+        )
         for number, refusal in inner.unfused.items():
             if refusal.reason != inner_calls.RUNS_APART:
                 name = inner_calls.name_of(trace.instructions[number])

@@ -56,7 +56,9 @@ def cotangent(slot: Slot, value: Node, operands: Sequence[Node]) -> Node:
     return make("cotangent", (value, *operands), slot)
 
 
-def backward(application: Application, inputs: Sequence[Node], gradients: Mapping[int, Node]) -> Node:
+def backward(
+    application: Application, inputs: Sequence[Node], gradients: Mapping[int, Node]
+) -> Node:
     """The node that gives some of the fields `inputs`, by position, these gradients."""
     fields = (movement.materialize(g, inputs[i].field_shape) for i, g in gradients.items())
     return make("custom_backward", (*inputs, *fields), Backward(application, tuple(gradients)))

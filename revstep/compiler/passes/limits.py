@@ -15,7 +15,7 @@ MOST_STAGES = 2000  # in the forward step
 MOST_OPERATIONS = 4000  # in any one of those, once its loops are rolled up
 MOST_NESTED_VIEWS = 256  # in any one of those: lowering recurses, twice as deep in reverse
 
-_SHORTEN = "if it repeats a substep, make that the step"
+_SHORTEN = "if it repeats a substep, do that with revstep.loop"
 
 
 def check_limits(stages: Sequence[Stage], bodies: Callable[[], Iterable[Body]]) -> None:

@@ -58,7 +58,7 @@ def _nothing_is_built(monkeypatch):
 )
 def test_a_large_step(step, reason):
     u = leaf(7)
-    with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*{reason}.*make that the step"):
+    with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*{reason}.*do that with revstep.loop"):
         assert_drop_in(lambda solve: solve(step, u, steps=1), (u,), backend="auto")
     with pytest.raises(RuntimeError, match=reason):
         revstep.loop(step, u, steps=1, backend="c")

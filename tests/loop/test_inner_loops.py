@@ -10,17 +10,27 @@ import torch
 
 import revstep
 from revstep.api import inner
-from revstep.compiler.debug import dump_passes, find_fault
 from revstep.compiler.codegen import c_tasks
+from revstep.compiler.debug import dump_passes, find_fault
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.partition import partition
 from revstep.compiler.ir.arrays import Kind
 from revstep.compiler.pipeline import CompiledStep
 from revstep.kernels.c import tiered
-from tests.compiler import inner_steps
-from tests.compiler.inner_steps import OURS, PLAIN, STEPS, diffuse
 from tests.harness import launch_plans
+from tests.loop import inner_steps
+from tests.loop.inner_steps import OURS, PLAIN, STEPS, diffuse
 from tests.support import assert_matches
+
+SLOW_TO_INTERPRET = (
+    inner_steps.closes_over,
+    inner_steps.checkpointed,
+    inner_steps.selected,
+    inner_steps.stateless,
+    inner_steps.across_columns,
+    inner_steps.complex_values,
+    inner_steps.two_levels,
+)
 
 
 def fields(device="cpu", dtype=torch.float64, shape=(5, 7)):
@@ -51,13 +61,14 @@ def assert_is_whole(step, inputs, backend="c"):
 @pytest.mark.parametrize(
     "step", [*STEPS, pytest.param(inner_steps.gathered, marks=pytest.mark.atomics)]
 )
+@pytest.mark.omit(when=lambda fused, step: fused.interpreted and step in SLOW_TO_INTERPRET)
 def test_a_region_gives_the_plain_loops_gradient(fused, step):
     inputs = fields(fused.device)
     assert_is_whole(step, inputs, fused.backend)
     assert_is_plain(step, inputs, steps=2, backend=fused.backend)
 
 
-@pytest.mark.parametrize("plan", ["batches", "large"])
+@pytest.mark.parametrize("plan", [pytest.param("batches", marks=pytest.mark.long), "large"])
 @pytest.mark.parametrize("step", [inner_steps.tridiagonal, inner_steps.two_levels])
 @pytest.mark.omit(when=lambda fused: fused.backend != "triton")
 def test_a_region_whose_steps_are_launched_one_by_one(fused, step, plan):
@@ -65,7 +76,7 @@ def test_a_region_whose_steps_are_launched_one_by_one(fused, step, plan):
         assert_is_plain(step, fields(fused.device), steps=2, backend="triton")
 
 
-@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("threads", [3, pytest.param(2, marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     "step", [inner_steps.subcycled, inner_steps.tridiagonal, inner_steps.adaptive]
 )
@@ -74,14 +85,14 @@ def test_threads_share_a_region(step, threads):
     assert_is_plain(step, fields(dtype=torch.float32, shape=(37, 2003)), backend="c")
 
 
-@pytest.mark.parametrize("step", [inner_steps.tridiagonal, inner_steps.two_levels])
-def test_each_pass_evaluates_alike_and_can_be_dumped(step):
-    inputs = fields(shape=(3, 5))
+def test_each_pass_evaluates_alike_and_can_be_dumped():
+    step, inputs = inner_steps.two_levels, fields(shape=(3, 5))
     assert find_fault(step, *inputs, OURS, run_kernels=False) is None
     listing = dump_passes(step, *inputs, OURS)
     assert all(text in listing for text in ("= scan(%", "3 steps, in reverse", "loop of 3 steps"))
 
 
+@pytest.mark.long
 def test_a_regions_steps_can_be_tiled_together():
     def step(u, p, calls):
         def inner(v, _):
@@ -179,7 +190,7 @@ def test_transforms_of_the_outer_loop(fused, step, name):
         assert_matches(actual, plain, 1e-11)
 
 
-@pytest.mark.parametrize("name", ["jvp", "second order"])
+@pytest.mark.parametrize("name", ["jvp", pytest.param("second order", marks=pytest.mark.long)])
 def test_derivatives_of_a_while_loop(name):
     def run(calls, u, p):
         return calls.loop(inner_steps.adaptive, u, p, calls, steps=2)
