@@ -10,7 +10,7 @@ MOST_LEAVES = 512  # tensors in the state and in xs
 MOST_CALLS = 50_000  # instructions in a trace
 MOST_PARTS = 256  # fused parts of a partly fused step, each of which is built apart
 
-_SHORTEN = "if it repeats a substep, make that the step"
+_SHORTEN = "if it repeats a substep, do that with revstep.loop"
 
 
 def check_leaves(count: int) -> None:
