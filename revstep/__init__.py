@@ -11,6 +11,7 @@ from revstep.api.gather import CSR, csr_gather
 from revstep.api.loop import loop, scan
 from revstep.api.memory import release_memory
 from revstep.api.repeat import repeat
+from revstep.api.solve import fixed_point, solve
 from revstep.api.while_loop import while_loop
 from revstep.monitor.options import Monitor
 from revstep.tape.options import Tape
@@ -24,9 +25,11 @@ __all__ = [
     "csr_gather",
     "custom_op",
     "explain",
+    "fixed_point",
     "loop",
     "release_memory",
     "repeat",
     "scan",
+    "solve",
     "while_loop",
 ]

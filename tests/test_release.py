@@ -12,6 +12,7 @@ from tests.support import ROOT
 OPTIONS = "tape=None, backend='auto', progress=False"
 STEP_OPTIONS = f"{OPTIONS}, strong_zero=False"
 LOOP_OPTIONS = f"{STEP_OPTIONS}, monitor=None"
+SOLVE_OPTIONS = "rtol=None, atol=None, max_steps=None, backend='auto'"
 SIGNATURES = {
     "CSR": "(offsets, indices, size, signed=False)",
     "CSR.forward": "(self, x, weights=None, *, backend='auto')",
@@ -23,12 +24,14 @@ SIGNATURES = {
     "csr_gather": "(x, offsets, indices, weights=None, signed=False, *, backend='auto')",
     "custom_op": "(name)",
     "explain": f"(step, state, *args, steps=None, xs=..., every=1, at=None, {STEP_OPTIONS})",
+    "fixed_point": f"(f, x0, *args, {SOLVE_OPTIONS})",
     "loop": f"(step, state, *args, steps, {LOOP_OPTIONS})",
     "release_memory": "()",
     "repeat": f"(step, *args, steps=None, xs=None, every=1, {LOOP_OPTIONS})",
     "scan": (
         f"(step, state, xs, *args, steps=None, every=1, at=None, reverse=False, {LOOP_OPTIONS})"
     ),
+    "solve": f"(operator, b, *args, x0=None, method='cg', preconditioner=None, {SOLVE_OPTIONS})",
     "while_loop": f"(cond, step, state, *args, max_steps=None, {LOOP_OPTIONS})",
 }
 
