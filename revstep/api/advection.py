@@ -135,6 +135,7 @@ def _run(
         kept=ALL,
         tape=tape,
         progress=progress,
+        name="advection_diffusion",
         specs=tuple(map(Spec.of, inputs)),
         coupling=coupling,
         backend=backend,

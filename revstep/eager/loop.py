@@ -17,7 +17,7 @@ from revstep.eager.flat_step import FlatStep
 from revstep.eager.log import ForwardLog
 from revstep.eager.recording import RecordingStepper
 from revstep.eager.replay import ReplayStepper
-from revstep.runtime import context, function, rng
+from revstep.runtime import context, function, rng, taping
 from revstep.runtime.call import Call, CallInputs
 from revstep.runtime.ending import any_true
 from revstep.runtime.loop import UNWATCHED, Loop, Mask, Watcher
@@ -172,7 +172,7 @@ class EagerLoop(Loop):
     def _run_call(self, call: Call, inputs: Leaves) -> Leaves:
         state, xs, args = self.by_kind(inputs)
         builds_graphs = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        with function.forward_pass(self) as tick:
+        with taping.forward_pass(self) as tick:
             tick(self.first_step)
             if not builds_graphs or self.first_step == call.steps:
                 return plain.run(call, state, xs, self.first_step, tick, self.probe)
@@ -189,7 +189,7 @@ class EagerLoop(Loop):
             specs = tuple(map(Spec.of, state))
             log.lossy = compressed.encoded(specs, self.tape.dtype) != specs
             with torch.no_grad():
-                taped, outcome = function.record_pass(self, stepper, state, log.tape_start, tick)
+                taped, outcome = taping.record_pass(self, stepper, state, log.tape_start, tick)
             log.reuses_slots = taped.segments[0].plan.reuses_slots
             inputs = state + xs + args
             needs_grad = tuple(leaf.requires_grad for leaf in inputs)

@@ -37,10 +37,10 @@ from revstep.eager.observer import CallObserver, uncompiled, under
 from revstep.eager.replay_check import ReplayCheck, are_equal, refuse
 from revstep.eager.substitution import Substitution
 from revstep.runtime import context
-from revstep.runtime.function import RepeatPass
 from revstep.runtime.gradients import GradientSums, y_cotangents_at
 from revstep.runtime.loop import Mask
 from revstep.runtime.stepper import Stepper, advance_stepwise, by_step, reverse_stepwise
+from revstep.runtime.taping import RepeatPass
 
 
 class _Replayed(NamedTuple):

@@ -60,6 +60,7 @@ class Diagnosis:
         self._generators = rng.Generators(devices)
         self._rng_states = self._generators.get_states()
         self._autocast = context.current_autocast({"cpu", *(device.type for device in devices)})
+        self._builds_graphs = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         self._bindings: Bindings | None = None
 
     def keep_variables(self) -> None:
@@ -106,7 +107,7 @@ class Diagnosis:
 
     def of_hoisted(self, steps: int) -> str:
         """The message for a bad derivative of work that was taken out of the loop."""
-        state = tuple(map(functorch.example_value, self._inputs.state))
+        state = self._first_state()
         specs = self._call.state.specs + (self._call.y.specs if self._call.y else ())
         seeds = tuple(
             torch.ones(shape, dtype=dtype, device=device) for shape, dtype, device in specs
@@ -143,17 +144,17 @@ class Diagnosis:
         seen = search.copies_at(self._replay(run), times) if times else []
         states = [cast(Leaves, run.shown(state)[: len(self._inputs.state)]) for state in seen]
         if t == 0:
-            states.insert(0, tuple(map(functorch.example_value, self._inputs.state)))
+            states.insert(0, self._first_state())
         return states + states[-1:] * (count - len(states))
 
     def _repeat(self, t: int, state: Leaves) -> _Step | None:
         """Take step t under a tracker. None if it raises, as the message is of use without it."""
         with contextlib.suppress(Exception), self._as_at_first(), uncompiled:
-            self._call_step(0, tuple(map(functorch.example_value, self._inputs.state)))
+            self._call_step(0, self._first_state())
             draws = self._generators.drew_since(self._rng_states)
             self._generators.set_states(self._rng_states)
             if draws:  # the earlier steps bring the generators to where they were
-                earlier = tuple(map(functorch.example_value, self._inputs.state))
+                earlier = self._first_state()
                 for number in range(t):
                     earlier = self._call_step(number, earlier).outputs[: len(state)]
             return self._call_step(t, state, is_tracked=True)
@@ -165,7 +166,11 @@ class Diagnosis:
         flags = [is_differentiable(leaf) for leaf in state]
         flags += [leaf.requires_grad for leaf in xs + args]
         x_end = len(state) + len(xs)
-        with context.for_steps(self._autocast), torch.set_grad_enabled(is_tracked):
+        with (
+            torch.inference_mode(False),  # where a write would leave no version
+            context.for_steps(self._autocast),
+            torch.set_grad_enabled(is_tracked and self._builds_graphs),
+        ):
             # The second clone is no leaf of autograd, so the step may write it.
             inputs = tuple(
                 functorch.example_value(leaf).clone().requires_grad_(flag).clone()
@@ -187,6 +192,9 @@ class Diagnosis:
             self._generators.set_states(self._rng_states)
             with context.autocast_as(self._autocast):
                 yield
+
+    def _first_state(self) -> Leaves:
+        return tuple(map(functorch.example_value, self._inputs.state))
 
     def _entries(self, t: int, ys: Leaves) -> Leaves:
         kept = self._call.kept

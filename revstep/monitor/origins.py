@@ -25,6 +25,8 @@ from revstep.core.torch_private import Node
 from revstep.eager import graph
 from revstep.monitor.finite import are_finite, is_finite
 
+_UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
 
 class Origin(NamedTuple):
     """The call that made a bad value, or that first read one from the tensor `given`."""
@@ -67,9 +69,10 @@ class OriginTracker(TorchFunctionMode):
         written = [
             leaf for leaf, old in zip(operands, versions, strict=True) if version(leaf) > old
         ]
-        is_unwritten = "empty" in getattr(func, "__name__", "")
+        if getattr(func, "__name__", "") in _UNWRITTEN:
+            result.detach().zero_()  # whatever its memory held is not the step's doing
         for output in tensors_in(result) + written:
-            if not is_unwritten and not is_finite(output):
+            if not is_finite(output):
                 origin = self._inherited(site, output, suspects)
                 self._origins[_address(output)] = origin, output
         return result
@@ -92,30 +95,28 @@ class OriginTracker(TorchFunctionMode):
             return {}
         outputs, given = zip(*seeded, strict=True)
         nodes, exits = graph.step_graph(outputs, self._first_number, ())
-        blamed: dict[Node, Origin] = {}  # for the cotangent that each node is given
+        blamed: dict[int, Origin] = {}  # by the id of a node, for the cotangent that it is given
         for node in nodes:
             node.register_hook(self._hook(node, blamed))
         edges = list(exits)
         sources = [torch.autograd.graph.GradientEdge(*edge) for edge in edges]
         gradients = torch.autograd.grad(outputs, sources, given, allow_unused=True)
         return {
-            edge: (gradient, blamed.get(edge[0]))
+            edge: (gradient, blamed.get(id(edge[0])))
             for edge, gradient in zip(edges, gradients, strict=True)
             if not is_finite(gradient)
         }
 
     def _hook(
-        self, node: Node, blamed: dict[Node, Origin]
+        self, node: Node, blamed: dict[int, Origin]
     ) -> Callable[[Cotangents, Cotangents], None]:
         place = bisect.bisect_right(self._numbers, torch_private.sequence_nr(node)) - 1
         own = Origin(self._sites[max(0, place)])
         key = id(node)  # the hook must not keep its own node
-        targets = [target for target, _ in node.next_functions]
+        targets = [id(target) for target, _ in node.next_functions]
 
         def hook(gradients: Cotangents, cotangents: Cotangents) -> None:
-            origin = own
-            if not are_finite(cotangents):
-                origin = next((found for each, found in blamed.items() if id(each) == key), own)
+            origin = own if are_finite(cotangents) else blamed.get(key, own)
             for target, gradient in zip(targets, gradients, strict=True):
                 if not is_finite(gradient):
                     blamed.setdefault(target, origin)
@@ -139,10 +140,7 @@ class OriginTracker(TorchFunctionMode):
             return is_made, float((cells == bad).float().mean()) if is_alike else 1.0
 
         operand, _ = max(suspects, key=agreement)
-        if (origin := self.origin_of(operand)) is not None:
-            return origin
-        is_overwritten = _address(operand) == _address(output) and version(operand) > 0
-        return Origin(site, None if is_overwritten else operand)
+        return self.origin_of(operand) or Origin(site, operand)
 
 
 def is_tracking() -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from revstep.core import cache, functorch, host_memory, profiling, torch_private, tracing
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.core.tensors import refuse_batched, version
-from revstep.runtime import function, param_guard, replay
+from revstep.runtime import function, param_guard, replay, taping
 from revstep.runtime.compile_error import CompileError
 from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.replay import Pass, Replay, Values
@@ -82,12 +82,12 @@ class _Layout:
         padded = (spec.nbytes + -spec.nbytes % host_memory.ALIGNMENT for spec in self._specs)
         *self._starts, self.size = itertools.accumulate(padded, initial=0)
 
-    def views(self, block: Tensor) -> function.Saved:
+    def views(self, block: Tensor) -> taping.Saved:
         views = []
         for start, spec in zip(self._starts, self._specs, strict=True):
             views.append(block[start : start + spec.nbytes].view(spec.dtype).view(spec.shape))
         count = len(self.plan.stored)
-        return function.Saved(tuple(views[:count]), tuple(views[count:]), ())
+        return taping.Saved(tuple(views[:count]), tuple(views[count:]), ())
 
 
 class Shortcut:
@@ -134,17 +134,17 @@ class Shortcut:
         name = (torch.get_num_threads(), *map(replay.form, cotangents))
         return self._take(name, self._reverse, loop, (block, *cotangents))
 
-    def recorded(self, loop: Loop, block: Tensor) -> tuple[function.Recording, function.Saved]:
+    def recorded(self, loop: Loop, block: Tensor) -> tuple[taping.Recording, taping.Saved]:
         """A forward pass as `function` would have left it."""
         assert self._layout is not None
-        recording = function.Recording(loop, self.needs_grad, [Segment(self._layout.plan, None, 0)])
+        recording = taping.Recording(loop, self.needs_grad, [Segment(self._layout.plan, None, 0)])
         return recording, self._layout.views(block)
 
     def _lay_out(self, loop: Loop, inputs: Leaves) -> bool:
         """Plan the block, unless a reverse pass would write into the tape."""
         with torch.no_grad():
             stepper = loop.forward(inputs, self.needs_grad)
-            plan = function.plan_tape(loop, stepper, inputs[: loop.state_count])
+            plan = taping.plan_tape(loop, stepper, inputs[: loop.state_count])
         if plan.capacity == plan.steps:
             self._layout = _Layout(plan, inputs[loop.state_count :])
         return self._layout is not None
@@ -177,13 +177,13 @@ class Shortcut:
         stepper = loop.forward(inputs, self.needs_grad)
         plan = recording.segments[0].plan
         with profiling.span("forward", loop.name):
-            outcome = function.record(stepper, plan, MemoryStore(stacks), 0, inputs)
+            outcome = taping.record(stepper, plan, MemoryStore(stacks), 0, inputs)
         constant = set(map(id, outcome.constant))
         self.constant = [i for i, leaf in enumerate(outcome.outputs) if id(leaf) in constant]
         return outcome.outputs
 
     def _reverse(self, loop: Loop, tensors: Values) -> Values:
-        gradients = function.reverse(*self.recorded(loop, tensors[0]), tuple(tensors[1:]))
+        gradients = taping.reverse(*self.recorded(loop, tensors[0]), tuple(tensors[1:]))
         return masked(gradients, self.needs_grad)
 
 

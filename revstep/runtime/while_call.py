@@ -55,6 +55,12 @@ class WhileCall(Call):
         """The last state."""
         return self._unflatten_state(1, outputs[: len(self.state.specs)])
 
+    def for_eager(self, inputs: CallInputs) -> CallInputs:
+        """What a fused run has noted in the ending does not hold for the step itself."""
+        assert self.ending is not None
+        self.ending = Ending(self.ending.is_per_member)
+        return inputs
+
     def stepwise(self, inputs: CallInputs) -> Call:
         """The step alone. Its condition is evaluated once for each state, and never replayed."""
         *args, cond = self.args

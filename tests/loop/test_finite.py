@@ -211,3 +211,17 @@ def test_the_line_may_be_in_an_inner_loop(backend):
     with pytest.raises(FloatingPointError) as error:
         revstep.loop(step, *problem(11.5), steps=4, monitor=FINITE, backend=backend)
     assert_names(error, "step 2 gave nan in state['u'] at cell (2, 5).", drain, "sqrt")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("backend", ["c", "torch"])
+def test_a_write_into_a_new_tensor_with_no_gradient(backend, mode):
+    def step(level):
+        lower = torch.empty_like(level)
+        lower[:2] = level[:2] - 1
+        lower[2] = level[2].sqrt().square() - 1
+        return lower
+
+    with mode(), pytest.raises(FloatingPointError) as error:
+        revstep.loop(step, problem(2.5)[0]["level"], steps=9, monitor=FINITE, backend=backend)
+    assert_names(error, "step 3 gave nan in state at cell (2, 5).", step, "sqrt")

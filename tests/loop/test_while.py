@@ -249,13 +249,15 @@ def test_no_step_after_the_last_can_raise(fused):
             revstep.while_loop(lambda s: s[1] < 6, step, first, backend=fused.backend)
 
 
-def test_a_failed_assert_ends_a_loop_that_would_not_end():
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_failed_assert_ends_a_loop_that_would_not_end(needs_grad):
     def step(u):
         assert (u < 5).all(), "too large"
         return u + 1
 
+    u = torch.zeros(7, requires_grad=needs_grad)
     with pytest.raises(AssertionError, match="too large"):
-        revstep.while_loop(lambda u: u[0] > -1, step, torch.zeros(7), backend="c")
+        revstep.while_loop(lambda u: u[0] > -1, step, u, backend="c")
 
 
 @pytest.mark.filterwarnings("ignore:revstep")

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import revstep
 from revstep import Tape
 from tests.loop.support import leaf, plain_while
+from tests.support import slow_are_long
 
 
 def is_positive(state, rate):
@@ -96,8 +97,8 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("executor", slow_are_long(EXECUTORS, ["partial"]))
+@pytest.mark.parametrize("name", slow_are_long(TRANSFORMS, ["jacfwd", "jvp of grad"]))
 def test_derivatives(name, executor):
     ours, plain = map(TRANSFORMS[name], ours_and_plain(*EXECUTORS[executor], tape=Tape(slots=2)))
     inputs = problem(1.3)
