@@ -9,6 +9,7 @@ import bisect
 import linecache
 import sys
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -29,15 +30,21 @@ _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 
 
 class Origin(NamedTuple):
-    """The call that made a bad value, or that first read one from the tensor `given`."""
+    """The call that made a bad value, or that first read one from the tensor `given`.
+
+    With `is_kernel`, the call only allocated memory, which a kernel at that line then wrote.
+    """
 
     site: CallSite
     given: Tensor | None = None
+    is_kernel: bool = False
 
     def describe(self) -> str:
         """The call and its place, and then the text of that line."""
-        text = linecache.getline(self.site.code.co_filename, self.site.line).strip()
-        return f"{self.site.describe()}:\n    {text}" if text else self.site.describe()
+        file, line = self.site.code.co_filename, self.site.line
+        place = f"a kernel, at {file}:{line}" if self.is_kernel else self.site.describe()
+        text = linecache.getline(file, line).strip()
+        return f"{place}:\n    {text}" if text else place
 
 
 class OriginTracker(TorchFunctionMode):
@@ -46,6 +53,10 @@ class OriginTracker(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._origins: dict[int, tuple[Origin, Tensor]] = {}  # by the address of the storage
+        # Kernels write memory out of sight. So these are kept too: where each unwritten tensor was
+        # made, and by the user's instruction, the origin of a bad operand of any call under it.
+        self._allocated: dict[int, tuple[CallSite, Tensor]] = {}
+        self._read_at: dict[tuple[CodeType, int], Origin] = {}
         # Each call, and the sequence number that its first autograd node would have.
         self._sites: list[CallSite] = []
         self._numbers: list[int] = []
@@ -71,6 +82,9 @@ class OriginTracker(TorchFunctionMode):
         ]
         if getattr(func, "__name__", "") in _UNWRITTEN:
             result.detach().zero_()  # whatever its memory held is not the step's doing
+            self._allocated[_address(result)] = site, result
+        for operand, _ in suspects:
+            self._read_at[site.code, site.offset] = self.origin_of(operand) or Origin(site, operand)
         for output in tensors_in(result) + written:
             if not is_finite(output):
                 origin = self._inherited(site, output, suspects)
@@ -79,8 +93,13 @@ class OriginTracker(TorchFunctionMode):
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
         """That of a bad tensor, unless no call has touched it."""
-        origin, _ = self._origins.get(_address(tensor), (None, None))
-        return origin
+        address = _address(tensor)
+        if address in self._origins:
+            return self._origins[address][0]
+        if address not in self._allocated:
+            return None
+        site, _ = self._allocated[address]
+        return self._read_at.get((site.code, site.offset)) or Origin(site, is_kernel=True)
 
     def differentiate(
         self, outputs: Leaves, seeds: Cotangents

@@ -145,7 +145,7 @@ class MonitorWatcher(Watcher):
             assert callback is not None
             if t < latest:  # unless the pass is being repeated
                 latest = t
-                flags = progress.differentiated(t) or self._differentiated
+                flags = progress.differentiated_leaves(t) or self._differentiated
                 copies = _copies(run.shown(cotangent), specs)
                 self._call_back(callback, t, tuple(map(_cotangent, copies, specs, flags)))
 

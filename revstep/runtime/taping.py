@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from revstep.runtime.loop import Loop, Mask
 from revstep.runtime.open_ended import OpenPass
 from revstep.runtime.segments import Segment, Taped
 from revstep.runtime.stepper import Outcome, Stepper
-from revstep.runtime.watch import Probe, ProbeMaker, Progress, ReversePass
+from revstep.runtime.watch import Probe, ProbeMaker, ReversePass
 from revstep.tape import plan as planning
 from revstep.tape import schedule
 from revstep.tape.memory import MemoryStore
@@ -163,8 +164,8 @@ def _reverse(
         stepper = loop.reverse(saved.params, recording.needs_grad, saved.residuals, y_cotangents)
         probe = None
         if make_probe is not None:
-            probe = make_probe(Progress(stepper.gradients, stepper.differentiated_leaves))
-            probe = left_to_driver(stepper, probe)
+            # The stepper may hold the probe, and a cycle would keep its buffers.
+            probe = left_to_driver(stepper, make_probe(weakref.proxy(stepper)))
         refills = recording.overwritten  # only a tape of one segment can be
         segments = recording.segments
         if refills:  # the count is known by now

@@ -1,7 +1,7 @@
 """What a pass needs to know of a monitor: when to pause, and whom to show the state."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from revstep.core.specs import Cotangents
 
@@ -38,16 +38,14 @@ class Probe(NamedTuple):
         return stop - due[-1] if due else most
 
 
-class Progress(NamedTuple):
-    """What a reverse pass can tell while it has paused.
+class Progress(Protocol):
+    """What the stepper of a reverse pass can tell while that has paused."""
 
-    Attributes:
-        gradients: Gives the parameters' sums so far. It may spoil them for the rest of the pass.
-        differentiated: Gives `Stepper.differentiated_leaves`.
-    """
+    def gradients(self) -> Cotangents:
+        """The parameters' sums so far. Asking may spoil them for the rest of the pass."""
 
-    gradients: Callable[[], Cotangents]
-    differentiated: Callable[[int], tuple[bool, ...] | None]
+    def differentiated_leaves(self, t: int) -> tuple[bool, ...] | None:
+        """As `Stepper` has it."""
 
 
 # Makes the probe for a reverse pass that is about to start, if there is to be one.

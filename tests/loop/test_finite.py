@@ -225,3 +225,13 @@ def test_a_write_into_a_new_tensor_with_no_gradient(backend, mode):
     with mode(), pytest.raises(FloatingPointError) as error:
         revstep.loop(step, problem(2.5)[0]["level"], steps=9, monitor=FINITE, backend=backend)
     assert_names(error, "step 3 gave nan in state at cell (2, 5).", step, "sqrt")
+
+
+def test_a_nan_is_followed_through_a_kernel():
+    def step(c):
+        lower = c.sqrt().square() - 1
+        return revstep.advection_diffusion(lower, 0.0, 0.0, 0.1, 2)
+
+    with pytest.raises(FloatingPointError) as error:
+        revstep.loop(step, torch.full((3, 5), 2.5), steps=6, monitor=FINITE, backend="torch")
+    assert_names(error, "step 3 gave nan in state at cell (0, 0)", step, "sqrt")

@@ -1,6 +1,8 @@
 """A monitor's callbacks see what the plain loop has, once each, and change nothing."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -276,3 +278,16 @@ def test_a_profile_names_the_passes_and_the_kernels(step, fused):
             run(step, scan, None, 5, fused.device)
         names = {event.name for event in profile.events()}
         assert names >= passes | {"revstep::forward_kernel", "revstep::reverse_kernel"}
+
+
+def test_a_monitor_leaves_nothing_to_the_garbage_collector():
+    u = 2 * leaf(7)
+    alive = weakref.ref(u)
+    gc.disable()
+    try:
+        monitor = Log().monitor(2, finite=True)
+        revstep.loop(torch.sin, u, steps=4, monitor=monitor, backend="c").sum().backward()
+        del u
+        assert alive() is None
+    finally:
+        gc.enable()
