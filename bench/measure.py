@@ -20,6 +20,17 @@ def reset_peak() -> int:
     return resident_bytes()
 
 
+def in_turns(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each one's least time. They take turns, so that a busy spell slows them all alike."""
+    best = dict.fromkeys(runs, float("inf"))
+    for _ in range(rounds):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            run()
+            best[name] = min(best[name], time.perf_counter() - start)
+    return best
+
+
 def cold(prepare: Callable[..., Callable[[], object]], *args: object) -> dict[str, float]:
     """Measure the first two calls of `prepare(*args)` in a new process with empty caches."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

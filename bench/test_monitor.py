@@ -1,13 +1,12 @@
 """What a monitor costs on the wave workload, beside the same gradient without one."""
 
 import functools
-import time
 
 import pytest
 import torch
 
 import revstep
-from bench import test_waves
+from bench import measure, test_waves
 
 MONITORS = {
     "no monitor": None,
@@ -30,19 +29,10 @@ def prepare(case, monitor, device="cpu"):
 
 @pytest.mark.parametrize("case", test_waves.CASES)
 def test_monitor(record, case):
-    """The differences are small, so the systems take turns."""
     runs = {name: prepare(case, monitor) for name, monitor in MONITORS.items()}
     gradients = [run() for run in runs.values()]
     assert all(torch.equal(gradient, gradients[0]) for gradient in gradients)
-    times = {name: [] for name in runs}
-    for _ in range(ROUNDS):
-        for name, run in runs.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
+    times = measure.in_turns(runs, ROUNDS)
+    times |= measure.in_turns({"plain loop": test_waves.prepare("eager", case)}, 1)
     for name, seconds in times.items():
-        record(f"monitored waves, {case}", name, min(seconds))
-    plain = test_waves.prepare("eager", case)
-    start = time.perf_counter()
-    plain()
-    record(f"monitored waves, {case}", "plain loop", time.perf_counter() - start)
+        record(f"monitored waves, {case}", name, seconds)

@@ -9,12 +9,14 @@ import torch.nn.functional as F
 
 import revstep
 import shallow_water
+from bench import measure
 from tests.loop.support import plain_while
 
 COURANT, DRAG, SLOTS = 0.4, 0.002, 30
 
 # The cells along a side, and the final time.
 CASES = {"64²": (64, 350.0), "128²": (128, 350.0), "256²": (256, 150.0)}
+OURS = ("while_loop", "loop, given the count")
 
 
 def step(state, floor, end):
@@ -114,21 +116,22 @@ def check(run, case):
         assert (actual.cpu() - plain).norm() < 1e-2 * plain.norm()
 
 
-@pytest.mark.parametrize("system", ["while_loop", "loop, given the count", "plain loop"])
-@pytest.mark.parametrize("case", CASES)
-def test_default_tape(compare, case, system):
-    run = prepare(system, case)
-    check(run, case)
-    rounds = 2 if system == "plain loop" else 15
-    compare(
-        f"shallow water to a final time, {case}, {count_steps(case)} steps", system, run, rounds
-    )
+def side_by_side(record, title, case, runs, slow):
+    """The `slow` ones get fewer rounds."""
+    for run in (runs | slow).values():
+        check(run, case)
+    for system, seconds in (measure.in_turns(runs, 15) | measure.in_turns(slow, 3)).items():
+        record(f"shallow water to a final time, {case}, {title}", system, seconds)
 
 
-@pytest.mark.parametrize("system", ["while_loop", "loop, given the count", "Equinox"])
 @pytest.mark.parametrize("case", CASES)
-def test_same_memory(compare, case, system):
-    tape = revstep.Tape(slots=SLOTS)
-    run = prepare_equinox(case) if system == "Equinox" else prepare(system, case, tape)
-    check(run, case)
-    compare(f"shallow water to a final time, {case}, in {SLOTS + 1} states", system, run, 7)
+def test_default_tape(record, case):
+    runs = {system: prepare(system, case) for system in OURS}
+    plain = {"plain loop": prepare("plain loop", case)}
+    side_by_side(record, f"{count_steps(case)} steps", case, runs, plain)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_same_memory(record, case):
+    runs = {system: prepare(system, case, revstep.Tape(slots=SLOTS)) for system in OURS}
+    side_by_side(record, f"in {SLOTS + 1} states", case, runs, {"Equinox": prepare_equinox(case)})

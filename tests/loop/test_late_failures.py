@@ -19,7 +19,7 @@ from revstep.core.errors import BackendUnavailableError, InternalError
 from revstep.eager.loop import EagerLoop
 from revstep.runtime import function
 from tests.conftest import TARGETS
-from tests.loop.support import leaf, plain_scan
+from tests.loop.support import leaf, plain_scan, plain_while, value_and_gradients
 
 
 def stencil(state, x, k):
@@ -203,3 +203,19 @@ def test_tritons_own_compiler_which_runs_at_the_first_launch(target, inject, mon
     with pytest.warns(RuntimeWarning, match="compiling Triton kernels.*please report"):
         actual = torch.autograd.grad(total, inputs)
     torch.testing.assert_close(actual, gradients(functools.partial(loss, plain_scan), *inputs))
+
+
+@pytest.mark.parametrize("fault", ["active", "reverse"])
+def test_a_monitored_while_loop_that_draws_falls_back(fault, inject):
+    def run(solver):
+        return solver(lambda u: u.norm() > 0.7, lambda u: 0.8 * u + 0.01 * torch.randn_like(u), u)
+
+    u, states, cotangents = 3 * leaf(5), [], []
+    monitor = revstep.Monitor(1, lambda t, _: states.append(t), lambda t, _: cotangents.append(t))
+    expected = value_and_gradients(run, plain_while, u, lambda last: last)
+    inject(fault)
+    with pytest.warns(RuntimeWarning, match="injected"):
+        ours = functools.partial(revstep.while_loop, monitor=monitor)
+        torch.testing.assert_close(value_and_gradients(run, ours, u, lambda last: last), expected)
+    assert states == cotangents[::-1] == list(range(1, len(states) + 1))
+    assert states
