@@ -214,18 +214,11 @@ def _run_traced_loop(bodies: Sequence[Closure], operands: Leaves, options: LoopO
     (body,) = bodies
     launch, count = options.launch, body.traced()[0].leaves
     assert isinstance(launch, _Launch)
-    step = functools.partial(_scan_step, body.function)
-    call = Call(step, scanning=True, kept=options.kept, promise=Promise(body.function))
+    step, promise = _pure(_scan_step, body.function, count).unwrapped()
+    call = Call(step, scanning=True, kept=options.kept, promise=promise)
     inputs = call.bind(operands[:count], operands[count:], body.args, options.steps)
     attempt = functools.partial(_outputs, launch.function, call, inputs)
     return _without_warning(attempt, launch.settings, call.device, body.function)
-
-
-def _scan_step(
-    body: Callable[..., Leaves], state: Leaves, x: Leaves, *captured: object
-) -> tuple[Leaves, Leaves]:
-    results = body(state + x, *captured)
-    return results[: len(state)], results[len(state) :]
 
 
 def _run_traced_while(bodies: Sequence[Closure], operands: Leaves, options: LoopOptions) -> Leaves:
@@ -233,7 +226,7 @@ def _run_traced_while(bodies: Sequence[Closure], operands: Leaves, options: Loop
     cond, step = bodies
     launch, count = options.launch, len(cond.args)
     assert isinstance(launch, _Launch)
-    functions = _Pure(_while_cond, cond.function, count), _Pure(_while_step, step.function, count)
+    functions = _pure(_while_cond, cond.function, count), _pure(_while_step, step.function, count)
 
     def attempt(settings: _Settings) -> Leaves:
         given = {"max_steps": options.steps, **settings._asdict()}
@@ -246,11 +239,27 @@ def _run_traced_while(bodies: Sequence[Closure], operands: Leaves, options: Loop
     return *last, torch.ones((), dtype=torch.bool, device=step.traced()[0].device)
 
 
-class _Pure(functools.partial[Any], Promised):
-    """A function whose first argument is a body, and whose traces last as long as that does."""
+class _Pure(Promised):
+    """One of the functions below, for a body. It is traced once, as a compiled step is."""
+
+    def __init__(self, function: Callable[..., Any], body: object, count: int) -> None:
+        self._step = functools.partial(function, body, count)
+
+    def __call__(self, *args: object) -> Any:
+        return self._step(*args)
 
     def unwrapped(self) -> tuple[Callable[..., Any], Promise]:
-        return functools.partial(self.func, *self.args), Promise(self.args[0])
+        return self._step, Promise(self)
+
+
+_pure = cache.memoized(64)(_Pure)
+
+
+def _scan_step(
+    body: Callable[..., Leaves], count: int, state: Leaves, x: Leaves, *captured: object
+) -> tuple[Leaves, Leaves]:
+    results = body(state + x, *captured)
+    return results[:count], results[count:]
 
 
 def _while_cond(body: Callable[..., Leaves], count: int, state: Leaves, *args: object) -> Tensor:

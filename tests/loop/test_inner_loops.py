@@ -237,6 +237,19 @@ def test_a_loop_that_does_not_fuse_is_one_call_of_a_partly_fused_step():
     assert len(caught) == 1
 
 
+def test_a_loop_that_runs_apart_is_not_traced_again_at_each_step():
+    def step(u, p, calls):
+        return calls.loop(inner_steps.adaptive, with_fft(u, p, calls), p, calls, steps=2)
+
+    def traces(steps):
+        with mock.patch.object(tracing, "trace_step", wraps=tracing.trace_step) as trace_step:
+            revstep.loop(step, *fields(), OURS, steps=steps, backend="c").sum().backward()
+        return trace_step.call_count
+
+    traces(2)
+    assert traces(2) == traces(5)
+
+
 def test_a_region_in_a_partly_fused_step(fused):
     def step(u, p, calls):
         return inner_steps.tridiagonal(inner_steps.subcycled(u, p, calls).sort().values, p, calls)
