@@ -17,7 +17,7 @@ from revstep.compiler.ir.arrays import Access, Array, Kind
 from revstep.compiler.ir.graph import Graph, Output, rebuilt
 from revstep.compiler.ir.index_map import Shape
 from revstep.compiler.ir.inner_loops import InnerLoop, LoopResult, is_loop, run_of
-from revstep.compiler.ir.node import Node, make
+from revstep.compiler.ir.node import Movement, Node, make
 from revstep.compiler.ir.schedule import (
     Buffers,
     EarlyEnd,
@@ -33,9 +33,16 @@ ScheduleBody: TypeAlias = Callable[[Graph], Schedule]
 
 
 def store_loops(graph: Graph) -> Graph:
-    """Each result of a loop is read back from memory, by a later stage than the loop's own."""
+    """Each result of a loop is read back from memory, by a later stage than the loop's own.
+
+    An operation that reads only memory, such as another loop, reads the result where it lies.
+    """
 
     def store(node: Node, args: tuple[Node, ...]) -> Node:
+        if isinstance(node.operation, Movement):
+            count = len(node.operation.operands_in_memory(node))
+            pairs = zip(node.args[:count], args, strict=False)
+            args = (*(new.args[0] if is_loop(old) else new for old, new in pairs), *args[count:])
         same = rebuilt(node, args)
         return make("read_back", (same,)) if is_loop(node) else same
 
