@@ -54,13 +54,15 @@ def call(
     with outside_top_mode():
         before = generators.get_states()
     for closure, leaves in zip(functions, examples, strict=True):
-        record_body(public, closure.__call__, [closure.function, *closure.args], leaves, ())
+        record_body(public, closure.__call__, [closure.function, *closure.args], leaves)
         if not interception.is_followed():  # the step has been refused
             with outside_top_mode():
                 generators.set_states(before)
             return run(functions, operands, options)
     inner = InnerCall(public, run, options, tuple(map(Spec.of, like)), pull_back)
-    return record_call(inner, len(functions), operands, lambda _: run(functions, operands, options))
+    return record_call(
+        inner, len(functions), operands, lambda _: run(functions, operands, options), lambda: like
+    )
 
 
 def has_recorder(public: Callable[..., Any], tensors: Leaves) -> bool:
@@ -78,14 +80,16 @@ def record_body(
     function: Callable[[Leaves], Leaves],
     roots: Sequence[object],
     state: Leaves,
-    xs: Leaves,
+    xs: Leaves = (),
+    *,
+    stacks_all: bool = False,
 ) -> Leaves:
     """Call a function once, between its marks. If that cannot stand for all calls, refuse the step.
 
     A step that is only held to an earlier call was pure then, and can read just the same now.
     """
     mode = top_mode()
-    leaves = handle_torch_function(inner_tracing.open_body, (), state, xs)
+    leaves = handle_torch_function(inner_tracing.open_body, (), state, xs, stacks_all)
     if isinstance(mode, Tracer) and not mode.is_verifying:
         results = _call_watched(public, function, leaves, roots, mode)
     else:
@@ -126,14 +130,22 @@ def _call_watched(
 
 
 def record_call(
-    inner: InnerCall, bodies: int, operands: Leaves, real: Callable[[Tracer], Leaves]
+    inner: InnerCall,
+    bodies: int,
+    operands: Leaves,
+    real: Callable[[Tracer], Leaves],
+    plausible: Callable[[], Leaves],
 ) -> Leaves:
-    """Record a call that takes the last so many bodies. `real` gives its true results."""
+    """Record a call that takes the last so many bodies. `real` gives its true results.
+
+    A traced call that cannot count as a step may pair a state with an x that the loop never would.
+    This call could then fail or never end, so it gives only `plausible` results.
+    """
     mode = top_mode()
     values = None
     if isinstance(mode, Tracer) and mode.results_are_real:
         with outside_top_mode():
-            values = mode.bodies.values = real(mode)
+            values = mode.bodies.values = real(mode) if mode.may_count else plausible()
     results: Leaves = handle_torch_function(inner_tracing.results_of, (), inner, bodies, operands)
     return results if values is None or interception.is_followed() else values
 

@@ -66,7 +66,8 @@ def run_loop(
         state, y = call(0, leaves[:count], leaves[count:], call.args, keep=True)
         return state + y
 
-    first = inner.record_body(public, step, call.snapshot_roots(), inputs.state, inputs.xs)
+    roots, stacks_all = call.snapshot_roots(), call.kept.is_all
+    first = inner.record_body(public, step, roots, inputs.state, inputs.xs, stacks_all=stacks_all)
     if not interception.is_followed():  # the step has been refused, and that call counts
         taken = [(first[:count], first[count:])]
         tape = tape_options.checked(settings.tape)
@@ -78,7 +79,11 @@ def run_loop(
     recorded = InnerCall(public, _run_traced_loop, options, (*call.state.specs, *stacks))
     attempt = functools.partial(_outputs, run_call, call, inputs)
     real = functools.partial(_real_outputs, attempt, call, settings)
-    return inner.record_call(recorded, 1, inputs.state + inputs.xs, real)
+
+    def repeated() -> Leaves:
+        return (*first[:count], *(y.expand(entries, *y.shape) for y in first[count:]))
+
+    return inner.record_call(recorded, 1, inputs.state + inputs.xs, real, repeated)
 
 
 def run_while(
@@ -98,7 +103,7 @@ def run_while(
         options = {"max_steps": limit, **given._asdict()}
         return form.flatten(public(cond, call.step, form.unflatten(state), *args, **options))
 
-    (first,) = inner.record_body(public, holds, roots, inputs.state, ())
+    (first,) = inner.record_body(public, holds, roots, inputs.state)
     if not interception.is_followed():
         return None
     taken = _record_while_step(public, call, inputs, first)
@@ -109,7 +114,7 @@ def run_while(
     recorded = InnerCall(public, _run_traced_while, options, form.specs)
     whole = functools.partial(attempt, inputs.state, call.steps)
     real = functools.partial(_real_outputs, whole, call, settings)
-    return inner.record_call(recorded, 2, inputs.state, real)
+    return inner.record_call(recorded, 2, inputs.state, real, lambda: inputs.state)
 
 
 def _record_while_step(
@@ -128,7 +133,7 @@ def _record_while_step(
         return form.flatten(call.step(form.unflatten(leaves), *args))
 
     try:
-        taken = inner.record_body(public, step, call.snapshot_roots(), inputs.state, ())
+        taken = inner.record_body(public, step, call.snapshot_roots(), inputs.state)
     except Exception as error:
         if not is_extra:
             raise

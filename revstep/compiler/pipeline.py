@@ -14,6 +14,7 @@ it in `GRAPH_PASSES` or in one of a `Target`'s lists, in targets.py.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -35,6 +36,7 @@ from revstep.compiler.passes.fuse import fuse, fuse_adjoint
 from revstep.compiler.passes.jvp import jvp
 from revstep.compiler.passes.layout import LaidOut, choose_layout
 from revstep.compiler.passes.legalize_types import legalize_types
+from revstep.compiler.passes.limits import check_limits
 from revstep.compiler.passes.lower import lower
 from revstep.compiler.passes.lower_loops import (
     LoopLowering,
@@ -198,7 +200,7 @@ class CompiledStep:
             staged = self.stages(with_y) if cut is None else self._saving_stages(with_y, cut)
             if dropped:
                 staged = self._run(drop_stores, staged, dropped)
-            self._forwards[key] = self._kernel(staged)
+            self._forwards[key] = self._kernel(staged, checks_limits=True)
         return self._forwards[key]
 
     def droppable(self, with_y: bool) -> Mapping[int, int]:
@@ -357,11 +359,15 @@ class CompiledStep:
 
     @collector.paused()
     @progress.compiling("generating a step's kernels")
-    def _kernel(self, staged: StagedGraph) -> Kernel:
-        return Kernel(self._scheduled(staged, self._target.plan), self._target)
+    def _kernel(self, staged: StagedGraph, *, checks_limits: bool = False) -> Kernel:
+        """With `checks_limits` it raises Unsupported if an inner loop's body is too large."""
+        return Kernel(self._scheduled(staged, self._target.plan, checks_limits), self._target)
 
     def _scheduled(
-        self, staged: StagedGraph, plan: Iterable[Callable[[Schedule], Schedule]]
+        self,
+        staged: StagedGraph,
+        plan: Iterable[Callable[[Schedule], Schedule]],
+        checks_limits: bool,
     ) -> Schedule:
         has_loops = any(map(Stage.is_loop, staged.stages()))
         if has_loops:
@@ -372,18 +378,24 @@ class CompiledStep:
             staged = self._run(write_from_loops, staged)
         staged = self._run(allocate_buffers, staged, self._target.padded_bytes)
         assert staged.buffers is not None
-        loops = LoopLowering(staged.buffers, self._scheduled_body, self._target.padded_bytes)
+        schedule_body = functools.partial(self._scheduled_body, checks_limits=checks_limits)
+        loops = LoopLowering(staged.buffers, schedule_body, self._target.padded_bytes)
         schedule = self._run(lower, staged, self.dtype, loops)
         for schedule_pass in plan:
             schedule = self._run(schedule_pass, schedule)
         return schedule
 
-    def _scheduled_body(self, body: Graph) -> Schedule:
+    def _scheduled_body(self, body: Graph, *, checks_limits: bool) -> Schedule:
         """That of an inner loop. The observer sees it only as part of the step's."""
         unobserved = copy.copy(self)
         unobserved._observer = None
         staged = unobserved._fused(unobserved._without_custom(unobserved._simplified(body)))
-        return unobserved._scheduled(staged, self._target.plan_inner)
+        scheduled = functools.cache(
+            lambda: unobserved._scheduled(staged, self._target.plan_inner, checks_limits)
+        )
+        if checks_limits:
+            check_limits(staged.stages(), lambda: scheduled().bodies())
+        return scheduled()
 
     @collector.paused()
     @progress.compiling("generating a step's kernels")

@@ -15,6 +15,7 @@ from revstep.compiler.debug import dump_passes, find_fault
 from revstep.compiler.frontend import tracing
 from revstep.compiler.frontend.partition import partition
 from revstep.compiler.ir.arrays import Kind
+from revstep.compiler.passes import limits
 from revstep.compiler.pipeline import CompiledStep
 from revstep.kernels.c import tiered
 from tests.harness import launch_plans
@@ -239,7 +240,8 @@ def test_a_loop_that_does_not_fuse_is_one_call_of_a_partly_fused_step():
 
 def test_a_loop_that_runs_apart_is_not_traced_again_at_each_step():
     def step(u, p, calls):
-        return calls.loop(inner_steps.adaptive, with_fft(u, p, calls), p, calls, steps=2)
+        u = with_fft(u, p, calls)
+        return calls.while_loop(lambda v: v.sum() > 1, lambda v: 0.3 * v.sort().values, u) + u
 
     def traces(steps):
         with mock.patch.object(tracing, "trace_step", wraps=tracing.trace_step) as trace_step:
@@ -279,9 +281,36 @@ def test_a_while_loop_inside_an_inner_loop():
     def step(u, p, calls):
         return calls.loop(inner_steps.adaptive, u, p, calls, steps=2)
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert_is_plain(step, fields(), steps=2)
+    assert_is_whole(step, inputs := fields())
+    assert_is_plain(step, inputs, steps=2)
+
+
+def test_a_check_in_a_body_is_made_at_every_inner_step():
+    def lower(u):
+        assert (u > 0).all(), "too low"
+        return u - 1
+
+    def step(u):
+        return revstep.loop(lambda v: revstep.loop(lower, v, steps=2), u, steps=3)
+
+    first = torch.tensor([30.0, 18.0])
+    assert "PyTorch" not in revstep.explain(step, first, steps=3, backend="c").kernels
+    assert revstep.loop(step, first, steps=3).tolist() == [12, 0]
+    with pytest.raises(AssertionError, match="too low"):
+        revstep.loop(step, first - 1, steps=3)
+
+
+def test_tracing_runs_no_inner_loop_on_a_state_that_the_outer_one_never_has():
+    def step(u, end):
+        return revstep.while_loop(lambda v: v < end, lambda v: v + 1, u, max_steps=3), None
+
+    assert revstep.scan(step, torch.tensor(0.0), torch.tensor([3.0, 6.0, 9.0]))[0] == 9
+
+
+def test_a_body_is_held_to_the_limits_of_size(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_OPERATIONS", 10)
+    report = revstep.explain(inner_steps.subcycled, *fields(shape=(3, 13)), OURS, steps=2)
+    assert re.match("it needs a kernel of .* operations", report.unfused)
 
 
 def test_each_member_of_a_batch_leaves_an_inner_while_loop_by_itself():

@@ -44,6 +44,14 @@ class Assertions:
         number = builder.emit(primitives.converted, spec, value, Constant.of(spec))
         self.conditions.append(number if passing else builder.emit(torch.logical_not, spec, number))
 
+    def take_since(self, count: int) -> int:
+        """Take away all the conditions but the first `count`, and return their conjunction."""
+        passed, *others = self.conditions[count:]
+        del self.conditions[count:]
+        for condition in others:
+            passed = self._builder.emit(torch.logical_and, self.spec, passed, condition)
+        return passed
+
     def add_leaf(self, place: int) -> int:
         """Add the leaf at this place in the state, and return the instruction of its next value.
 

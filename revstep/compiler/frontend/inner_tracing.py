@@ -10,6 +10,9 @@ values, and its constants are hoisted, its calls logged and its trace verified a
     %8 = call_inner(loop, (%7,), (%3,))
 
 `open_body`, `close_body` and `results_of` are handed to a mode, as if they were PyTorch's.
+
+Kernels cannot raise. So a check in a loop's body, such as an `assert`, becomes one more y, and the
+step checks that stack. Likewise a `while_loop` gets one more result, for its `max_steps`.
 """
 
 import math
@@ -32,6 +35,7 @@ from revstep.compiler.frontend.inner_calls import (
 )
 from revstep.compiler.frontend.instructions import Constant, Container, Instruction
 from revstep.compiler.frontend.trace_builder import TraceBuilder
+from revstep.compiler.ir.index_map import Shape
 from revstep.core.errors import Unsupported
 from revstep.core.specs import Leaves, Spec, Specs
 
@@ -39,8 +43,11 @@ from revstep.core.specs import Leaves, Spec, Specs
 _CALL_CELLS = 5000
 
 
-def open_body(state: Leaves, xs: Leaves) -> Leaves:
-    """The arguments for a function's one call: copies of `state`, and of the first of `xs`."""
+def open_body(state: Leaves, xs: Leaves, stacks_all: bool) -> Leaves:
+    """The arguments for a function's one call: copies of `state`, and of the first of `xs`.
+
+    `stacks_all` says that it is the step of a loop which would return every step's y.
+    """
     return _copies((*state, *(stack[0] for stack in xs)))
 
 
@@ -60,20 +67,24 @@ class _OpenBody(NamedTuple):
     number: int  # of its `open_body`
     state: Leaves
     sealed: int  # what the aliases' `sealed` was before it
+    stacks_all: bool
+    checks: int  # how many the step had made before it
 
 
 class InnerBodies:
-    """The bodies that one call of a step has opened.
+    """The bodies that one call of a step has opened. `checks` are that step's.
 
     Attributes:
         values: The true results of the next `results_of`, if there are to be any.
         is_used: Whether the trace has a `call_inner`.
     """
 
-    def __init__(self, builder: TraceBuilder) -> None:
+    def __init__(self, builder: TraceBuilder, checks: Assertions) -> None:
         self.values: Leaves | None = None
         self.is_used = False
         self._builder = builder
+        self._checks = checks
+        self._has_check = False  # whether the last body's last result is one
         self._open: list[_OpenBody] = []
         self._closed: list[int] = []  # the `close_body` of each that no call has taken yet
 
@@ -82,10 +93,16 @@ class InnerBodies:
         """Whether the present call is inside a body."""
         return bool(self._open)
 
-    def record(self, call: TorchCall, checks: Assertions | None, *, on_real_values: bool) -> None:
-        """Record one of the `MARKS`, and give it its result. `checks` are the step's, if any."""
+    @property
+    def can_pass_checks_on(self) -> bool:
+        """Whether the outcome of a check that is made here can reach the step."""
+        return all(body.stacks_all for body in self._open)
+
+    def record(self, call: TorchCall, *, on_real_values: bool, defers_checks: bool) -> None:
+        """Record one of the `MARKS`, and give it its result."""
         if call.func is open_body:
-            self._record_open(len(call.args[0]), call.run())
+            state, _, stacks_all = call.args
+            self._record_open(len(state), call.run(), stacks_all)
         elif call.func is close_body:
             call.run()
             self._record_close(*call.args)
@@ -94,14 +111,13 @@ class InnerBodies:
             results = call.run() if values is None else call.give(_copies(values))
             inner, bodies, operands = call.args
             options = inner.options
-            if (
-                checks is None
-                or self._open
-                or not (isinstance(options, LoopOptions) and options.stops)
-            ):
-                self._record_call(inner, bodies, operands, results)
+            if isinstance(options, LoopOptions) and options.stops and defers_checks:
+                inner = replace(inner, options=options._replace(is_checked=True))
+                self._record_checked_call(inner, bodies, operands, results, ())
+            elif self._has_check:
+                self._record_checked_call(inner, bodies, operands, results, (options.steps,))
             else:
-                self._record_checked_loop(inner, bodies, operands, results, checks)
+                self._record_call(inner, bodies, operands, results)
         else:
             replay = call.args[0]
             specs = tuple(replay.trace.instructions[n].spec for n in replay.trace.results)
@@ -122,10 +138,11 @@ class InnerBodies:
         if self._open or self._closed:
             raise Unsupported("it catches an exception from a loop or solve inside it")
 
-    def _record_open(self, leaves: int, arguments: Leaves) -> None:
+    def _record_open(self, leaves: int, arguments: Leaves, stacks_all: bool) -> None:
         builder = self._builder
         number = builder.code.append(Instruction(open_body, (Constant(int, leaves),)))
-        self._open.append(_OpenBody(number, arguments[:leaves], builder.aliases.sealed))
+        state, checks = arguments[:leaves], len(self._checks.conditions)
+        self._open.append(_OpenBody(number, state, builder.aliases.sealed, stacks_all, checks))
         builder.aliases.sealed = number
         for place, argument in enumerate(arguments):
             item = self._item(number, place, argument)
@@ -133,7 +150,7 @@ class InnerBodies:
 
     def _record_close(self, results: Leaves) -> None:
         builder, aliases = self._builder, self._builder.aliases
-        number, state, sealed = self._open[-1]
+        number, state, sealed, _, earlier_checks = self._open[-1]
         is_written = any(aliases.base_number(leaf) != n for n, leaf in enumerate(state, number + 1))
         if is_written and not aliases.are_writable_apart(results[: len(state)]):
             raise Unsupported(
@@ -141,21 +158,26 @@ class InnerBodies:
                 "shared",
                 "return a clone() of it",
             )
-        args = (number, Container(tuple, tuple(map(builder.tensor, results))))
+        numbers = list(map(builder.tensor, results))
+        self._has_check = len(self._checks.conditions) > earlier_checks
+        if self._has_check:
+            numbers.append(self._checks.take_since(earlier_checks))
+        args = (number, Container(tuple, tuple(numbers)))
         self._closed.append(builder.code.append(Instruction(close_body, args)))
         self._open.pop()
         aliases.sealed = sealed
 
-    def _record_checked_loop(
-        self, call: InnerCall, bodies: int, operands: Leaves, results: Leaves, checks: Assertions
+    def _record_checked_call(
+        self, call: InnerCall, bodies: int, operands: Leaves, results: Leaves, shape: Shape
     ) -> None:
-        """Kernels cannot raise at `max_steps`. So a further result is one of the step's checks."""
-        assert isinstance(call.options, LoopOptions)
-        options = call.options._replace(is_checked=True)
-        checked = replace(call, options=options, results=(*call.results, checks.spec))
+        """Record a call with one more result, of this shape, which must be true in every cell."""
+        emit, single = self._builder.emit, self._checks.spec
+        spec = single._replace(shape=torch.Size(shape))
+        checked = replace(call, results=(*call.results, spec))
         number = self._record_call(checked, bodies, operands, results)
-        place = Constant(int, len(results))
-        checks.conditions.append(self._builder.emit(primitives.item, checks.spec, number, place))
+        passed = emit(primitives.item, spec, number, Constant(int, len(results)))
+        self._checks.conditions.append(emit(Tensor.all, single, passed) if shape else passed)
+        self._has_check = False
 
     def _record_call(self, call: InnerCall, bodies: int, operands: Leaves, results: Leaves) -> int:
         site = self._builder.code.site

@@ -91,7 +91,6 @@ class Tracer(CallObserver, Interceptor, TakesBodies):
         super().__init__(state + x, grad_mode=True)
         self.builder = TraceBuilder(self, cached)
         self.functions = functions.Functions(self, self.builder, snapshot)
-        self.bodies = inner_tracing.InnerBodies(self.builder)
         self.obstacles = Obstacles()
         self.internal_error: Exception | None = None
         self.layout_query: sites.CallSite | None = None
@@ -111,6 +110,7 @@ class Tracer(CallObserver, Interceptor, TakesBodies):
         self._largest = Spec.of(max(floats, key=torch.numel))
         self.draws = draws.Draws(self.builder, len(state), self._largest.device)
         self.assertions = assertions.Assertions(self.builder, self._largest.device)
+        self.bodies = inner_tracing.InnerBodies(self.builder, self.assertions)
         self.may_count = True
         self._defers_checks = not functorch.in_transform_or_forward_ad()
         self._selections = Selections(self.builder)
@@ -468,8 +468,8 @@ class Tracer(CallObserver, Interceptor, TakesBodies):
         if self._verifying and allocates and not call.in_place and not selects:
             return builder.placeholder(call, pointwise=pointwise)
         if call.func in inner_tracing.MARKS:
-            deferred = self.assertions if self._defers_checks else None
-            self.bodies.record(call, deferred, on_real_values=self._results_are_real)
+            real, defers = self._results_are_real, self._can_defer_check()
+            self.bodies.record(call, on_real_values=real, defers_checks=defers)
         elif selects:
             if self._in_no_grad:
                 raise self._selections.refusal("it is under no_grad")
@@ -495,11 +495,12 @@ class Tracer(CallObserver, Interceptor, TakesBodies):
             self._aliases.note_versions(call.tensors + tensors_in(call.result))
         return call.result
 
+    def _can_defer_check(self) -> bool:
+        return self._defers_checks and self.bodies.can_pass_checks_on
+
     def _passing_value(self, call: TorchCall) -> bool | None:
         """What a call must give, if it is a check that can wait for the end of the loop."""
-        if not self._defers_checks or self.bodies.is_open:
-            return None
-        if not assertions.reads_a_truth_value(call):
+        if not self._can_defer_check() or not assertions.reads_a_truth_value(call):
             return None
         return None if self._selections.takes(call) else assertions.passing_value(sys._getframe())
 
