@@ -200,6 +200,7 @@ define(
         infer=_infer_csr_gather,
         evaluate=_evaluate_csr_gather,
         transpose=_transpose_csr_gather,
+        ignores_shape=lambda node: not node.attribute(CsrGather).batch_axes,
         batch=_batch_indexed,
     )
 )

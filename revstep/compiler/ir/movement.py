@@ -331,6 +331,7 @@ define(
         transpose=lambda node, g, position: reshape(g, node.args[0].field_shape),
         batch=lambda node, operands, size: reshape(operands[0], (size, *node.field_shape)),
         indirect=False,
+        ignores_shape=lambda node: True,
         any_dtype=True,
     )
 )

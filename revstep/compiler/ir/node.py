@@ -229,6 +229,8 @@ class Movement(Operation):
         reads_memory: Its operands must be stored, as it cannot compute them where it reads them.
         own_cell_operands: How many of its last operands are exempt from that, as a stage reads them
             only at its own cell.
+        ignores_shape: Whether a node reads its first operand as flat memory, so that it needs no
+            copy of one that is only another shape of a stored value.
     """
 
     transpose: Callable[[Node, Node, int], Node] | None = None
@@ -236,10 +238,23 @@ class Movement(Operation):
     indirect: bool = True
     reads_memory: bool = True
     own_cell_operands: int = 0
+    ignores_shape: Callable[[Node], bool] | None = None
 
     def operands_in_memory(self, node: Node) -> tuple[Node, ...]:
-        """The operands of a node that must be stored."""
-        return node.args[: len(node.args) - self.own_cell_operands] if self.reads_memory else ()
+        """The values that must be stored for a node's operands."""
+        if not self.reads_memory:
+            return ()
+        operands = node.args[: len(node.args) - self.own_cell_operands]
+        if self.ignores_shape is not None and self.ignores_shape(node):
+            return (behind_views(operands[0]), *operands[1:])
+        return operands
+
+
+def behind_views(value: Node, stored: Container[Node] = ()) -> Node:
+    """The value in whose memory `value` lies, if it only reads another's and is not `stored`."""
+    while value.op in ("reshape", "read_back") and value not in stored:
+        value = value.args[0]
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from revstep.compiler.ir.index_map import IndexMap
 from revstep.compiler.ir.indexed import grid_of
 from revstep.compiler.ir.inner_loops import is_loop, run_of
 from revstep.compiler.ir.loads import Indirect
-from revstep.compiler.ir.node import Movement, Node, Pointwise, require
+from revstep.compiler.ir.node import Movement, Node, Pointwise, behind_views, require
 from revstep.compiler.ir.schedule import Buffers, Schedule, Stage, StagedGraph
 
 
@@ -104,7 +104,8 @@ def _verify_stage(stage: Stage) -> None:
         from_indirect = not indirect.isdisjoint(node.args)
         if isinstance(operation, Movement):
             require(not from_indirect, f"the operand of {node} must be stored, as it is indirect")
-            for arg in operation.operands_in_memory(node):
+            for own in node.args[: len(operation.operands_in_memory(node))]:
+                arg = behind_views(own, reads) if operation.ignores_shape else own
                 require(arg in reads or arg.op == "array", f"{node} must read from memory")
             from_indirect = operation.indirect
         if from_indirect:

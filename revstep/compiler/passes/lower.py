@@ -39,6 +39,7 @@ from revstep.compiler.ir.node import (
     Movement,
     Node,
     Pointwise,
+    behind_views,
     constant,
     is_zero,
     make,
@@ -134,6 +135,7 @@ class _StageLowering:
 
     def _array(self, value: Node) -> Array:
         """Where an input or a value of an earlier stage lies."""
+        value = behind_views(value, self._reads)
         return self._buffers.arrays[value] if value in self._reads else value.attribute(Array)
 
     def _through(self, root: Node, mapping: IndexMap) -> Node:
