@@ -30,7 +30,9 @@ from revstep.core import cache, collector
 from revstep.core.backends import Backend
 
 # How many of an inner product's terms C adds before it stores them, in a field of so many cells.
-_FOLD = 16
+# The axis must keep more entries than would be taken apart as fields.
+_FOLD = 8
+_LEAST_FOLDED_LENGTH = _FOLD * (movement.MOST_FIELDS + 1)
 _LEAST_FOLDED_CELLS = 4096
 
 
@@ -280,7 +282,7 @@ def _folded_products(a: Node, b: Node, shape: Shape, axes: range) -> tuple[Node,
     C stores a field before it sums it, so several products go into each cell of this one. They are
     of neighbouring rows, which one thread has in its cache, or else of whole stretches of one row.
     """
-    axis = next((axis for axis in axes if shape[axis] >= 4 * _FOLD), None)
+    axis = next((axis for axis in axes if shape[axis] >= _LEAST_FOLDED_LENGTH), None)
     if axis is None or math.prod(shape) < _LEAST_FOLDED_CELLS:
         return a * b, shape
     length = math.ceil(shape[axis] / _FOLD)

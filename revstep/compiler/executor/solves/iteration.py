@@ -20,8 +20,8 @@ from revstep.compiler.executor.solves.methods import Method, Progress, State
 from revstep.compiler.executor.solves.vectors import PerMember, Space, leafwise, spread
 from revstep.compiler.executor.workspace import Constants, Workspace
 from revstep.compiler.ir.arrays import Kind
-from revstep.compiler.pipeline import CompiledStep
-from revstep.core import devices
+from revstep.compiler.pipeline import CompiledStep, Kernel
+from revstep.core import cache, devices
 from revstep.core.backends import Backend
 from revstep.core.specs import Leaves
 from revstep.kernels import step_table
@@ -35,6 +35,10 @@ _LONGEST_BLOCK = 64
 # A native run on a CPU ends after this many additions or steps, so that Ctrl-C is noticed.
 _RUN_WORK = 2**31
 _RUN_STEPS = 2**10
+
+# An inner product's barriers also move sums between cores, so a second thread pays this many times
+# later than in other steps. At 128², two took half as long again as one.
+_SHARING_COST = 3
 
 # Steps are counted in the vectors' dtype, and float32 is exact up to here.
 _MOST_STEPS = 2**24
@@ -94,6 +98,14 @@ class TensorAlgebra:
         return tuple(spread(factor, leaf) * leaf for leaf in v)
 
 
+class _Workspace(Workspace):
+    """The workspace of a whole step."""
+
+    def work(self, kernel: Kernel) -> int:
+        """Less than it is, since it decides how many threads pay."""
+        return super().work(kernel) // _SHARING_COST
+
+
 def iterate(
     equation: Equation, state: State, given: Leaves, limits: Limits
 ) -> tuple[Leaves, Progress]:
@@ -122,7 +134,7 @@ def iterate(
         if all(embedded.code is not None for embedded in signature.maps):
             with generating_code("generating a solve's iteration"):
                 code = graphs.whole_step(signature)
-            leaves = _run_natively(Workspace(code, params, constants, space.device), leaves)
+            leaves = _run_natively(_Workspace(code, params, constants, space.device), leaves)
         else:
             leaves = _run_steps(_in_parts(equation, signature, params, constants), leaves)
     return leaves[: len(space.specs)], Progress(*vectors.on_host(leaves[-1]))
@@ -170,10 +182,13 @@ def _run_natively(workspace: Workspace, state: Leaves) -> Leaves:
     """Run tables of a whole step, whose states take turns in pairs of buffers."""
     kernel = forward_kernel(workspace.code, with_y=True)
     device, batch = state[0].device, state[-1].shape[1:]
-    pairs = [(workspace.copy(leaf), workspace.empty(leaf.shape, leaf.dtype)) for leaf in state]
+    stops_itself = workspace.code.backend == "c"
+    in_place = _updated_in_place(kernel) if stops_itself else frozenset()
+    pairs = []
+    for i, first in enumerate(map(workspace.copy, state)):
+        pairs.append((first, first if i in in_place else workspace.empty(first.shape, first.dtype)))
     arrays = {(Kind.STATE, i): Binding(None, BEFORE, pair) for i, pair in enumerate(pairs)}
     arrays |= {(Kind.NEXT, i): Binding(None, AFTER, pair) for i, pair in enumerate(pairs)}
-    stops_itself = workspace.code.backend == "c"
     lengths = _blocks(device)
     if stops_itself:
         lengths = itertools.repeat(min(_RUN_STEPS, 1 + _RUN_WORK // workspace.work(kernel)))
@@ -191,6 +206,28 @@ def _run_natively(workspace: Workspace, state: Leaves) -> Leaves:
             end = start + (int(goes_on.argmin()) + 1 if stops_itself else length)
             return tuple(pair[end % 2] for pair in pairs)
         start += length
+
+
+@cache.memoized(64)
+def _updated_in_place(kernel: Kernel) -> frozenset[int]:
+    """The leaves of a C step's state that need only one buffer, which keeps more in the cache.
+
+    One stage must write all of such a leaf. It may read the old value at its own cell, and any other
+    stage only before a barrier that no sweep can take away.
+    """
+    schedule = kernel.schedule
+    firsts = {phase: sweep.phases.start for sweep in schedule.sweeps for phase in sweep.phases}
+    stages = [(firsts.get(n, n), body) for n, phase in enumerate(schedule.phases) for body in phase]
+    found = set()
+    for start, writer in stages:
+        for array, written in writer.writes():
+            if array.kind is not Kind.NEXT or written is None or not written.is_identity():
+                continue
+            old = (Kind.STATE, array.number)
+            reads = ((n, b, m) for n, b in stages for a, m in b.reads() if a.name == old)
+            if all(n < start or (body is writer and read == written) for n, body, read in reads):
+                found.add(array.number)
+    return frozenset(found)
 
 
 def _run_steps(step: Callable[[Leaves], Leaves], state: Leaves) -> Leaves:

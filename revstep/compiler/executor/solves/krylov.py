@@ -2,8 +2,8 @@
 
 A method's own residual comes from a recurrence. That drifts by rounding, and means nothing if the
 operator is not linear or the method has broken down. So after each run the operator is applied to
-x, and if need be the method runs again for a correction. Each run is on a residual that has been
-scaled to a norm near 1, so the size of b does not matter.
+x, and if need be the method runs again for a correction. A residual that is very large or very
+small is first scaled by a power of two, so the size of b does not matter.
 """
 
 from typing import NamedTuple
@@ -24,6 +24,9 @@ _PRECONDITIONED_SLACK = 10
 # residual may be this many times that for each root of a step, but no more than this share of b.
 _ROUNDING_SLACK = 2
 _MOST_ROUNDING = 0.1
+
+# Up to this many times eps·‖b‖ is put down to rounding with no further look.
+_CERTAIN_ROUNDING = 1000
 
 # A wary run gives up this many steps after four times those that its best residual took.
 _PATIENCE = 100
@@ -88,12 +91,15 @@ def attempt(
         new_r = leafwise(torch.sub, b, equation.operator(new_x))
         new_residual = space.norm(new_r)
 
-        is_small = new_residual <= np.where(has_met_goal, slack, 1) * tolerance
+        leeway = (slack - 1) * tolerance + _CERTAIN_ROUNDING * space.eps * size
+        is_small = new_residual <= tolerance + np.where(has_met_goal, leeway, 0)
         may_be_rounding = has_met_goal & ~is_small & (new_residual <= _MOST_ROUNDING * size)
         if may_be_rounding.any():
             allowed = tolerance + _rounding(equation, new_x, b, size, steps)
             is_small = is_small | (may_be_rounding & (new_residual <= allowed))
         converged = converged | (is_trying & is_small)
+        if not is_restart and converged.all():  # as is usual
+            return Attempt(new_x, new_residual, steps, converged)
         has_helped = new_residual < _HELPFUL * residual
         # Another shadow residual may get BiCGStab past a breakdown at its very start.
         may_retry = active & (equation.method is BICGSTAB and not is_restart)
@@ -115,14 +121,17 @@ def _correction(
 ) -> tuple[Leaves, Progress]:
     """One run's solution of A d = r."""
     space = equation.space
-    scale = power_of_two(np.where(limits.active, residual, 1), space.dtype)
-    shadow = r = space.scaled(r, 1 / scale)
+    scale = None
+    if is_restart or not space.is_moderate(residual):
+        scale = power_of_two(np.where(limits.active, residual, 1), space.dtype)
+        r = space.scaled(r, 1 / scale)
+    shadow = r
     if is_restart:
         weight = space.size**-0.5
         shadow = leafwise(lambda leaf, noise: leaf + weight * noise, r, space.probe())
     state = equation.method.start(TensorAlgebra(equation), r, zeros, shadow)
     correction, progress = iterate(equation, state, shadow, limits)
-    return space.scaled(correction, scale), progress
+    return correction if scale is None else space.scaled(correction, scale), progress
 
 
 def _wary(equation: Equation, limits: Limits) -> Limits:

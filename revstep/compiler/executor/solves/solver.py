@@ -96,6 +96,8 @@ def solve(system: System, b: Leaves, x0: Leaves, params: Leaves) -> Leaves:
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """No tolerance could be met by an operator that rounds its products to half precision."""
+    if not torch.amp.is_autocast_available(device.type) or not torch.is_autocast_enabled(device.type):
+        return contextlib.nullcontext()
     settings = context.current_autocast([device.type]).items()
     return context.autocast_as({kind: s._replace(enabled=False) for kind, s in settings})
 
@@ -169,6 +171,8 @@ def _linear(system: System, equation: Equation, b: Leaves, x0: Leaves) -> tuple[
     whole = size = space.norm(b)
     tolerance = np.maximum(options.rtol * size, least)
     result = krylov.attempt(equation, b, x0, size, tolerance, options.max_steps, wary=True)
+    if result.converged.all():
+        return result, tolerance
 
     def retried(members: PerMember, *, wary: bool) -> Attempt:
         goal = np.where(members, tolerance, np.inf)

@@ -62,22 +62,23 @@ class Space(NamedTuple):
 
     def dot(self, u: Leaves, v: Leaves) -> Tensor:
         """Each member's inner product."""
-        pairs = zip(self._rows(u), self._rows(v), strict=True)
-        sums: list[Tensor] = [torch.linalg.vecdot(a, b) for a, b in pairs]
+        product = torch.linalg.vecdot if self.batch else torch.dot
+        sums: list[Tensor] = list(map(product, self._rows(u), self._rows(v)))
         return functools.reduce(torch.add, sums)
 
     def norm(self, v: Leaves) -> PerMember:
         """Each member's 2-norm, even where the squares would overflow or underflow."""
-        rows = self._rows(v)
-        norms = _hypot([torch.linalg.vector_norm(row, dim=-1) for row in rows])
-        limits = torch.finfo(self.dtype)
-        if np.all((norms > limits.tiny**0.25) & (norms < limits.max**0.25)):
+        norms = self._unscaled_norm(v)
+        if self.is_moderate(norms):
             return norms
-        largest = functools.reduce(torch.maximum, (row.abs().amax(-1) for row in rows))
+        largest = functools.reduce(torch.maximum, (row.abs().amax(-1) for row in self._rows(v)))
         scale = power_of_two(on_host(largest), self.dtype)
-        rows = self._rows(self.scaled(v, 1 / scale))
-        with np.errstate(over="ignore"):
-            return scale * _hypot([torch.linalg.vector_norm(row, dim=-1) for row in rows])
+        return scale * self._unscaled_norm(self.scaled(v, 1 / scale))
+
+    def is_moderate(self, norms: PerMember) -> bool:
+        """Whether vectors of these norms are far from overflowing and from underflowing."""
+        least = torch.finfo(self.dtype).tiny ** (1 / 6)
+        return all(least < norm < 1 / least for norm in norms.flat)
 
     def scaled(self, v: Leaves, factor: PerMember) -> Leaves:
         """Each member times its factor."""
@@ -95,6 +96,9 @@ class Space(NamedTuple):
     def probe(self) -> Leaves:
         """A fixed vector of normal random numbers, which is the same for every member."""
         return tuple(leaf.expand(self.batch + leaf.shape) for leaf in random_vector(self.specs))
+
+    def _unscaled_norm(self, v: Leaves) -> PerMember:
+        return np.asarray(np.sqrt(on_host(self.dot(v, v))))
 
     def _rows(self, v: Leaves) -> list[Tensor]:
         return [leaf.reshape(*self.batch, -1) for leaf in v]
@@ -138,7 +142,3 @@ def power_of_two(sizes: PerMember, dtype: torch.dtype) -> PerMember:
     _, lowest = math.frexp(torch.finfo(dtype).tiny)
     factors: PerMember = np.ldexp(1.0, np.clip(np.frexp(sizes)[1], lowest, -lowest))
     return factors
-
-
-def _hypot(norms: list[Tensor]) -> PerMember:
-    return on_host(functools.reduce(torch.hypot, norms))
