@@ -22,6 +22,7 @@ LAYERS = (
     "revstep",
     "revstep.api",
     "revstep.monitor",
+    "revstep.distributed",
     "revstep.compiler.debug",
     "revstep.compiler.executor",
     "revstep.compiler.pipeline",

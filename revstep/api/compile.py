@@ -8,8 +8,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from revstep.api.loop import Settings, run_call
+from revstep.api.loop import run_call
 from revstep.api.promises import Promised
+from revstep.api.settings import Settings
 from revstep.compiler.executor.express import Request
 from revstep.core import tracing
 from revstep.core.backends import untraced

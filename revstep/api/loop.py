@@ -1,11 +1,10 @@
 """The public loops over a user's own step."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import torch
-
-from revstep.api import inner, inner_loops, promises, selection
+from revstep.api import inner, inner_loops, promises, selection, sharded
+from revstep.api.settings import Settings
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.executor.express import Request
@@ -16,7 +15,6 @@ from revstep.core.specs import Leaves
 from revstep.eager import loop as eager_loop
 from revstep.eager import plain, transformed
 from revstep.eager.substitution import Substitution
-from revstep.monitor import options as monitor_options
 from revstep.monitor import origins
 from revstep.monitor.options import Monitor
 from revstep.monitor.watcher import watcher_for
@@ -29,29 +27,6 @@ from revstep.tape import options
 from revstep.tape.options import Tape
 
 _State = TypeVar("_State")
-
-
-class Settings(NamedTuple):
-    """The options that every loop takes, as the user gave them."""
-
-    tape: Tape | None
-    backend: Backend
-    progress: bool
-    strong_zero: bool
-    monitor: Monitor | None = None
-
-    def are_defaults(self) -> bool:
-        """Whether all but the back end are as the user would find them, and nothing is watched."""
-        if self.monitor is not None or torch.is_anomaly_enabled():
-            return False
-        return self.tape is None and self.progress is False and self.strong_zero is False
-
-    def check(self) -> None:
-        """Raise for an option of the wrong type. The back end's name is checked as it is chosen."""
-        options.checked(self.tape)
-        checks.flag("progress", self.progress)
-        checks.flag("strong_zero", self.strong_zero)
-        monitor_options.check(self.monitor)
 
 
 def loop(
@@ -141,6 +116,8 @@ def _run(
     """`scan`, or `loop` if `every` is None."""
     ys = None if every is None else selection.checked(every, at)
     step, promise = promises.unwrap(step)
+    if sharded.is_sharded(state):
+        return sharded.run(step, state, xs, args, settings, steps, ys, is_reversed=is_reversed)
     request = None
     if promise is not None and settings.are_defaults() and (ys is None or ys.order is None):
         counts = (steps, None if ys is None else ys.kept)
@@ -166,6 +143,9 @@ def _run_reversed(
     at: Iterable[int] | None,
 ) -> tuple[Any, Any]:
     """`scan` from the last x to the first. Outputs that `at` lists stay in its order."""
+    if sharded.is_sharded(state):  # each rank turns its own shards around
+        last, ys = _run(step, state, xs, *rest, every=every, at=at, is_reversed=True)
+        return last, ys
     last, ys = _run(step, state, _flipped("xs", xs), *rest, every=every, at=at, is_reversed=True)
     return last, _flipped("y", ys) if at is None else ys
 

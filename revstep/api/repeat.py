@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from revstep.api import promises
-from revstep.api.loop import Settings, run_call
+from revstep.api.loop import run_call
+from revstep.api.settings import Settings
 from revstep.core import backends, checks, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError

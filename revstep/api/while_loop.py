@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from revstep.api import inner, inner_loops, promises
-from revstep.api.loop import Settings, run_call
+from revstep.api import inner, inner_loops, promises, sharded
+from revstep.api.loop import run_call
+from revstep.api.settings import Settings
 from revstep.compiler.executor.express import Request
 from revstep.core import backends, checks, devices, functorch, tracing
 from revstep.core.backends import Backend, untraced
@@ -75,6 +76,8 @@ def _run(
     promise = _joint(step_promise, cond_promise)
     settings.check()
     backends.check_name(settings.backend)
+    if sharded.is_sharded(state):
+        return sharded.run_while(cond, step, state, args, settings, limit)
 
     call = WhileCall(step, promise)
     inputs = call.bind(state, None, (*args, cond), limit)

@@ -7,7 +7,7 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
-from revstep.core import tracing
+from revstep.core import stand_ins, tracing
 
 # The dtypes that kernels compute in.
 FLOATS = (torch.float32, torch.float64)
@@ -31,7 +31,7 @@ def dense_tensor(name: str, value: object) -> Tensor:
     if value.is_meta:
         raise ValueError(f"{name} is on the meta device and holds no values; use a CPU or GPU")
     overrides_dispatch = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if overrides_dispatch and not tracing.is_fake(value):
+    if overrides_dispatch and not (tracing.is_fake(value) or stand_ins.is_stand_in(value)):
         raise TypeError(
             f"{name} is a {type(value).__name__}, whose memory the kernels cannot read; "
             "pass a plain tensor"

@@ -522,6 +522,15 @@ def is_tracer_tensor(tensor: Tensor) -> bool:
     return isinstance(tensor, fake | functional)
 
 
+@needs("torch._subclasses.fake_tensor.FakeTensorMode", feature="loops over a DTensor")
+def new_fake_mode() -> AbstractContextManager[object]:
+    """A context in which new tensors are fake. Those can then be used together with real ones."""
+    mode: AbstractContextManager[object] = _torch._subclasses.fake_tensor.FakeTensorMode(
+        allow_non_fake_inputs=True
+    )
+    return mode
+
+
 @binds("torch._subclasses.fake_tensor.unset_fake_temporarily")
 def without_fake_mode() -> AbstractContextManager[object]:
     """A context in which operators make real tensors again."""

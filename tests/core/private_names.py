@@ -421,6 +421,13 @@ def a_jit_trace_shows():
         assert seen_inside(tracer, lambda _: private.in_jit_trace())
 
 
+@checks("new_fake_mode")
+def a_fake_tensor_meets_real_ones():
+    with private.new_fake_mode():
+        fake = torch.empty(2**40)
+    assert (fake + torch.ones(1)).shape == (2**40,)
+
+
 @checks("is_tracer_tensor without_fake_mode")
 def fake_and_functional_tensors_are_told_apart():
     with FakeTensorMode():

@@ -11,7 +11,7 @@ to the step can meet a stale kernel. Guards only decide how cheaply it is called
   again. So it goes straight to the eager executor, which can take any step.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from torch import Tensor
 from revstep.compiler.frontend import call_log, layouts, outer_modes, primitives
 from revstep.compiler.frontend.call_log import CallLog, form_of
 from revstep.compiler.frontend.instruction_list import Allocation, CachedTrace
+from revstep.compiler.frontend.instructions import Instruction
 from revstep.compiler.frontend.log_follower import Follower
 from revstep.compiler.frontend.recording import Behaviour, KnownTrace, Recorder, Recording
 from revstep.core import cache, devices, functorch, torch_private
@@ -203,8 +204,13 @@ def is_known(behaviour: Behaviour) -> bool:
     return any(entry.behaviour == behaviour for entry in _entries.values())
 
 
-def remember(candidate: Candidate, *, wholly_fused: bool) -> None:
-    """Add an entry.
+def remember(
+    candidate: Candidate,
+    *,
+    wholly_fused: bool,
+    allocation_of: Callable[[Instruction, tuple[int, ...]], Allocation] = Allocation.of,
+) -> None:
+    """Add an entry, whose placeholders are to be made as `allocation_of` says.
 
     Calls that do not fuse could fail on placeholders, and draws must be checked against their
     generators, so either forfeits the key.
@@ -214,6 +220,6 @@ def remember(candidate: Candidate, *, wholly_fused: bool) -> None:
     code = behaviour.trace.instructions
     draws = any(instruction.func is primitives.draw for instruction in code)
     if key is not None and wholly_fused and not draws:
-        allocations = {n: Allocation.of(code[n], found) for n, found in strides.items()}
+        allocations = {n: allocation_of(code[n], found) for n, found in strides.items()}
         entry = CacheEntry(behaviour, key, CachedTrace(code, allocations, reads, written), _Logs())
     _entries.put(object(), entry)

@@ -15,8 +15,9 @@ from revstep.compiler.frontend import primitives
 from revstep.compiler.frontend.calls import TorchCall
 from revstep.compiler.frontend.instructions import Constant
 from revstep.compiler.frontend.trace_builder import TraceBuilder
+from revstep.compiler.ir.index_map import strides
 from revstep.compiler.ir.tables import MOST_CELLS, Points
-from revstep.core import functorch, torch_private
+from revstep.core import functorch, stand_ins, torch_private
 from revstep.core.nested import map_call, tensors_in
 from revstep.core.specs import Spec
 
@@ -65,7 +66,7 @@ def record(builder: TraceBuilder, call: TorchCall) -> bool:
     if assigns and _fills_by_mask(access):
         _record_fill(builder, access)
         return True
-    if varying or access.field.numel() > MOST_CELLS:
+    if varying or (access.field.numel() > MOST_CELLS and not stand_ins.is_stand_in(access.field)):
         return False
     if assigns and is_basic(access.key):
         _record_assignment(builder, access)
@@ -206,8 +207,21 @@ def _record_diagonal(builder: TraceBuilder, field: Tensor, value: Any) -> bool:
 
 def _points(access: _Access) -> Points:
     field = access.field
+    if stand_ins.is_stand_in(field):
+        return _points_by_axis(access)
     cells = torch.arange(field.numel(), dtype=torch.int32, device=field.device).view(field.shape)
     return Points(access.select(cells).long(), field.shape)
+
+
+def _points_by_axis(access: _Access) -> Points:
+    """`_points`, with no tensor of the field's size. It indexes once for each axis."""
+    shape, device = access.field.shape, access.field.device
+    cells = access.select(torch.zeros((), dtype=torch.int64, device=device).expand(shape))
+    for axis, stride in enumerate(strides(shape)):
+        offsets = torch.arange(shape[axis], device=device) * stride
+        column = offsets.view(-1, *[1] * (len(shape) - 1 - axis))
+        cells = cells + access.select(column.expand(shape))
+    return Points(cells, shape)
 
 
 def _record_points(builder: TraceBuilder, call: TorchCall, access: _Access) -> None:

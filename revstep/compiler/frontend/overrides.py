@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from revstep.core import cache, torch_private
+from revstep.core import cache, stand_ins, torch_private
 
 PLAIN_TENSORS_HINT = "pass plain tensors"
 
@@ -14,8 +14,12 @@ _NOT_OPERATIONS = frozenset(
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether a tensor's values lie in its memory by strides, and no subclass dispatches on it."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    """Whether a tensor's values lie in its memory by strides, and no subclass dispatches on it.
+
+    A stand-in for a sharded field counts too.
+    """
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if has_own_dispatch and not stand_ins.is_stand_in(tensor):
         return False
     return not tensor.is_nested and tensor.layout == torch.strided
 

@@ -179,6 +179,8 @@ class Recorder:
         accepted: The recording that stands for all steps, once there is one.
     """
 
+    tracer_class: type[Tracer] = Tracer
+
     def __init__(
         self, call: Call, inputs: CallInputs, *, strong_zero: bool, all_sites: bool
     ) -> None:
@@ -327,7 +329,7 @@ class Recorder:
             raise self.uses_opaque(snapshot)
         originals = state
         xs = self.xs
-        tracer_class = Tracer
+        tracer_class = self.tracer_class
         if torch_private.in_transform():
             state = tuple(map(functorch.example_value, state))
             xs = tuple(map(functorch.example_value, xs))

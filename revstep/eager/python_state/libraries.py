@@ -56,6 +56,11 @@ def is_trusted(module: object) -> bool:
     return package in _TRUSTED
 
 
+def is_sharded_tensor(cls: type) -> bool:
+    """Whether it is DTensor, whose slots hold only its memory and where that lies."""
+    return cls is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
 def is_trusted_class(cls: type) -> bool:
     """Whether a trusted library defines `cls`."""
     if cls.__module__ in ("types", "abc"):  # a class made at run time can land in these

@@ -149,7 +149,7 @@ class Walk:
         if layout.get_dict is not None:
             dicts = list(map(layout.get_dict, group))
             self._read_instance_dicts(label, cls, dicts, library=layout.library)
-        if layout.slots:
+        if layout.slots and not libraries.is_sharded_tensor(cls):
             self._read_slots(label, layout, group)
         for base in layout.classes:
             self._read_class_dict(base, library=layout.library)
