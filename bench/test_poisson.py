@@ -18,7 +18,7 @@ def ours(name, device="cpu"):
     conductivity = operator.load.new_ones(operator.elements)
 
     def solve():
-        u, updates, _ = poisson.Solve.apply(conductivity, operator, poisson.Stop())
+        u, updates, _ = poisson.solve(operator, conductivity, poisson.Stop())
         return updates, float(operator.load @ u)
 
     return solve

@@ -4,16 +4,19 @@ Prints the integral b·u, and its gradient with respect to each element's conduc
 """
 
 import argparse
+import contextlib
+import logging
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+import revstep
 from fem import mesh, mfem_file
 from fem.laplacian import Laplacian
 
@@ -27,43 +30,46 @@ class Stop(NamedTuple):
     iterations: int = 400
 
 
-def conjugate_gradients(
-    operator: Laplacian, conductivity: Tensor, b: Tensor, stop: Stop
-) -> tuple[Tensor, int, float]:
-    """The solution, the count of updates, and the factor by which r·z fell."""
-    preconditioner = operator.inverse_diagonal(conductivity)
-    u, r, z = torch.zeros_like(b), b.clone(), preconditioner * b
-    p = z.clone()
-    initial = rz = float(r @ z)
-    updates = 0
-    while rz > stop.tolerance * initial and updates < stop.iterations:
-        product = operator(p, conductivity)
-        step = rz / (p @ product)
-        u.addcmul_(p, step)
-        r.addcmul_(product, step, value=-1)
-        torch.mul(preconditioner, r, out=z)
-        rz, previous = float(r @ z), rz
-        torch.add(z, p, alpha=rz / previous, out=p)
-        updates += 1
-    return u, updates, rz / initial if initial else 0.0
+class Solution(NamedTuple):
+    """If it has not `converged`, u is the last iterate, which has no gradient."""
+
+    u: Tensor
+    iterations: int
+    converged: bool
 
 
-class Solve(torch.autograd.Function):
-    """u(σ), differentiated by one more solve: Aλ = ū, then σ̄ = −λ·(∂A/∂σ)u. No iterate is kept."""
+def solve(operator: Laplacian, conductivity: Tensor, stop: Stop) -> Solution:
+    """Conjugate gradients from zero, with a Jacobi preconditioner."""
+    inverse_diagonal = 1 / operator.diagonal(conductivity.detach())
+    with _logged_solves() as records:
+        try:
+            u = revstep.solve(
+                operator,
+                operator.load,
+                conductivity,
+                preconditioner=lambda r: inverse_diagonal * r,
+                rtol=stop.tolerance**0.5,
+                max_steps=stop.iterations,
+            )
+        except RuntimeError as error:
+            figures = vars(error)
+            if "solution" not in figures:
+                raise
+            return Solution(figures["solution"], figures["steps"], converged=False)
+    return Solution(u, vars(records[-1])["steps"], converged=True)
 
-    @staticmethod
-    def forward(ctx: Any, conductivity: Tensor, operator: Laplacian, stop: Stop) -> Any:
-        u, updates, fall = conjugate_gradients(operator, conductivity, operator.load, stop)
-        ctx.save_for_backward(conductivity, u)
-        ctx.operator, ctx.stop = operator, stop
-        return u, updates, fall
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, u_bar: Tensor, *_: None) -> tuple[Tensor, None, None]:
-        conductivity, u = ctx.saved_tensors
-        adjoint = conjugate_gradients(ctx.operator, conductivity, u_bar, ctx.stop)[0]
-        return -ctx.operator.energies(u, adjoint), None, None
+@contextlib.contextmanager
+def _logged_solves() -> Iterator[list[logging.LogRecord]]:
+    logger, handler = logging.getLogger("revstep.solve"), BufferingHandler(sys.maxsize)
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -87,13 +93,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     conductivity = operator.load.new_ones(operator.elements, requires_grad=True)
     start = time.perf_counter()
-    u, updates, fall = Solve.apply(conductivity, operator, Stop(args.tolerance, args.iterations))
+    u, iterations, converged = solve(operator, conductivity, Stop(args.tolerance, args.iterations))
     seconds, integral = time.perf_counter() - start, operator.load @ u
-    unfinished = "" if fall <= args.tolerance else f" (not converged: residual {fall**0.5:.2g})"
-    print(f"iterations  {updates}{unfinished}\nsolve       {seconds:.3f} s")
+    unfinished = "" if converged else " (not converged, so there is no gradient)"
+    print(f"iterations  {iterations}{unfinished}\nsolve       {seconds:.3f} s")
     print(f"b.u         {integral.item():.15g}\nmax u       {u.max().item():.15g}", flush=True)
-    (gradient,) = torch.autograd.grad(integral, conductivity)
-    print(f"d(b.u)/d(conductivity): sum {gradient.sum():.12g}, least {gradient.min():.12g}")
+    if converged:
+        (gradient,) = torch.autograd.grad(integral, conductivity)
+        print(f"d(b.u)/d(conductivity): sum {gradient.sum():.12g}, least {gradient.min():.12g}")
 
 
 if __name__ == "__main__":

@@ -108,8 +108,7 @@ def test_beside_graphs(compare, name, problem):
 
 @pytest.mark.parametrize(
     ("name", "system"),
-    [(name, system) for name in CASES for system in JAX_FORMS]
-    + [("soil_columns", LIBRARY_SOLVE)],
+    [(name, system) for name in CASES for system in JAX_FORMS] + [("soil_columns", LIBRARY_SOLVE)],
 )
 def test_beside_jax(compare, name, system, problem):
     jax = pytest.importorskip("jax")

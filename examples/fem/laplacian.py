@@ -3,27 +3,32 @@
     A u = Rᵀ Gᵀ σ D G R u
 
 R copies each unknown to the elements that share it, G takes reference gradients at the quadrature
-points, and D holds each point's geometry. Rᵀ is a CSR gather with one row per unknown, and R is
-one with a single entry in each row.
+points, and D holds each point's geometry. R and Rᵀ are CSR gathers. G acts along one axis at a
+time, as a small matrix, so the whole operator fuses.
+
+Values on elements are laid out as [block, z, y, x, element in the block], and kernels vectorise
+over the last axis. One kernel does all the work within the planes of constant z.
 """
 
 import functools
-from collections.abc import Callable
-from typing import TypeAlias
+import itertools
+from collections.abc import Iterable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import revstep
 from fem.mesh import Array, Mesh, gradients, lattice, values
 
-Gather: TypeAlias = Callable[[Tensor], Tensor]
-
 NODES = np.array([0, (1 - 5**-0.5) / 2, (1 + 5**-0.5) / 2, 1])
 
-# A CPU takes elements in chunks whose gradients stay in its cache. A GPU takes them all at once.
-_CHUNK_BYTES = 2**20
+# The elements in a block, by device: a cache line of them, or enough for a warp's loads.
+_BLOCK = {"cpu": 8, "cuda": 32}
+
+# Unknowns are sorted within the runs that so many elements use first.
+_SORTED_ELEMENTS = 256
 
 
 def restriction_transpose(dofs: Array) -> tuple[Array, Array]:
@@ -33,56 +38,125 @@ def restriction_transpose(dofs: Array) -> tuple[Array, Array]:
 
 
 class Laplacian:
-    """With u = 0 on the whole boundary: `load` and every product are zero there."""
+    """With u = 0 on the whole boundary: `load` is zero there, and the operator is the identity."""
 
     def __init__(self, mesh: Mesh, device: torch.device | str = "cpu") -> None:
-        d, dofs = mesh.dimension, mesh.number_points(len(NODES))
+        d, dofs = mesh.dimension, _sorted_by_sharers(mesh.number_points(len(NODES)))
         tensor = functools.partial(torch.as_tensor, device=device)
         offsets, indices = restriction_transpose(dofs)
-        self.elements, self.size = len(dofs), len(offsets) - 1
-        self._assemble: Gather = revstep.CSR(offsets, indices, dofs.size).to(device)
-        singles = np.arange(dofs.size + 1)
-        self._restrict: Gather = revstep.CSR(singles, dofs.ravel(), self.size).to(device)
-        self._interior = tensor(~_on_boundary(dofs, np.diff(offsets), d), dtype=torch.float64)
+        self.dimension, self.elements, self.size = d, len(dofs), len(offsets) - 1
+        self._block = _BLOCK[torch.device(device).type]
+        interior = ~_on_boundary(dofs, np.diff(offsets), d)
+        self._interior = tensor(interior)
+
+        # For each place in the blocks, its entry of `dofs`, or −1 past the last element.
+        entries = self._in_blocks(1 + torch.arange(dofs.size).view(dofs.shape)).ravel().numpy() - 1
+        places = entries.argsort()[-dofs.size :]
+        self._assemble = revstep.CSR(offsets, places[indices], len(entries)).to(device)
+        is_read = (entries >= 0) & interior[dofs.ravel()[entries]]
+        singles = np.concatenate([[0], is_read.cumsum()])
+        self._restrict = revstep.CSR(singles, dofs.ravel()[entries[is_read]], self.size).to(device)
 
         points, weights = _gauss(len(NODES), d)
         volumes = _metric(tensor(mesh.jacobians(points)))[0] * tensor(weights)
-        self.load = self._sum(volumes @ tensor(values(NODES, points, d)))
+        self.load = self._to_unknowns(volumes @ tensor(values(NODES, points, d))) * self._interior
 
         points, weights = _gauss(d + 2, d)
-        self._derivatives = tensor(gradients(NODES, points, d))
+        self._values = tensor(values(NODES, points, 1))
+        self._slopes = tensor(gradients(NODES, points, 1)[0])
         volumes, inverse = _metric(tensor(mesh.jacobians(points)))
         geometry = (volumes * tensor(weights))[..., None, None] * inverse
-        per_element = 8 * d * len(weights)
-        self._chunk = _CHUNK_BYTES // per_element if geometry.is_cpu else self.elements
-        # Each is [axis, element, axis, point].
-        self._geometry = [g.permute(2, 0, 3, 1).contiguous() for g in geometry.split(self._chunk)]
-        squares = torch.einsum("aqn,bqn->qabn", self._derivatives, self._derivatives)
+        self._geometry = {}  # by two axes; each is [plane, y, x, element]
+        for a, b in itertools.combinations_with_replacement(range(d), 2):
+            part = self._in_blocks(geometry[..., a, b])
+            part = part.view(-1, len(points), len(points), self._block)
+            self._geometry[a, b] = self._geometry[b, a] = part
+        derivatives = tensor(gradients(NODES, points, d))
+        squares = torch.einsum("aqn,bqn->qabn", derivatives, derivatives)
         self._diagonals = geometry.flatten(1) @ squares.flatten(0, 2)
 
     def __call__(self, u: Tensor, conductivity: Tensor) -> Tensor:
-        return self._sum(self._stiffness(u).mul_(conductivity[:, None]))
+        values, slopes = self._values, self._slopes
+        local = self._restrict(u)
+        sigma = self._in_blocks(
+            conductivity[:, None].expand(-1, len(values) ** (self.dimension - 2))
+        )
+        if self.dimension == 2:
+            (nodes,) = self._within_planes(sigma, local)
+        else:
+            lines = local.view(len(sigma), len(NODES), -1)
+            first, second = self._within_planes(
+                sigma, _along_z(values, lines), _along_z(slopes, lines)
+            )
+            nodes = [
+                _along_z(values.T, a.view(sigma.shape)) + _along_z(slopes.T, b.view(sigma.shape))
+                for a, b in zip(first, second, strict=True)
+            ]
+        return torch.where(self._interior, self._assemble(torch.stack(nodes, -2).ravel()), u)
 
-    def inverse_diagonal(self, conductivity: Tensor) -> Tensor:
-        return self._interior / self._assemble((conductivity[:, None] * self._diagonals).ravel())
+    def diagonal(self, conductivity: Tensor) -> Tensor:
+        assembled = self._to_unknowns(conductivity[:, None] * self._diagonals)
+        return torch.where(self._interior, assembled, 1)
 
-    def energies(self, u: Tensor, v: Tensor) -> Tensor:
-        """∫∇u·∇v over each element: the derivative of v·Au by its conductivity."""
-        return (self._stiffness(u) * self._restrict(v).view(self.elements, -1)).sum(1)
+    def _within_planes(self, sigma: Tensor, u: Tensor, *slope: Tensor) -> list[list[Tensor]]:
+        """Gᵀ σ D G along x and y, for the values of u and any slope along z in each plane.
 
-    def _sum(self, local: Tensor) -> Tensor:
-        return self._assemble(local.ravel()).mul_(self._interior)
+        Returns the terms that go back through each of those, as a field for each node of a plane.
+        """
+        values, slopes = self._values, self._slopes
+        u, *others = (v.view(-1, len(NODES), len(NODES), self._block) for v in (u, *slope))
+        gradient = [
+            _along_y(values, _along_x(slopes, u)),
+            _along_y(slopes, _along_x(values, u)),
+            *(_along_y(values, _along_x(values, v)) for v in others),
+        ]
+        sigma = sigma.view(-1, 1, 1, self._block)
+        flux_x, flux_y, *flux_z = (
+            sigma * _sum(self._geometry[a, b] * part for b, part in enumerate(gradient))
+            for a in range(self.dimension)
+        )
+        terms = [
+            _along_y(values.T, _along_x(slopes.T, flux_x))
+            + _along_y(slopes.T, _along_x(values.T, flux_y)),
+            *(_along_y(values.T, _along_x(values.T, flux)) for flux in flux_z),
+        ]
+        return [
+            [node.contiguous() for row in term.unbind(1) for node in row.unbind(1)]
+            for term in terms
+        ]
 
-    def _stiffness(self, u: Tensor) -> Tensor:
-        local = self._restrict(u).view(self.elements, -1)
-        derivatives = self._derivatives.flatten(0, 1)
-        for chunk, geometry in zip(local.split(self._chunk), self._geometry, strict=True):
-            gradient = (chunk @ derivatives.T).view(len(chunk), len(geometry), 1, -1)
-            flux = geometry[0] * gradient[:, 0]
-            for axis in range(1, len(geometry)):
-                flux.addcmul_(geometry[axis], gradient[:, axis])
-            torch.mm(flux.flatten(1), derivatives, out=chunk)
-        return local
+    def _to_unknowns(self, local: Tensor) -> Tensor:
+        """Sum [element, node] over the elements that share each unknown."""
+        return self._assemble(self._in_blocks(local).ravel())
+
+    def _in_blocks(self, local: Tensor) -> Tensor:
+        """From [element, point] to [block, point, element], with zeros to fill the last block."""
+        padded = F.pad(local, (0, 0, 0, -self.elements % self._block))
+        return padded.reshape(-1, self._block, local.shape[1]).transpose(1, 2).contiguous()
+
+
+def _along_x(matrix: Tensor, planes: Tensor) -> Tensor:
+    return torch.einsum("qx,pyxe->pyqe", matrix, planes)
+
+
+def _along_y(matrix: Tensor, planes: Tensor) -> Tensor:
+    return torch.einsum("qy,pyxe->pqxe", matrix, planes)
+
+
+def _along_z(matrix: Tensor, blocks: Tensor) -> Tensor:
+    return torch.einsum("qz,bze->bqe", matrix, blocks).contiguous()
+
+
+def _sum(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, terms)
+
+
+def _sorted_by_sharers(dofs: Array) -> Array:
+    """Renumber the unknowns, so that rows of Rᵀ which are summed abreast have equal lengths."""
+    _, first, sharers = np.unique(dofs, return_index=True, return_counts=True)
+    order = np.lexsort((sharers, first // (_SORTED_ELEMENTS * dofs.shape[1])))
+    numbers: Array = order.argsort()[dofs]
+    return numbers
 
 
 def _gauss(per_axis: int, dimension: int) -> tuple[Array, Array]:

@@ -33,7 +33,7 @@ CASES = [
 
 def solve(grid, stop=EXACT, device="cpu"):
     operator = grid if isinstance(grid, Laplacian) else Laplacian(grid, device)
-    u, updates, _ = poisson.Solve.apply(operator.load.new_ones(operator.elements), operator, stop)
+    u, updates, _ = poisson.solve(operator, operator.load.new_ones(operator.elements), stop)
     return len(u), updates, float(operator.load @ u), float(u.max())
 
 
@@ -74,10 +74,7 @@ def test_the_gradient_against_finite_differences(make, device):
     probe = torch.randn(operator.size).to(operator.load)
 
     def functionals(conductivity):
-        return (
-            torch.stack([operator.load, probe])
-            @ poisson.Solve.apply(conductivity, operator, EXACT)[0]
-        )
+        return torch.stack([operator.load, probe]) @ poisson.solve(operator, conductivity, EXACT).u
 
     assert torch.autograd.gradcheck(functionals, conductivity, eps=1e-5, atol=1e-9, rtol=1e-6)
 
@@ -85,16 +82,17 @@ def test_the_gradient_against_finite_differences(make, device):
 def test_memory_does_not_grow_with_the_iterations():
     operator = Laplacian(mesh.fichera().refined())
 
-    def peak(iterations):
+    def peak(tolerance):
         conductivity = operator.load.new_ones(operator.elements, requires_grad=True)
         with Allocations() as seen:
-            u, updates, _ = poisson.Solve.apply(conductivity, operator, poisson.Stop(0, iterations))
+            u, updates, _ = poisson.solve(operator, conductivity, poisson.Stop(tolerance))
             (operator.load @ u).backward()
-        assert updates == iterations
-        return seen.peak
+        return updates, seen.peak
 
-    peak(3)
-    assert peak(3) == peak(30)
+    peak(1e-4)
+    (few, first), (many, second) = peak(1e-4), peak(1e-20)
+    assert many > 3 * few
+    assert first == second
 
 
 def test_the_script(capsys):

@@ -214,8 +214,8 @@ def test_a_monitored_while_loop_that_draws_falls_back(fault, inject):
     monitor = revstep.Monitor(1, lambda t, _: states.append(t), lambda t, _: cotangents.append(t))
     expected = value_and_gradients(run, plain_while, u, lambda last: last)
     inject(fault)
+    ours = functools.partial(revstep.while_loop, monitor=monitor)
     with pytest.warns(RuntimeWarning, match="injected"):
-        ours = functools.partial(revstep.while_loop, monitor=monitor)
         torch.testing.assert_close(value_and_gradients(run, ours, u, lambda last: last), expected)
     assert states == cotangents[::-1] == list(range(1, len(states) + 1))
     assert states

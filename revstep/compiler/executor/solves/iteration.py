@@ -212,8 +212,8 @@ def _run_natively(workspace: Workspace, state: Leaves) -> Leaves:
 def _updated_in_place(kernel: Kernel) -> frozenset[int]:
     """The leaves of a C step's state that need only one buffer, which keeps more in the cache.
 
-    One stage must write all of such a leaf. It may read the old value at its own cell, and any other
-    stage only before a barrier that no sweep can take away.
+    One stage must write all of such a leaf. It may read the old value at its own cell, and any
+    other stage only before a barrier that no sweep can take away.
     """
     schedule = kernel.schedule
     firsts = {phase: sweep.phases.start for sweep in schedule.sweeps for phase in sweep.phases}

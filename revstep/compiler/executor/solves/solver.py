@@ -96,10 +96,11 @@ def solve(system: System, b: Leaves, x0: Leaves, params: Leaves) -> Leaves:
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """No tolerance could be met by an operator that rounds its products to half precision."""
-    if not torch.amp.is_autocast_available(device.type) or not torch.is_autocast_enabled(device.type):
+    kind = device.type
+    if not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
         return contextlib.nullcontext()
-    settings = context.current_autocast([device.type]).items()
-    return context.autocast_as({kind: s._replace(enabled=False) for kind, s in settings})
+    settings = context.current_autocast([kind]).items()
+    return context.autocast_as({name: s._replace(enabled=False) for name, s in settings})
 
 
 def _target(system: System) -> Backend:
