@@ -33,6 +33,7 @@ from revstep.compiler.passes.order import order_for_launches, order_for_locality
 from revstep.compiler.passes.overlap import overlap_steps
 from revstep.compiler.passes.program_reductions import reduce_in_programs
 from revstep.compiler.passes.rolled_stores import store_rolled
+from revstep.compiler.passes.row_reductions import reduce_in_rows
 from revstep.compiler.passes.slabs import store_stacks
 from revstep.compiler.passes.split_stages import split_stages
 from revstep.compiler.passes.sweeps import find_sweeps
@@ -101,6 +102,7 @@ TARGETS: dict[Backend, Target] = {
         follows_tracks=False,
         expand=(
             store_stacks,
+            reduce_in_rows,
             expand_reductions,
             sum_by_cell,
             slice_csr_gathers,

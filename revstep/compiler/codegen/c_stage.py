@@ -22,6 +22,7 @@ from revstep.compiler.codegen.c_types import c_type, pointer_type
 from revstep.compiler.codegen.code import indented, plus
 from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Access, Array, Kind
+from revstep.compiler.ir.blocks import BlockStore
 from revstep.compiler.ir.cumulative import LoweredCumsum
 from revstep.compiler.ir.index_map import IndexMap, Shape
 from revstep.compiler.ir.indexed import BAD_INDEX, IndexedLoad, IndexedStore
@@ -425,6 +426,8 @@ class CStage:
             lanes = self._lanes(target.field, target.batch_axes)
             places = f"{self._pointer(target.places)} + {lanes.position}"
             return f"scatter({lanes.field}, {places}, {lanes.step}, {_LANE_COUNT}, {value});"
+        if isinstance(target, BlockStore):
+            return self._reduce_row(target, value)
         assert isinstance(target, Access), f"{target} has no spelling in C"
         if target.is_reducing():
             return self._add_to_row_sum(target, value)
@@ -466,6 +469,17 @@ class CStage:
             self._row_prologue.append(f"if (row % {block} == 0) {name} = load({sums});")
             self._row_epilogue.append(f"if (row % {block} == {block - 1}) store({sums}, {name});")
         return f"{name} += zero_overhang(EDGE, y, NY, {value});"
+
+    def _reduce_row(self, target: BlockStore, value: str) -> str:
+        field, (kind, size, _) = target
+        assert size == self._width, "a block must be a row"
+        t = self._suffix(field.dtype)
+        name = f"{self._namer.array(field)}_{kind}"
+        neutral = f"splat{t}({'0' if kind == 'sum' else '-INFINITY'})"
+        self._row_prologue.append(f"vec{t} {name} = {neutral};")
+        self._row_epilogue.append(f"{self._pointer(field)}[row] = {kind}_of_lanes{t}({name});")
+        term = f"IN_ROW({t}, {value}, {neutral})"
+        return f"{name} += {term};" if kind == "sum" else f"{name} = vec_maximum({name}, {term});"
 
     def _cumsum(self, cumsum: LoweredCumsum) -> str:
         """The statement that sums all the lines which start in a row."""

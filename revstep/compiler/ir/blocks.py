@@ -1,10 +1,11 @@
-"""The rows of the reductions that the threads of one GPU program carry out together.
+"""The rows of the reductions that store no operand.
 
     block_reduce  combines each block of consecutive cells, in the stage that computes them
-    reduce_all    combines all the cells of a small array, in each program that needs the result
+    reduce_all    combines all the cells of a small array, in each GPU program that needs the result
 
-Only `reduce_in_programs` makes them, after differentiation. Both combine neighbours in pairs, and
-then pairs of those, so a sum's order depends on nothing but its length.
+`reduce_in_programs` and `reduce_in_rows` make them, after differentiation. A GPU combines
+neighbours in pairs, and then pairs of those. C combines a block's vectors in turn, and then the
+lanes. So on one machine a sum's order depends on nothing but its length.
 """
 
 import math
@@ -24,7 +25,7 @@ ReductionKind: TypeAlias = Literal["sum", "max"]
 class BlockReduction(NamedTuple):
     """The attributes of `block_reduce`. Cell i of its result is that of block i, in row order.
 
-    `size` is a power of two. The last block may be short.
+    On a GPU `size` is a power of two, and the last block may be short. In C a block is a row.
     """
 
     kind: ReductionKind

@@ -272,7 +272,9 @@ class Body:
         *outer, width = self.shape or (1,)
         targets = [store.target for store in self.stores]
         sums = [target for target in targets if isinstance(target, Access) and target.is_reducing()]
-        block = math.lcm(*(target.rows_per_sum() for target in sums)) if sums else 0
+        blocks = [target.rows_per_sum() for target in sums]
+        blocks += [1 for target in targets if isinstance(target, BlockStore)]
+        block = math.lcm(*blocks) if blocks else 0
         serial = self.serial or any(isinstance(target, IndexedStore) for target in targets)
         return Division(math.prod(outer), width, block, serial, self.by_columns)
 

@@ -144,6 +144,28 @@ INLINE vec zero_overhang(int edge, int64_t y, int64_t ny, vec x) {
     return edge && ny % LANES ? choose(lanes_between(y, 0, ny), x, splat(0)) : x;
 }
 
+/* x, whose type has the suffix t, with `rest` in the lanes that overhang the row. */
+#define IN_ROW(t, x, rest) (EDGE && NY % LANES ? choose##t(lanes_between(y, 0, NY), x, rest) : x)
+
+/* Combines the two halves of x, and then the halves of that, until the first lane has them all. */
+#define FOLD_LANES(x, combine)                                                         \
+    if (LANES > 8) x = combine(x, WINDOW(x, x, 8 % LANES));                            \
+    if (LANES > 4) x = combine(x, WINDOW(x, x, 4 % LANES));                            \
+    if (LANES > 2) x = combine(x, WINDOW(x, x, 2 % LANES));                            \
+    x = combine(x, WINDOW(x, x, 1));
+
+INLINE vec vec_sum(vec a, vec b) { return a + b; }
+
+INLINE real sum_of_lanes(vec x) {
+    FOLD_LANES(x, vec_sum)
+    return x[0];
+}
+
+INLINE real max_of_lanes(vec x) {
+    FOLD_LANES(x, vec_maximum)
+    return x[0];
+}
+
 /* The sum of `count` rows that are `apart` reals apart. */
 INLINE vec partial_sum(int edge, const real *p, int64_t stride, int64_t y, int64_t ny,
                        int64_t apart, int64_t count) {

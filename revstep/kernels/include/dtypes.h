@@ -135,7 +135,12 @@ typedef vec signed_vec;
 #define DEFINE_FLOAT(t, T, I)                                                                      \
     DEFINE_DTYPE(t, T, T, I)                                                                       \
     INLINE vec##t vec_abs##t(vec##t a) { return (vec##t)((bits##t)a & ~(bits##t)splat##t(-0.0)); } \
-    INLINE vec##t mul_add##t(vec##t a, vec##t b, vec##t c) { return a * b + c; }
+    INLINE vec##t mul_add##t(vec##t a, vec##t b, vec##t c) { return a * b + c; }                   \
+    INLINE T sum_of_lanes##t(vec##t x) {                                                           \
+        for (int half = LANES / 2; half; half /= 2)                                                \
+            for (int i = 0; i < half; i++) x[i] += x[i + half];                                    \
+        return x[0];                                                                               \
+    }
 
 #define DEFINE_INTEGER(t, T, U, I)                                                                 \
     DEFINE_DTYPE(t, T, U, I)                                                                       \

@@ -338,7 +338,7 @@ def test_a_known_step_is_called_once_on_placeholders(held, monkeypatch):
         cached.append(options["cached"])
         return tracer(*args, **options)
 
-    monkeypatch.setattr(recording, "Tracer", counted)
+    monkeypatch.setattr(recording.Recorder, "tracer_class", staticmethod(counted))
     revstep.release_memory()
     calls = []
     for _ in range(4):

@@ -25,6 +25,7 @@ from revstep.compiler.ir.graph import Graph, Output, rebuilt
 from revstep.compiler.ir.index_map import Shape, squeezed
 from revstep.compiler.ir.node import Node, apply, constant, topological
 from revstep.compiler.ir.pointwise import where
+from revstep.compiler.passes.row_reductions import has_reducible_rows
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import cache, collector
 from revstep.core.backends import Backend
@@ -212,7 +213,7 @@ class _Builder:
         for a, b, shape in zip(u, v, self._shapes, strict=True):
             axes = range(len(self._batch), len(shape))
             terms = (a * b, shape)
-            if self._signature.backend == "c":
+            if self._signature.backend == "c" and not has_reducible_rows(squeezed(shape)):
                 terms = _folded_products(a, b, shape, axes)
             sums.append(movement.reduce_sum(*terms, axes))
         total = movement.sum_of(sums)
@@ -279,8 +280,8 @@ class _Builder:
 def _folded_products(a: Node, b: Node, shape: Shape, axes: range) -> tuple[Node, Shape]:
     """A field with the same sum along `axes` as a·b, and its shape.
 
-    C stores a field before it sums it, so several products go into each cell of this one. They are
-    of neighbouring rows, which one thread has in its cache, or else of whole stretches of one row.
+    C stores a field of few rows before it sums it, so several products go into each cell of this
+    one. They are of neighbouring rows, or else of whole stretches of one row.
     """
     axis = next((axis for axis in axes if shape[axis] >= _LEAST_FOLDED_LENGTH), None)
     if axis is None or math.prod(shape) < _LEAST_FOLDED_CELLS:
