@@ -11,10 +11,11 @@ import torch
 
 import incompressible
 import revstep
+from bench import measure
 
 CELLS, STEPS = 128, 20
 RTOL = {"float32": 1e-5, "float64": 1e-8}
-SYSTEMS = ["revstep", "revstep.compile", "JAX", "plain loop", "plain loop, adjoint by hand"]
+PLAIN = ("plain loop", "plain loop, adjoint by hand")
 
 
 def problem(dtype):
@@ -123,18 +124,22 @@ def reference():
     return prepare("plain loop, adjoint by hand", "float64")()
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
-@pytest.mark.parametrize("dtype", RTOL)
-def test_value_and_gradient(compare, dtype, system):
-    """Targets: 10 times the plain loop, and twice JAX."""
-    run = prepare_jax(dtype) if system == "JAX" else prepare(system, dtype)
-    (loss, gradient), (expected_loss, expected) = (
-        map(np.asarray, run()),
-        map(np.asarray, reference()),
-    )
-    error = np.linalg.norm(gradient - expected) / np.linalg.norm(expected)
+def error_of(run):
+    """That of the gradient, in norm."""
+    loss, gradient = map(np.asarray, run())
+    expected_loss, expected = map(np.asarray, reference())
     assert loss == pytest.approx(expected_loss, rel=1e-3)
-    # Autograd through the iterations gives the derivative of their error too.
-    assert error < (0.1 if system == "plain loop" else 1e-3)
+    return np.linalg.norm(gradient - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("dtype", RTOL)
+def test_value_and_gradient(record, dtype):
+    """Targets: 10 times the plain loop, and twice JAX."""
+    quick = {system: prepare(system, dtype) for system in ("revstep", "revstep.compile")}
+    quick["JAX"] = prepare_jax(dtype)
+    slow = {system: prepare(system, dtype) for system in PLAIN}
+    errors = {system: error_of(run) for system, run in (quick | slow).items()}
+    assert max(errors.values()) < 1e-3
     group = f"Incompressible flow, {CELLS}², {STEPS} steps, {dtype}"
-    compare(group, system, run, 1 if system.startswith("plain") else 7, **{"error": error})
+    for system, seconds in (measure.in_turns(quick, 20) | measure.in_turns(slow, 2)).items():
+        record(group, system, seconds, error=errors[system])

@@ -4,13 +4,16 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 import poisson
+from bench import measure
 from fem import mfem_file
 from fem.laplacian import Laplacian
 
 # Levels, iterations, and b·u where the solve stops. The star's is still rising in its sixth digit.
 SOLVES = {"star": (5, 400, 0.6901), "fichera": (4, 270, 0.3978816018)}
+PLAIN_ITERATIONS = 8
 
 
 def ours(name, device="cpu"):
@@ -22,6 +25,26 @@ def ours(name, device="cpu"):
         return updates, float(operator.load @ u)
 
     return solve
+
+
+def plain_iterations(name):
+    """The first iterations, with the same operator in PyTorch."""
+    operator = Laplacian(poisson.MESHES[name]().refined(SOLVES[name][0]))
+    conductivity = operator.load.new_ones(operator.elements)
+    diagonal = operator.diagonal(conductivity)
+
+    def iterate():
+        u, r = torch.zeros_like(operator.load), operator.load
+        p = z = r / diagonal
+        for _ in range(PLAIN_ITERATIONS):
+            q, rz = operator(p, conductivity), r @ z
+            alpha = rz / (p @ q)
+            u, r = u + alpha * p, r - alpha * q
+            z = r / diagonal
+            p = z + (r @ z) / rz * p
+        return u
+
+    return iterate
 
 
 def pymfem(name):
@@ -65,17 +88,24 @@ def pymfem(name):
     return solve
 
 
-def measure(compare, name, system, prepare, device="cpu"):
+def checked(name, prepare):
+    """A solve that has given the right figures, and the time that it took to set up."""
     start = time.perf_counter()
     solve = prepare(name)
     figures = {"set-up s": time.perf_counter() - start}
     _, iterations, integral = SOLVES[name]
     digits = 1e-4 if name == "star" else 1e-9
     assert solve() == (pytest.approx(iterations, abs=2), pytest.approx(integral, rel=digits))
-    compare(f"Poisson solve, {name} ({device})", system, solve, 1 + (name == "star"), **figures)
+    return solve, figures
 
 
-@pytest.mark.parametrize(("system", "prepare"), [("revstep", ours), ("PyMFEM", pymfem)])
 @pytest.mark.parametrize("name", SOLVES)
-def test_solve(compare, name, system, prepare):
-    measure(compare, name, system, prepare)
+def test_solve(record, name):
+    """Target: three times PyMFEM."""
+    prepared = {"revstep": checked(name, ours), "PyMFEM": checked(name, pymfem)}
+    times = measure.in_turns({system: solve for system, (solve, _) in prepared.items()}, 2)
+    for system, (_, figures) in prepared.items():
+        record(f"Poisson solve, {name}", system, times[system], **figures)
+    (seconds,) = measure.in_turns({"plain": plain_iterations(name)}, 2).values()
+    whole = seconds / PLAIN_ITERATIONS * SOLVES[name][1]
+    record(f"Poisson solve, {name}", f"plain loop, from {PLAIN_ITERATIONS} iterations", whole)

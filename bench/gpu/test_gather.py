@@ -22,4 +22,5 @@ def test_gather(compare, case, backward, system):
 @pytest.mark.parametrize("name", solves.SOLVES)
 def test_poisson(compare, name):
     """Targets: 0.64 s for the star and 1.08 s for the Fichera corner."""
-    solves.measure(compare, name, "revstep", functools.partial(solves.ours, device=DEVICE), DEVICE)
+    solve, figures = solves.checked(name, functools.partial(solves.ours, device=DEVICE))
+    compare(f"Poisson solve, {name}", "revstep", solve, 3, **figures)

@@ -12,6 +12,7 @@
 
 /* For slices of the tape, which come from memory. */
 INLINE void prefetch(const real *p) { __builtin_prefetch(p + 3072 / REAL_BYTES); }
+INLINE void prefetch_to_l2(const void *p) { __builtin_prefetch(p, 0, 2); }
 
 #define IS_INSIDE(start, stop)                                                        \
     ((start == 0 && stop == NY && NY % LANES == 0) ||                                 \
