@@ -11,7 +11,7 @@ over the last axis. One kernel does all the work within the planes of constant z
 """
 
 import functools
-import itertools
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -26,6 +26,12 @@ NODES = np.array([0, (1 - 5**-0.5) / 2, (1 + 5**-0.5) / 2, 1])
 
 # The elements in a block, by device: a cache line of them, or enough for a warp's loads.
 _BLOCK = {"cpu": 8, "cuda": 32}
+
+# D is symmetric, and this is where each of its entries is among those that are stored.
+_PAIRS = [[0, 1, 3], [1, 2, 4], [3, 4, 5]]
+
+# A CPU takes elements in chunks of about so many nodes, whose intermediates stay in its cache.
+_CHUNK_NODES = 2**14
 
 # Unknowns are sorted within the runs that so many elements use first.
 _SORTED_ELEMENTS = 256
@@ -45,7 +51,9 @@ class Laplacian:
         tensor = functools.partial(torch.as_tensor, device=device)
         offsets, indices = restriction_transpose(dofs)
         self.dimension, self.elements, self.size = d, len(dofs), len(offsets) - 1
-        self._block = _BLOCK[torch.device(device).type]
+        kind = torch.device(device).type
+        self._block = _BLOCK[kind]
+        self._chunks = math.ceil(dofs.size / _CHUNK_NODES) if kind == "cpu" else 1
         interior = ~_on_boundary(dofs, np.diff(offsets), d)
         self._interior = tensor(interior)
 
@@ -66,39 +74,45 @@ class Laplacian:
         self._slopes = tensor(gradients(NODES, points, 1)[0])
         volumes, inverse = _metric(tensor(mesh.jacobians(points)))
         geometry = (volumes * tensor(weights))[..., None, None] * inverse
-        self._geometry = {}  # by two axes; each is [plane, y, x, element]
-        for a, b in itertools.combinations_with_replacement(range(d), 2):
-            part = self._in_blocks(geometry[..., a, b])
-            part = part.view(-1, len(points), len(points), self._block)
-            self._geometry[a, b] = self._geometry[b, a] = part
+        planes = (self._chunks, -1, len(points), len(points), self._block)
+        pairs = ((a, b) for b in range(d) for a in range(b + 1))
+        self._geometry = [self._in_blocks(geometry[..., a, b]).view(planes) for a, b in pairs]
         derivatives = tensor(gradients(NODES, points, d))
         squares = torch.einsum("aqn,bqn->qabn", derivatives, derivatives)
         self._diagonals = geometry.flatten(1) @ squares.flatten(0, 2)
 
     def __call__(self, u: Tensor, conductivity: Tensor) -> Tensor:
-        values, slopes = self._values, self._slopes
+        planes = len(self._values) ** (self.dimension - 2)
+        sigma = self._in_blocks(conductivity[:, None].expand(-1, planes))
         local = self._restrict(u)
-        sigma = self._in_blocks(
-            conductivity[:, None].expand(-1, len(values) ** (self.dimension - 2))
-        )
-        if self.dimension == 2:
-            (nodes,) = self._within_planes(sigma, local)
+        if self._chunks == 1:
+            local = self._stiffness(sigma, local, [part[0] for part in self._geometry])
         else:
-            lines = local.view(len(sigma), len(NODES), -1)
-            first, second = self._within_planes(
-                sigma, _along_z(values, lines), _along_z(slopes, lines)
-            )
-            nodes = [
-                _along_z(values.T, a.view(sigma.shape)) + _along_z(slopes.T, b.view(sigma.shape))
-                for a, b in zip(first, second, strict=True)
-            ]
-        return torch.where(self._interior, self._assemble(torch.stack(nodes, -2).ravel()), u)
+            chunks = (self._in_chunks(sigma), self._in_chunks(local), self._geometry)
+            _, local = revstep.scan(lambda s, x: (s, self._stiffness(*x)), u.new_zeros(()), chunks)
+        return torch.where(self._interior, self._assemble(local.ravel()), u)
+
+    def _stiffness(self, sigma: Tensor, local: Tensor, geometry: list[Tensor]) -> Tensor:
+        """Gᵀ σ D G on the elements of one chunk."""
+        values, slopes = self._values, self._slopes
+        if self.dimension == 2:
+            (nodes,) = self._within_planes(sigma, geometry, local)
+            return torch.stack(nodes, -2)
+        lines = local.view(len(sigma), len(NODES), -1)
+        along_z = _along_z(values, lines), _along_z(slopes, lines)
+        nodes = [
+            _along_z(values.T, a.view(sigma.shape)) + _along_z(slopes.T, b.view(sigma.shape))
+            for a, b in zip(*self._within_planes(sigma, geometry, *along_z), strict=True)
+        ]
+        return torch.stack(nodes, -2)
 
     def diagonal(self, conductivity: Tensor) -> Tensor:
         assembled = self._to_unknowns(conductivity[:, None] * self._diagonals)
         return torch.where(self._interior, assembled, 1)
 
-    def _within_planes(self, sigma: Tensor, u: Tensor, *slope: Tensor) -> list[list[Tensor]]:
+    def _within_planes(
+        self, sigma: Tensor, geometry: list[Tensor], u: Tensor, *slope: Tensor
+    ) -> list[list[Tensor]]:
         """Gᵀ σ D G along x and y, for the values of u and any slope along z in each plane.
 
         Returns the terms that go back through each of those, as a field for each node of a plane.
@@ -112,7 +126,7 @@ class Laplacian:
         ]
         sigma = sigma.view(-1, 1, 1, self._block)
         flux_x, flux_y, *flux_z = (
-            sigma * _sum(self._geometry[a, b] * part for b, part in enumerate(gradient))
+            sigma * _sum(geometry[_PAIRS[a][b]] * part for b, part in enumerate(gradient))
             for a in range(self.dimension)
         )
         terms = [
@@ -129,9 +143,12 @@ class Laplacian:
         """Sum [element, node] over the elements that share each unknown."""
         return self._assemble(self._in_blocks(local).ravel())
 
+    def _in_chunks(self, blocks: Tensor) -> Tensor:
+        return blocks.unflatten(0, (self._chunks, -1))
+
     def _in_blocks(self, local: Tensor) -> Tensor:
-        """From [element, point] to [block, point, element], with zeros to fill the last block."""
-        padded = F.pad(local, (0, 0, 0, -self.elements % self._block))
+        """From [element, point] to [block, point, element], with zeros to fill the last chunk."""
+        padded = F.pad(local, (0, 0, 0, -self.elements % (self._chunks * self._block)))
         return padded.reshape(-1, self._block, local.shape[1]).transpose(1, 2).contiguous()
 
 

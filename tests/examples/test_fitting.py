@@ -4,8 +4,18 @@ import importlib
 
 import pytest
 
+EXAMPLES = [
+    "waves",
+    "waves_3d",
+    "shallow_water",
+    "closure",
+    "heat_mesh",
+    "particles",
+    "incompressible",
+]
 
-@pytest.mark.parametrize("example", ["waves", "shallow_water", "closure", "heat_mesh", "particles"])
+
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_the_error_falls_and_a_picture_is_saved(example, tmp_path, capsys):
     """Warnings are errors, so each step also fuses as far as it should."""
     pytest.importorskip("matplotlib")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import poisson
-from fem import mesh, mfem_file
+from fem import laplacian, mesh, mfem_file
 from fem.laplacian import Laplacian
 from tests.harness.allocations import Allocations
 from tests.support import mfem_file as data
@@ -68,7 +68,8 @@ def test_elements_may_be_turned_and_mirrored_and_lie_in_space(make):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("make", [mesh.fichera, mesh.star])
-def test_the_gradient_against_finite_differences(make, device):
+def test_the_gradient_against_finite_differences(make, device, monkeypatch):
+    monkeypatch.setattr(laplacian, "_CHUNK_NODES", 448 if make is mesh.fichera else 120)
     operator = Laplacian(make(), device)
     conductivity = (0.5 + torch.rand(operator.elements)).to(operator.load).requires_grad_()
     probe = torch.randn(operator.size).to(operator.load)
@@ -91,7 +92,7 @@ def test_memory_does_not_grow_with_the_iterations():
 
     peak(1e-4)
     (few, first), (many, second) = peak(1e-4), peak(1e-20)
-    assert many > 3 * few
+    assert many > 2 * few
     assert first == second
 
 

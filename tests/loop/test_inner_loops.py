@@ -307,6 +307,7 @@ def test_tracing_runs_no_inner_loop_on_a_state_that_the_outer_one_never_has():
     assert revstep.scan(step, torch.tensor(0.0), torch.tensor([3.0, 6.0, 9.0]))[0] == 9
 
 
+@pytest.mark.filterwarnings("ignore:revstep. running in plain")  # the inner loop, by itself
 def test_a_body_is_held_to_the_limits_of_size(monkeypatch):
     monkeypatch.setattr(limits, "MOST_OPERATIONS", 10)
     report = revstep.explain(inner_steps.subcycled, *fields(shape=(3, 13)), OURS, steps=2)

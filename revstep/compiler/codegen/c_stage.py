@@ -55,7 +55,7 @@ _MOST_UNROLLED_VALUES = 32
 _WINDOW_BYTES = 64
 _LEAST_SLID_BYTES = 8 * _WINDOW_BYTES
 
-# Rows of one cache line, in an array of at least this size, are asked for so many rows ahead. That
+# Rows of one cache line, in an x or an array of this size, are asked for so many rows ahead. That
 # takes a quarter off the time of a finite element's stage, which reads 200 such lines in turn.
 _LINE_BYTES = 64
 _LEAST_UNCACHED_BYTES = 2**22
@@ -525,7 +525,8 @@ class CStage:
         """For a read of main memory whose short rows lie apart, which hardware does not foresee."""
         array, mapping = access
         is_short = self._width * self._real.itemsize <= _LINE_BYTES
-        if not is_short or len(self._shape) < 2 or array.nbytes < _LEAST_UNCACHED_BYTES:
+        is_uncached = array.kind is Kind.X or array.nbytes >= _LEAST_UNCACHED_BYTES
+        if not is_short or not is_uncached or len(self._shape) < 2:
             return []
         rows = mapping.axes[-2]
         if rows.source_axis is None or last_axis(mapping).source_axis is None:

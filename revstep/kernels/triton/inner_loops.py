@@ -18,6 +18,10 @@ class RepeatingRoutine(TritonRoutine):
         """Those of one step."""
         return self._order
 
+    def launches_per_step(self) -> int:
+        """With every step of its inner loops."""
+        return len(self._order)
+
 
 @cache.memoized(256)
 def from_launches(module: Module, order: tuple[tuple[int, tuple[int, ...]], ...]) -> TritonRoutine:

@@ -99,6 +99,10 @@ class TritonRoutine(Routine):
         """The launches that take some steps, whose rows of addresses are `width` apart."""
         return [Launch(i, k.programs, k.constants) for i, k in enumerate(self.kernels)]
 
+    def launches_per_step(self) -> int:
+        """How many a step takes, at most, in a long run."""
+        return len(self.kernels)
+
     def binaries(self, device: torch.device) -> list[launch.Binary]:
         """The kernels, compiled when first needed on `device`, which must be the current one."""
         index = launch.current_device()
@@ -234,8 +238,8 @@ class Launcher:
 
     def _enqueue_in_blocks(self, launches: _Launches, addresses: Tensor) -> None:
         """Each block is a CUDA graph, once it has come up often enough."""
-        most_kernels = max(len(routine.kernels) for routine in self._routines.values())
-        block_rows = max(1, _BLOCK_LAUNCHES // most_kernels)
+        longest = max(routine.launches_per_step() for routine in self._routines.values())
+        block_rows = max(1, _BLOCK_LAUNCHES // longest)
         routines = tuple(self._routines.items())
         for first in range(0, len(launches), block_rows):
             block = launches[first : first + block_rows]
