@@ -144,7 +144,7 @@ class Laplacian:
         return self._assemble(self._in_blocks(local).ravel())
 
     def _in_chunks(self, blocks: Tensor) -> Tensor:
-        return blocks.unflatten(0, (self._chunks, -1))
+        return blocks.view(self._chunks, -1, *blocks.shape[1:])
 
     def _in_blocks(self, local: Tensor) -> Tensor:
         """From [element, point] to [block, point, element], with zeros to fill the last chunk."""

@@ -144,8 +144,9 @@ def record_call(
     mode = top_mode()
     values = None
     if isinstance(mode, Tracer) and mode.results_are_real:
+        is_real = mode.may_count and mode.has_values
         with outside_top_mode():
-            values = mode.bodies.values = real(mode) if mode.may_count else plausible()
+            values = mode.bodies.values = real(mode) if is_real else plausible()
     results: Leaves = handle_torch_function(inner_tracing.results_of, (), inner, bodies, operands)
     return results if values is None or interception.is_followed() else values
 

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from revstep.api.selection import Selection
 from revstep.api.settings import Settings
+from revstep.compiler.frontend.tracer import open_tracers
 from revstep.core import trees
+from revstep.core.backends import Backend
 from revstep.runtime.call import Call
 from revstep.runtime.ending import refuse_to_go_on
 from revstep.runtime.kept import ALL, NONE, Listed
@@ -83,11 +85,30 @@ def run_while(
     if not limit:
         refuse_to_go_on(limit)
     prepared = _prepare(Call(stepped, scanning=True, kept=ALL), state, None, args, settings, limit)
-    count, (last, _) = prepared.count_steps()
+    count, last = prepared.count_steps()
     if prepared.needs_grad():
         tape = options.checked(settings.tape)
         last, _ = prepared.run(count, NONE, tape, order=None, progress=settings.progress)
     return last
+
+
+def run_solve(solve: Callable[..., Any], vectors: tuple[object, ...], backend: Backend) -> Any:
+    """`solve(*vectors)`, as the one step of a loop whose state they are.
+
+    Inside a step, the tracer gives stand-ins for the vectors that are captured.
+    """
+    if open_tracers():
+        paths, structure = trees.flatten(vectors)
+        leaves = (torch.clone(leaf) if isinstance(leaf, Tensor) else leaf for _, leaf in paths)
+        vectors = structure.unflatten(list(leaves))
+        if not is_sharded(vectors):
+            return solve(*vectors)
+
+    def step(state: tuple[object, ...]) -> tuple[object, ...]:
+        return solve(*state), *state[1:]
+
+    settings = Settings(tape=None, backend=backend, progress=False, strong_zero=False)
+    return run(step, vectors, None, (), settings, 1, None)[0]
 
 
 def _prepare(

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from revstep.api import inner, promises
+from revstep.api import inner, promises, sharded
 from revstep.api.vector_form import Form
 from revstep.compiler.executor.solves import calls, methods
 from revstep.compiler.executor.solves.failures import ConvergenceError, Iterate
@@ -153,6 +153,12 @@ def _solve(
     settings: _Settings,
 ) -> Any:
     _check_callable("operator", operator)
+    if sharded.is_sharded((b, x0)):
+
+        def solve_for(b: object, x0: object = None) -> Any:
+            return _solve(operator, b, args, x0, preconditioner, settings)
+
+        return sharded.run_solve(solve_for, (b,) if x0 is None else (b, x0), settings.backend)
     form = Form.of("b", b)
     options = settings.checked(form.dtype)
     functions = [form.closure("operator", operator, args)]
@@ -168,6 +174,10 @@ def _fixed_point(
     f: Callable[..., Any], x0: object, args: tuple[object, ...], settings: _Settings
 ) -> Any:
     _check_callable("f", f)
+    if sharded.is_sharded(x0):
+        return sharded.run_solve(
+            lambda x0: _fixed_point(f, x0, args, settings), (x0,), settings.backend
+        )
     form = Form.of("x0", x0)
     options = settings.checked(form.dtype)
     functions = [form.closure("f", f, args)]

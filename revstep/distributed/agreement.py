@@ -117,14 +117,13 @@ def offer_tape(
     steps: int,
     read: list[bool] | None,
     intermediates: Intermediates | None,
-    work: int | None,
     neighbours: int,
 ) -> TapeOffer:
     """A rank's offer. By default, the `neighbours` on its machine share half of what is free."""
 
     def plans(tape: Tape) -> tuple[planning.Plan, planning.Plan]:
-        smallest = planning.make(tape, specs, steps, read, intermediates, work)
-        return smallest, planning.make(tape, specs, steps, work=work)
+        smallest = planning.make(tape, specs, steps, read, intermediates)
+        return smallest, planning.make(tape, specs, steps)
 
     smallest, of_states = plans(tape)
     is_default = options.budget(tape) is None and tape.slots is None
@@ -136,8 +135,11 @@ def offer_tape(
     return TapeOffer(smallest.capacity == steps and not smallest.window, of_states.capacity)
 
 
-def agreed_tape(tape: Tape, steps: int, offers: Mapping[Rank, TapeOffer]) -> tuple[Tape, bool]:
+def agreed_tape(
+    communicator: Communicator, tape: Tape, steps: int, offer: Callable[[], TapeOffer]
+) -> tuple[Tape, bool]:
     """The tape with which all ranks follow one schedule, and whether it holds every step."""
+    _, offers = together(communicator, lambda: (None, offer()))
     if all(offer.every_step for offer in offers.values()):
         return replace(tape, slots=steps), True
     states = min(offer.states for offer in offers.values())

@@ -7,8 +7,9 @@ Each direction is one autograd Function over all the tensors, which gives every 
 all ranks make the same collective calls, however little one of them has to do.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,13 +17,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from revstep.compiler.ir import index_map
+from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.ir.index_map import Shape, squeezed
 from revstep.core.specs import Cotangents, Leaves, Spec
 from revstep.core.tensors import as_real
 from revstep.distributed import agreement, indices
-from revstep.distributed.halos import Box, Halo, boxes
+from revstep.distributed.halos import Box, Field, Halo, Holder, boxes
 from revstep.distributed.indices import Extent, Region
-from revstep.distributed.mesh import Communicator, Rank, Split
+from revstep.distributed.localize import LocalStep
+from revstep.distributed.mesh import Block, Communicator, Rank, Split
 from revstep.distributed.stepper import refuse_transform
 from revstep.runtime.function import is_backward_transformed
 
@@ -62,20 +65,16 @@ def split_of(name: str, tensor: Tensor, mesh: DeviceMesh, *, is_stack: bool = Fa
 
 
 class Layout(NamedTuple):
-    """Where a rank keeps its part of a field, or of a stack of fields.
+    """How a field, or a stack of fields, lies over the mesh.
 
     Attributes:
         shape: The global shape, as graphs have it.
         split: How the field is sharded.
-        held: The cells in the rank's array. None if its steps do not read the field.
-        copied: The cells that the array must have the true values of.
         stack: The length of the stack, in a tuple, or nothing.
     """
 
     shape: Shape
     split: Split
-    held: Extent | None
-    copied: Region | None
     stack: tuple[int, ...] = ()
 
     def shard(self, rank: Rank) -> Extent:
@@ -85,27 +84,6 @@ class Layout(NamedTuple):
     def shard_shape(self, rank: Rank) -> Shape:
         """The shape of a tensor of those cells."""
         return self.stack + indices.shape_of(self.shard(rank))
-
-    def to_array(self, rank: Rank, shard: Tensor) -> Tensor:
-        """A new array with the rank's own cells, and zeros for the rest."""
-        array = shard.new_zeros(self.stack + indices.shape_of(self.held or ()))
-        for in_shard, in_array in self._own_boxes(rank):
-            array[in_array] = shard[in_shard]
-        return array
-
-    def to_shard(self, rank: Rank, array: Tensor) -> Tensor:
-        """The transpose of `to_array`."""
-        shard = array.new_zeros(self.shard_shape(rank))
-        for in_shard, in_array in self._own_boxes(rank):
-            shard[in_shard] = array[in_array]
-        return shard
-
-    def _own_boxes(self, rank: Rank) -> list[tuple[Box, Box]]:
-        if self.held is None:
-            return []
-        owned = rank.owned(self.shape, self.split)
-        in_shard = boxes(self.copied, owned, self.shard(rank))
-        return list(zip(in_shard, boxes(self.copied, owned, self.held), strict=True))
 
 
 def local_part(tensor: Tensor, layout: Layout, rank: Rank) -> Tensor:
@@ -145,97 +123,172 @@ def placements_of_stack(spec: Spec, split: Split, mesh: DeviceMesh) -> list[Plac
     return [Shard(axes[d] + 1) if d in axes else Replicate() for d in range(mesh.ndim)]
 
 
-class Inputs(NamedTuple):
-    """How a loop's inputs reach a rank. `halo` gives xs and the parameters their ghost cells."""
+# By block, the cells of each input whose values matter to it.
+Needs: TypeAlias = Mapping[Block, Mapping[Name, Region]]
 
-    communicator: Communicator
-    layouts: Sequence[Layout]
-    halo: Halo
+
+class Boundary:
+    """The way from a rank's shards to the arrays of its blocks, and back.
+
+    Arrays are listed by name, and then by block.
+
+    Args:
+        inputs: Those of a graph, by name.
+        steps: The graph, as each of this rank's blocks has it.
+        needs: Those of all the blocks of the mesh.
+    """
+
+    def __init__(
+        self,
+        communicator: Communicator,
+        inputs: Mapping[Name, Layout],
+        steps: Mapping[Block, LocalStep],
+        needs: Needs,
+    ) -> None:
+        self.communicator = communicator
+        self.inputs = inputs
+        self._steps = steps
+        self._needs = needs
+        self.delivery = Halo(communicator, map(self._delivered, itertools.count(), inputs))
+
+    def state_halo(self) -> Halo:
+        """The exchange that gives the state its ghost cells, in place."""
+        fields = []
+        for number, (name, layout) in enumerate(self.inputs.items()):
+            if name[0] is Kind.STATE:
+                holders = self.holders(number, name)
+                fields.append(Field(layout.shape, layout.split, holders, (), self._needed(name)))
+        return Halo(self.communicator, fields)
+
+    def holders(self, number: int, name: Name) -> tuple[Holder, ...]:
+        """The arrays of an input or a result that has this place in a list of them."""
+        steps = enumerate(self._steps.items(), number * len(self._steps))
+        return tuple(Holder(block, n, step.held.get(name, ())) for n, (block, step) in steps)
+
+    def _delivered(self, number: int, name: Name) -> Field:
+        """A state comes without its ghost cells, which the loop exchanges by itself."""
+        layout, rank = self.inputs[name], self.communicator.rank
+        shape, split, _ = layout
+        needed = self._needed(name)
+        if name[0] is Kind.STATE:
+            owned = ((block, block.owned(shape, split)) for block in self._steps)
+            needed = tuple((block, tuple(map(indices.of_range, runs))) for block, runs in owned)
+        source = Holder(rank.uncut(), number, layout.shard(rank))
+        return Field(shape, split, (source,), self.holders(number, name), needed)
+
+    def _needed(self, name: Name) -> tuple[tuple[Block, Region], ...]:
+        return tuple((block, own[name]) for block, own in self._needs.items() if name in own)
 
 
 class Distribute(torch.autograd.Function):
-    """From the rank's shards of a loop's inputs to the arrays that its steps read."""
+    """From the rank's shards of a graph's inputs to the arrays that its blocks read."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Inputs, *shards: Tensor) -> Leaves:
+    def forward(ctx: Any, boundary: Boundary, *shards: Tensor) -> Leaves:
         """Only those that need a gradient are differentiable."""
-        rank = inputs.communicator.rank
-        pairs = zip(inputs.layouts, shards, strict=True)
-        arrays = tuple(layout.to_array(rank, shard) for layout, shard in pairs)
-        inputs.halo.fill(shards, arrays)
-        ctx.inputs = inputs
-        needs_grad = ctx.needs_input_grad[1:]
-        ctx.mark_non_differentiable(*(a for a, n in zip(arrays, needs_grad, strict=True) if not n))
-        return arrays
+        arrays = []
+        constant = []
+        for number, (name, layout) in enumerate(boundary.inputs.items()):
+            for holder in boundary.holders(number, name):
+                shape = layout.stack + indices.shape_of(holder.extent)
+                arrays.append(shards[number].new_zeros(shape))
+                if not ctx.needs_input_grad[1 + number]:
+                    constant.append(arrays[-1])
+        boundary.delivery.start_fill(shards, arrays)()
+        ctx.boundary = boundary
+        ctx.mark_non_differentiable(*constant)
+        return tuple(arrays)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Cotangents:
         """Ghost cells' cotangents go home, and replicas sum theirs."""
-        communicator, layouts, halo = ctx.inputs
-        rank = communicator.rank
+        boundary: Boundary = ctx.boundary
+        layouts = list(boundary.inputs.values())
+        blocks = len(cotangents) // len(layouts)
         needs_grad = ctx.needs_input_grad[1:]
-        arrays = [g if needed else None for g, needed in zip(cotangents, needs_grad, strict=True)]
-        pairs = zip(layouts, arrays, strict=True)
-        shards = [None if g is None else layout.to_shard(rank, g) for layout, g in pairs]
-        halo.fold(shards, arrays)
-        _sum_replicas(communicator, layouts, shards)
+        arrays = [g if needs_grad[n // blocks] else None for n, g in enumerate(cotangents)]
+        rank = boundary.communicator.rank
+        shards = [
+            None if g is None else g.new_zeros(layout.shard_shape(rank))
+            for layout, g in zip(layouts, arrays[::blocks], strict=True)
+        ]
+        boundary.delivery.start_fold(shards, arrays)()
+        _sum_replicas(boundary.communicator, layouts, shards)
         return None, *shards
 
 
-class Outputs(NamedTuple):
-    """How a loop's outputs leave a rank.
+class Result(NamedTuple):
+    """One output of a loop or a graph.
 
     Attributes:
-        communicator: Of the mesh.
-        layouts: Those of the state's leaves, and then of the stacks of ys.
-        names: What messages call each output.
-        state_count: How many leaves the state has.
-        active: For each output, whether it has a gradient on any rank.
+        name: That of a leaf of the state, or of a y.
+        layout: Its own.
+        label: What messages call it.
+        is_active: Whether it has a gradient on any rank.
     """
 
-    communicator: Communicator
-    layouts: Sequence[Layout]
-    names: Sequence[str]
-    state_count: int
-    active: Sequence[bool]
+    name: Name
+    layout: Layout
+    label: str
+    is_active: bool
+
+    def boxes(self, holder: Holder) -> list[tuple[Box, Box]]:
+        """Where a block's own cells lie, in its rank's shard and in its array."""
+        shape, split, _ = self.layout
+        owned, cells = holder.block.owned(shape, split), indices.whole(shape)
+        in_shard = boxes(cells, owned, self.layout.shard(holder.block.rank))
+        return list(zip(in_shard, boxes(cells, owned, holder.extent), strict=True))
 
 
 class Collect(torch.autograd.Function):
-    """From the arrays that a rank's steps wrote to its shards of the loop's outputs."""
+    """From the arrays that a rank's blocks wrote to its shards of the results."""
 
     @staticmethod
-    def forward(ctx: Any, outputs: Outputs, *arrays: Tensor) -> Leaves:
+    def forward(ctx: Any, boundary: Boundary, results: Sequence[Result], *arrays: Tensor) -> Leaves:
         """A y is the sum of its replicas' terms."""
-        communicator, layouts, _, count, active = outputs
-        pairs = zip(layouts, arrays, strict=True)
-        shards = tuple(layout.to_shard(communicator.rank, array) for layout, array in pairs)
-        _sum_replicas(communicator, layouts[count:], shards[count:])
-        ctx.outputs = outputs
-        ctx.mark_non_differentiable(*(s for s, a in zip(shards, active, strict=True) if not a))
-        return shards
+        rank, blocks = boundary.communicator.rank, len(arrays) // len(results)
+        shards = []
+        for number, result in enumerate(results):
+            shard = arrays[number * blocks].new_zeros(result.layout.shard_shape(rank))
+            for holder in boundary.holders(number, result.name):
+                for in_shard, in_array in result.boxes(holder):
+                    if result.name[0] is Kind.Y:
+                        shard[in_shard].add_(arrays[holder.number][in_array])
+                    elif holder.block.is_first_in_rank(result.layout.split):
+                        shard[in_shard] = arrays[holder.number][in_array]
+            shards.append(shard)
+        pairs = list(zip(results, shards, strict=True))
+        ys = [shard if result.name[0] is Kind.Y else None for result, shard in pairs]
+        _sum_replicas(boundary.communicator, [result.layout for result in results], ys)
+        ctx.boundary, ctx.results = boundary, results
+        ctx.mark_non_differentiable(*(shard for result, shard in pairs if not result.is_active))
+        return tuple(shards)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Cotangents:
         """Of the replicas of a leaf of the state, only the first takes its cotangent."""
         if is_backward_transformed():
             refuse_transform()
-        communicator, layouts, names, count, active = ctx.outputs
-        rank = communicator.rank
+        communicator = ctx.boundary.communicator
         found: list[Tensor | None] = []
         replicated = {}
-        for number, (layout, cotangent) in enumerate(zip(layouts, cotangents, strict=True)):
-            if not active[number]:
-                found.append(None)
+        for number, (result, cotangent) in enumerate(zip(ctx.results, cotangents, strict=True)):
+            holders, split = ctx.boundary.holders(number, result.name), result.layout.split
+            if not result.is_active:
+                found += [None] * len(holders)
                 continue
-            if rank.replicating(layout.split):
-                replicated[f"the gradient of {names[number]}"] = (cotangent, layout.split)
-            if number < count and not rank.is_first_replica(layout.split):
-                cotangent = torch.zeros_like(cotangent)
-            found.append(layout.to_array(rank, cotangent))
+            if communicator.rank.replicating(split):
+                replicated[f"the gradient of {result.label}"] = (cotangent, split)
+            for holder in holders:
+                array = cotangent.new_zeros(result.layout.stack + indices.shape_of(holder.extent))
+                if result.name[0] is Kind.Y or holder.block.is_first_replica(split):
+                    for in_shard, in_array in result.boxes(holder):
+                        array[in_array] = cotangent[in_shard]
+                found.append(array)
         agreement.check_replicas(
             communicator, replicated, "compute the same loss on every rank, as from DTensors"
         )
-        return None, *found
+        return None, None, *found
 
 
 def _sum_replicas(

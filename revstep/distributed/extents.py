@@ -1,4 +1,4 @@
-"""Finds the cells of each value that one rank must compute, to take some steps alone.
+"""Finds the cells of each value that one block of a shard must compute, to take some steps alone.
 
 Demand runs backwards from the cells that the rank owns. What it reaches of the state beyond those
 is the halo, and each further step widens it. A rank far from a wall does none of the wall's work.
@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 from revstep.compiler.ir import leaves
 from revstep.compiler.ir.arrays import Array, Kind
@@ -21,7 +21,7 @@ from revstep.compiler.ir.node import Node, Pointwise
 from revstep.compiler.ir.tables import Points
 from revstep.distributed import indices
 from revstep.distributed.indices import Extent, Region
-from revstep.distributed.mesh import Rank
+from revstep.distributed.mesh import Block, Rank
 from revstep.distributed.placement import PlacedStep, Term, Total, linked_axes
 from revstep.distributed.points import Located
 
@@ -39,7 +39,7 @@ _MOST_GROWTH = 0.125
 
 @dataclass(frozen=True)
 class Extents:
-    """One rank's part of a step.
+    """One block's part of a step.
 
     Attributes:
         needed: By node, the cells whose values matter. It lacks the nodes that have none.
@@ -55,50 +55,48 @@ def state_leaf(result: Array) -> Node:
     return leaves.array(result._replace(kind=Kind.STATE))
 
 
-def own_extent(step: PlacedStep, rank: Rank, node: Node) -> Extent:
-    """The cells of a field that a rank owns. It may have none."""
-    return tuple((run,) for run in rank.owned(node.field_shape, step.splits[node]))
+def own_extent(step: PlacedStep, block: Block, node: Node) -> Extent:
+    """The cells of a field that a block owns. It may have none."""
+    return tuple((run,) for run in block.owned(node.field_shape, step.splits[node]))
 
 
-def own_points(step: PlacedStep, rank: Rank, total: Total, objects: Sequence[object]) -> Located:
-    """The points of a gather that a rank owns."""
+def own_points(step: PlacedStep, block: Block, total: Total, objects: Sequence[object]) -> Located:
+    """The points of a gather that a block owns."""
     (field,) = total.node.args
     points = cast(Points, objects[total.node.attribute(Gather).number])
-    return Located.within(points, field.field_shape, own_extent(step, rank, field))
+    return Located.within(points, field.field_shape, own_extent(step, block, field))
 
 
-def gives_term(step: PlacedStep, rank: Rank, total: Total) -> bool:
-    """Whether a rank has cells of a total's operand that no rank before it has."""
+def gives_term(step: PlacedStep, block: Block, total: Total) -> bool:
+    """Whether a block has cells of a total's operand that no other has."""
     (field,) = total.node.args
-    has_cells = 0 not in indices.shape_of(own_extent(step, rank, field))
-    return has_cells and rank.is_first_replica(step.splits[field])
+    has_cells = 0 not in indices.shape_of(own_extent(step, block, field))
+    return has_cells and block.is_first_replica(step.splits[field])
 
 
-def gives_y(step: PlacedStep, rank: Rank, y: Array) -> bool:
-    """Whether a rank computes its shard of a y. Replicas leave it zero, and then sum it."""
-    return y.number in step.summed_ys or rank.is_first_replica(step.arrays[y.name])
+def gives_y(step: PlacedStep, block: Block, y: Array) -> bool:
+    """Whether a block computes its shard of a y. Replicas leave it zero, and then sum it."""
+    return y.number in step.summed_ys or block.is_first_replica(step.arrays[y.name])
 
 
-def y_extent(step: PlacedStep, rank: Rank, y: Array) -> Extent:
-    """The cells of a y that a rank has."""
-    owned = map(indices.of_range, rank.owned(y.shape, step.arrays[y.name]))
+def y_extent(step: PlacedStep, block: Block, y: Array) -> Extent:
+    """The cells of a y that a block has."""
+    owned = map(indices.of_range, block.owned(y.shape, step.arrays[y.name]))
     return tuple(map(indices.laid_out, owned, y.shape))
 
 
-def find(step: PlacedStep, rank: Rank, objects: Sequence[object], period: int) -> Extents:
-    """The extents with which a rank can take `period` steps."""
-    needed = _needed(step, rank, objects, period)
-    return Extents(needed, _held(step, rank, needed))
+def find(step: PlacedStep, block: Block, objects: Sequence[object], period: int) -> Extents:
+    """The extents with which a block can take `period` steps."""
+    needed = _needed(step, block, objects, period)
+    return Extents(needed, _held(step, block, needed))
 
 
-def choose_period(step: PlacedStep, rank: Rank, objects: Sequence[object]) -> int:
+def choose_period(step: PlacedStep, sizes: tuple[int, ...], objects: Sequence[object]) -> int:
     """How many steps to take between exchanges. Every rank finds the same.
 
     With a period k, a step costs its own work times 1 + k·growth, and a k-th of an exchange.
     """
-    if step.phases:  # the ranks meet at every step anyway
-        return 1
-    middle = Rank(rank.sizes, tuple(size // 2 for size in rank.sizes))
+    middle = _middle(sizes)
     state = [state_leaf(array) for array in step.graph.results() if array.kind is Kind.NEXT]
     first, second = (_needed(step, middle, objects, period) for period in (1, 2))
     cells = sum(_count(first.get(leaf)) for leaf in state)
@@ -111,12 +109,52 @@ def choose_period(step: PlacedStep, rank: Rank, objects: Sequence[object]) -> in
     return max(1, min(round(best), 1 + int(_MOST_GROWTH / growth), _LONGEST_PERIOD))
 
 
+class Ghosts(NamedTuple):
+    """The ghost cells of the state, on a rank in the middle of the mesh.
+
+    Attributes:
+        depths: For each dimension of the mesh, how far they reach.
+        nbytes: Their size.
+        share: That, over the size of the rank's own cells.
+    """
+
+    depths: tuple[int, ...]
+    nbytes: int
+    share: float
+
+
+def ghosts(
+    step: PlacedStep, sizes: tuple[int, ...], objects: Sequence[object], period: int
+) -> Ghosts:
+    """Those that `period` steps need. Every rank finds the same."""
+    middle = _middle(sizes)
+    needed = _needed(step, middle, objects, period)
+    depths = [0] * len(sizes)
+    ghost_bytes = own_bytes = 0
+    for array in step.graph.results():
+        if array.kind is not Kind.NEXT or (region := needed.get(state_leaf(array))) is None:
+            continue
+        split = step.arrays[array.name]
+        owned = tuple(map(indices.of_range, middle.owned(array.shape, split)))
+        for along, own, dimension in zip(region, owned, split, strict=True):
+            if dimension is not None:
+                runs = indices.ranges_of(along & ~own)
+                depths[dimension] = max([depths[dimension], *map(len, runs)])
+        own_bytes += _count(owned) * array.dtype.itemsize
+        ghost_bytes += (_count(indices.union(region, owned)) - _count(owned)) * array.dtype.itemsize
+    return Ghosts(tuple(depths), ghost_bytes, ghost_bytes / max(1, own_bytes))
+
+
+def _middle(sizes: tuple[int, ...]) -> Block:
+    return Rank(sizes, tuple(size // 2 for size in sizes)).uncut()
+
+
 def _count(region: Region | None) -> int:
     return 0 if region is None else math.prod(along.bit_count() for along in region)
 
 
 def _needed(
-    step: PlacedStep, rank: Rank, objects: Sequence[object], period: int
+    step: PlacedStep, block: Block, objects: Sequence[object], period: int
 ) -> dict[Node, Region]:
     needed: dict[Node, Region] = {}
 
@@ -126,15 +164,15 @@ def _needed(
 
     for total in step.totals():
         (field,) = total.node.args
-        if not gives_term(step, rank, total):
+        if not gives_term(step, block, total):
             continue
         if total.term is Term.POINTS:
-            demand(field, own_points(step, rank, total, objects).region())
+            demand(field, own_points(step, block, total, objects).region())
         else:
-            demand(field, tuple(map(indices.of_runs, own_extent(step, rank, field))))
+            demand(field, tuple(map(indices.of_runs, own_extent(step, block, field))))
     for (array, _), value in step.graph.outputs:
-        if array.kind is Kind.NEXT or gives_y(step, rank, array):
-            owned = rank.owned(array.shape, step.arrays[array.name])
+        if array.kind is Kind.NEXT or gives_y(step, block, array):
+            owned = block.owned(array.shape, step.arrays[array.name])
             demand(value, tuple(map(indices.of_range, owned)))
 
     nodes = step.nodes()
@@ -176,9 +214,9 @@ def _reads(node: Node, region: Region) -> Iterator[tuple[Node, Region]]:
         yield operand, tuple(source)
 
 
-def _held(step: PlacedStep, rank: Rank, needed: Mapping[Node, Region]) -> dict[Node, Extent]:
+def _held(step: PlacedStep, block: Block, needed: Mapping[Node, Region]) -> dict[Node, Extent]:
     """A split axis holds what its class needs. Any other holds what its readers' extents reach."""
-    by_class = _split_axes(step, rank, needed)
+    by_class = _split_axes(step, block, needed)
     reached: dict[Node, Region] = {}
     held: dict[Node, Extent] = {}
 
@@ -201,7 +239,7 @@ def _held(step: PlacedStep, rank: Rank, needed: Mapping[Node, Region]) -> dict[N
         if array.kind is Kind.NEXT:
             reach(value, settle(state_leaf(array)))
         else:
-            reach(value, tuple(map(indices.of_runs, y_extent(step, rank, array))))
+            reach(value, tuple(map(indices.of_runs, y_extent(step, block, array))))
     for node in reversed(step.nodes()):
         if node in needed:
             for operand, region in _reaches(node, settle(node)):
@@ -231,7 +269,7 @@ def _can_be_restricted(node: Node, axis: int) -> bool:
     return isinstance(node.operation, Pointwise) or axis in linked_axes(node, 0).values()
 
 
-def _split_axes(step: PlacedStep, rank: Rank, needed: Mapping[Node, Region]) -> dict[_Axis, int]:
+def _split_axes(step: PlacedStep, block: Block, needed: Mapping[Node, Region]) -> dict[_Axis, int]:
     """For each split axis, the indices that any axis of its class needs."""
     parents: dict[_Axis, _Axis] = {}
 
@@ -253,7 +291,7 @@ def _split_axes(step: PlacedStep, rank: Rank, needed: Mapping[Node, Region]) -> 
         if array.kind is not Kind.NEXT:
             continue
         split, leaf = step.arrays[array.name], state_leaf(array)
-        for axis, owned in enumerate(rank.owned(array.shape, split)):
+        for axis, owned in enumerate(block.owned(array.shape, split)):
             if split[axis] is not None:
                 demands.append(((leaf, axis), indices.of_range(owned)))
                 if value.shape and step.splits[value][axis] is not None:

@@ -1,4 +1,4 @@
-"""Moves cells from the ranks that own them to those that need them, and their cotangents back.
+"""Moves cells from the blocks that own them to those that need them, and their cotangents back.
 
 All that one rank sends another in an exchange is one message. The second direction is the
 transpose of the first: a ghost cell's cotangent is added to its owner's, and is then zero.
@@ -6,7 +6,7 @@ transpose of the first: a ghost cell's cotangent is added to its owner's, and is
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import NamedTuple, TypeAlias
 
@@ -14,15 +14,29 @@ import torch
 from torch import Tensor
 
 from revstep.compiler.ir.index_map import Shape
+from revstep.core import cache
 from revstep.distributed import indices
 from revstep.distributed.indices import Extent, Region
-from revstep.distributed.mesh import Communicator, Rank, Split
+from revstep.distributed.mesh import Block, Communicator, Rank, Split
 
 # An index of some cells of an array, which may be a stack of fields.
 Box: TypeAlias = tuple[EllipsisType | slice, ...]
 
+Cotangents: TypeAlias = Sequence[Tensor | None]
+
+# Waits for the messages of an exchange, and completes it.
+Finish: TypeAlias = Callable[[], None]
+
 # Each box starts at a multiple of this many bytes of its message, so that it can have any dtype.
 _ALIGNMENT = 8
+
+
+class Holder(NamedTuple):
+    """One of this rank's arrays: its number among those of an exchange, and the cells in it."""
+
+    block: Block
+    number: int
+    extent: Extent
 
 
 class Field(NamedTuple):
@@ -31,21 +45,29 @@ class Field(NamedTuple):
     Attributes:
         shape: Its global shape.
         split: How it is sharded.
-        source: The cells in the array that this rank sends from.
-        target: Those in the array that it receives into.
-        needed: For each rank, the cells that it needs, if any.
+        sources: The arrays that this rank sends from. Every rank has such blocks.
+        targets: Those that it receives into, or none if it receives into the same.
+        needed: For each block of the mesh that needs any cells, in order, those cells.
     """
 
     shape: Shape
     split: Split
-    source: Extent
-    target: Extent
-    needed: Mapping[Rank, Region | None]
+    sources: tuple[Holder, ...]
+    targets: tuple[Holder, ...]
+    needed: tuple[tuple[Block, Region], ...]
 
 
 class _Part(NamedTuple):
-    field: int
+    array: int
     box: Box
+
+
+class _Plan(NamedTuple):
+    """By peer, the parts of its messages. `copies` has the source and target of each other move."""
+
+    sends: dict[Rank, list[_Part]]
+    receives: dict[Rank, list[_Part]]
+    copies: list[tuple[_Part, _Part]]
 
 
 def boxes(region: Region | None, owned: Sequence[range], extent: Extent) -> list[Box]:
@@ -59,67 +81,121 @@ def boxes(region: Region | None, owned: Sequence[range], extent: Extent) -> list
     return [(..., *slices) for slices in itertools.product(*by_axis)]
 
 
-class Halo:
-    """The messages that give one rank its ghost cells of some fields, and other ranks theirs."""
-
-    def __init__(self, communicator: Communicator, fields: Sequence[Field]) -> None:
-        self._communicator = communicator
-        self._sends: dict[Rank, list[_Part]] = defaultdict(list)
-        self._receives: dict[Rank, list[_Part]] = defaultdict(list)
-        own = communicator.rank
-        for number, (shape, split, source, target, needed) in enumerate(fields):
-            replicating = own.replicating(split)
-            for peer in own.peers():
-                if peer == own or any(peer.coordinate[d] != own.coordinate[d] for d in replicating):
+@cache.memoized(64)
+def _plan(rank: Rank, fields: tuple[Field, ...]) -> _Plan:
+    """Both ends of a message list its parts by field, then by target, and then by source."""
+    plan = _Plan(defaultdict(list), defaultdict(list), [])
+    for shape, split, sources, targets, needed in fields:
+        own_targets = {holder.block: holder for holder in targets or sources}
+        for block, region in needed:
+            target = own_targets.get(block)
+            for source in sources:
+                is_in_place = not targets and source == target
+                if is_in_place or not source.block.serves(block, split):
                     continue
-                for box in boxes(needed[peer], own.owned(shape, split), source):
-                    self._sends[peer].append(_Part(number, box))
-                for box in boxes(needed[own], peer.owned(shape, split), target):
-                    self._receives[peer].append(_Part(number, box))
+                owned = source.block.owned(shape, split)
+                parts = _parts(source, region, owned)
+                if target is None:
+                    plan.sends[block.rank] += parts
+                else:
+                    plan.copies.extend(zip(parts, _parts(target, region, owned), strict=True))
+            if target is None:
+                continue
+            for peer in rank.peers():
+                for owner in peer.blocks(sources[0].block.rims):
+                    if peer != rank and owner.serves(block, split):
+                        plan.receives[peer] += _parts(target, region, owner.owned(shape, split))
+    return _Plan(_in_order(plan.sends), _in_order(plan.receives), plan.copies)
+
+
+def _parts(holder: Holder, region: Region, owned: Sequence[range]) -> list[_Part]:
+    return [_Part(holder.number, box) for box in boxes(region, owned, holder.extent)]
+
+
+def _in_order(messages: dict[Rank, list[_Part]]) -> dict[Rank, list[_Part]]:
+    """Those that have any parts, by peer, so that sums have one order."""
+    return {peer: messages[peer] for peer in sorted(messages) if messages[peer]}
+
+
+class Halo:
+    """The moves that give one rank's blocks their cells of some fields, and other ranks theirs."""
+
+    def __init__(self, communicator: Communicator, fields: Iterable[Field]) -> None:
+        self._communicator = communicator
+        self._sends, self._receives, self._copies = _plan(communicator.rank, tuple(fields))
 
     def is_empty(self) -> bool:
-        """Whether this rank neither sends nor receives."""
-        return not self._sends and not self._receives
+        """Whether it moves nothing."""
+        return not (self._sends or self._receives or self._copies)
 
-    def fill(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        """Write the ghost cells of `targets`, and send the others theirs from `sources`."""
+    def in_messages(self) -> set[int]:
+        """The numbers of the arrays that have a part in any message."""
+        messages = (*self._sends.values(), *self._receives.values())
+        return {part.array for message in messages for part in message}
+
+    def start_fill(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> Finish:
+        """Start to write `targets`. All but those `in_messages` are done with when it returns."""
+        arrivals = self._start(_views(self._sends, sources), _views(self._receives, targets))
+        for source, target in self._copies:
+            targets[target.array][target.box] = sources[source.array][source.box]
+
+        def finish() -> None:
+            for view, values in arrivals():
+                view.copy_(values)
+
+        return finish
+
+    def start_fold(self, sources: Cotangents, targets: Cotangents) -> Finish:
+        """Start the transpose of a fill. A field has a cotangent on every rank, or on none.
+
+        Only the arrays `in_messages` need be in their lists before it is finished.
+        """
         ghosts = _views(self._receives, targets)
-        for view, values in self._swap(_views(self._sends, sources), ghosts):
-            view.copy_(values)
+        arrivals = self._start(ghosts, _views(self._sends, sources))
 
-    def fold(self, sources: Sequence[Tensor | None], targets: Sequence[Tensor | None]) -> None:
-        """The transpose of `fill`, on cotangents. A field has none on any rank, or on all."""
-        ghosts = _views(self._receives, targets)
-        for view, values in self._swap(ghosts, _views(self._sends, sources)):
-            view.add_(values)
-        for view in itertools.chain(*ghosts.values()):
-            view.zero_()
+        def finish() -> None:
+            moved = list(itertools.chain(*ghosts.values()))
+            for source, target in self._copies:
+                owner, ghost = sources[source.array], targets[target.array]
+                if owner is not None and ghost is not None:
+                    moved.append(ghost[target.box])
+                    owner[source.box].add_(moved[-1])
+            for view, values in arrivals():
+                view.add_(values)
+            if sources is targets:
+                for view in moved:
+                    view.zero_()
 
-    def _swap(
+        return finish
+
+    def _start(
         self, outgoing: dict[Rank, list[Tensor]], incoming: dict[Rank, list[Tensor]]
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Send some views. Returns each `incoming` view, with the values that came for it."""
+    ) -> Callable[[], list[tuple[Tensor, Tensor]]]:
+        """Send some views. The result waits, and pairs each `incoming` view with its values."""
         sends = {}
         for peer, views in outgoing.items():
             sends[peer], parts = _message(views)
             for part, view in zip(parts, views, strict=True):
                 part.copy_(view)
         receives = {}
-        arrivals: list[tuple[Tensor, Tensor]] = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for peer, views in incoming.items():
             receives[peer], parts = _message(views)
-            arrivals += zip(views, parts, strict=True)
-        self._communicator.swap(sends, receives)
+            pairs += zip(views, parts, strict=True)
+        wait = self._communicator.start_swap(sends, receives)
+
+        def arrivals() -> list[tuple[Tensor, Tensor]]:
+            wait()
+            return pairs
+
         return arrivals
 
 
-def _views(
-    parts: Mapping[Rank, list[_Part]], arrays: Sequence[Tensor | None]
-) -> dict[Rank, list[Tensor]]:
-    """The cells of each message that has any. Peers are in order, so sums are too."""
+def _views(messages: Mapping[Rank, list[_Part]], arrays: Cotangents) -> dict[Rank, list[Tensor]]:
+    """The cells of each message that has any."""
     found = {}
-    for peer in sorted(parts):
-        views = [array[box] for field, box in parts[peer] if (array := arrays[field]) is not None]
+    for peer, parts in messages.items():
+        views = [array[box] for number, box in parts if (array := arrays[number]) is not None]
         if views:
             found[peer] = views
     return found

@@ -1,6 +1,6 @@
-"""Restricts a placed step to the cells that one rank holds.
+"""Restricts a placed step to the cells that one block of a shard holds.
 
-A read of a cell that the rank does not hold is masked. Only garbage depends on such a read, and
+A read of a cell that the block does not hold is masked. Only garbage depends on such a read, and
 the local steps are differentiated with `strong_zero`, so its cotangent of zero stays zero.
 """
 
@@ -22,19 +22,19 @@ from revstep.compiler.ir.tables import Points, Table
 from revstep.distributed import extents, indices
 from revstep.distributed.extents import Extents
 from revstep.distributed.indices import Extent, Region
-from revstep.distributed.mesh import Rank
+from revstep.distributed.mesh import Block
 from revstep.distributed.placement import PlacedStep, Term, Total, linked_axes
 from revstep.distributed.points import Located
 
 
 class LocalStep(NamedTuple):
-    """One rank's graphs.
+    """One block's graphs.
 
     Attributes:
         graph: The step. Its state ends with the leaves for the totals of `phases`.
-        phases: Each writes the rank's terms of some totals, to ys that are numbered as the leaves.
-        objects: The trace's, and then the rank's own points.
-        held: By name, the cells that the rank has of the state, the ys, and each input it reads.
+        phases: Each writes the block's terms of some totals, to ys that are numbered as the leaves.
+        objects: The trace's, and then the block's own points.
+        held: By name, the cells that the block has of the state, the ys, and each input it reads.
         needed: Of those, the cells of the inputs whose values matter.
     """
 
@@ -46,11 +46,11 @@ class LocalStep(NamedTuple):
 
 
 def localize(
-    step: PlacedStep, rank: Rank, objects: Sequence[object], period: int, device: torch.device
+    step: PlacedStep, block: Block, objects: Sequence[object], period: int, device: torch.device
 ) -> LocalStep:
-    """The graphs with which a rank takes `period` steps between exchanges."""
-    found = extents.find(step, rank, objects, period)
-    localizer = _Localizer(step, rank, found, objects, device)
+    """The graphs with which a block takes `period` steps between exchanges."""
+    found = extents.find(step, block, objects, period)
+    localizer = _Localizer(step, block, found, objects, device)
     names = {node: node.attribute(Array).name for node in found.held if node.op == "array"}
     held = {name: found.held[node] for node, name in names.items()}
     needed = {name: found.needed[node] for node, name in names.items() if node in found.needed}
@@ -60,8 +60,8 @@ def localize(
         if array.kind is Kind.NEXT:
             extent, is_given = held[Kind.STATE, array.number], True
         else:
-            extent = held[array.name] = extents.y_extent(step, rank, array)
-            is_given = extents.gives_y(step, rank, array)
+            extent = held[array.name] = extents.y_extent(step, block, array)
+            is_given = extents.gives_y(step, block, array)
         local = localizer.read(value, extent) if is_given else constant(0, value.dtype)
         outputs.append(Output(Access.whole(array._replace(shape=indices.shape_of(extent))), local))
 
@@ -84,19 +84,19 @@ def _output(kind: Kind, leaf: Array, value: Node) -> Output:
 
 
 class _Localizer:
-    """Has the local form of each node that a rank needs."""
+    """Has the local form of each node that a block needs."""
 
     def __init__(
         self,
         step: PlacedStep,
-        rank: Rank,
+        block: Block,
         found: Extents,
         objects: Sequence[object],
         device: torch.device,
     ) -> None:
         self.objects = list(objects)
         self._step = step
-        self._rank = rank
+        self._block = block
         self._held = found.held
         self._device = device
         self._local: dict[Node, Node] = {}
@@ -113,14 +113,14 @@ class _Localizer:
         return self._through(node, indices.select(node.shape, extent))
 
     def term(self, total: Total) -> Node:
-        """The rank's term of a total."""
-        if not extents.gives_term(self._step, self._rank, total):
+        """The block's term of a total."""
+        if not extents.gives_term(self._step, self._block, total):
             return constant(0, total.leaf.dtype)
         if total.term is Term.POINTS:
             return self._own_points(total)
         node, (field,) = total.node, total.node.args
         axes = cast(Reduction | Maximum, node.attrs).axes
-        extent = extents.own_extent(self._step, self._rank, field)
+        extent = extents.own_extent(self._step, self._block, field)
         cells, shape = self.read(field, extent), indices.shape_of(extent)
         if total.term is Term.SUM:
             term = movement.reduce_sum(cells, shape, axes)
@@ -138,10 +138,12 @@ class _Localizer:
         return movement.reindex(term, indices.embed(total.leaf.shape, place))
 
     def _shard_number(self, field: Node) -> int:
+        """A step with a maximum across ranks has uncut shards."""
+        sizes, coordinate = self._block.rank
         number = 0
         for dimension in self._step.splits[field]:
             if dimension is not None:
-                number = number * self._rank.sizes[dimension] + self._rank.coordinate[dimension]
+                number = number * sizes[dimension] + coordinate[dimension]
         return number
 
     def _through(self, node: Node, mapping: IndexMap | None) -> Node:
@@ -202,7 +204,7 @@ class _Localizer:
 
     def _own_points(self, total: Total) -> Node:
         (field,), shape = total.node.args, total.leaf.shape
-        located = extents.own_points(self._step, self._rank, total, self.objects)
+        located = extents.own_points(self._step, self._block, total, self.objects)
         if not len(located.numbers):
             return constant(0, field.dtype)
         extent = self._held[field]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -16,6 +16,8 @@ _T = TypeVar("_T")
 
 # For each axis of a field, the dimension of the mesh that splits it, or None.
 Split: TypeAlias = tuple[int | None, ...]
+
+_MIDDLE = 1
 
 
 class Rank(NamedTuple):
@@ -44,9 +46,59 @@ class Rank(NamedTuple):
         """The dimensions of the mesh along which a field is repeated."""
         return [d for d, size in enumerate(self.sizes) if size > 1 and d not in split]
 
+    def blocks(self, rims: tuple[int, ...]) -> list["Block"]:
+        """Its shard, cut along each dimension of the mesh whose rim has a width."""
+        places = (range(3) if width else [_MIDDLE] for width in rims)
+        return [Block(self, rims, place) for place in itertools.product(*places)]
+
+    def uncut(self) -> "Block":
+        """Its shard as one block."""
+        return self.blocks((0,) * len(self.sizes))[0]
+
+
+class Block(NamedTuple):
+    """A box of a rank's shard, which has arrays and kernels of its own.
+
+    A shard is cut so that its middle can be computed while its rims wait for their ghost cells.
+
+    Attributes:
+        rank: Whose it is.
+        rims: For each dimension of the mesh, the width of the rims. With 0 there are none.
+        place: For each, 0 for the first rim, 1 for the middle, or 2 for the last rim.
+    """
+
+    rank: Rank
+    rims: tuple[int, ...]
+    place: tuple[int, ...]
+
+    def owned(self, shape: Shape, split: Split) -> tuple[range, ...]:
+        """Its cells of a field. It may have none."""
+        ranges = []
+        for run, dimension in zip(self.rank.owned(shape, split), split, strict=True):
+            if dimension is not None:
+                width, place = self.rims[dimension], self.place[dimension]
+                cuts = (0, width, max(width, len(run) - width), len(run))
+                run = run[cuts[place] : cuts[place + 1]]
+            ranges.append(run)
+        return tuple(ranges)
+
+    def is_first_in_rank(self, split: Split) -> bool:
+        """Whether it stands for those of its rank's blocks that have the same cells of a field."""
+        return all(place == _MIDDLE or d in split for d, place in enumerate(self.place))
+
     def is_first_replica(self, split: Split) -> bool:
-        """Whether it is the first of the ranks that have the same shard."""
-        return not any(self.coordinate[dimension] for dimension in self.replicating(split))
+        """Whether it stands for all the blocks of the mesh that do."""
+        rank = self.rank
+        is_first_rank = not any(rank.coordinate[d] for d in rank.replicating(split))
+        return is_first_rank and self.is_first_in_rank(split)
+
+    def serves(self, other: "Block", split: Split) -> bool:
+        """Whether it is the replica from which `other` takes its cells of a field."""
+        for d, width in enumerate(self.rims):
+            is_level = self.rank.coordinate[d] == other.rank.coordinate[d]
+            if d not in split and not (is_level and (not width or self.place[d] == other.place[d])):
+                return False
+        return True
 
 
 class Communicator:
@@ -103,13 +155,20 @@ class Communicator:
             for tensor, part in zip(members, flat.split([t.numel() for t in members]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
-    def swap(self, sends: dict[Rank, Tensor], receives: dict[Rank, Tensor]) -> None:
-        """Send a message to each of some ranks, and fill one from each of some others."""
+    def start_swap(
+        self, sends: dict[Rank, Tensor], receives: dict[Rank, Tensor]
+    ) -> Callable[[], None]:
+        """Start to send some messages and to fill others. The result waits for them all."""
         operations = [
             distributed.P2POp(operation, message, self.process(rank))
             for operation, messages in ((distributed.irecv, receives), (distributed.isend, sends))
             for rank, message in messages.items()
         ]
-        if operations:
-            for request in distributed.batch_isend_irecv(operations):
+        requests = distributed.batch_isend_irecv(operations) if operations else []
+
+        def wait() -> None:
+            for request in requests:
                 request.wait()
+            operations.clear()  # which has kept the messages alive
+
+        return wait

@@ -120,7 +120,10 @@ def _axis_keys(shape: Shape) -> list[tuple[int, int]]:
 
 
 def place(step: Graph, arrays: Mapping[Name, Split], sizes: tuple[int, ...]) -> PlacedStep:
-    """Place a step whose sharded inputs are split as in `arrays`. Raises CannotSplit."""
+    """Place a step whose sharded inputs, and any of its ys, are split as in `arrays`.
+
+    Raises CannotSplit.
+    """
     step = step.rewrite(_reduce_before_flattening)
     leaf_count = sum(array.kind is Kind.NEXT for array in step.results())
     placer = _Placer(arrays, sizes, itertools.count(leaf_count))
@@ -135,18 +138,18 @@ def place(step: Graph, arrays: Mapping[Name, Split], sizes: tuple[int, ...]) -> 
         deferred = list(itertools.compress(placer.totals, is_deferred))
 
     arrays = dict(arrays)
-    for (array, _), value in graph.outputs:
+    for ((array, _), value), given in zip(graph.outputs, step.outputs, strict=True):
         own = placer.split_of(value) if value.shape else _unsplit(array.shape)
+        wanted = arrays.get(array.name, own)
         if array.kind is Kind.NEXT:
-            leaf = arrays.setdefault((Kind.STATE, array.number), _unsplit(array.shape))
-            if any(dimension not in (None, d) for dimension, d in zip(own, leaf, strict=True)):
-                raise CannotSplit(
-                    step.outputs[array.number].value,
-                    f"its result is sharded along another axis than leaf {array.number} of the "
-                    "state, which it becomes; shard that leaf as the fields that it comes from",
-                )
-            own = leaf
-        arrays[array.name] = own
+            wanted = arrays.setdefault((Kind.STATE, array.number), _unsplit(array.shape))
+        if any(dimension not in (None, d) for dimension, d in zip(own, wanted, strict=True)):
+            raise CannotSplit(
+                given.value,
+                f"its result is sharded along another axis than leaf {array.number} of the "
+                "state, which it becomes; shard that leaf as the fields that it comes from",
+            )
+        arrays[array.name] = wanted
 
     early = [total for total in placer.totals if total not in deferred]
     placed = PlacedStep(graph, placer.splits, arrays, _in_phases(early), deferred, summed_ys)

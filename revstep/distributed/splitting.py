@@ -1,50 +1,65 @@
-"""From a trace to one rank's compiled steps, or to the reason why the step cannot be split."""
+"""From a trace to the compiled graphs of a rank's blocks, or to the reason why there are none."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
 
-from revstep.compiler.frontend import printing
-from revstep.compiler.frontend.partition import partition
 from revstep.compiler.frontend.tracing import TraceResult
-from revstep.compiler.ir.arrays import Name
+from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.ir.graph import Graph, Output
 from revstep.compiler.ir.tables import Points
-from revstep.compiler.passes.reshapes import cancel_reshapes
 from revstep.compiler.pipeline import CompiledStep
 from revstep.core import cache, collector, progress
 from revstep.core.backends import Backend
-from revstep.core.errors import BackendUnavailableError
+from revstep.core.errors import BackendUnavailableError, Unsupported
 from revstep.distributed import extents
+from revstep.distributed.indices import Region
 from revstep.distributed.localize import LocalStep, localize
-from revstep.distributed.mesh import Rank, Split
+from revstep.distributed.mesh import Block, Rank, Split
 from revstep.distributed.placement import CannotSplit, PlacedStep, place
 
+OVERLAP_VARIABLE = "REVSTEP_OVERLAP"
 
-class SplitStep(NamedTuple):
-    """A step as one rank takes it.
+# Cutting a shard has the ghost cells' work done three times, to hide their transfer. By the
+# bandwidths of a GPU and its network, that pays for an exchange of so many bytes that is at most
+# this share of the shard. A CPU takes longer over a cell than a network does.
+_LEAST_OVERLAPPED_BYTES = 2**24
+_MOST_OVERLAPPED_SHARE = 1 / 16
 
-    Attributes:
-        listing: The text of its trace, which is the same on every rank.
-        whole: Its graph on the global shapes.
-        placed: The same, with splits and totals.
-        period: How many steps it takes between exchanges.
-        local: The rank's graphs.
-        code: The kernels of `local.graph`.
-        phases: Those of `local.phases`.
-    """
 
-    listing: str
-    whole: Graph
-    placed: PlacedStep
-    period: int
+class BlockStep(NamedTuple):
+    """A block's graphs, with the kernels of `local.graph` and of `local.phases`."""
+
     local: LocalStep
     code: CompiledStep
     phases: list[CompiledStep]
 
 
-_split_steps: cache.Table[SplitStep] = cache.Table(16)
+class SplitStep(NamedTuple):
+    """A graph as one rank takes it.
+
+    Attributes:
+        placed: On the global shapes, with splits and totals.
+        period: How many steps it takes between exchanges.
+        blocks: Those of the rank.
+    """
+
+    placed: PlacedStep
+    period: int
+    blocks: dict[Block, BlockStep]
+
+    def local_steps(self) -> dict[Block, LocalStep]:
+        """The blocks' graphs."""
+        return {block: own.local for block, own in self.blocks.items()}
+
+    def needs(self) -> dict[Block, dict[Name, Region]]:
+        """The cells of the inputs that each block needs, which other ranks must be told."""
+        return {block: own.local.needed for block, own in self.blocks.items()}
+
+
+_split_steps: cache.Table[SplitStep] = cache.Table(32)
 
 
 def refuse(reason: str) -> NoReturn:
@@ -58,54 +73,93 @@ def point_lists(objects: Sequence[object]) -> tuple[bytes, ...]:
     return tuple(points.index.cpu().numpy().tobytes() for points in lists)
 
 
-def split_step(
-    traced: TraceResult, splits: Mapping[Name, Split], rank: Rank, backend: Backend
-) -> SplitStep:
-    """The part of a traced step that a rank takes, given how its inputs are split."""
-    key = (traced.trace, tuple(splits.items()), rank, backend, point_lists(traced.objects))
-    found = _split_steps.get(key)
-    if found is None:
-        found = _split_steps.put(key, _split(traced, splits, rank, backend))
-    objects = [*traced.objects, *found.local.objects[len(traced.objects) :]]
-    return found._replace(local=found.local._replace(objects=objects))
+def overlap_setting() -> bool | None:
+    """Whether the user has asked for exchanges to overlap with work, if they have said."""
+    value = os.environ.get(OVERLAP_VARIABLE, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{OVERLAP_VARIABLE} must be 0 or 1, got {value!r:.60}; or leave it unset")
+    return value == "1" if value else None
 
 
-@collector.paused()
-@progress.compiling("generating a step's kernels")
-def _split(
-    traced: TraceResult, splits: Mapping[Name, Split], rank: Rank, backend: Backend
-) -> SplitStep:
-    whole = _whole_graph(traced)
-    try:
-        placed = place(whole, splits, rank.sizes)
-    except CannotSplit as error:
-        origin = whole.origins.calls.get(error.node)
-        site = traced.sites[origin.instruction] if origin else None
-        refuse(f"{site.describe()}: {error}" if site else str(error))
-    period = extents.choose_period(placed, rank, traced.objects)
-    local = localize(placed, rank, traced.objects, period, traced.trace.device)
-    graphs = (local.graph, *local.phases)
-    code, *phases = (_compiled(graph.outputs, traced.trace.dtype, backend) for graph in graphs)
-    listing = printing.dump(traced.trace).replace(str(traced.trace.device), "device")
-    return SplitStep(listing, whole, placed, period, local, code, phases)
+class Splitter(NamedTuple):
+    """Splits the graphs of one trace for one rank.
+
+    A `call` is the number of the instruction whose body a graph is. Refusals then name its line.
+    """
+
+    traced: TraceResult
+    rank: Rank
+    backend: Backend
+
+    def refuse_unfused(self, unfused: Mapping[int, Unsupported], call: int | None = None) -> None:
+        """Raise if any instruction cannot be fused."""
+        for number, refusal in unfused.items():
+            site = self.traced.sites[number if call is None else call]
+            what = site.describe() if site else "one of its calls"
+            refuse(f"{what} cannot be fused, and only a step that fuses is split ({refusal})")
+
+    def placed(
+        self, graph: Graph, splits: Mapping[Name, Split], call: int | None = None
+    ) -> PlacedStep:
+        """A graph's placement, given those of its inputs and of any results."""
+        try:
+            return _placed(graph.outputs, tuple(splits.items()), self.rank.sizes)
+        except CannotSplit as error:
+            if call is None and (origin := graph.origins.calls.get(error.node)) is not None:
+                call = origin.instruction
+            site = None if call is None else self.traced.sites[call]
+            refuse(f"{site.describe()}: {error}" if site else str(error))
+
+    def split(self, placed: PlacedStep) -> SplitStep:
+        """The rank's part of a placed graph, with this call's objects."""
+        objects, overlaps = self.traced.objects, overlap_setting()
+        key = (placed, self.rank, self.backend, self.traced.trace.device, overlaps)
+        key_with_points = (*key, point_lists(objects))
+        found = _split_steps.get(key_with_points)
+        if found is None:
+            found = _split_steps.put(key_with_points, self._split(placed, overlaps))
+        blocks = {}
+        for block, own in found.blocks.items():
+            local = own.local._replace(objects=[*objects, *own.local.objects[len(objects) :]])
+            blocks[block] = own._replace(local=local)
+        return found._replace(blocks=blocks)
+
+    @collector.paused()
+    @progress.compiling("generating a step's kernels")
+    def _split(self, placed: PlacedStep, overlaps: bool | None) -> SplitStep:
+        trace, objects, sizes = self.traced.trace, self.traced.objects, self.rank.sizes
+        is_step = any(array.kind is Kind.NEXT for array in placed.graph.results())
+        period, rims = 1, (0,) * len(sizes)
+        if is_step and not placed.phases:  # with which the ranks meet at every step
+            period = extents.choose_period(placed, sizes, objects)
+            ghosts = extents.ghosts(placed, sizes, objects, period)
+            if overlaps or (overlaps is None and overlap_pays(ghosts, trace.device)):
+                rims = ghosts.depths
+        blocks = {}
+        for block in self.rank.blocks(rims):
+            local = localize(placed, block, objects, period, trace.device)
+            main = local.graph.only(lambda array: is_step or array.kind is Kind.Y)
+            graphs = (main, *local.phases)
+            code, *phases = (_compiled(g.outputs, trace.dtype, self.backend) for g in graphs)
+            blocks[block] = BlockStep(local, code, phases)
+        return SplitStep(placed, period, blocks)
 
 
-def _whole_graph(traced: TraceResult) -> Graph:
-    if traced.trace.leaves > len(traced.call.state.specs):
-        if traced.has_checks:
-            refuse("it asserts something of its values; make that check outside the loop")
-        refuse("it draws random numbers; draw them before the loop, and pass them as sharded xs")
-    found = partition(traced.trace, strong_zero=traced.strong_zero)
-    for number, refusal in found.unfused.items():
-        site = traced.sites[number]
-        call = site.describe() if site else "one of its calls"
-        refuse(f"{call} cannot be fused, and only a step that fuses whole is split ({refusal})")
-    if found.whole is None:
-        refuse("a leaf of the state or y is empty, or has a device or dtype that kernels lack")
-    return cancel_reshapes(found.whole)
+def overlap_pays(ghosts: extents.Ghosts, device: torch.device) -> bool:
+    """Whether shards with such ghost cells are best cut into rims and a middle."""
+    is_large = ghosts.nbytes >= _LEAST_OVERLAPPED_BYTES
+    return device.type != "cpu" and is_large and ghosts.share <= _MOST_OVERLAPPED_SHARE
 
 
 @cache.memoized(64)
+@collector.paused()
+def _placed(
+    outputs: tuple[Output, ...], splits: tuple[tuple[Name, Split], ...], sizes: tuple[int, ...]
+) -> PlacedStep:
+    return place(Graph(outputs), dict(splits), sizes)
+
+
+@cache.memoized(128)
 def _compiled(outputs: tuple[Output, ...], dtype: torch.dtype, backend: Backend) -> CompiledStep:
-    """New points often leave a rank's graph as it was."""
+    """New points often leave a block's graph as it was."""
     return CompiledStep(Graph(outputs), dtype, backend, strong_zero=True)

@@ -43,6 +43,8 @@ def _is_field(item: object) -> bool:
 class _ShardTracer(Tracer):
     """Makes each DTensor that the step uses a parameter, which varies as the state does."""
 
+    has_values = False
+
     @functools.cached_property
     def _stand_ins(self) -> dict[int, Tensor]:
         """By the id of a DTensor, which the builder keeps alive."""

@@ -1,6 +1,7 @@
 """Scans whose tensors say how they are to be sharded, and their check against the plain loop."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
@@ -15,7 +16,7 @@ import revstep
 import shallow_water
 import waves
 from revstep.core import cache
-from revstep.distributed import extents
+from revstep.distributed import extents, splitting
 from tests.loop.support import plain_scan
 
 
@@ -81,24 +82,28 @@ def results(scan, problem, tensors, **options):
 
 
 @contextlib.contextmanager
-def with_period(period):
-    """Left alone, shards as small as the tests' exchange at every step."""
+def with_period(period, overlap=False):
+    """Left alone, shards as small as the tests' exchange at every step, and are not cut."""
     if period is None:
         yield
         return
     cache.clear()
-    chosen = lambda step, *_: 1 if step.phases else period  # noqa: E731
-    with mock.patch.object(extents, "choose_period", chosen):
+    with (
+        mock.patch.object(extents, "choose_period", return_value=period),
+        mock.patch.dict(os.environ, {splitting.OVERLAP_VARIABLE: str(int(overlap))}),
+    ):
         yield
     cache.clear()
 
 
-def check(mesh, build, *sizes, period=None, tapes=(None,), backend="auto", **options):
+def check(
+    mesh, build, *sizes, period=None, overlap=False, tapes=(None,), backend="auto", **options
+):
     """Hold a sharded scan to the plain loop. Every exact tape must give the same bits."""
     problem = build(*sizes)
     plain = made(problem, lambda given: given.whole(mesh.device_type))
     expected = results(plain_scan, problem, plain, **options)
-    with with_period(period):
+    with with_period(period, overlap):
         found = [
             results(
                 revstep.scan,

@@ -148,7 +148,7 @@ def test_a_mistake_raises_on_every_rank(ranks, mistake):
 
 def failing(mesh, how):
     """Rank 1 fails at its third exchange."""
-    fill, calls = Halo.fill, []
+    fill, calls = Halo.start_fill, []
 
     def faulty(*args):
         calls.append(None)
@@ -156,9 +156,9 @@ def failing(mesh, how):
             if how == "dies":
                 os._exit(1)
             raise KeyboardInterrupt
-        fill(*args)
+        return fill(*args)
 
-    Halo.fill = faulty
+    Halo.start_fill = faulty
     revstep.loop(smooth, sharded(mesh, 11, 7), steps=9)
 
 

@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 class Simulation:
     """A step on every rank of a mesh. `axes` has an axis of the grid for each of its dimensions."""
 
-    def __init__(self, step, state, xs, args, sizes, axes):
+    def __init__(self, step, state, xs, args, sizes, axes, rim=0):
         self.traced = tracing.trace(step, state, *args, xs=xs, scan=True)
         self.graph = cancel_reshapes(partition(self.traced.trace, strong_zero=False).whole)
         self.inputs = {(Kind.STATE, i): leaf.squeeze() for i, leaf in enumerate(state)}
@@ -44,10 +44,12 @@ class Simulation:
                     axes.index(a) if a in axes else None for a in range(tensor.ndim)
                 )
         self.placed = place(self.graph, splits, sizes)
-        self.ranks = Rank(sizes, (0,) * len(sizes)).peers()
+        rims = (0 if self.placed.phases else rim,) * len(sizes)
+        ranks = Rank(sizes, (0,) * len(sizes)).peers()
+        self.blocks = [block for rank in ranks for block in rank.blocks(rims)]
 
-    def local(self, rank, period):
-        return localize(self.placed, rank, self.traced.objects, period, CPU)
+    def local(self, block, period):
+        return localize(self.placed, block, self.traced.objects, period, CPU)
 
     def evaluate(self, graph, inputs, objects):
         found = evaluate(graph, Environment(inputs, self.traced.scalars, objects))
@@ -56,8 +58,8 @@ class Simulation:
     def check(self, period):
         """Take `period` steps with no exchange, each with the first x."""
         period = 1 if self.placed.phases else period
-        steps = {rank: self.local(rank, period) for rank in self.ranks}
-        arrays = {rank: self.poisoned(step) for rank, step in steps.items()}
+        steps = {block: self.local(block, period) for block in self.blocks}
+        arrays = {block: self.poisoned(step) for block, step in steps.items()}
         for number in range(len(self.placed.phases)):
             terms = [
                 self.evaluate(s.phases[number], arrays[r], s.objects) for r, s in steps.items()
@@ -72,9 +74,9 @@ class Simulation:
             found = {r: self.evaluate(s.graph, arrays[r], s.objects) for r, s in steps.items()}
             for name, values in expected.items():
                 self.compare(name, values, steps, found)
-            for rank, results in found.items():
-                verify(steps[rank].graph)
-                arrays[rank] |= as_state(results)
+            for block, results in found.items():
+                verify(steps[block].graph)
+                arrays[block] |= as_state(results)
 
     def poisoned(self, step):
         arrays = {}
@@ -94,10 +96,10 @@ class Simulation:
     def compare(self, name, expected, steps, found):
         shape, split = tuple(expected.shape), self.placed.arrays[name]
         summed = torch.zeros_like(expected)
-        for rank, step in steps.items():
+        for block, step in steps.items():
             held = step.held[(Kind.STATE, name[1]) if name[0] is Kind.NEXT else name]
-            owned = tuple(slice(run.start, run.stop) for run in rank.owned(shape, split))
-            shard = index_map.read(indices.embed(shape, held), found[rank][name])[owned]
+            owned = tuple(slice(run.start, run.stop) for run in block.owned(shape, split))
+            shard = index_map.read(indices.embed(shape, held), found[block][name])[owned]
             if name[0] is Kind.NEXT:
                 torch.testing.assert_close(shard, expected[owned])
             summed[owned] += shard
@@ -114,19 +116,20 @@ def test_random_steps(seed, examples):
     checked = []
 
     def check(case):
-        program, sizes, first_axis, period = case
+        program, sizes, first_axis, period, rim = case
         rank = len(index_map.squeezed(program.grid))
         axes = [(first_axis + d) % rank for d in range(min(rank, len(sizes)))]
         step, state, xs, args, _ = program.build(steps=2)
         try:
-            simulation = Simulation(step, state, xs, args, sizes, axes)
+            simulation = Simulation(step, state, xs, args, sizes, axes, rim)
         except CannotSplit:
             return
         simulation.check(period)
         checked.append(case)
 
     meshes = st.sampled_from([(2,), (3,), (4,), (2, 2), (3, 2)])
-    cases = st.tuples(programs((2, 5, 13, 37), 6), meshes, st.integers(0, 2), st.integers(1, 3))
+    first_axes, periods, rims = st.integers(0, 2), st.integers(1, 3), st.sampled_from([0, 0, 1, 4])
+    cases = st.tuples(programs((2, 5, 13, 37), 6), meshes, first_axes, periods, rims)
     for_examples(cases, seed, examples, check)
     assert len(checked) > examples // 3
 
@@ -172,7 +175,7 @@ def periodic(state, _):
 def test_a_rank_holds_its_shard_and_its_halo_alone(step, period, expected):
     simulation = Simulation(step, (torch.ones(100, 12),), None, (), (4,), [0])
     assert not simulation.placed.phases  # its y is summed after the loop
-    for rank, rows in zip(simulation.ranks, expected, strict=False):
+    for rank, rows in zip(simulation.blocks, expected, strict=False):
         local = simulation.local(rank, period)
         assert local.held[Kind.STATE, 0] == (tuple(rows), (range(12),))
         assert max(node.shape[0] for node in local.graph.nodes() if node.shape) < 40
@@ -182,8 +185,7 @@ def test_thick_shards_take_several_steps_to_an_exchange():
     def period(rows):
         state = (torch.ones(rows, 12),)
         simulation = Simulation(periodic, state, None, (), (2,), [0])
-        found = {extents.choose_period(simulation.placed, rank, ()) for rank in simulation.ranks}
-        return found.pop(), found
+        return extents.choose_period(simulation.placed, (2,), ())
 
-    assert period(20) == (1, set())
-    assert period(400) == (9, set())
+    assert period(20) == 1
+    assert period(400) == 9

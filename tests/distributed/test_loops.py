@@ -9,7 +9,10 @@ from torch import distributed
 from torch.distributed.tensor import DTensor, Shard
 
 import revstep
+from revstep.compiler.executor.forward_stepper import ForwardStepper
+from revstep.compiler.executor.reverse_stepper import ReverseStepper
 from revstep.core.errors import BackendUnavailableError
+from revstep.distributed.mesh import Communicator
 from tests.compiler.strategies import for_examples, programs
 from tests.distributed import problems
 from tests.distributed.problems import check
@@ -29,10 +32,49 @@ def cases(*quick):
     ]
 
 
-@pytest.mark.parametrize("period", [1, 3])
-@pytest.mark.parametrize(("name", "mesh"), cases())
+@pytest.mark.parametrize("period", [pytest.param(1, marks=pytest.mark.long), 3])
+@pytest.mark.parametrize(("name", "mesh"), cases(("wave", "2x2"), ("adaptive", "2")))
 def test_a_sharded_scan_matches_the_plain_loop(ranks, name, mesh, period):
     ranks.run(mesh, check, getattr(problems, name), period=period, tapes=TAPES)
+
+
+@pytest.mark.omit(when=lambda name: name in ("adaptive", "air"), because="uncut, or slow to build")
+@pytest.mark.parametrize(("name", "mesh"), cases(("wave", "2")))
+def test_with_exchanges_that_overlap(ranks, name, mesh):
+    ranks.run(mesh, check, getattr(problems, name), period=2, overlap=True, tapes=TAPES)
+
+
+def events(mesh):
+    """When messages are sent and awaited, and the rows of the blocks that take steps between."""
+    seen = []
+    start_swap = Communicator.start_swap
+
+    def swapping(*args):
+        seen.append("send")
+        wait = start_swap(*args)
+        return lambda: seen.append("wait") or wait()
+
+    def noted(method):
+        return lambda self, leaves, *rest: (
+            seen.append(len(leaves[0])) or method(self, leaves, *rest)
+        )
+
+    u = problems.field(80, 3).on(mesh)
+    with (
+        problems.with_period(2, overlap=True),
+        mock.patch.object(Communicator, "start_swap", swapping),
+        mock.patch.object(ForwardStepper, "advance", noted(ForwardStepper.advance)),
+        mock.patch.object(ReverseStepper, "reverse", noted(ReverseStepper.reverse)),
+    ):
+        last = revstep.loop(lambda u: (u.roll(1, 0) * u.roll(-1, 0)).sin(), u, steps=4)
+        last.sum().full_tensor().backward()
+    return [seen[i + 1 : seen.index("wait", i)] for i, event in enumerate(seen) if event == "send"]
+
+
+def test_the_middle_of_a_shard_is_computed_while_messages_travel(ranks):
+    """Once forward and twice in reverse. The middle holds all 40 rows, and each rim only 6."""
+    for during_exchanges in ranks.run("2", events):
+        assert [rows for rows in during_exchanges if rows] == [[40]] * 3
 
 
 @pytest.mark.parametrize("options", [{"every": 3}, {"at": [5, 2, 5]}], ids=["every", "at"])
@@ -140,7 +182,7 @@ def random_step(mesh, program, axes, period):
         return problems.Problem(step, state, (next(given), dt), next(given), steps=4)
 
     try:
-        check(mesh, build, period=period, tapes=TAPES)
+        check(mesh, build, period=period, overlap=period == 2, tapes=TAPES)
     except BackendUnavailableError:
         return False
     return True
@@ -163,9 +205,11 @@ def test_random_steps(ranks, mesh):
 
 
 @pytest.mark.interpreter
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", ["thin", pytest.param("wave", marks=pytest.mark.long)])
-def test_in_tritons_interpreter(ranks, name):
-    ranks.run("2", check, getattr(problems, name), period=2, tapes=TAPES, backend="triton")
+def test_in_tritons_interpreter(ranks, name, overlap):
+    options = {"period": 2, "overlap": overlap, "tapes": TAPES, "backend": "triton"}
+    ranks.run("2", check, getattr(problems, name), **options)
 
 
 @pytest.mark.gpu
@@ -175,6 +219,8 @@ def test_on_two_gpus(name):
         pytest.skip("needs two GPUs")
     ranks = Ranks(2, device="cuda")
     try:
-        ranks.run("2", check, getattr(problems, name), period=2, tapes=TAPES, backend="triton")
+        for overlap in (False, True):
+            options = {"period": 2, "overlap": overlap, "tapes": TAPES, "backend": "triton"}
+            ranks.run("2", check, getattr(problems, name), **options)
     finally:
         ranks.close()

@@ -76,7 +76,10 @@ class Tracer(CallObserver, Interceptor, TakesBodies):
         from_numpy: The places in `captured_versions` of tensors that the step made from arrays.
         writer: Is told of every call, if `start_log` has made one.
         reads_before_refusal: How many values the step had read into Python at its first obstacle.
+        has_values: Whether its tensors have any, and are not stand-ins.
     """
+
+    has_values = True
 
     def __init__(
         self,

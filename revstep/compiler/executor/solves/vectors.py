@@ -6,11 +6,12 @@ its own. A scalar has one number for each member: in a tensor, or on the host in
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -25,16 +26,29 @@ PerMember: TypeAlias = NDArray[Any]
 _SEED = 0x5EED_CAFE
 
 
+class Sharding(Protocol):
+    """How vectors are spread over processes, each of which has its own part of every leaf."""
+
+    @property
+    def size(self) -> int:
+        """How many unknowns they have in all."""
+
+    def sum(self, terms: Sequence[Tensor]) -> Tensor:
+        """The total, given this process's term for each leaf. All of them get the same."""
+
+
 class Space(NamedTuple):
     """The form of a system's vectors.
 
     Attributes:
         specs: Of one member's leaves, which share a real dtype and a device.
         batch: The lengths of the axes that come before those.
+        sharding: If the leaves are only this process's parts.
     """
 
     specs: Specs
     batch: tuple[int, ...] = ()
+    sharding: Sharding | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,6 +63,8 @@ class Space(NamedTuple):
     @property
     def size(self) -> int:
         """How many unknowns one member has."""
+        if self.sharding is not None:
+            return self.sharding.size
         return sum(math.prod(spec.shape) for spec in self.specs)
 
     @property
@@ -63,16 +79,15 @@ class Space(NamedTuple):
     def dot(self, u: Leaves, v: Leaves) -> Tensor:
         """Each member's inner product."""
         product = torch.linalg.vecdot if self.batch else torch.dot
-        sums: list[Tensor] = list(map(product, self._rows(u), self._rows(v)))
-        return functools.reduce(torch.add, sums)
+        return self._sum(list(map(product, self._rows(u), self._rows(v))))
 
     def norm(self, v: Leaves) -> PerMember:
         """Each member's 2-norm, even where the squares would overflow or underflow."""
         norms = self._unscaled_norm(v)
         if self.is_moderate(norms):
             return norms
-        largest = functools.reduce(torch.maximum, (row.abs().amax(-1) for row in self._rows(v)))
-        scale = power_of_two(on_host(largest), self.dtype)
+        largest = [F.pad(row.abs(), (0, 1)).amax(-1) for row in self._rows(v)]  # rows may be empty
+        scale = power_of_two(on_host(self._sum(largest)), self.dtype)
         return scale * self._unscaled_norm(self.scaled(v, 1 / scale))
 
     def is_moderate(self, norms: PerMember) -> bool:
@@ -96,6 +111,11 @@ class Space(NamedTuple):
     def probe(self) -> Leaves:
         """A fixed vector of normal random numbers, which is the same for every member."""
         return tuple(leaf.expand(self.batch + leaf.shape) for leaf in random_vector(self.specs))
+
+    def _sum(self, terms: Sequence[Tensor]) -> Tensor:
+        if self.sharding is not None:
+            return self.sharding.sum(terms)
+        return functools.reduce(torch.add, terms)
 
     def _unscaled_norm(self, v: Leaves) -> PerMember:
         return np.asarray(np.sqrt(on_host(self.dot(v, v))))
