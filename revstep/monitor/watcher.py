@@ -86,11 +86,10 @@ class MonitorWatcher(Watcher):
         shown: Callable[[Cotangents], Cotangents] = lambda leaves: leaves,
     ) -> Leaves:
         """Raises FloatingPointError if values are checked, and an output is not finite."""
-        this = Run(functools.partial(_replay, loop, _plain(inputs)), shown)
-        reverse = functools.partial(self._reverse, this)
-        watch = Watch(
-            self._forward_probe(this, inputs), reverse, self._monitor.backward is not None
-        )
+        plain = _plain(inputs)
+        this = Run(functools.partial(_replay, loop, plain), shown)
+        reverse = functools.partial(self._reverse, this, plain[loop.state_count :])
+        watch = Watch(self._forward_probe(this, plain), reverse, self._monitor.backward is not None)
         try:
             outputs = run(replace(loop, watch=watch), inputs)
         except NotFinite as found:
@@ -120,23 +119,18 @@ class MonitorWatcher(Watcher):
         if callback is None:
             times = range(period, checks.MAX_STEPS + 1, period)
         period += -period % times.step
-        versions = list(map(version, inputs))
 
         def see(t: int, state: Cotangents) -> None:
             if callback is not None and t > self._latest:
                 self._latest = t
-                self._call_back(callback, t, _copies(run.shown(state), self._call.state.specs))
-                if list(map(version, inputs)) != versions:
-                    raise RuntimeError(
-                        "an input of the loop was changed in place while it ran; a monitor's "
-                        "callbacks may change only the copies that they are given"
-                    )
+                copies = _copies(run.shown(state), self._call.state.specs)
+                self._call_back(callback, t, copies, inputs)
             if self._diagnosis is not None and t % period == 0 and not are_finite(state):
                 raise NotFinite(t)
 
         return Probe(times, see)
 
-    def _reverse(self, run: Run, reverse: ReversePass) -> Cotangents:
+    def _reverse(self, run: Run, params: Leaves, reverse: ReversePass) -> Cotangents:
         callback, specs = self._monitor.backward, self._call.state.specs
         latest = reverse.steps.stop + 1
 
@@ -147,7 +141,7 @@ class MonitorWatcher(Watcher):
                 latest = t
                 flags = progress.differentiated_leaves(t) or self._differentiated
                 copies = _copies(run.shown(cotangent), specs)
-                self._call_back(callback, t, tuple(map(_cotangent, copies, specs, flags)))
+                self._call_back(callback, t, tuple(map(_cotangent, copies, specs, flags)), params)
 
         def make_probe(progress: Progress) -> Probe | None:
             return Probe(self._times(), functools.partial(see, progress)) if callback else None
@@ -163,13 +157,14 @@ class MonitorWatcher(Watcher):
             raise FloatingPointError(self._diagnosis.of_reverse(run, reverse))
 
     def _call_back(
-        self, callback: Callable[[int, Any], object], t: int, leaves: Cotangents
+        self, callback: Callable[[int, Any], object], t: int, leaves: Cotangents, inputs: Leaves
     ) -> None:
-        """Whatever it draws is put back, since the steps may draw too."""
+        """It must not write the pass's `inputs`. What it draws is put back, as steps may draw."""
         if torch.is_grad_enabled():
             with torch.no_grad():
-                self._call_back(callback, t, leaves)
+                self._call_back(callback, t, leaves, inputs)
             return
+        versions = list(map(version, inputs))
         # This runs with cold caches, where the contexts of `rng.Generators` take 20 µs.
         rng_states = [generator.get_state() for generator in self._generators]
         try:
@@ -177,6 +172,11 @@ class MonitorWatcher(Watcher):
         finally:
             for generator, state in zip(self._generators, rng_states, strict=True):
                 generator.set_state(state)
+        if list(map(version, inputs)) != versions:
+            raise RuntimeError(
+                "an input of the loop was changed in place while it ran; a monitor's callbacks "
+                "may change only the copies that they are given"
+            )
 
     def _times(self) -> range:
         """Those of the callbacks, which count from the first step of the user's loop."""

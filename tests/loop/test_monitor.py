@@ -176,6 +176,20 @@ def test_a_callback_may_not_write_an_input():
         revstep.loop(torch.mul, u, k, steps=3, monitor=monitor)
 
 
+@pytest.mark.parametrize("transformed", [False, True])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_backward_callback_may_not_write_an_input(backend, transformed):
+    """The reverse pass reads a large parameter where it lies, so the gradient would change."""
+    u, k = torch.randn(2, 7)
+    monitor = Monitor(backward=lambda t, cotangent: k.mul_(2))
+
+    def loss(u):
+        return revstep.loop(torch.mul, u, k, steps=3, monitor=monitor, backend=backend).sum()
+
+    with pytest.raises(RuntimeError, match="changed in place while it ran"):
+        torch.func.grad(loss)(u) if transformed else loss(u.clone().requires_grad_()).backward()
+
+
 def test_a_callbacks_exception_ends_the_loop(target):
     seen = []
 
