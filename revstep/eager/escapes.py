@@ -15,8 +15,9 @@ from revstep.core.torch_private import Node
 
 _ESCAPED = (
     "a tensor made inside a revstep step was kept outside it (in a list or an attribute, say) and "
-    "is now being differentiated. Return it as part of the state, or as scan's y. (Or the step "
-    "differentiates through earlier steps, which it cannot: detach the state for that.)"
+    "is now being differentiated. The same goes for while_loop's cond. Return it as part of the "
+    "state, or as scan's y. (Or the step differentiates through earlier steps, which it cannot: "
+    "detach the state for that.)"
 )
 
 

@@ -152,11 +152,16 @@ class RecordingStepper(Stepper):
         return state
 
     def _stops_after(self, t: int, state: Leaves) -> bool:
-        """The condition is not replayed, so a replay must start each step after its draws."""
+        """The condition is not replayed, so a replay must start each step after its draws.
+
+        Its state is guarded as a step's is, since it too may keep a result.
+        """
         log = self.log
+        needs_grad = self._results.state_needs_grad
         rng_before = log.generators.get_states()
         with context.for_steps(log.autocast):
-            stops = self._call.stops_after(t, state[: len(self._results.state_needs_grad)])
+            guarded = self._guard.aliases(state[: len(needs_grad)], needs_grad)
+            stops = self._call.stops_after(t, guarded)
         if rng.drew(rng_before, rng_after := log.generators.get_states()):
             log.rng_by_step[t + 1] = rng_after
         return stops

@@ -412,3 +412,33 @@ def test_noise_ends_with_the_loop_wherever_its_block_does(steps):
     torch.testing.assert_close(
         *(value_and_gradients(run, s, u, tuple) for s in (ours, plain_while))
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*PyTorch")
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_tensor_that_cond_keeps_cannot_lose_its_gradient(backend):
+    u, kappa, clock, end = problem(0.5)
+    residuals = []
+
+    def logged(state, kappa, end):
+        residuals.append(state[0].square().sum())
+        return state[1] < end
+
+    last, _ = revstep.while_loop(logged, adaptive, (u, clock), kappa, end, backend=backend)
+    with pytest.raises(RuntimeError, match="kept outside it"):
+        (last.sum() + sum(residuals)).backward()
+
+
+def test_cond_may_differentiate_the_state():
+    def is_steep(u, kappa):
+        (slope,) = torch.autograd.grad(u.square().sum(), u)
+        return slope.norm() > 0.1
+
+    def shrink(u, kappa):
+        return u * kappa.sigmoid() / 2
+
+    u, kappa, *_ = problem(0.0)
+    ours = revstep.while_loop(is_steep, shrink, u, kappa, backend="torch")
+    theirs = plain_while(is_steep, shrink, u, kappa)
+    gradients = [torch.autograd.grad(last.sum(), (u, kappa)) for last in (ours, theirs)]
+    torch.testing.assert_close(*gradients)
