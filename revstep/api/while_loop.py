@@ -16,7 +16,7 @@ from revstep.monitor.options import Monitor
 from revstep.runtime import shape_inference
 from revstep.runtime.call import Call, CallInputs, Promise
 from revstep.runtime.ending import any_true, refuse_to_go_on
-from revstep.runtime.while_call import MemberCall, WhileCall, as_condition
+from revstep.runtime.while_call import MemberCall, WhileCall, as_condition, evaluate
 from revstep.tape.options import Tape
 
 _State = TypeVar("_State")
@@ -89,7 +89,7 @@ def _run(
         return call.state.unflatten(inputs.state)
     _check_context(call)
 
-    first = cond(state, *args)
+    first = evaluate(cond, call.state, state, args)
     starts = as_condition(first)
     if not any_true(starts):
         backends.select(settings.backend, call.device, lambda name: None)

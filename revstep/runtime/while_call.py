@@ -10,7 +10,8 @@ its own loop would not have stepped from, where it could find a NaN or a bad ind
 """
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -38,6 +39,30 @@ def as_condition(value: object) -> Tensor:
     if value.ndim:
         value = value.reshape(())
     return value if value.dtype == torch.bool else value != 0
+
+
+def evaluate(cond: Callable[..., Any], form: Tree, state: object, args: Iterable[object]) -> Any:
+    """`cond(state, *args)`, or an error if that changes the state.
+
+    Outside kernels it is no part of the step, so a change would reach neither tape nor gradient.
+    """
+    leaves = form.flatten(state)
+    versions = _versions(leaves)
+    value = cond(state, *args)
+    if _versions(leaves) != versions or (form.is_nested and not _has_leaves(form, state, leaves)):
+        raise RuntimeError("cond changes the state in place; do that in the step instead")
+    return value
+
+
+def _versions(leaves: Leaves) -> list[int]:
+    return [version(tensor) for leaf in leaves for tensor in functorch.wrapper_chain(leaf)]
+
+
+def _has_leaves(form: Tree, state: object, leaves: Leaves) -> bool:
+    try:
+        return all(map(operator.is_, form.flatten(state), leaves))
+    except ValueError:  # it has another form now
+        return False
 
 
 class WhileCall(Call):
@@ -74,10 +99,7 @@ class WhileCall(Call):
 
     def _holds(self, stepwise: Call, cond: Callable[..., Any], state: Leaves) -> bool:
         self._reordered = stepwise.result_form().reordered
-        versions = list(map(version, state))
-        value = cond(self._unflatten_state(1, state), *stepwise.args)
-        if list(map(version, state)) != versions:
-            raise RuntimeError("cond changes the state in place; do that in the step instead")
+        value = evaluate(cond, self.state, self._unflatten_state(1, state), stepwise.args)
         return any_true(as_condition(value))
 
     def _invoke(self, state: Any, *rest: object) -> Any:

@@ -442,3 +442,18 @@ def test_cond_may_differentiate_the_state():
     theirs = plain_while(is_steep, shrink, u, kappa)
     gradients = [torch.autograd.grad(last.sum(), (u, kappa)) for last in (ours, theirs)]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize(
+    "change", [lambda s: s["u"].add_(1), lambda s: s.update(u=s["u"] + 1), lambda s: s.update(v=0)]
+)
+def test_cond_may_not_change_the_state_on_any_executor(change, backend):
+    def cond(state):
+        change(state)
+        return state["u"] < 5
+
+    with pytest.raises(RuntimeError, match="cond changes the state"):
+        revstep.while_loop(
+            cond, lambda s: {"u": s["u"] + 1}, {"u": torch.zeros(())}, backend=backend
+        )
