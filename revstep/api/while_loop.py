@@ -13,6 +13,7 @@ from revstep.core import backends, checks, devices, functorch, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError
 from revstep.monitor.options import Monitor
+from revstep.monitor.watcher import check_without_steps
 from revstep.runtime import shape_inference
 from revstep.runtime.call import Call, CallInputs, Promise
 from revstep.runtime.ending import any_true, refuse_to_go_on
@@ -93,6 +94,7 @@ def _run(
     starts = as_condition(first)
     if not any_true(starts):
         backends.select(settings.backend, call.device, lambda name: None)
+        check_without_steps(settings.monitor, call, inputs)
         return call.state.unflatten(inputs.state)
     if not limit:
         refuse_to_go_on(limit)

@@ -1,6 +1,7 @@
 """The eager executor's `Loop`. Its `jvp` and `vmap` put the step under `torch.func`."""
 
 import contextlib
+import copy
 import functools
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -112,6 +113,14 @@ class EagerLoop(Loop):
             rng_replay=RngReplay(log.generators, log.rng_at_tape_start),
             log=log,
         )
+
+    def reopened(self) -> Loop:
+        """A call's condition may count or read a clock, so it is not asked again."""
+        if not isinstance(self.step, Call) or self.step.condition is None:
+            return super().reopened()
+        call = copy.copy(self.step)
+        call.condition = None
+        return replace(self, step=call, ending=None)
 
     def reverse(
         self, params: Leaves, needs_grad: Mask, residuals: Leaves, y_cotangents: Cotangents

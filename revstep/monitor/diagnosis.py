@@ -14,7 +14,7 @@ from revstep.eager import graph
 from revstep.eager.log import describe_capture
 from revstep.eager.observer import uncompiled
 from revstep.monitor import search
-from revstep.monitor.finite import first_bad
+from revstep.monitor.finite import are_finite, first_bad
 from revstep.monitor.origins import Origin, OriginTracker
 from revstep.runtime import context, rng
 from revstep.runtime.bindings import Bindings
@@ -66,6 +66,11 @@ class Diagnosis:
     def keep_variables(self) -> None:
         """Note the values of the step's variables, which may be rebound before a reverse pass."""
         self._bindings = Bindings(self._call.roots())
+
+    def is_finite_after(self, run: Run, steps: int) -> bool:
+        """Whether the state after so many steps is, as a second run finds it."""
+        seen = search.copies_at(self._replay(run), range(steps, steps + 1))
+        return all(map(are_finite, seen))
 
     def of_forward(self, run: Run, bad: int, ys: Leaves) -> str:
         """The message for a pass that has a bad state after `bad` steps, or a bad y at the last."""

@@ -17,12 +17,12 @@ from revstep.core.specs import Cotangents, Leaves, Spec, Specs
 from revstep.core.tensors import version
 from revstep.eager import graph
 from revstep.monitor.diagnosis import Diagnosis, Run
-from revstep.monitor.finite import are_finite, is_finite
+from revstep.monitor.finite import are_finite, first_bad, is_finite
 from revstep.monitor.options import Monitor
 from revstep.monitor.search import NotFinite
 from revstep.runtime import rng
 from revstep.runtime.call import Call, CallInputs, is_inside_step
-from revstep.runtime.ending import Ending
+from revstep.runtime.ending import StepLimitError
 from revstep.runtime.loop import UNWATCHED, Loop, Watcher
 from revstep.runtime.watch import Probe, Progress, ReversePass, Watch
 
@@ -44,12 +44,22 @@ def watcher_for(monitor: Monitor | None, call: Call, inputs: CallInputs) -> Watc
     if monitor is None and (not detects_anomalies() or is_inside_step()):  # the outer loop checks
         return UNWATCHED
     if (obstacle := _obstacle(call)) is None:
+        if not call.steps:
+            check_without_steps(monitor, call, inputs)
         return MonitorWatcher(monitor or Monitor(), call, inputs)
     if monitor is None:
         return UNWATCHED
     raise NotImplementedError(
         f"a monitor cannot see a loop {obstacle}; leave it out there, and look at one plain call"
     )
+
+
+def check_without_steps(monitor: Monitor | None, call: Call, inputs: CallInputs) -> None:
+    """Raise if values are checked, and the state of a loop that takes no step is not finite."""
+    if monitor is None or not monitor.finite or _obstacle(call) is not None:
+        return
+    if found := first_bad(call.state.names, _plain(inputs.state)):
+        raise FloatingPointError(f"the loop took no step, and was given {found[1]}")
 
 
 def _obstacle(call: Call) -> str | None:
@@ -89,11 +99,20 @@ class MonitorWatcher(Watcher):
         plain = _plain(inputs)
         this = Run(functools.partial(_replay, loop, plain), shown)
         reverse = functools.partial(self._reverse, this, plain[loop.state_count :])
-        watch = Watch(self._forward_probe(this, plain), reverse, self._monitor.backward is not None)
+        watch = Watch(
+            self._forward_probe(this, plain),
+            reverse,
+            sees_cotangents=self._monitor.backward is not None,
+            check_batch=_check_batch if self._monitor.finite else None,
+        )
         try:
             outputs = run(replace(loop, watch=watch), inputs)
         except NotFinite as found:
             bad, ys = found.t, cast(Leaves, ())
+        except StepLimitError:  # a NaN may be what has kept it going
+            if not self._is_bad_at_limit(this, loop):
+                raise
+            bad, ys = loop.steps, ()
         else:
             self._differentiated = tuple(map(functorch.needs_grad, outputs[: loop.state_count]))
             if self._diagnosis is None:
@@ -109,6 +128,13 @@ class MonitorWatcher(Watcher):
         assert self._diagnosis is not None
         with _without_anomaly_mode():
             raise FloatingPointError(self._diagnosis.of_forward(this, bad, ys))
+
+    def _is_bad_at_limit(self, run: Run, loop: Loop) -> bool:
+        """Whether values are checked, and an open loop's last permitted state is not finite."""
+        if self._diagnosis is None or loop.ending is None:
+            return False
+        with _without_anomaly_mode():
+            return not self._diagnosis.is_finite_after(run, loop.steps)
 
     def _forward_probe(self, run: Run, inputs: Leaves) -> Probe | None:
         callback = None if self._is_recomputed else self._monitor.forward
@@ -210,8 +236,18 @@ class MonitorWatcher(Watcher):
 
 
 def _replay(loop: Loop, inputs: Leaves, probe: Probe) -> None:
-    ending = None if loop.ending is None else Ending()
-    replace(loop, watch=Watch(probe), ending=ending, progress=False).run(inputs)
+    replace(loop.reopened(), watch=Watch(probe), progress=False).run(inputs)
+
+
+def _check_batch(gradients: Cotangents) -> None:
+    """Raise unless every member's gradients are finite."""
+    chains = [list(functorch.wrapper_chain(leaf)) for leaf in gradients if leaf is not None]
+    with functorch.outside_transforms():
+        if not are_finite(chain[-1] for chain in chains):
+            raise FloatingPointError(
+                "the loop's gradient has a NaN or an infinity for some of a batch of cotangents, "
+                "as jacrev has; take one gradient at a time to find the step"
+            )
 
 
 def _steps_per_check(specs: Specs) -> int:

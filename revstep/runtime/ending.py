@@ -17,6 +17,10 @@ class FailedCheck(Exception):
     """One of the step's checks, such as an `assert`, has failed at some step."""
 
 
+class StepLimitError(RuntimeError):
+    """An open loop's condition still holds after its last permitted step."""
+
+
 @dataclass(eq=False)
 class Ending:
     """Is shared by one call's open loop, and by those that transforms derive from it.
@@ -43,7 +47,7 @@ def any_true(condition: Tensor) -> bool:
 def refuse_to_go_on(limit: int) -> NoReturn:
     """Raise for a loop whose condition is still true after its last permitted step."""
     cure = "raise max_steps" if limit < checks.MAX_STEPS else "split the loop"
-    raise RuntimeError(
+    raise StepLimitError(
         f"while_loop reached max_steps={limit}: cond is still true after step {limit}; {cure}, "
         "or check that the step brings cond to an end"
     )

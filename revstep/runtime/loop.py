@@ -134,6 +134,10 @@ class Loop(ABC):
         """An open loop that has run, as the ordinary loop of the steps that it took."""
         return replace(self, steps=self.steps_taken(), ending=None)
 
+    def reopened(self) -> "Loop":
+        """The loop to run again for a probe, which ends the pass within the steps already taken."""
+        return self if self.ending is None else replace(self, ending=Ending())
+
     def settled(self) -> "Loop":
         """The loop to run for a derivative. It takes the steps of any earlier run of its call."""
         ending = self.ending

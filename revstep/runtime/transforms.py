@@ -265,13 +265,14 @@ class _Adjoint(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: _Axes, job: _Job, *tensors: Any) -> _Batched:
         axes = in_dims[1:]
-        if job.loop.watch is not None and job.loop.watch.sees_cotangents:
+        watch = job.loop.watch
+        if watch is not None and watch.sees_cotangents:
             raise NotImplementedError(
                 "a monitor's backward cannot see a batch of cotangents, as jacrev has; take one "
                 "gradient at a time, or leave the monitor out"
             )
         try:
-            return _batched_adjoint(job, tensors, axes, info.batch_size)
+            batched = _batched_adjoint(job, tensors, axes, info.batch_size)
         except RuntimeError as error:
             # If only the cotangents are batched, the entries can share one small tape, which may
             # fit where the batch's did not.
@@ -279,6 +280,9 @@ class _Adjoint(torch.autograd.Function):
             if not (job.loop.vmap_may_fail or shares_tape):
                 raise
             return _one_by_one(_Adjoint.apply, job, tensors, axes, info.batch_size, error)
+        if watch is not None and watch.check_batch is not None:
+            watch.check_batch(batched[0])
+        return batched
 
 
 def _save(ctx: Any, job: _Job, *tensors: Tensor | None) -> None:

@@ -75,8 +75,10 @@ class Watch(NamedTuple):
         forward: Sees the forward pass, and no recomputation.
         reverse: Is handed each reverse pass, to run it and return its gradients.
         sees_cotangents: Whether the user has asked to.
+        check_batch: Is handed the gradients for a batch of cotangents, whose pass nothing sees.
     """
 
     forward: Probe | None
     reverse: Callable[[ReversePass], Cotangents] | None = None
     sees_cotangents: bool = False
+    check_batch: Callable[[Cotangents], None] | None = None

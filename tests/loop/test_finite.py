@@ -235,3 +235,46 @@ def test_a_nan_is_followed_through_a_kernel():
     with pytest.raises(FloatingPointError) as error:
         revstep.loop(step, torch.full((3, 5), 2.5), steps=6, monitor=FINITE, backend="torch")
     assert_names(error, "step 3 gave nan in state at cell (0, 0)", step, "sqrt")
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_loop_of_no_steps_names_its_first_state(backend):
+    u = torch.tensor([1.0, torch.nan])
+    message = r"took no step, and was given nan in state at cell \(1,\)"
+    with pytest.raises(FloatingPointError, match=message):
+        revstep.loop(torch.sin, u, steps=0, monitor=FINITE, backend=backend)
+    with pytest.raises(FloatingPointError, match=message):
+        revstep.while_loop(lambda u: u.norm() > 0.1, torch.sin, u, monitor=FINITE, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_nan_that_keeps_a_while_loop_going_is_named(backend):
+    def is_unsettled(u):
+        return ~(u.abs().amax() < 1e-3)
+
+    options = {"max_steps": 5, "monitor": FINITE, "backend": backend}
+    with pytest.raises(FloatingPointError, match="step 2 gave nan"):
+        revstep.while_loop(is_unsettled, torch.log, torch.full((3,), 2.0), **options)
+    with pytest.raises(RuntimeError, match="max_steps=5"):
+        revstep.while_loop(is_unsettled, torch.abs, torch.ones(3), **options)
+
+
+def test_the_search_does_not_ask_a_cond_that_counts():
+    calls = []
+
+    def cond(state, rate):
+        calls.append(None)
+        return len(calls) < 20
+
+    with pytest.raises(FloatingPointError, match="step 12 gave nan"):
+        revstep.while_loop(cond, drain, *problem(11.5), monitor=FINITE, backend="torch")
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_the_gradients_of_jacrev_are_checked(backend):
+    def root(u):
+        return revstep.loop(torch.sqrt, u, steps=2, monitor=FINITE, backend=backend)
+
+    assert torch.func.jacrev(root)(torch.ones(3)).isfinite().all()
+    with pytest.raises(FloatingPointError, match="batch of cotangents"):
+        torch.func.jacrev(root)(torch.tensor([1.0, 0.0, 2.0]))
