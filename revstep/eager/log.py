@@ -70,6 +70,9 @@ class ForwardLog:
             step draws random numbers.
         rng_by_step: Otherwise their states are kept here, for just the steps that draw. So are
             those before a step that follows a draw by an open loop's condition.
+        condition_draws: Whether such a condition has drawn between two steps on the tape.
+        draws_after_condition: Whether a step has drawn after that. The step alone, run from
+            `rng_at_tape_start`, would then get other numbers.
         captured: The outside tensors that need a gradient, in the order that they were found.
         captured_versions: Those, and every other outside tensor that an observed step used.
         observed: The steps that ran under a `CallObserver`, which is too slow for every step.
@@ -93,6 +96,8 @@ class ForwardLog:
     rng_at_tape_start: RngStates = ()
     rng_on_tape: bool = False
     rng_by_step: dict[int, RngStates] = field(default_factory=dict)
+    condition_draws: bool = False
+    draws_after_condition: bool = False
     captured: list[Tensor] = field(default_factory=list)
     captured_versions: list[TensorVersion] = field(default_factory=list)
     observed: set[int] = field(default_factory=set)
@@ -118,6 +123,8 @@ class ForwardLog:
 
     def note_draws(self, t: int, before: RngStates, after: RngStates) -> RngStates:
         """Take in the generators' states around step t. Returns those that go on the tape."""
+        if self.condition_draws and drew(before, after):
+            self.draws_after_condition = True
         if self.rng_on_tape:
             return after
         if drew(before, after):

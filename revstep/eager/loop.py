@@ -6,6 +6,7 @@ import functools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -104,10 +105,11 @@ class EagerLoop(Loop):
         state_count = self.state_count
         if log.rng_on_tape:
             state_count += len(log.rng_at_tape_start)
+        step = flat_step.lift(log.call, state_count, tuple(log.captured), log.bindings)
         return replace(
             self,
             state_count=state_count,
-            step=flat_step.lift(log.call, state_count, tuple(log.captured), log.bindings),
+            step=_refuse_other_draws if log.draws_after_condition else step,
             autocast=log.autocast,
             first_step=log.tape_start,
             rng_replay=RngReplay(log.generators, log.rng_at_tape_start),
@@ -233,6 +235,15 @@ def run(
         autocast={},
     )
     return watcher.run(loop, inputs.flat(), functools.partial(_resume, taken))
+
+
+def _refuse_other_draws(inputs: Leaves) -> NoReturn:
+    """The flat step of a loop that cannot be run again, though its own tape can be reversed."""
+    raise NotImplementedError(
+        "this derivative runs a while_loop again, and its cond and its step both draw random "
+        "numbers in PyTorch, so the step would get others; draw cond's number in the step, and "
+        "carry it in the state"
+    )
 
 
 def _resume(taken: Sequence[tuple[Leaves, Leaves]], loop: Loop, inputs: Leaves) -> Leaves:

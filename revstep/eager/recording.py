@@ -164,6 +164,7 @@ class RecordingStepper(Stepper):
             stops = self._call.stops_after(t, guarded)
         if rng.drew(rng_before, rng_after := log.generators.get_states()):
             log.rng_by_step[t + 1] = rng_after
+            log.condition_draws = True
         return stops
 
     def _advance(self, state: Leaves, start: int, steps: int, record: Leaves | None) -> Leaves:

@@ -457,3 +457,25 @@ def test_cond_may_not_change_the_state_on_any_executor(change, backend):
         revstep.while_loop(
             cond, lambda s: {"u": s["u"] + 1}, {"u": torch.zeros(())}, backend=backend
         )
+
+
+@pytest.mark.parametrize("step", [adaptive, noisy])
+def test_a_second_derivative_never_takes_other_draws_than_the_loop_did(step):
+    """An unfused cond is not called again, so its draws would be missing between the steps."""
+    u, kappa, clock, end = problem(0.5)
+
+    def cond(state, kappa, end):
+        return state[1] < end + 0 * torch.rand(())
+
+    def second(loop):
+        torch.manual_seed(0)
+        last, _ = loop(cond, step, (u, clock), kappa, end)
+        (first,) = torch.autograd.grad(last.square().sum(), kappa, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), kappa)
+
+    ours = functools.partial(revstep.while_loop, backend="torch")
+    if step is noisy:
+        with pytest.raises(NotImplementedError, match="both draw random numbers"):
+            second(ours)
+    else:
+        torch.testing.assert_close(second(ours), second(plain_while))
