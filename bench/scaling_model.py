@@ -2,10 +2,11 @@
 
 The cells that the middle rank computes, its messages and their bytes are counted from the extents
 that the compiler gives it. The machine is the four assumed constants below.
-Nothing overlaps.
 """
 
 import math
+from collections import Counter
+from typing import NamedTuple
 
 import torch
 
@@ -36,24 +37,40 @@ def step(state, scale):
     return 2 * u - before + scale * waves.laplacian(u, 1, 3), u
 
 
-def counts(graph, sizes):
-    """The period, the cells held and owned, and one exchange's messages and bytes."""
+class Counts(NamedTuple):
+    """Those of the middle rank. `held` has the cells of each of its blocks, its middle first."""
+
+    period: int
+    held: list[int]
+    owned: int
+    messages: int
+    received_bytes: int
+
+
+def counts(graph, sizes, overlaps):
     shape, split = (CELLS,) * 3, (0, 1, None)
     placed = place(graph, {array.name: split for array in graph.inputs()}, sizes)
     rank = Rank(sizes, tuple(size // 2 for size in sizes))
-    period = extents.choose_period(placed, rank, ())
-    local = localize(placed, rank, (), period, torch.device("cpu"))
-    messages = received = 0
-    for peer in set(rank.peers()) - {rank}:
-        ghosts = [
-            math.prod(part.stop - part.start for part in box[1:])
-            for name in ((Kind.STATE, 0), (Kind.STATE, 1))
-            for box in boxes(local.needed[name], peer.owned(shape, split), local.held[name])
-        ]
-        messages += bool(ghosts)
-        received += 4 * sum(ghosts)
-    held = math.prod(indices.shape_of(local.held[Kind.STATE, 0]))
-    return period, held, math.prod(map(len, rank.owned(shape, split))), messages, received
+    period = extents.choose_period(placed, sizes, ())
+    rims = extents.ghosts(placed, sizes, (), period).depths if overlaps else (0, 0)
+    held, received = [], Counter()
+    for block in rank.blocks(rims):
+        local = localize(placed, block, (), period, torch.device("cpu"))
+        held.append(math.prod(indices.shape_of(local.held[Kind.STATE, 0])))
+        for peer in set(rank.peers()) - {rank}:
+            for name in ((Kind.STATE, 0), (Kind.STATE, 1)):
+                for box in boxes(local.needed[name], peer.owned(shape, split), local.held[name]):
+                    received[peer] += 4 * math.prod(part.stop - part.start for part in box[1:])
+    owned = math.prod(map(len, rank.owned(shape, split)))
+    return Counts(period, sorted(held, reverse=True), owned, len(received), received.total())
+
+
+def step_seconds(found):
+    """Those of a forward and a reverse step. A single block hides none of an exchange."""
+    transfer = found.messages * MESSAGE_SECONDS + found.received_bytes / LINK_BYTES_PER_SECOND
+    exchanges = 2 * (EXCHANGE_SECONDS + transfer) / found.period
+    middle, *rims = (cells * STEP_BYTES / MEMORY_BYTES_PER_SECOND for cells in found.held)
+    return max(middle, exchanges) + sum(rims) if rims else middle + exchanges
 
 
 def main():
@@ -62,14 +79,14 @@ def main():
     state = tuple(stand_ins.empty(spec) for _ in range(3))
     traced = tracing.trace(lambda s: (*step(s[:2], s[2]), s[2]), state)
     graph = partition(traced.trace, strong_zero=False).whole
-    print("| GPUs | Steps to an exchange | Messages | MiB received | ms per step | Efficiency |")
+    print("| GPUs | Steps to an exchange | Messages | MiB received | Efficiency | Overlapped |")
     for sizes in MESHES:
-        period, held, owned, messages, received = counts(graph, sizes)
-        exchange = EXCHANGE_SECONDS + messages * MESSAGE_SECONDS + received / LINK_BYTES_PER_SECOND
-        seconds = held * STEP_BYTES / MEMORY_BYTES_PER_SECOND + 2 * exchange / period
-        efficiency = owned * STEP_BYTES / MEMORY_BYTES_PER_SECOND / seconds
-        row = (f"{math.prod(sizes):,}", period, messages, f"{received / 2**20:.0f}")
-        print("|", *(f"{cell} |" for cell in (*row, f"{seconds * 1e3:.1f}", f"{efficiency:.0%}")))
+        whole, cut = (counts(graph, sizes, overlaps) for overlaps in (False, True))
+        ideal = whole.owned * STEP_BYTES / MEMORY_BYTES_PER_SECOND
+        row = [f"{math.prod(sizes):,}", whole.period, whole.messages]
+        row.append(f"{whole.received_bytes / 2**20:.0f}")
+        row += [f"{ideal / step_seconds(found):.0%}" for found in (whole, cut)]
+        print("|", *(f"{cell} |" for cell in row))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ OVERLAP_VARIABLE = "REVSTEP_OVERLAP"
 # bandwidths of a GPU and its network, that pays for an exchange of so many bytes that is at most
 # this share of the shard. A CPU takes longer over a cell than a network does.
 _LEAST_OVERLAPPED_BYTES = 2**24
-_MOST_OVERLAPPED_SHARE = 1 / 16
+_MOST_OVERLAPPED_SHARE = 1 / 8
 
 
 class BlockStep(NamedTuple):
