@@ -6,13 +6,14 @@ is a loop of its own over a chunk of the row. Values pass between the loops thro
 arithmetic stays the same, and the loops that touch no field need no copies for the edges.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
-from revstep.compiler.ir.arrays import Access
+from revstep.compiler.ir.arrays import Access, Name
 from revstep.compiler.ir.indexed import IndexedStore
 from revstep.compiler.ir.node import Node, Pointwise
 from revstep.compiler.ir.schedule import Body, Store
@@ -69,6 +70,22 @@ def divide_into_loops(body: Body, real: torch.dtype) -> list[Loop]:
     if len(slots) > _MOST_PASSED_SHARE * len(chains.values) or len(set(slots)) > _MOST_SLOTS:
         return whole
     return loops
+
+
+def may_load_after_storing(body: Body, real: torch.dtype, loaded: Name, stored: Name) -> bool:
+    """Whether a cell's code may load from one array after it has stored to another.
+
+    A value may be stored as soon as it is computed, and a later loop repeats a load that it needs.
+    The interpreter takes the stage as one loop.
+    """
+    new = {v for to, v in body.stores if isinstance(to, Access) and to.array.name == stored}
+
+    def is_late(values: Iterable[Node]) -> bool:
+        later = itertools.dropwhile(lambda value: value not in new, values)
+        return any(isinstance(v.attrs, Access) and v.attrs.array.name == loaded for v in later)
+
+    divided = (value for loop in divide_into_loops(body, real) for value in loop.values)
+    return is_late(body.values) or is_late(divided)
 
 
 def _is_repeated(value: Node) -> bool:

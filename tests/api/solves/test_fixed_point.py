@@ -74,3 +74,17 @@ def test_derivatives_of_two_orders_and_both_modes(target):
     bias = torch.randn(3, dtype=F64, device=target.device, requires_grad=True)
     assert torch.autograd.gradcheck(solved, bias, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(solved, bias)
+
+
+def test_a_long_chain_reads_the_old_value_of_a_leaf_that_is_ready_sooner():
+    """C divides such a stage into loops, of which an early one stores a leaf."""
+
+    def f(state):
+        x, y, z = state
+        parts = ((y * z).sin(), x.sin(), (x.sin() * (x - a).sin()).sin())
+        return tuple(0.2 * part + a for part in parts)
+
+    a = 0.5 * torch.rand(37, 53, dtype=F64)
+    x0 = (torch.zeros_like(a),) * 3
+    found = revstep.fixed_point(f, x0, backend="c")
+    torch.testing.assert_close(found, unrolled(f, x0, steps=30), rtol=0, atol=1e-9)

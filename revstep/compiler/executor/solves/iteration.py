@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from revstep.compiler.codegen import c_loops
 from revstep.compiler.executor.fallback import forward_kernel
 from revstep.compiler.executor.solves import graphs, methods, vectors
 from revstep.compiler.executor.solves.embedding import Embedded
@@ -212,8 +213,8 @@ def _run_natively(workspace: Workspace, state: Leaves) -> Leaves:
 def _updated_in_place(kernel: Kernel) -> frozenset[int]:
     """The leaves of a C step's state that need only one buffer, which keeps more in the cache.
 
-    One stage must write all of such a leaf. It may read the old value at its own cell, and any
-    other stage only before a barrier that no sweep can take away.
+    One stage must write all of such a leaf. It may read the old value at its own cell, before it
+    stores the new one, and any other stage only before a barrier that no sweep can take away.
     """
     schedule = kernel.schedule
     firsts = {phase: sweep.phases.start for sweep in schedule.sweeps for phase in sweep.phases}
@@ -224,6 +225,8 @@ def _updated_in_place(kernel: Kernel) -> frozenset[int]:
             if array.kind is not Kind.NEXT or written is None or not written.is_identity():
                 continue
             old = (Kind.STATE, array.number)
+            if c_loops.may_load_after_storing(writer, schedule.dtype, old, array.name):
+                continue
             reads = ((n, b, m) for n, b in stages for a, m in b.reads() if a.name == old)
             if all(n < start or (body is writer and read == written) for n, body, read in reads):
                 found.add(array.number)
