@@ -70,10 +70,18 @@ def outside_transforms() -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """A context in which no transform or mode of the user's sees PyTorch's calls."""
+    """A context in which no transform, mode or subclass sees PyTorch's calls, nor any tracer."""
+    with outside_transforms_and_modes(), torch_private.disable_torch_function():
+        yield
+
+
+@contextlib.contextmanager
+def outside_transforms_and_modes() -> Iterator[None]:
+    """A context that sets aside those that are open. A step can still be traced inside it."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(outside_transforms())
-        stack.enter_context(torch_private.disable_torch_function())
+        while torch_private.function_mode_count():
+            stack.callback(torch_private.push_function_mode, torch_private.pop_function_mode())
         while torch_private.dispatch_mode_count():
             stack.callback(torch_private.push_dispatch_mode, torch_private.pop_dispatch_mode())
         yield

@@ -252,6 +252,16 @@ def test_a_loop_that_runs_apart_is_not_traced_again_at_each_step():
     assert traces(2) == traces(5)
 
 
+def test_a_loop_that_runs_apart_has_kernels_when_the_step_is_first_planned():
+    """The plan takes one step, to capture the call of `sort`, with the user's modes set aside."""
+
+    def step(u, p, calls):
+        new = calls.loop(lambda v: (p * v.sort().values + u).sin(), u, steps=2, backend="c")
+        return diffuse(new.sort(0).values, p)
+
+    assert_is_plain(step, fields(), backend="c")
+
+
 def test_a_region_in_a_partly_fused_step(fused):
     def step(u, p, calls):
         return inner_steps.tridiagonal(inner_steps.subcycled(u, p, calls).sort().values, p, calls)

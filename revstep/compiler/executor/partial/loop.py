@@ -116,7 +116,7 @@ class PartialLoop(TracedLoop):
         plan = Plan.of(program, activity, {})
         parts = [p for p in plan.derivatives if isinstance(p, TorchPart) and p.can_be_captured]
         if parts and not autocasts:
-            with functorch.isolated(), context.for_steps(self.autocast):
+            with functorch.outside_transforms_and_modes(), context.for_steps(self.autocast):
                 plan = Plan.of(program, activity, self._capture(plan, parts, inputs))
         return _plans.put(key, plan)
 
@@ -129,18 +129,22 @@ class PartialLoop(TracedLoop):
     def _capture(
         self, plan: Plan, parts: list[TorchPart], inputs: Leaves
     ) -> dict[Part, joint_graph.JointGraph]:
-        """The joint graphs of those of `parts` that can have one."""
+        """The joint graphs of those of `parts` that can have one.
+
+        The first step may run an inner loop, which must be able to trace its own step.
+        """
         with torch.no_grad():
             stepper = PartialStepper(self, plan, inputs[self.state_count :])
             values = stepper.first_values(inputs[: self.state_count])
         joints: dict[Part, joint_graph.JointGraph] = {}
         for part in parts:
-            joint = joint_graph.capture(
-                functools.partial(part.function, self.constants),
-                tuple(values[number] for number in part.inputs),
-                [number in plan.activity.values for number in part.inputs],
-                is_linear=part.is_linear,
-            )
+            with functorch.isolated():
+                joint = joint_graph.capture(
+                    functools.partial(part.function, self.constants),
+                    tuple(values[number] for number in part.inputs),
+                    [number in plan.activity.values for number in part.inputs],
+                    is_linear=part.is_linear,
+                )
             if joint is not None:
                 joints[part] = joint
         return joints
