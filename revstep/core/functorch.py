@@ -120,9 +120,11 @@ def is_batched(tensor: Tensor) -> bool:
 
 
 def example_value(tensor: Tensor) -> Tensor:
-    """A plain constant with the values of `tensor`, or of the first in its batch."""
+    """A plain constant with the values of `tensor`, or of the first in its batch, or else zeros."""
     *wrappers, plain = wrapper_chain(tensor)
     with outside_transforms():
+        if wrappers and not plain.numel():
+            return plain.new_zeros(tensor.shape)
         index: list[int | slice] = [slice(None)] * plain.ndim
         visible_axes = list(range(plain.ndim))
         for wrapper in reversed(wrappers):

@@ -106,6 +106,22 @@ def test_a_parameter_that_changes_before_backward_is_an_error():
         x.sum().backward()
 
 
+def test_a_write_that_autograd_cannot_see_leaves_the_gradient_right_or_raises():
+    b, k, wind = sources = inputs()
+    x = solve_transport(b, k, wind)
+    expected = torch.autograd.grad(x.sum(), sources, retain_graph=True)
+    k.data += 1
+    assert all(map(torch.equal, torch.autograd.grad(x.sum(), sources, retain_graph=True), expected))
+    with pytest.raises(RuntimeError, match="through NumPy"):
+        torch.autograd.grad(x.sum(), sources, create_graph=True)
+
+    large = torch.full((20_000,), 2.0)
+    x = revstep.solve(torch.mul, torch.ones(20_000, requires_grad=True), large, backend="torch")
+    large.numpy()[7] = 3
+    with pytest.raises(RuntimeError, match="through NumPy"):
+        x.sum().backward()
+
+
 B = torch.ones(3)
 BAD = [
     ({"operator": torch.eye(3)}, TypeError, "lambda x: matrix @ x"),

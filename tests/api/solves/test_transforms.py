@@ -87,6 +87,15 @@ def test_create_graph():
     assert_same_with_gradients(*pair, sources, 1e-7)
 
 
+def test_an_empty_batch():
+    _, k, wind = inputs()
+    b = torch.zeros(0, *SHAPE, dtype=k.dtype, requires_grad=True)
+    x = vmap(lambda b: solve_transport(b, k, wind))(b)
+    of_b, of_k = torch.autograd.grad(x.sum(), (b, k))
+    assert x.shape == of_b.shape == b.shape
+    assert not of_k.any()
+
+
 @pytest.mark.parametrize("backend", ["c", "torch"])
 def test_checkpoints_autocast_and_inference_mode(backend):
     b, k, wind = sources = inputs(wind=0.8)

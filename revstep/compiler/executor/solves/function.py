@@ -23,11 +23,12 @@ from revstep.compiler.executor.solves.maps import Map, pull_back
 from revstep.compiler.executor.solves.methods import FIXED_POINT
 from revstep.compiler.executor.solves.solver import System
 from revstep.compiler.executor.solves.vectors import leafwise
-from revstep.core import functorch, tracing
+from revstep.core import functorch, torch_private, tracing
 from revstep.core.specs import Cotangents, Leaves
 from revstep.core.tensors import readable, refuse_batched
 from revstep.eager import flat_step
 from revstep.runtime.loop import Mask
+from revstep.runtime.param_guard import ParamGuard
 from revstep.runtime.vjp import masked, uncompress
 
 
@@ -80,14 +81,18 @@ class _Solve(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Leaves) -> None:
         ctx.system, *tensors = inputs
         _, params, _ = _split(ctx.system, tensors)
-        ctx.save_for_backward(*output, *params)
+        ctx.guard, ctx.is_guarded = ParamGuard(), tuple(map(_can_be_guarded, params))
+        with functorch.isolated():
+            snapshots = ctx.guard.snapshot(tuple(itertools.compress(params, ctx.is_guarded)))
+        ctx.save_for_backward(*output, *params, *snapshots)
         ctx.save_for_forward(*output, *params)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     @tracing.untraceable_backward
     def backward(ctx: Any, *cotangents: Tensor | None) -> Cotangents:
-        x, params, _ = _split(ctx.system, ctx.saved_tensors)
+        x, params, snapshots = _split(ctx.system, ctx.saved_tensors)
+        params = _as_they_were(ctx.guard, params, ctx.is_guarded, snapshots)
         b_needs_grad, params_need_grad, x0 = _split(ctx.system, ctx.needs_input_grad[1:])
         gradients = adjoint(ctx.system, x, params, cotangents, b_needs_grad + params_need_grad)
         return None, *gradients, *[None] * len(x0)
@@ -122,6 +127,10 @@ class _Solve(torch.autograd.Function):
         b, params, x0 = _split(system, moved)
         b_flags, flags, x0_flags = _split(system, [axis is not None for axis in in_dims[1:]])
         count = system.operator.param_count
+        b, x0 = _expanded(b, b_flags, size), _expanded(x0, x0_flags, size)
+        if not size:  # any empty result will do that depends on what x does
+            apply = replace(system.operator, code=None).batched(flags[:count], size).function
+            return leafwise(torch.add, b, apply(b, params[:count])), (0,) * len(b)
         batched = replace(
             system,
             operator=system.operator.batched(flags[:count], size),
@@ -129,8 +138,7 @@ class _Solve(torch.autograd.Function):
             and system.preconditioner.batched(flags[count:], size),
             space=system.space._replace(batch=(size, *system.space.batch)),
         )
-        x = solve(batched, _expanded(b, b_flags, size), _expanded(x0, x0_flags, size), params)
-        return x, (0,) * len(x)
+        return solve(batched, b, x0, params), (0,) * len(b)
 
 
 def _split(system: System, items: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
@@ -138,6 +146,23 @@ def _split(system: System, items: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
     start = len(system.space.specs)
     end = start + sum(map.param_count for map in system.maps)
     return tuple(items[:start]), tuple(items[start:end]), tuple(items[end:])
+
+
+def _can_be_guarded(param: Tensor) -> bool:
+    return param.layout == torch.strided and not torch_private.is_wrapped(param)
+
+
+def _as_they_were(guard: ParamGuard, params: Leaves, is_guarded: Mask, snapshots: Leaves) -> Leaves:
+    """The parameters of the forward pass, even after a write through NumPy, or else an error.
+
+    A copy has no history, so it cannot stand in if the gradient is to be differentiated.
+    """
+    strict = torch.is_grad_enabled() or functorch.in_transform_or_forward_ad()
+    with functorch.isolated():
+        guarded = tuple(itertools.compress(params, is_guarded))
+        restored = guard.restore(guarded, snapshots, strict=strict)
+    pairs = zip(params, uncompress(restored, is_guarded), strict=True)
+    return params if strict else tuple(now if then is None else then for now, then in pairs)
 
 
 def _solve_derived(
