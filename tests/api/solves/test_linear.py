@@ -362,3 +362,15 @@ def test_the_dense_reference_is_unsymmetric():
     b, k, wind = inputs(wind=0.02)
     a = matrix(transport, b, k, wind)
     assert (a - a.T).abs().max() > 0.01
+
+
+def test_strided_vectors_with_an_operator_that_does_not_fuse():
+    """b is transposed, and the cotangent of a sum has strides of zero."""
+
+    def operator(x):
+        return torch.fft.ifft2(2 * torch.fft.fft2(x)).real + 0.3 * x.roll(1, 0)
+
+    b = torch.randn(7, 5, dtype=torch.float64, requires_grad=True)
+    x = revstep.solve(operator, b.t(), method="bicgstab", backend="c")
+    torch.testing.assert_close(operator(x), b.t())
+    torch.testing.assert_close(*torch.autograd.grad(x.sum(), b), torch.full_like(b, 1 / 2.3))

@@ -25,6 +25,7 @@ from revstep.compiler.pipeline import CompiledStep, Kernel
 from revstep.core import cache, devices
 from revstep.core.backends import Backend
 from revstep.core.specs import Leaves
+from revstep.core.tensors import aligned, dense
 from revstep.kernels import step_table
 from revstep.kernels.step_table import AFTER, BEFORE, FORWARD, TIME, Binding
 from revstep.runtime.compile_error import generating_code
@@ -137,7 +138,8 @@ def iterate(
                 code = graphs.whole_step(signature)
             leaves = _run_natively(_Workspace(code, params, constants, space.device), leaves)
         else:
-            leaves = _run_steps(_in_parts(equation, signature, params, constants), leaves)
+            step = _in_parts(equation, signature, params, constants)
+            leaves = _run_steps(step, _for_kernels(leaves))
     return leaves[: len(space.specs)], Progress(*vectors.on_host(leaves[-1]))
 
 
@@ -274,10 +276,15 @@ def _in_parts(
                 launcher.run(values)
             if call is not None:
                 v = tuple(values[n].view(s) for n, s in zip(call.operands, shapes, strict=True))
-                values.update(zip(call.results, operators[call.map](v), strict=True))
+                values.update(zip(call.results, _for_kernels(operators[call.map](v)), strict=True))
         return tuple(values[n].view(leaf.shape) for n, leaf in zip(results, leaves, strict=True))
 
     return step
+
+
+def _for_kernels(leaves: Leaves) -> Leaves:
+    """A launcher takes only the address of each tensor."""
+    return tuple(aligned(dense(leaf)) for leaf in leaves)
 
 
 class _Launcher:
