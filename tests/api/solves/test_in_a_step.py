@@ -133,3 +133,19 @@ def test_a_failure_names_the_step_of_the_loop():
     ks = torch.stack([0 * k, 0 * k, 0 * k, k])
     with pytest.raises(RuntimeError, match=r"(?s)at step 2 of conj.*at step 3 of the loop"):
         revstep.scan(step, u, ks)
+
+
+@pytest.mark.parametrize("backend", ["c", "torch"])
+def test_two_derivatives_of_a_step_in_pytorch_whose_operator_works_on_a_capture(backend):
+    u = torch.rand(3, dtype=torch.float64)
+    k = torch.rand_like(u, requires_grad=True)
+
+    def derivatives(x):
+        (first,) = torch.autograd.grad(x.sum(), k, create_graph=True)
+        return first, *torch.autograd.grad(first.sum(), k)
+
+    def step(u):
+        return revstep.solve(lambda x: x * (1 + k * k), u, backend=backend)
+
+    found = derivatives(revstep.loop(step, u, steps=2, backend="torch"))
+    torch.testing.assert_close(found, derivatives(u / (1 + k * k) ** 2))

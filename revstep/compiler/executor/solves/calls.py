@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from revstep.compiler.executor.solves import closures, function, solver
 from revstep.compiler.executor.solves.maps import is_affine
 from revstep.compiler.executor.solves.methods import FIXED_POINT
@@ -35,8 +37,9 @@ def run(functions: Sequence[Closure], operands: Leaves, problem: Problem) -> Lea
     system, params = _system(functions, b, problem)
     if problem.options.method is FIXED_POINT:
         b, x0 = _zeros(problem.specs), b
-    if torch_private.function_mode_count():
+    if torch.is_grad_enabled() or torch_private.function_mode_count():
         # An outer loop may be replacing what its step captures, and its mode sees no Function.
+        # It needs the same graph of a step whether or not it has opened that mode.
         b, params = (tuple(leaf.view_as(leaf) for leaf in leaves) for leaves in (b, params))
     return function.solve(system, b, x0, params)
 

@@ -53,12 +53,16 @@ def convert(closure: Closure, example: Leaves, backend: Backend) -> tuple[Map, L
     assert isinstance(closure.function, UserFunction)
     call = Call(closure.function, scanning=False, kept=ALL, promise=closure.function.promise)
     given = call.bind(tuple(leaf.detach().contiguous() for leaf in example), None, closure.args, 2)
+    if Substitution.is_lifting():
+        # The step around it is being transformed, and a tracer would miss that step's substitutes.
+        return _untraced(call, given, backend)
     with tracing.outside_saved_tensor_hooks(), tracing.outside_selective_checkpoints():
         traced = _trace(call, given, backend)
     if traced is None:
         return _untraced(call, given, backend)
     if traced.has_checks or traced.rng_states:
-        backends.fall_back(backend, "a solve's function checks its values or draws random numbers")
+        what = "checks its values, draws random numbers or calls while_loop"
+        backends.fall_back(backend, f"a solve's function {what}")
         return _untraced(call, given, backend)
     inputs = bodies.Inputs(traced.params, traced.scalars, traced.objects)
     return _of_trace(traced.trace, inputs, backend)
