@@ -141,7 +141,8 @@ class Laplacian:
 
     def _to_unknowns(self, local: Tensor) -> Tensor:
         """Sum [element, node] over the elements that share each unknown."""
-        return self._assemble(self._in_blocks(local).ravel())
+        sums: Tensor = self._assemble(self._in_blocks(local).ravel())
+        return sums
 
     def _in_chunks(self, blocks: Tensor) -> Tensor:
         return blocks.view(self._chunks, -1, *blocks.shape[1:])

@@ -13,7 +13,7 @@ from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError, InvalidTraceError
 from revstep.core.specs import Leaves
 from revstep.eager import loop as eager_loop
-from revstep.eager import plain, transformed
+from revstep.eager import observer, plain, transformed
 from revstep.eager.substitution import Substitution
 from revstep.monitor import origins
 from revstep.monitor.options import Monitor
@@ -220,7 +220,9 @@ def _execute(
             request.remember(fused, compilation.reuse)
         has_failed_check = False
         try:
-            return fused.run(backend, tape=tape, progress=progress, watcher=watcher)
+            outputs = fused.run(backend, tape=tape, progress=progress, watcher=watcher)
+            observer.digest_as_one_call(outputs, inputs.flat(), call.steps)
+            return outputs
         except InvalidTraceError as error:  # a traced step has no side effects, so it can restart
             backends.fall_back(backend, str(error))
         except FailedCheck:

@@ -524,11 +524,14 @@ def is_tracer_tensor(tensor: Tensor) -> bool:
 
 @needs("torch._subclasses.fake_tensor.FakeTensorMode", feature="loops over a DTensor")
 def new_fake_mode() -> AbstractContextManager[object]:
-    """A context in which new tensors are fake. Those can then be used together with real ones."""
-    mode: AbstractContextManager[object] = _torch._subclasses.fake_tensor.FakeTensorMode(
-        allow_non_fake_inputs=True
-    )
-    return mode
+    """A context in which new tensors are fake. Those can then be used together with real ones.
+
+    Asking for the address of one raises, so no native code is given it.
+    """
+    mode = _torch._subclasses.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    mode._allow_unsafe_data_ptr_access = False
+    context: AbstractContextManager[object] = mode
+    return context
 
 
 @binds("torch._subclasses.fake_tensor.unset_fake_temporarily")

@@ -37,6 +37,9 @@ _CHANGED = -1
 # The names of the calls that give a tensor, and may have an effect too.
 _NOTED = frozenset({"batch_norm", "__get__"})
 
+# These may return their tensor as it is. It then keeps its digest, however often that happens.
+_MAY_DO_NOTHING = frozenset({"contiguous", "to"})
+
 # Their first parameters.
 _BATCH_NORMS: dict[object, tuple[str, ...]] = {
     torch.nn.functional.batch_norm: ("input", "running_mean"),  # it hands on `training` by name
@@ -125,6 +128,9 @@ class CallObserver(TorchFunctionMode):
     ) -> None:
         """Note what the call with this `digest` has made or changed."""
         name = getattr(func, "__name__", "")
+        if name in _MAY_DO_NOTHING and result is args[0]:
+            self.calls += 1
+            return
         if type(result) is Tensor and name not in _NOTED:  # most calls
             self._digests[id(result)] = (weakref.ref(result), digest)
             self.calls += 1
@@ -139,7 +145,10 @@ class CallObserver(TorchFunctionMode):
             self.aliases.append(result)
             self.captured_versions.append(TensorVersion.of(result))
 
-        made = args[0] if name == "__setitem__" else result
+        self.note_results(args[0] if name == "__setitem__" else result, digest)
+
+    def note_results(self, made: object, digest: int) -> None:
+        """Note the tensor or tensors that the call with this `digest` has made."""
         for i, tensor in enumerate(made if isinstance(made, (tuple, list)) else (made,)):
             if isinstance(tensor, Tensor):
                 self._digests[id(tensor)] = (weakref.ref(tensor), hash((digest, i)))
@@ -177,6 +186,18 @@ class CallObserver(TorchFunctionMode):
         digest = digest_of_values(tensor) if self._contents else _UNREAD
         self._digests[id(tensor)] = (weakref.ref(tensor), digest)
         return digest
+
+
+def digest_as_one_call(results: Leaves, inputs: Leaves, steps: int) -> None:
+    """Have the open observers take a fused loop's results to come straight from its inputs.
+
+    The calls that they have seen are revstep's own, which differ with what it has cached.
+    """
+    if not torch_private.function_mode_count():
+        return
+    for mode in torch_private.function_modes():
+        if type(mode) is CallObserver:
+            mode.note_results(results, hash((steps, mode.digest(inputs))))
 
 
 def updated_running_mean(

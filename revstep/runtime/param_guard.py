@@ -20,8 +20,8 @@ from revstep.core.tensors import dense
 _COPIED_BYTES = 2**16
 
 _CHANGED = (
-    "a tensor that the loop read (a captured one, an argument or xs) has been modified since the "
-    "forward pass, through NumPy or .data; change it after backward, or give the loop a clone"
+    "a tensor that a loop or a solve read (a captured one, an argument or xs) has been modified "
+    "since the forward pass, through NumPy or .data; change it after backward, or pass a clone"
 )
 
 

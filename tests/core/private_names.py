@@ -426,6 +426,8 @@ def a_fake_tensor_meets_real_ones():
     with private.new_fake_mode():
         fake = torch.empty(2**40)
     assert (fake + torch.ones(1)).shape == (2**40,)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        fake.data_ptr()
 
 
 @checks("is_tracer_tensor without_fake_mode")

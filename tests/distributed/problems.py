@@ -221,6 +221,15 @@ def mixed(rows=14, columns=10):
     return Problem(step, (z, field(rows, columns)), (Given(torch.rand(rows, columns) > 0.5, 0, 1),))
 
 
+def on_a_mesh(members=5, nodes=7):
+    """A batch is sharded, and a `CSR` gathers along the other axis."""
+    gather = revstep.CSR(
+        range(0, 2 * nodes + 1, 2), [3 * i % nodes for i in range(2 * nodes)], nodes
+    )
+    step = lambda u, _, weights: ((u + gather(u, weights)).sin(), None)  # noqa: E731
+    return Problem(step, field(members, nodes, axes=(0,)), (Given(torch.rand(2 * nodes)),), steps=3)
+
+
 def smoothing():
     step = lambda u, _: ((u + 0.3 * u.roll(1, 0) * u.roll(-1, 0)).tanh(), None)  # noqa: E731
     return Problem(step, field(19, 2), steps=11)

@@ -82,6 +82,10 @@ def test_only_some_ys_are_kept(ranks, options):
     ranks.run("3", check, problems.thin, **options)
 
 
+def test_a_gather_along_an_axis_that_is_not_sharded(ranks):
+    ranks.run("2", check, problems.on_a_mesh)
+
+
 def reversed_scan(mesh):
     u, xs = problems.field(5, 3), problems.field(4, 5, 3, axes=(1,))
     step = lambda u, x: (u.roll(1, 0) * x, u)  # noqa: E731

@@ -475,3 +475,17 @@ def test_regions_compile_for_every_gpu():
     from tests.harness.compiled import TARGETS, compile_launches
 
     assert {binary.target for binary in compile_launches(run_regions, lean=False)} == set(TARGETS)
+
+
+@pytest.mark.parametrize("steps", [2, 3, 4])
+def test_what_an_inner_loop_has_cached_is_no_change_to_an_outer_step_in_pytorch(steps):
+    def gradients(calls, **options):
+        def step(v):
+            inner = lambda s: ((s[0] * k.tanh()).sin() + v, s[1] + 1)  # noqa: E731
+            return calls.while_loop(lambda s: s[1] < 3, inner, (v, torch.tensor(0)))[0] * v
+
+        return torch.autograd.grad(calls.loop(step, u, steps=steps, **options).sum(), (u, k))
+
+    u, k = (torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    revstep.release_memory()
+    torch.testing.assert_close(gradients(OURS, backend="torch"), gradients(PLAIN))

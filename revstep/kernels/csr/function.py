@@ -20,6 +20,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from revstep.core import functorch, torch_private, tracing
 from revstep.core.backends import Backend, check_name, untraced
+from revstep.core.stand_ins import is_stand_in
 from revstep.core.tensors import refuse_batched
 from revstep.kernels.csr import plans
 from revstep.kernels.csr.pattern import Pattern
@@ -29,6 +30,8 @@ def csr(x: Tensor, weights: Tensor | None, pattern: Pattern, backend: Backend) -
     """The differentiable gather of checked arguments. A function mode sees it as one call."""
     if not has_torch_function_unary(x):
         check_name(backend)
+        if is_stand_in(x) or (weights is not None and is_stand_in(weights)):
+            return Matrix(pattern, backend).traced_gather(x, weights)
         return _gather(x, weights, Matrix(pattern, backend))
     if weights is None and pattern.values is not None:
         weights = pattern.values.to(x.dtype)
