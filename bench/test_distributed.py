@@ -4,6 +4,11 @@ Targets: 85% of the one process's speed, and at most 0.6 of its added memory on 
 take turns. The plain loop is timed on fewer steps, as it keeps every intermediate.
 """
 
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -16,30 +21,41 @@ import compressible
 import revstep
 import waves
 from bench import measure
+from bench.test_waves import DT, H
 from tests.distributed.problems import whole
 from tests.distributed.ranks import Ranks
 from tests.loop.support import plain_scan
 
-ROUNDS = 3
+ROUNDS = 5
 PLAIN_STEPS = 3
+WAVE_STEPS = 200
 
 
-def wave(place, n=160):
+def wave_problem(steps, n=160):
+    """The speeds, the source's cell and the receivers', as [3, count], and the wavelet."""
     speed = torch.full((n, n, n), 2000.0, dtype=torch.float32)
     speed[n // 2 :] = 2500
-    scale = place((speed * 0.001) ** 2).requires_grad_()
-    source = tuple(torch.tensor([[n // 2 - 5], [n // 2], [n // 2]]))
-    line = torch.arange(0, n, 3)
+    source = torch.tensor([[n // 2 - 5], [n // 2], [n // 2]])
+    line = torch.arange(4, n - 4, 3)
+    receivers = torch.stack(
+        [line, torch.full_like(line, n // 2 + 3), torch.full_like(line, n // 2)]
+    )
+    return speed, source, receivers, waves.ricker(15, 0.05, DT, steps).float()
 
-    def step(state, pulse):
+
+def wave(place):
+    speed, source, receivers, wavelet = wave_problem(WAVE_STEPS)
+    speed, source, receivers = place(speed).requires_grad_(), tuple(source), tuple(receivers)
+
+    def step(state, pulse, scale):
         u, before = state
-        push = waves.laplacian(u, 10.0, 3).index_put(source, -pulse[None], accumulate=True)
-        return (2 * u - before + scale * push, u), u[line, n // 2 + 3, n // 2]
+        push = waves.laplacian(u, H, 3).index_put(source, -pulse[None], accumulate=True)
+        return (2 * u - before + scale * push, u), u[receivers]
 
     def run(scan, steps):
-        still = torch.zeros_like(scale)
-        _, records = scan(step, (still, still), waves.ricker(15, 0.05, 0.001, steps).float())
-        return torch.autograd.grad(records.square().sum(), scale)[0]
+        still = torch.zeros_like(speed)
+        _, records = scan(step, (still, still), wavelet[:steps], (speed * DT) ** 2)
+        return torch.autograd.grad(records.square().sum(), speed)[0]
 
     return run
 
@@ -60,7 +76,7 @@ def air(place, n=256):
 
 
 # Each problem, and its count of steps.
-PROBLEMS = {"3-D wave, 160^3": (wave, 200), "compressible, 256^2": (air, 229)}
+PROBLEMS = {"3-D wave, 160^3": (wave, WAVE_STEPS), "compressible, 256^2": (air, 229)}
 
 _prepared = {}
 
@@ -87,13 +103,25 @@ def one_round(mesh, name, is_sharded):
 
 def messages(mesh, name):
     """How many a rank sends in a call, and their bytes."""
-    swap = distributed.batch_isend_irecv
-    with mock.patch.object(distributed, "batch_isend_irecv", wraps=swap) as swaps:
+    swap, sizes = distributed.batch_isend_irecv, []
+
+    def counting(operations):
+        sizes.extend(op.tensor.nbytes for op in operations if op.op is distributed.isend)
+        return swap(operations)
+
+    with mock.patch.object(distributed, "batch_isend_irecv", counting):
         one_round(mesh, name, True)
-    sent = [
-        op for call in swaps.call_args_list for op in call.args[0] if op.op is distributed.isend
-    ]
-    return len(sent), sum(op.tensor.nbytes for op in sent)
+    return len(sizes), sum(sizes)
+
+
+def devito_with_mpi():
+    """Its seconds and its gradient's norm, on two ranks of one thread. None if it cannot run."""
+    if not shutil.which("mpiexec") or not all(map(importlib.util.find_spec, ("devito", "mpi4py"))):
+        return None
+    command = ["mpiexec", "-n", "2", sys.executable, "-m", "bench.devito_mpi", str(WAVE_STEPS)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    return tuple(map(float, printed.split()[-2:]))
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -121,6 +149,9 @@ def test_two_ranks(record, name):
         if system == "two ranks":
             figures |= {"messages": count, "MiB sent": sent / 2**20}
         record(group, system, min(seconds for seconds, _, _ in found), per=steps, **figures)
+    if build is wave and (found := devito_with_mpi()):
+        assert found[1] == pytest.approx(alone, rel=1e-3)
+        record(group, "Devito, two MPI ranks", found[0], per=steps)
     run = build(torch.clone)
     start = time.perf_counter()
     run(plain_scan, PLAIN_STEPS)

@@ -93,7 +93,8 @@ def devito_gradient(v, wavelet, sources, receivers):
             forward(time_m=1, time_M=steps)
             reverse(time_m=1, time_M=steps)
             records.append(np.array(receiver.data[1:-1]))
-        by_speed = torch.tensor(np.array(gradient.data / scale.data**2)) * 2 * v * DT**2
+        own = v[scale.local_indices]  # all of it, except under MPI
+        by_speed = torch.tensor(np.array(gradient.data / scale.data**2)) * 2 * own * DT**2
         return torch.tensor(np.stack(records, 1)), by_speed
 
     return run

@@ -30,7 +30,7 @@ from revstep.compiler.ir.verify import verify
 from revstep.compiler.passes.accumulators import plan_accumulators
 from revstep.compiler.passes.activity import active_arrays, result_name, with_reached_leaves
 from revstep.compiler.passes.buffers import allocate_buffers
-from revstep.compiler.passes.differentiate import differentiate
+from revstep.compiler.passes.differentiate import StrongZero, differentiate
 from revstep.compiler.passes.drop_custom_gradients import drop_custom_gradients
 from revstep.compiler.passes.fuse import fuse, fuse_adjoint
 from revstep.compiler.passes.jvp import jvp
@@ -157,7 +157,7 @@ class CompiledStep:
         step: Graph,
         dtype: torch.dtype,
         backend: Backend,
-        strong_zero: bool,
+        strong_zero: StrongZero,
         observer: Observer | None = None,
     ) -> None:
         self.dtype = dtype
@@ -419,7 +419,7 @@ def _has_y(names: Iterable[Name]) -> bool:
 
 @cache.memoized(64)
 def _jvp(step: CompiledStep, tangent_names: tuple[tuple[Name, Name], ...]) -> CompiledStep:
-    return step._transformed(jvp, dict(tangent_names), step.strong_zero)
+    return step._transformed(jvp, dict(tangent_names), bool(step.strong_zero))
 
 
 @cache.memoized(64)

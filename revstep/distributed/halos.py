@@ -118,11 +118,15 @@ def _in_order(messages: dict[Rank, list[_Part]]) -> dict[Rank, list[_Part]]:
 
 
 class Halo:
-    """The moves that give one rank's blocks their cells of some fields, and other ranks theirs."""
+    """The moves that give one rank's blocks their cells of some fields, and other ranks theirs.
+
+    One exchange must be finished before the next is started.
+    """
 
     def __init__(self, communicator: Communicator, fields: Iterable[Field]) -> None:
         self._communicator = communicator
         self._sends, self._receives, self._copies = _plan(communicator.rank, tuple(fields))
+        self._buffers: dict[tuple[str, Rank, int], Tensor] = {}
 
     def is_empty(self) -> bool:
         """Whether it moves nothing."""
@@ -174,13 +178,13 @@ class Halo:
         """Send some views. The result waits, and pairs each `incoming` view with its values."""
         sends = {}
         for peer, views in outgoing.items():
-            sends[peer], parts = _message(views)
+            sends[peer], parts = self._message("to", peer, views)
             for part, view in zip(parts, views, strict=True):
                 part.copy_(view)
         receives = {}
         pairs: list[tuple[Tensor, Tensor]] = []
         for peer, views in incoming.items():
-            receives[peer], parts = _message(views)
+            receives[peer], parts = self._message("from", peer, views)
             pairs += zip(views, parts, strict=True)
         wait = self._communicator.start_swap(sends, receives)
 
@@ -189,6 +193,20 @@ class Halo:
             return pairs
 
         return arrivals
+
+    def _message(
+        self, direction: str, peer: Rank, views: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """A buffer, and a part of it like each view. Fresh pages would cost more than sending."""
+        sizes = [view.nbytes + -view.nbytes % _ALIGNMENT for view in views]
+        key = (direction, peer, sum(sizes))
+        if key not in self._buffers:
+            self._buffers[key] = views[0].new_empty(sum(sizes), dtype=torch.uint8)
+        parts = [
+            part[: view.nbytes].view(view.dtype).view(view.shape)
+            for part, view in zip(self._buffers[key].split(sizes), views, strict=True)
+        ]
+        return self._buffers[key], parts
 
 
 def _views(messages: Mapping[Rank, list[_Part]], arrays: Cotangents) -> dict[Rank, list[Tensor]]:
@@ -199,14 +217,3 @@ def _views(messages: Mapping[Rank, list[_Part]], arrays: Cotangents) -> dict[Ran
         if views:
             found[peer] = views
     return found
-
-
-def _message(views: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """Unwritten bytes, and a part of them like each view."""
-    sizes = [view.nbytes + -view.nbytes % _ALIGNMENT for view in views]
-    message = torch.empty(sum(sizes), dtype=torch.uint8, device=views[0].device)
-    parts = [
-        part[: view.nbytes].view(view.dtype).view(view.shape)
-        for part, view in zip(message.split(sizes), views, strict=True)
-    ]
-    return message, parts

@@ -162,4 +162,4 @@ def _placed(
 @cache.memoized(128)
 def _compiled(outputs: tuple[Output, ...], dtype: torch.dtype, backend: Backend) -> CompiledStep:
     """New points often leave a block's graph as it was."""
-    return CompiledStep(Graph(outputs), dtype, backend, strong_zero=True)
+    return CompiledStep(Graph(outputs), dtype, backend, strong_zero="fields")

@@ -8,6 +8,7 @@ It shares the step's own nodes, so the intermediates that it needs are computed 
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Literal, TypeAlias
 
 from revstep.compiler.ir import custom_gradient, leaves, movement
 from revstep.compiler.ir.arrays import GRAD_KINDS, Access, Array, Kind, Names
@@ -29,13 +30,17 @@ from revstep.compiler.passes.accumulators import Accumulator
 from revstep.compiler.passes.activity import active_nodes, result_name
 from revstep.compiler.passes.cotangents import Term, factored, total
 
+# Whether a zero cotangent stays zero through an infinite or NaN derivative. With "fields" it does
+# unless that derivative is one of the step's numbers, so a stencil's weights need no guards.
+StrongZero: TypeAlias = bool | Literal["fields"]
+
 
 def differentiate(
     step: Graph,
     needs_grad: Names,
     seeded: Names,
     accumulators: Mapping[Node, Accumulator],
-    strong_zero: bool = False,
+    strong_zero: StrongZero = False,
 ) -> Graph:
     """The adjoint of a step.
 
@@ -43,7 +48,6 @@ def differentiate(
         needs_grad: The arrays that get a cotangent, as `active_arrays` gives them.
         seeded: The leaves of the state and of y that come with one. So that the same adjoint serves
             every step, it also takes one for each leaf of the state that it gives one to.
-        strong_zero: Keep a zero cotangent zero, even through an infinite or NaN derivative.
     """
     while True:
         origins = step.origins.copy()
@@ -87,7 +91,7 @@ def _backpropagate(
     seeds: list[Output],
     needs_grad: Names,
     accumulators: Mapping[Node, Accumulator],
-    strong_zero: bool,
+    strong_zero: StrongZero,
     origins: Origins,
 ) -> dict[Node, Node]:
     """The cotangents of the arrays, and of the reads of parameters, that the seeds reach."""
@@ -161,13 +165,26 @@ def _ready_for(node: Node, cotangent: Term, sources: int) -> Term:
     return cotangent if node.operation.routes_cotangent else cotangent.with_sign_only()
 
 
-def _term(node: Node, cotangent: Term, position: int, strong_zero: bool) -> Term | None:
+def _term(node: Node, cotangent: Term, position: int, strong_zero: StrongZero) -> Term | None:
     """`pull_back`, of a cotangent that has a factor."""
+    if strong_zero == "fields":
+        strong_zero = not _is_scaled_by_number(node, position)
     value = pull_back(node, cotangent.value, position, strong_zero)
     if value is None:
         return None
     term = factored(value, cotangent.factor, cotangent.value)
     return term._replace(shared=cotangent.shared and term.value is cotangent.value)
+
+
+def _is_scaled_by_number(node: Node, position: int) -> bool:
+    """Whether a node is that operand times or over a number, or a parameter of one value."""
+    if (node.op, position) not in (("mul", 0), ("mul", 1), ("div", 0)):
+        return False
+    other = node.args[1 - position]
+    if other.op == "reindex" and other.args[0].op == "array":
+        array = other.args[0].attribute(Array)
+        return array.kind is Kind.PARAM and not array.shape
+    return other.shape is None
 
 
 def pull_back(node: Node, cotangent: Node, position: int, strong_zero: bool) -> Node | None:
