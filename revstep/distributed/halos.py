@@ -126,7 +126,7 @@ class Halo:
     def __init__(self, communicator: Communicator, fields: Iterable[Field]) -> None:
         self._communicator = communicator
         self._sends, self._receives, self._copies = _plan(communicator.rank, tuple(fields))
-        self._buffers: dict[tuple[str, Rank, int], Tensor] = {}
+        self._messages: dict[object, tuple[Tensor, list[Tensor]]] = {}
 
     def is_empty(self) -> bool:
         """Whether it moves nothing."""
@@ -198,15 +198,14 @@ class Halo:
         self, direction: str, peer: Rank, views: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """A buffer, and a part of it like each view. Fresh pages would cost more than sending."""
-        sizes = [view.nbytes + -view.nbytes % _ALIGNMENT for view in views]
-        key = (direction, peer, sum(sizes))
-        if key not in self._buffers:
-            self._buffers[key] = views[0].new_empty(sum(sizes), dtype=torch.uint8)
-        parts = [
-            part[: view.nbytes].view(view.dtype).view(view.shape)
-            for part, view in zip(self._buffers[key].split(sizes), views, strict=True)
-        ]
-        return self._buffers[key], parts
+        key = (direction, peer, *((view.shape, view.dtype) for view in views))
+        if key not in self._messages:
+            sizes = [view.nbytes + -view.nbytes % _ALIGNMENT for view in views]
+            buffer = views[0].new_empty(sum(sizes), dtype=torch.uint8)
+            pairs = zip(buffer.split(sizes), views, strict=True)
+            parts = [part[: view.nbytes].view(view.dtype).view(view.shape) for part, view in pairs]
+            self._messages[key] = buffer, parts
+        return self._messages[key]
 
 
 def _views(messages: Mapping[Rank, list[_Part]], arrays: Cotangents) -> dict[Rank, list[Tensor]]:
