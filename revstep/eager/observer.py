@@ -145,9 +145,9 @@ class CallObserver(TorchFunctionMode):
             self.aliases.append(result)
             self.captured_versions.append(TensorVersion.of(result))
 
-        self.note_results(args[0] if name == "__setitem__" else result, digest)
+        self.digest_results(args[0] if name == "__setitem__" else result, digest)
 
-    def note_results(self, made: object, digest: int) -> None:
+    def digest_results(self, made: object, digest: int) -> None:
         """Note the tensor or tensors that the call with this `digest` has made."""
         for i, tensor in enumerate(made if isinstance(made, (tuple, list)) else (made,)):
             if isinstance(tensor, Tensor):
@@ -197,7 +197,7 @@ def digest_as_one_call(results: Leaves, inputs: Leaves, steps: int) -> None:
         return
     for mode in torch_private.function_modes():
         if type(mode) is CallObserver:
-            mode.note_results(results, hash((steps, mode.digest(inputs))))
+            mode.digest_results(results, hash((steps, mode.digest(inputs))))
 
 
 def updated_running_mean(
