@@ -323,6 +323,53 @@ def _plain_loop(step: Callable[..., Any], state: Any, *args: Any, steps: int) ->
     return state
 
 
+def unknown_length(target: Target) -> str:
+    """A `while_loop` whose time step comes from a maximum."""
+
+    def step(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        u, time = state
+        dt = 0.4 / u.abs().amax()
+        return u - dt * u * (u - u.roll(1, -1)), time + dt
+
+    def before_end(state: tuple[Tensor, Tensor]) -> Tensor:
+        return state[1] < 4
+
+    inputs = {"u": target.uniform(0.5, 1, *target.grid)}
+    state = (inputs["u"], inputs["u"].new_zeros(()))
+    target.require_fused(step, state, steps=_STEPS)
+    actual, _ = revstep.while_loop(before_end, step, state, backend=target.backend)
+    while before_end(state):
+        state = step(state)
+    return assert_close(values_and_gradients({"u": actual}, {"u": state[0]}, inputs))
+
+
+def inner_loop(target: Target) -> str:
+    """A loop inside the step."""
+
+    def step(u: Tensor, kappa: Tensor, loop: Callable[..., Tensor] = revstep.loop) -> Tensor:
+        return loop(lambda v: v + kappa * (v.roll(1, -1) - v) * u, u.sin(), steps=5)
+
+    inputs = {"u": target.uniform(0, 1, *target.grid), "kappa": target.uniform(0.1, 0.2)}
+    plain = functools.partial(step, loop=_plain_loop)
+    return assert_close(_compare_loop(target, step, inputs, steps=3, plain=plain))
+
+
+def linear_solve(target: Target) -> str:
+    """Conjugate gradients, beside a dense solve."""
+
+    def operator(x: Tensor, k: Tensor) -> Tensor:
+        flux = k * (x.roll(-1, -1) - x)
+        return x - flux + flux.roll(1, -1)
+
+    inputs = {"b": target.uniform(-1, 1, 211), "k": target.uniform(0.1, 0.3, 211)}
+    b, k = inputs.values()
+    actual = revstep.solve(operator, b, k, rtol=1e-12, backend=target.backend)
+    expected = torch.linalg.solve(operator(torch.diag(torch.ones_like(b)), k), b)
+    return assert_close(
+        values_and_gradients({"x": actual}, {"x": expected}, inputs), tolerance=1e-9
+    )
+
+
 def _compare_loop(
     target: Target,
     step: Callable[..., Tensor],
@@ -378,6 +425,9 @@ CASES: dict[str, Job] = {
     "partly fused step": partly_fused,
     "eager stepper": eager_stepper,
     "scan with every": scan_every,
+    "while_loop": unknown_length,
+    "loop inside a step": inner_loop,
+    "solve": linear_solve,
     "tape of few slots": functools.partial(stencil, tape=revstep.Tape(slots=2)),
     "tape on the host": functools.partial(stencil, tape=revstep.Tape(offload="cpu")),
     "tape on disk": stencil_on_disk,
