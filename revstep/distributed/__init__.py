@@ -14,6 +14,7 @@ and the ghost cells around it, and compiles that as any other step.
     boundary.py    takes the caller's tensors to a rank's arrays, and back
     fused.py       the executor of a step that fuses whole
     stepwise.py    that of a step with solves, from graphs.py and solves.py
+    lockstep.py    the time loop of the latter
     agreement.py   has the ranks check that they do the same, and choose one tape
     run.py         the order of all that
 

@@ -4,7 +4,7 @@ It reads arrays of the kinds X and PARAM, and writes ys. Each call is a collecti
 ghost cells, an all-reduce for each phase of totals, and the rank's kernels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -52,14 +52,19 @@ class ShardedGraph:
         """Plan the exchange, given what all ranks need."""
         self._boundary = Boundary(communicator, self._inputs, self.step.local_steps(), needs)
 
+    def active_ys(self, needs_grad: Set[Name]) -> tuple[bool, ...]:
+        """Whether each of its ys depends on an input in `needs_grad`."""
+        active = _active(self._graph, frozenset(needs_grad & self._inputs.keys()))
+        return tuple((Kind.Y, i) in active for i in range(len(self.ys)))
+
     def __call__(self, tensors: Mapping[Name, Tensor]) -> Leaves:
         """The shards of its ys, given at least those of its inputs."""
         names = self._inputs
         needs_grad = frozenset(name for name in names if functorch.needs_grad(tensors[name]))
-        active = _active(self._graph, needs_grad if torch.is_grad_enabled() else frozenset())
+        active = self.active_ys(needs_grad if torch.is_grad_enabled() else frozenset())
         arrays = Distribute.apply(self._boundary, *map(tensors.get, names)) if names else ()
         results = [
-            Result((Kind.Y, i), layout, "a value of the step", (Kind.Y, i) in active)
+            Result((Kind.Y, i), layout, "a value of the step", active[i])
             for i, layout in enumerate(self.ys)
         ]
         ys = _Kernels.apply(self, needs_grad, *arrays)

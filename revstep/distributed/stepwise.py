@@ -2,12 +2,14 @@
 
 The step's *values* are its inputs and the results of its solves. One graph before each solve
 computes that solve's operands from the values so far, and a last one computes the step's results.
-So the light work that leads to a solve is repeated after it. The time loop is the eager executor's.
+So the light work that leads to a solve is repeated after it.
 
 A value is named as graphs read it: a parameter as itself, and any other as an x with the number of
 its instruction.
 """
 
+import itertools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,9 +27,10 @@ from revstep.distributed import agreement, solves
 from revstep.distributed.boundary import Layout, Needs
 from revstep.distributed.executor import Executor, Run
 from revstep.distributed.graphs import ShardedGraph
+from revstep.distributed.lockstep import LockstepLoop
 from revstep.distributed.mesh import Communicator, Split
 from revstep.distributed.splitting import Splitter
-from revstep.eager.loop import EagerLoop
+from revstep.runtime.loop import Mask
 
 _KINDS = {"state": Kind.STATE, "x": Kind.X}
 
@@ -105,7 +108,7 @@ class StepwiseExecutor(Executor):
             return agreement.offer_tape(run.tape, specs, run.steps, None, None, run.neighbours)
 
         tape, _ = agreement.agreed_tape(self._communicator, run.tape, run.steps, offer)
-        loop = EagerLoop(
+        loop = LockstepLoop(
             state_count=leaves,
             xs_count=xs_count,
             steps=run.steps,
@@ -113,7 +116,7 @@ class StepwiseExecutor(Executor):
             tape=tape,
             progress=run.progress,
             step=self._step,
-            autocast={},
+            active=self._active(tuple(map(functorch.needs_grad, shards))),
         )
         return loop.run(shards)
 
@@ -138,6 +141,22 @@ class StepwiseExecutor(Executor):
             x = solves.solve(self._communicator, options, solve.bodies, found[:count], given)
             values |= {name: x[index] for index, name in solve.results.items()}
         return self._last(values)
+
+    def _active(self, needs_grad: Mask) -> Mask:
+        """Which of a loop's outputs may depend on the inputs in `needs_grad`, at any step."""
+        leaves = self._trace.leaves
+        while True:
+            flagged = itertools.compress(self._inputs, needs_grad)
+            active = {self._names[name] for name in flagged if name in self._names}
+            for solve in self._solves:
+                captured = (name for body in solve.bodies for name in body.captured.values())
+                if any(solve.before.active_ys(active)) or not active.isdisjoint(captured):
+                    active.update(solve.results.values())
+            outputs = self._last.active_ys(active)
+            state = tuple(map(operator.or_, needs_grad[:leaves], outputs[:leaves]))
+            if state == needs_grad[:leaves]:
+                return state + outputs[leaves:]
+            needs_grad = state + needs_grad[leaves:]
 
     def _graphs(self) -> list[ShardedGraph]:
         graphs = [self._last]
