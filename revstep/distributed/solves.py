@@ -60,6 +60,13 @@ class _MeshSharding:
     def size(self) -> int:
         return sum(math.prod(layout.shape) for layout in self.layouts)
 
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """The place of the rank in the mesh, along the dimensions that split each leaf."""
+        sizes, coordinate = self.communicator.rank
+        terms = [position * math.prod(sizes[:d]) for d, position in enumerate(coordinate)]
+        return tuple(sum(terms[d] for d in own.split if d is not None) for own in self.layouts)
+
     def sum(self, terms: Sequence[Tensor]) -> Tensor:
         own, total = self.communicator.rank.uncut(), torch.zeros_like(terms[0])
         for layout, term in zip(self.layouts, terms, strict=True):

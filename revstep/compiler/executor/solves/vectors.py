@@ -33,6 +33,10 @@ class Sharding(Protocol):
     def size(self) -> int:
         """How many unknowns they have in all."""
 
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """For each leaf, a number for this process's part. Those with the same part share it."""
+
     def sum(self, terms: Sequence[Tensor]) -> Tensor:
         """The total, given this process's term for each leaf. All of them get the same."""
 
@@ -110,7 +114,8 @@ class Space(NamedTuple):
 
     def probe(self) -> Leaves:
         """A fixed vector of normal random numbers, which is the same for every member."""
-        return tuple(leaf.expand(self.batch + leaf.shape) for leaf in random_vector(self.specs))
+        leaves = random_vector(self.specs, self.sharding.parts if self.sharding else ())
+        return tuple(leaf.expand(self.batch + leaf.shape) for leaf in leaves)
 
     def _sum(self, terms: Sequence[Tensor]) -> Tensor:
         if self.sharding is not None:
@@ -125,16 +130,21 @@ class Space(NamedTuple):
 
 
 @cache.memoized(8)
-def random_vector(specs: Specs) -> Leaves:
-    """Normal random numbers that are the same at every call. They disturb no user's generator."""
+def random_vector(specs: Specs, parts: tuple[int, ...] = ()) -> Leaves:
+    """Normal random numbers that are the same at every call. They disturb no user's generator.
+
+    With the `parts` of a `Sharding`, a leaf's numbers depend on its own part, and on no other.
+    """
     generator = torch.Generator("cpu").manual_seed(_SEED)
 
-    def draw(spec: Spec) -> Tensor:
+    def draw(number: int, spec: Spec) -> Tensor:
+        if parts:
+            generator.manual_seed(_SEED + parts[number] * len(specs) + number)
         values = torch.randn(spec.shape, generator=generator, dtype=spec.dtype, device="cpu")
         return upload(values, spec.device)
 
     with functorch.isolated(), torch.inference_mode(False):
-        return tuple(map(draw, specs))
+        return tuple(draw(number, spec) for number, spec in enumerate(specs))
 
 
 def leafwise(function: Callable[..., Tensor], *vectors: Leaves) -> Leaves:
