@@ -230,6 +230,18 @@ def on_a_mesh(members=5, nodes=7):
     return Problem(step, field(members, nodes, axes=(0,)), (Given(torch.rand(2 * nodes)),), steps=3)
 
 
+def replaced(rows=7, columns=3):
+    """Leaves are replaced by a tensor that the step makes, and by plain and sharded arguments."""
+
+    def step(state, _, sharded, plain):
+        u, first, second, third = state
+        u = (u.roll(1, 0) + first * second.roll(1, 0) + second * third).sin()
+        return (u, torch.zeros(rows, columns, device=u.device), sharded, plain), None
+
+    state = tuple(field(rows, columns) for _ in range(4))
+    return Problem(step, state, (field(rows, columns), field(rows, columns, axes=())), steps=3)
+
+
 def smoothing():
     step = lambda u, _: ((u + 0.3 * u.roll(1, 0) * u.roll(-1, 0)).tanh(), None)  # noqa: E731
     return Problem(step, field(19, 2), steps=11)

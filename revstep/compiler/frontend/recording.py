@@ -23,7 +23,7 @@ from revstep.compiler.frontend.log_follower import Follower
 from revstep.compiler.frontend.sites import CallSite
 from revstep.compiler.frontend.tracer import Tracer
 from revstep.compiler.frontend.unwrapping import UnwrappingTracer
-from revstep.core import collector, functorch, torch_private
+from revstep.core import collector, functorch, stand_ins, torch_private
 from revstep.core.errors import Unsupported
 from revstep.core.overlap import overlap
 from revstep.core.specs import Leaves
@@ -490,8 +490,14 @@ def _repeats_cells(leaf: Tensor) -> bool:
 
 
 def _check_classes(before: Leaves, after: Leaves) -> None:
-    """Refuse a state whose next step would call other methods than the traced one did."""
-    for old, new in zip(map(type, before), map(type, after), strict=True):
+    """Refuse a state whose next step would call other methods than the traced one did.
+
+    A stand-in's class says nothing of the leaf that it stands for.
+    """
+    for leaf, result in zip(before, after, strict=True):
+        if stand_ins.is_stand_in(leaf):
+            continue
+        old, new = type(leaf), type(result)
         if old is not new and any(map(overrides.overrides_methods, (old, new))):
             raise Unsupported(
                 f"it turns a {old.__name__} of the state into a {new.__name__}, whose methods "
