@@ -20,7 +20,7 @@ from revstep.compiler.ir import index_map
 from revstep.compiler.ir.arrays import Kind, Name
 from revstep.compiler.ir.index_map import Shape, squeezed
 from revstep.core.specs import Cotangents, Leaves, Spec
-from revstep.core.tensors import as_real
+from revstep.core.tensors import as_real, refuse_batched
 from revstep.distributed import agreement, indices
 from revstep.distributed.halos import Box, Field, Halo, Holder, boxes
 from revstep.distributed.indices import Extent, Region
@@ -109,9 +109,25 @@ def global_form(
     else:
         local = shard.view(shape)
     if placements is None:
-        return local
+        return _PlainResult.apply(local) if local.requires_grad else local
     stride = tuple(index_map.strides(tuple(spec.shape)))
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(spec.shape), stride=stride)
+
+
+class _PlainResult(torch.autograd.Function):
+    """A copy whose cotangent is a plain tensor.
+
+    PyTorch lets a plain scalar meet a DTensor, as in `u * time`. Its cotangent is then a DTensor,
+    of which each rank holds only its own term.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        return cotangent.full_tensor() if isinstance(cotangent, DTensor) else cotangent
 
 
 def placements_of_stack(spec: Spec, split: Split, mesh: DeviceMesh) -> list[Placement] | None:
@@ -267,6 +283,7 @@ class Collect(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Cotangents:
         """Of the replicas of a leaf of the state, only the first takes its cotangent."""
+        refuse_batched(*cotangents)
         if is_backward_transformed():
             refuse_transform()
         communicator = ctx.boundary.communicator

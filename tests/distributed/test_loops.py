@@ -82,6 +82,29 @@ def test_only_some_ys_are_kept(ranks, options):
     ranks.run("3", check, problems.thin, **options)
 
 
+@pytest.mark.long
+def test_leaves_that_are_replaced_by_other_tensors(ranks):
+    ranks.run("2", check, problems.replaced)
+
+
+def scaled_by_a_plain_result(mesh):
+    def step(state, _):
+        u, time = state
+        return (u.sin(), time + u.mean()), None
+
+    given, found = problems.field(7, 5), []
+    for scan, u in ((revstep.scan, given.on(mesh)), (plain_scan, given.whole("cpu"))):
+        (last, time), _ = scan(step, (u, torch.zeros(())), None, steps=2)
+        (gradient,) = torch.autograd.grad(problems.whole((last * time).sum()), u)
+        found.append(problems.whole(gradient))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.long
+def test_a_loss_that_mixes_a_plain_scalar_with_a_sharded_field(ranks):
+    ranks.run("2", scaled_by_a_plain_result)
+
+
 def test_a_gather_along_an_axis_that_is_not_sharded(ranks):
     ranks.run("2", check, problems.on_a_mesh)
 
