@@ -124,7 +124,7 @@ def _record_while_step(
     form, (*args, _) = call.state, call.args
     mode = inner.top_mode()
     with inner.outside_top_mode():
-        is_real = isinstance(mode, Tracer) and mode.results_are_real
+        is_real = isinstance(mode, Tracer) and mode.results_are_real and mode.has_values
         is_extra = is_real and not (call.steps and first)
         generators = rng.Generators(inputs.devices() if is_extra else ())
         before = generators.get_states()

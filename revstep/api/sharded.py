@@ -10,7 +10,7 @@ from torch import Tensor
 from revstep.api.selection import Selection
 from revstep.api.settings import Settings
 from revstep.compiler.frontend.tracer import open_tracers
-from revstep.core import trees
+from revstep.core import functorch, trees
 from revstep.core.backends import Backend
 from revstep.runtime.call import Call
 from revstep.runtime.ending import refuse_to_go_on
@@ -23,11 +23,25 @@ if TYPE_CHECKING:
 
 
 def is_sharded(state: object) -> bool:
-    """Whether any leaf of a state is a DTensor."""
+    """Whether any leaf of a state is a DTensor, even inside the wrappers of `torch.func`."""
     module = sys.modules.get("torch.distributed.tensor")
     if module is None or not torch.distributed.is_initialized():
         return False
-    return any(isinstance(leaf, module.DTensor) for _, leaf in trees.flatten(state)[0])
+    leaves = (leaf for _, leaf in trees.flatten(state)[0] if isinstance(leaf, Tensor))
+    tensors = (tensor for leaf in leaves for tensor in functorch.wrapper_chain(leaf))
+    return any(isinstance(tensor, module.DTensor) for tensor in tensors)
+
+
+def refuse_sharded_args(args: object, vector: str) -> None:
+    """Raise for a DTensor among the `args` of a call whose `vector` has none.
+
+    Inside a step that may be a stand-in for one.
+    """
+    if is_sharded(args) and not open_tracers():
+        raise TypeError(
+            f"args has a DTensor, but {vector} has none; distribute {vector} too, if only by "
+            "Replicate, or pass that argument's full_tensor()"
+        )
 
 
 def run(
@@ -44,11 +58,10 @@ def run(
     """`scan`, or `loop` if there are no `ys`."""
     call = Call(step, scanning=ys is not None, kept=ALL if ys is None else ys.kept)
     call.is_reversed = is_reversed
-    prepared = _prepare(call, state, xs, args, settings, steps)
-    order = None
+    order = None if ys is None else ys.order
+    prepared = _prepare(call, state, xs, args, settings, steps, order)
     if ys is not None:
         ys.check_count(call.steps)
-        order = ys.order
         if is_reversed and not isinstance(ys.kept, Listed):
             order = list(reversed(range(ys.kept.before(call.steps))))
     if not call.steps:
@@ -118,6 +131,7 @@ def _prepare(
     args: tuple[object, ...],
     settings: Settings,
     steps: int | None,
+    order: list[int] | None = None,
 ) -> "ShardedCall":
     """Bind a call, and have all ranks trace and split its step."""
     from revstep.distributed.run import ShardedCall
@@ -127,6 +141,7 @@ def _prepare(
         raise NotImplementedError(
             "a loop over a DTensor takes no monitor; return what you want to see as a scan's y"
         )
+    backend, strong_zero = settings.backend, settings.strong_zero
     return ShardedCall(
-        call, state, xs, args, steps, backend=settings.backend, strong_zero=settings.strong_zero
+        call, state, xs, args, steps, backend=backend, strong_zero=strong_zero, order=order
     )

@@ -24,6 +24,7 @@ from revstep.distributed.executor import Executor, Run
 from revstep.distributed.fused import FusedExecutor
 from revstep.distributed.mesh import Communicator
 from revstep.distributed.stepper import refuse_transform
+from revstep.kernels.csr.pattern import Pattern
 from revstep.runtime.call import Call
 from revstep.runtime.ending import refuse_to_go_on
 from revstep.runtime.kept import Kept
@@ -66,7 +67,9 @@ class ShardedCall:
         *,
         backend: Backend,
         strong_zero: bool,
+        order: list[int] | None = None,
     ) -> None:
+        """`order` is the one that the user has given the kept ys, if any."""
         if functorch.in_transform_or_forward_ad():
             refuse_transform()
         self._call = call
@@ -78,7 +81,11 @@ class ShardedCall:
         def prepare() -> tuple[_Prepared | None, _Report]:
             fake_xs, xs_leaves = tracing.with_stand_ins(xs)
             stand_ins = call.bind(fake_state, fake_xs, args, steps)
-            facts: dict[str, object] = {"the count of steps": call.steps}
+            facts: dict[str, object] = {
+                "the count of steps": call.steps,
+                "reverse": call.is_reversed,
+                "the order of the kept ys": _digest(repr(order).encode()),
+            }
             if not call.steps:
                 return None, _Report(facts, [], agreement.host())
             target = _target(backend, call.device)
@@ -184,7 +191,10 @@ def _executor(splitter: splitting.Splitter, inputs: Mapping[Name, _Input]) -> Ex
     traced = splitter.traced
     if traced.trace.leaves > len(traced.call.state.specs):
         if traced.has_checks:
-            splitting.refuse("it asserts something of its values; make that check outside the loop")
+            splitting.refuse(
+                "it asserts something of its values, or has an inner while_loop; do that outside "
+                "the loop"
+            )
         splitting.refuse("it draws random numbers; draw them beforehand, and pass them as xs")
     layouts = {name: found.layout for name, found in inputs.items()}
     found = _partition(traced.trace)
@@ -215,10 +225,12 @@ def _target(backend: Backend, device: torch.device) -> Backend:
 
 def _facts(traced: TraceResult, inputs: Mapping[Name, _Input]) -> dict[str, object]:
     """All that decides the ranks' messages, or must be the same for a right result."""
+    patterns = (found for found in traced.objects if isinstance(found, Pattern))
     return {
         "the step": _step_digest(traced.trace),
         "the step's numbers": repr(traced.scalars),
         "the points that the step indexes": _digest(*splitting.point_lists(traced.objects)),
+        "the rows of a CSR": _digest(*map(_rows_digest, patterns)),
         "the steps whose y is kept": _digest(repr(traced.call.kept).encode()),
         "how the tensors are sharded": [found.layout.split for found in inputs.values()],
         "which tensors need a gradient": [functorch.needs_grad(i.tensor) for i in inputs.values()],
@@ -233,6 +245,11 @@ def _step_digest(trace: Trace) -> bytes:
     options = (problem.options for problem in stepwise.solves_in(trace).values())
     settings = [(own.method.title, own.rtol, own.atol, own.max_steps) for own in options]
     return _digest(text.encode(), repr(settings).encode())
+
+
+def _rows_digest(pattern: Pattern) -> bytes:
+    arrays = (pattern.offsets, pattern.indices)
+    return _digest(*(array.cpu().numpy().tobytes() for array in arrays))
 
 
 def _digest(*parts: bytes) -> bytes:

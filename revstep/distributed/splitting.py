@@ -95,7 +95,7 @@ class Splitter(NamedTuple):
         """Raise if any instruction cannot be fused."""
         for number, refusal in unfused.items():
             site = self.traced.sites[number if call is None else call]
-            what = site.describe() if site else "one of its calls"
+            what = f"{site.describe()}," if site else "one of its calls"
             refuse(f"{what} cannot be fused, and only a step that fuses is split ({refusal})")
 
     def placed(

@@ -5,6 +5,7 @@ sharded parameter is recorded and not hoisted, since it too may need ghost cells
 """
 
 import functools
+import sys
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from revstep.compiler.frontend import guards, tracing
+from revstep.compiler.frontend import guards, sites, tracing
 from revstep.compiler.frontend.instruction_list import Allocation
 from revstep.compiler.frontend.instructions import Input, Instruction
 from revstep.compiler.frontend.recording import Recorder
@@ -22,6 +23,9 @@ from revstep.core import stand_ins, trees
 from revstep.core.nested import map_call
 from revstep.core.specs import Leaves, Spec
 from revstep.runtime.call import Call, CallInputs
+
+# What a fake tensor raises if a call's result, or its shape, depends on values.
+_ERRORS_FOR_VALUES = ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
 def with_stand_ins(value: object) -> tuple[object, Leaves]:
@@ -58,7 +62,16 @@ class _ShardTracer(Tracer):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         args, kwargs = map_call(self._substituted, args, kwargs)
-        return super().__torch_function__(func, types, args, kwargs)
+        try:
+            return super().__torch_function__(func, types, args, kwargs)
+        except RuntimeError as error:
+            if type(error).__name__ not in _ERRORS_FOR_VALUES:
+                raise
+            self.raise_failure()
+            site = sites.find(func, sys._getframe())
+            why = "it needs the values of a sharded field while the step is traced"
+            hint = "keep values in tensors, and branch or mask with torch.where"
+            raise site.unsupported(why=why, hint=hint) from None
 
     def finish(self, results: Leaves) -> Any:
         return super().finish(tuple(map(self._substituted, results)))

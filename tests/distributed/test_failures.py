@@ -2,6 +2,7 @@
 
 import os
 import time
+import types
 
 import pytest
 import torch
@@ -42,6 +43,18 @@ def clipped(u):
     return Clip.apply(u)
 
 
+def branching(u):
+    return u if u.sum() > 0 else -u
+
+
+def read(u):
+    return u * u.sum().item()
+
+
+def masked(u):
+    return u * u[u > 0.5].mean()
+
+
 def looping(mesh, step):
     revstep.loop(step, sharded(mesh, 11, 11), steps=3)
 
@@ -59,6 +72,9 @@ def assert_all_raise(outcomes, *words):
         (accumulated, "all of a sharded axis"),
         (mirrored, "sharded along different axes"),
         (clipped, "custom backward"),
+        (branching, "cannot be fused"),
+        (read, "cannot be fused"),
+        (masked, "cannot be fused"),
     ],
 )
 def test_a_step_that_cannot_be_split_names_its_line(ranks, step, words):
@@ -113,6 +129,29 @@ def mistaken(mesh, mistake):
             torch.autograd.grad(loop().sum(), u, create_graph=True)
         case "vmap":
             torch.vmap(lambda k: loop(args=(k,)).to_local())(torch.ones(2))
+        case "reverse":
+            revstep.scan(lambda u, k: (smooth(u, k), None), u, torch.rand(3), reverse=bool(rank))
+        case "order":
+            revstep.scan(lambda u, _: (smooth(u), u), u, None, steps=2, at=[1 + rank, 2 - rank])
+        case "CSR":
+            gather = revstep.CSR(range(8), torch.arange(7).roll(rank), 7)
+            loop(lambda u: gather(u, torch.ones(7)))
+        case "sharded args":
+            loop(lambda total, u: total + u.sum(), torch.zeros(()), (u,))
+        case "sharded args of a solve":
+            revstep.solve(torch.mul, torch.ones(11, 7), u)
+        case "repeat":
+            revstep.repeat(smooth, u, steps=2)
+        case "repeat on an attribute":
+            model = types.SimpleNamespace(u=u)
+            revstep.repeat(lambda: setattr(model, "u", model.u.sin()), steps=2)
+        case "grad":
+            torch.func.grad(lambda u: loop(state=u).sum())(u)
+        case "batched gradients":
+            _, total = loop(lambda s: (s[0], s[1] + s[0].sum()), (u, torch.zeros(())))
+            torch.autograd.grad(total, u, torch.ones(2), is_grads_batched=True)
+        case "inner while_loop":
+            loop(lambda u: revstep.while_loop(lambda u: u.sum() > 99, smooth, u, max_steps=3))
         case "max_steps":
             revstep.while_loop(lambda u: u.sum() > 0, smooth, u, max_steps=2)
 
@@ -137,6 +176,16 @@ MISTAKES = {
     "monitor": "takes no monitor",
     "second derivative": "only first derivatives",
     "vmap": "no torch.func",
+    "reverse": "disagree about reverse (False and True)",
+    "order": "disagree about the order of the kept ys",
+    "CSR": "disagree about the rows of a CSR",
+    "sharded args": "args has a DTensor, but the state has none",
+    "sharded args of a solve": "args has a DTensor, but b has none",
+    "repeat": "repeat cannot run a step that uses a DTensor",
+    "repeat on an attribute": "uses a DTensor",
+    "grad": "no torch.func",
+    "batched gradients": "is_grads_batched",
+    "inner while_loop": "cannot be split",
     "max_steps": "max_steps",
 }
 

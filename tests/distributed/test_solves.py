@@ -94,6 +94,15 @@ def implicit(solve):
     return Problem(step, state, (field(5, 3, mean=1, scale=0.1),), steps=3)
 
 
+def from_zeros(solve):
+    """The guess and the right-hand side are whole, and only the operator is sharded."""
+
+    def step(u, _, b):
+        return solve(diffuse, b, 1 + u.square(), 0.3, x0=torch.zeros(5, 3)), None
+
+    return Problem(step, field(5, 3), (field(5, 3, axes=()),), steps=2)
+
+
 def in_a_step(mesh, build, backend="auto"):
     found = []
     for tape in (None, revstep.Tape(slots=2)):
@@ -111,7 +120,7 @@ def in_a_step(mesh, build, backend="auto"):
     ("build", "mesh"),
     [
         pytest.param(build, mesh, marks=() if (build, mesh) == (flow, "2") else long)
-        for build in (flow, implicit)
+        for build in (flow, implicit, from_zeros)
         for mesh in ("2", "3", "4", "2x2")
     ],
 )
@@ -146,10 +155,61 @@ def test_in_a_while_loop(ranks):
     ranks.run("3", until)
 
 
+def partly_active(mesh):
+    """Gradients reach u only by way of another leaf, and never reach the time or its y."""
+
+    def build(solve):
+        def step(state, x):
+            u, v, time = state
+            return (solve(diffuse, u + v, 1.0, time), v.sin() * x, time + 0.1), (time, u.sum())
+
+        u, v = (Given(torch.randn(5, 3), 0, grad=False) for _ in range(2))
+        state = (u, v, Given(torch.tensor(0.1), grad=False))
+        return Problem(step, state, xs=Given(torch.rand(6)), steps=6)
+
+    problem = build(revstep.solve)
+    tensors = problems.made(problem, lambda given: given.on(mesh))
+    state, ys = revstep.scan(problem.step, tensors[0], tensors[2])
+    assert [leaf.requires_grad for leaf in (*state, *ys)] == [True, True, False, False, True]
+    tape = revstep.Tape(slots=2 + mesh.get_rank())
+    found = problems.results(revstep.scan, problem, tensors, every=4, tape=tape)
+    tensors = problems.made(problem, lambda given: given.whole("cpu"))
+    plain = problem._replace(step=build(dense_solve).step)
+    torch.testing.assert_close(found, problems.results(plain_scan, plain, tensors, every=4))
+
+
+@long
+def test_only_some_leaves_have_gradients(ranks):
+    ranks.run("4", partly_active)
+
+
+def singular_with_a_replicated_leaf(mesh):
+    """The adjoint's b is out of range, so it takes random probes, on which replicas must agree."""
+
+    def operator(x):
+        return diffuse(x[0], 1.0, 1.0) - x[0], 2 * x[1]
+
+    u, weights = torch.randn(7, 5), torch.randn(7, 5)
+    given, found = (Given(u - u.mean(), 0), Given(torch.randn(3))), []
+    for b in ([g.on(mesh) for g in given], [g.whole("cpu") for g in given]):
+        x, rest = revstep.solve(operator, tuple(b))
+        gradients = torch.autograd.grad((whole(x) * weights).sum() + rest.sum(), b)
+        found.append(list(map(whole, gradients)))
+    torch.testing.assert_close(*found, rtol=1e-6, atol=1e-7)
+
+
+@long
+def test_a_singular_adjoint_with_a_replicated_leaf(ranks):
+    ranks.run("2", singular_with_a_replicated_leaf)
+
+
 def failing(mesh, how):
     b = field(7, 5).on(mesh)
     if how == "steps":
         revstep.solve(drift, b, 1.0, 0.6, method="bicgstab", max_steps=2)
+    elif how == "second derivative":
+        last = revstep.loop(lambda u: revstep.solve(diffuse, u, 1.0, 0.6), b, steps=2)
+        torch.autograd.grad(last.sum(), b, create_graph=True)
     elif how == "tolerance":
         revstep.solve(drift, b, 1.0, 0.6, rtol=1e-3 * (1 + mesh.get_rank()))
     else:
@@ -160,8 +220,10 @@ def failing(mesh, how):
     ("how", "words"),
     [
         ("steps", "did not converge: at step 2"),
+        pytest.param("second derivative", "only first derivatives", marks=long),
         ("tolerance", "disagree about the step"),
         ("operator", "all of a sharded axis"),
+        ("operator", f"`solve`, at {__file__}:"),
     ],
 )
 def test_a_failure_raises_on_every_rank(ranks, how, words):

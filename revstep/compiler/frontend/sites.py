@@ -5,6 +5,7 @@ and its variable are worked out from the bytecode when a message or a label need
 """
 
 import bisect
+import contextlib
 import dis
 import os
 from collections.abc import Callable
@@ -70,8 +71,12 @@ class CallSite:
 
 
 def find(func: Callable[..., Any], frame: FrameType) -> CallSite:
-    """The site in the innermost frame, from `frame` outwards, that is not PyTorch's or ours."""
-    while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and frame.f_back is not None:
+    """The site in the innermost frame, from `frame` outwards, that is not PyTorch's or ours.
+
+    A context manager that decorates one of our functions puts a frame of `contextlib` among them.
+    """
+    libraries = (*_LIBRARY_FOLDERS, contextlib.__file__)
+    while frame.f_code.co_filename.startswith(libraries) and frame.f_back is not None:
         frame = frame.f_back
     return CallSite(func, frame.f_code, frame.f_lasti)
 

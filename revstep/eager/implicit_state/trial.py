@@ -20,6 +20,7 @@ from revstep.eager.implicit_state.logs import Log
 from revstep.eager.implicit_state.scopes import Scope, Scopes, Values, Variable
 from revstep.eager.implicit_state.tally import NUMBERS
 from revstep.eager.observer import CallObserver, under
+from revstep.eager.python_state.libraries import is_sharded_tensor
 from revstep.eager.python_state.snapshot import Snapshot, objects_in_reach
 from revstep.runtime import rng
 from revstep.runtime.state_writes import writable_copy, write_count
@@ -102,6 +103,8 @@ def _bind_stand_ins(readings: dict[Scope, Values], reached: dict[int, object]) -
         for variable, tensor in scopes.tensor_variables(scope, values):
             if id(tensor) not in reached or not _is_dense(tensor):
                 continue
+            if is_sharded_tensor(type(tensor)):
+                refuse("uses a DTensor", "pass the state to loop or scan instead")
             if id(tensor) in copies:
                 copy = copies[id(tensor)].view_as(tensor)
             else:
