@@ -118,7 +118,6 @@ def _run(
     step, promise = promises.unwrap(step)
     if sharded.is_sharded(state):
         return sharded.run(step, state, xs, args, settings, steps, ys, is_reversed=is_reversed)
-    sharded.refuse_sharded_args(args, "the state")
     request = None
     if promise is not None and settings.are_defaults() and (ys is None or ys.order is None):
         counts = (steps, None if ys is None else ys.kept)

@@ -32,18 +32,6 @@ def is_sharded(state: object) -> bool:
     return any(isinstance(tensor, module.DTensor) for tensor in tensors)
 
 
-def refuse_sharded_args(args: object, vector: str) -> None:
-    """Raise for a DTensor among the `args` of a call whose `vector` has none.
-
-    Inside a step that may be a stand-in for one.
-    """
-    if is_sharded(args) and not open_tracers():
-        raise TypeError(
-            f"args has a DTensor, but {vector} has none; distribute {vector} too, if only by "
-            "Replicate, or pass that argument's full_tensor()"
-        )
-
-
 def run(
     step: Callable[..., Any],
     state: object,

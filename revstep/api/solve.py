@@ -159,7 +159,6 @@ def _solve(
             return _solve(operator, b, args, x0, preconditioner, settings)
 
         return sharded.run_solve(solve_for, (b,) if x0 is None else (b, x0), settings.backend)
-    sharded.refuse_sharded_args(args, "b")
     form = Form.of("b", b)
     options = settings.checked(form.dtype)
     functions = [form.closure("operator", operator, args)]
@@ -179,7 +178,6 @@ def _fixed_point(
         return sharded.run_solve(
             lambda x0: _fixed_point(f, x0, args, settings), (x0,), settings.backend
         )
-    sharded.refuse_sharded_args(args, "x0")
     form = Form.of("x0", x0)
     options = settings.checked(form.dtype)
     functions = [form.closure("f", f, args)]

@@ -79,7 +79,6 @@ def _run(
     backends.check_name(settings.backend)
     if sharded.is_sharded(state):
         return sharded.run_while(cond, step, state, args, settings, limit)
-    sharded.refuse_sharded_args(args, "the state")
 
     call = WhileCall(step, promise)
     inputs = call.bind(state, None, (*args, cond), limit)

@@ -136,10 +136,6 @@ def mistaken(mesh, mistake):
         case "CSR":
             gather = revstep.CSR(range(8), torch.arange(7).roll(rank), 7)
             loop(lambda u: gather(u, torch.ones(7)))
-        case "sharded args":
-            loop(lambda total, u: total + u.sum(), torch.zeros(()), (u,))
-        case "sharded args of a solve":
-            revstep.solve(torch.mul, torch.ones(11, 7), u)
         case "repeat":
             revstep.repeat(smooth, u, steps=2)
         case "repeat on an attribute":
@@ -179,8 +175,6 @@ MISTAKES = {
     "reverse": "disagree about reverse (False and True)",
     "order": "disagree about the order of the kept ys",
     "CSR": "disagree about the rows of a CSR",
-    "sharded args": "args has a DTensor, but the state has none",
-    "sharded args of a solve": "args has a DTensor, but b has none",
     "repeat": "repeat cannot run a step that uses a DTensor",
     "repeat on an attribute": "uses a DTensor",
     "grad": "no torch.func",

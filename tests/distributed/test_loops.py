@@ -122,6 +122,18 @@ def test_a_reversed_scan(ranks):
     assert ranks.run("2", reversed_scan) == [(Shard(1),)] * 2
 
 
+def gathered(mesh):
+    weights, u = problems.field(5, axes=(0,)), torch.rand(5)
+    sharded = weights.on(mesh)
+    last = revstep.loop(lambda u, w: u * w.full_tensor(), u, sharded, steps=3, backend="torch")
+    (gradient,) = torch.autograd.grad(last.sum(), sharded)
+    torch.testing.assert_close(gradient.full_tensor(), 3 * u * weights.values**2)
+
+
+def test_a_plain_state_with_a_sharded_argument_runs_in_pytorch(ranks):
+    ranks.run("2", gathered)
+
+
 class Model(torch.nn.Module):
     def __init__(self, gain, scale):
         super().__init__()

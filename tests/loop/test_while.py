@@ -391,6 +391,7 @@ def test_ctrl_c_ends_a_loop_that_would_not():
             revstep.while_loop(lambda u: u[0, 0] < end, torch.cos, torch.zeros(64, 64), backend="c")
 
         run(0.5)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             run(2.0)
