@@ -75,6 +75,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ[errors.STRICT_VARIABLE] = "1"  # a bug of ours fails the test, in subprocesses too
     os.environ[progress.QUIET_VARIABLE] = "1"  # on a busy machine, any build may be long
+    for name in ("script", "trace"):
+        if not hasattr(torch.jit, name):
+            setattr(
+                torch.jit, name, lambda *_, **__: pytest.skip("this PyTorch has no TorchScript")
+            )
     # Triton reads this when a kernel is defined, so one process either interprets or compiles.
     if config.getoption("--emulate-gpu"):
         os.environ.pop("TRITON_INTERPRET", None)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import revstep
+from revstep.core import torch_private
 from revstep.reference import advection as reference
 from tests.harness import processes
 
@@ -117,3 +118,8 @@ def mfem_file(name):
     if not path.exists():
         pytest.skip(f"needs {name} in $REVSTEP_MFEM_DATA")
     return path
+
+
+def applying(function):
+    """A Function's `apply`. It is bound now, as people write it, if a tracer can then see it."""
+    return function.apply if torch_private.APPLY_CALLS_BASE else lambda *args: function.apply(*args)

@@ -11,6 +11,7 @@ Write `torch_private.name` at the point of use, so that the tests can take each 
 """
 
 import contextlib
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -157,26 +158,45 @@ def function_of(node: Node) -> type | None:
 
 _FUNCTION_BASE = find("torch.autograd.function._SingleLevelFunction")
 
+# A Function that leaves transforms to its caller. It needs `single_level_autograd_function`.
+SingleLevelFunction: Any = _FUNCTION_BASE or torch.autograd.Function
+
+# Whether `Function.apply` is written in Python, and calls the base class's.
+APPLY_CALLS_BASE = isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
+
 
 @contextlib.contextmanager
 def wrapping_function_apply(wrapper: Callable[..., Any]) -> Iterator[None]:
     """A context in which every thread applies a Function by `wrapper(apply, cls, *args)`.
 
-    `Function.apply` reaches it through `super()`, so even a method that was bound before does.
-    Without the base class nothing is wrapped, and a step that applies a Function is not fused.
+    If `APPLY_CALLS_BASE`, even a method that was bound before does. A step that applies a Function
+    in any other way is not fused.
     """
-    if _FUNCTION_BASE is None or "apply" in vars(_FUNCTION_BASE):
+    owner: Any = _FUNCTION_BASE if APPLY_CALLS_BASE else torch.autograd.Function
+    own = None if owner is None else vars(owner).get("apply")
+    if owner is None or isinstance(own, classmethod):
         yield
         return
 
     def _wrapped(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(super(_FUNCTION_BASE, cls).apply, cls, *args, **kwargs)
+        apply = super(owner, cls).apply
+        if not APPLY_CALLS_BASE:  # Python's `apply` does this much before it calls the base
+            if in_transform():
+                return apply(*args, **kwargs)
+            if cls.setup_context is not torch.autograd.Function.setup_context:
+                bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+                bound.apply_defaults()
+                args, kwargs = bound.args, bound.kwargs
+        return wrapper(apply, cls, *args, **kwargs)
 
-    _FUNCTION_BASE.apply = classmethod(_wrapped)
+    owner.apply = classmethod(_wrapped)
     try:
         yield
     finally:
-        del _FUNCTION_BASE.apply
+        if own is None:
+            del owner.apply
+        else:
+            owner.apply = own
 
 
 @needs("torch.Tensor._backward_hooks", feature="steps that capture a tensor with a gradient")

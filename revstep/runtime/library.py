@@ -18,7 +18,7 @@ Operator: TypeAlias = Callable[..., Any]
 _libraries: dict[str, torch.library.Library] = {}
 
 
-class LevelFunction(torch.autograd.Function):
+class LevelFunction(torch_private.SingleLevelFunction):  # type: ignore[misc]
     """A Function for an autograd kernel, which runs once for each level of `torch.func`."""
 
     @classmethod
@@ -28,7 +28,7 @@ class LevelFunction(torch.autograd.Function):
             if isinstance(arg, torch.Tensor):
                 tracing.refuse_transformed_jit_trace("an operator's argument", arg)
         with torch_private.single_level_autograd_function():
-            return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+            return super(torch_private.SingleLevelFunction, cls).apply(*args)
 
 
 def define(

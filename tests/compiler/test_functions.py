@@ -15,6 +15,7 @@ from revstep.compiler.frontend.partition import partition
 from tests.compiler.frontend.test_function_nodes import function
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import leaf, plain_loop, plain_scan, scan
+from tests.support import applying
 
 
 class FastSigmoid(Function):
@@ -108,17 +109,19 @@ def by_norm(ctx, g):
 
 TABLE = torch.linspace(0.5, 1.5, 5, dtype=torch.float64)
 WIDTH = torch.tensor(0.7)
-spike = FastSigmoid.apply
-rounded = function(keep).apply
-with_slope = function(keep, lambda ctx, g: (g * ctx.others[0](ctx.x), None)).apply
-clip_norm = function(lambda ctx, x: x, by_norm).apply
-constant = function(lambda ctx, x: torch.ones_like(x), lambda ctx, g: g.roll(1, 0)).apply
-blocked = function(lambda ctx, x, y: x * y, lambda ctx, g: (None, torch.zeros_like(g))).apply
-tabled = function(lambda ctx, x: x * TABLE, lambda ctx, g: g.mul_(TABLE.flip(0))).apply
-picked = function(
-    lambda ctx, x, rows: keep(ctx, x[rows], rows),
-    lambda ctx, g: (torch.zeros_like(g).index_add(0, ctx.others[0], g.sign()), None),
-).apply
+spike = applying(FastSigmoid)
+rounded = applying(function(keep))
+with_slope = applying(function(keep, lambda ctx, g: (g * ctx.others[0](ctx.x), None)))
+clip_norm = applying(function(lambda ctx, x: x, by_norm))
+constant = applying(function(lambda ctx, x: torch.ones_like(x), lambda ctx, g: g.roll(1, 0)))
+blocked = applying(function(lambda ctx, x, y: x * y, lambda ctx, g: (None, torch.zeros_like(g))))
+tabled = applying(function(lambda ctx, x: x * TABLE, lambda ctx, g: g.mul_(TABLE.flip(0))))
+picked = applying(
+    function(
+        lambda ctx, x, rows: keep(ctx, x[rows], rows),
+        lambda ctx, g: (torch.zeros_like(g).index_add(0, ctx.others[0], g.sign()), None),
+    )
+)
 
 
 def neuron(u, k):
@@ -299,7 +302,7 @@ def test_what_cannot_be_traced_is_left_to_pytorch_unnoticed(kind):
 
 @pytest.mark.filterwarnings("ignore:revstep")
 def test_a_penalty_is_not_added_where_autograd_has_no_cotangent():
-    penalised = function(keep, lambda ctx, g: g + ctx.x).apply
+    penalised = applying(function(keep, lambda ctx, g: g + ctx.x))
     u, xs = leaf(5), leaf(4, 5)
 
     def step(state, x):

@@ -14,6 +14,7 @@ from revstep.compiler.executor.partial.runners import FusedRunner
 from revstep.eager.loop import EagerLoop
 from tests.compiler.support import assert_fused_matches
 from tests.loop.support import TAPES, assert_drop_in, leaf, plain_scan, scan
+from tests.support import applying
 
 
 def smooth(u):
@@ -324,7 +325,7 @@ noisy_operator.register_autograd(lambda ctx, g: g)
 
 LATE_DRAWS = {
     "rrelu": lambda: functools.partial(F.rrelu, training=True),
-    "a Function": lambda: NoisyIfNegative.apply,
+    "a Function": lambda: applying(NoisyIfNegative),
     "a script": lambda: torch.jit.script(noisy_if_negative),
     "an operator": lambda: noisy_operator,
 }

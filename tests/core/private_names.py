@@ -297,16 +297,23 @@ def batched_cotangents_are_told_apart():
     assert not seen_inside(torch.vmap, private.is_legacy_batched)
 
 
-@checks("single_level_autograd_function")
+@checks("single_level_autograd_function SingleLevelFunction")
 def a_function_applies_at_one_level():
+    base = private.SingleLevelFunction
+    if base is torch.autograd.Function and not private.APPLY_CALLS_BASE:
+        return  # such a Function raises inside a transform
+
+    class AtOneLevel(base):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
     def probe(x):
         with private.single_level_autograd_function():
-            return super(torch.autograd.Function, Doubling).apply(x).requires_grad
+            return super(base, AtOneLevel).apply(x).requires_grad
 
     assert seen_inside(torch.func.grad, probe)
 
 
-@checks("wrapping_function_apply")
+@checks("wrapping_function_apply APPLY_CALLS_BASE")
 def a_wrapped_function_gives_its_results():
     with private.wrapping_function_apply(lambda apply, cls, *args: apply(*args)):
         assert Doubling.apply(leaf(1)).requires_grad
@@ -413,6 +420,9 @@ def a_trace_before_autograd_shows():
 
 @checks("in_jit_trace")
 def a_jit_trace_shows():
+    if "trace" not in torch.jit.__all__:
+        return
+
     def tracer(function):
         return lambda x: torch.jit.trace(function, x, check_trace=False)
 

@@ -27,6 +27,7 @@ def test_what_a_fallback_may_overstate():
     assert torch_private.function_of(node) is private_names.Doubling
 
 
+@pytest.mark.skipif(not torch_private.APPLY_CALLS_BASE, reason="it is a method in C")
 def test_an_apply_that_was_bound_before_is_wrapped_for_a_while():
     apply, x = private_names.Doubling.apply, private_names.leaf(1)
     with torch_private.wrapping_function_apply(lambda _, *args: args):

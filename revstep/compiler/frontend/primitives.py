@@ -85,7 +85,7 @@ def one_result(func: Callable[..., Any], index: int, /, *args: object, **kwargs:
 
 def apply_function(function: type[torch.autograd.Function], /, *args: Any, **kwargs: Any) -> Any:
     """A custom Function's results. Any `apply` of its own has already prepared the arguments."""
-    return vars(torch.autograd.Function)["apply"].__func__(function, *args, **kwargs)
+    return vars(torch.autograd.Function)["apply"].__get__(None, function)(*args, **kwargs)
 
 
 def call_script(script: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:

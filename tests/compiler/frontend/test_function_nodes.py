@@ -12,6 +12,7 @@ from revstep.compiler.debug import find_fault
 from revstep.compiler.frontend import tracing
 from revstep.core.errors import Unsupported
 from tests.loop.support import assert_drop_in, leaf, plain_loop, torchscript
+from tests.support import applying
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -62,7 +63,7 @@ def nodes(kind):
         return lambda u: script(u, scale=0.5)
     looked_up = function(lambda ctx, u: u.sort().values * table)
     return {
-        "NumPy": lambda u, bound=InNumPy.apply: bound(u, 0.7, u.shape),
+        "NumPy": lambda u, bound=applying(InNumPy): bound(u, 0.7, u.shape),  # noqa: B008
         "tolerance": lambda u: ToATolerance.apply(u, lambda x: x.tanh())[0],
         "captures": lambda u: looked_up.apply(u),
     }[kind]
@@ -93,7 +94,7 @@ def fused_loop(*args, **options):
 def test_changing_what_forward_captures_is_an_error():
     table = leaf(3, 5).detach()
     looked_up = function(lambda ctx, u: u.sort().values * table)
-    result = fused_loop(around(looked_up.apply), leaf(3, 5), leaf(3, 5), steps=3)
+    result = fused_loop(around(applying(looked_up)), leaf(3, 5), leaf(3, 5), steps=3)
     table += 1
     with pytest.raises(RuntimeError, match="inplace"):
         result.sum().backward()
