@@ -1,6 +1,7 @@
 """The two large Poisson solves on the CPU, beside PyMFEM's partial assembly. Set-up is apart."""
 
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import poisson
 from bench import measure
-from fem import mfem_file
+from fem import laplacian, mfem_file
 from fem.laplacian import Laplacian
 
 # Levels, iterations, and b·u where the solve stops. The star's is still rising in its sixth digit.
@@ -28,8 +29,9 @@ def ours(name, device="cpu"):
 
 
 def plain_iterations(name):
-    """The first iterations, with the same operator in PyTorch."""
-    operator = Laplacian(poisson.MESHES[name]().refined(SOLVES[name][0]))
+    """The first iterations in PyTorch, but for the gathers. A scan over chunks would be fused."""
+    with mock.patch.object(laplacian, "_CHUNK_NODES", 2**62):
+        operator = Laplacian(poisson.MESHES[name]().refined(SOLVES[name][0]))
     conductivity = operator.load.new_ones(operator.elements)
     diagonal = operator.diagonal(conductivity)
 
