@@ -5,6 +5,7 @@ import datetime
 import os
 import tempfile
 import traceback
+from multiprocessing import connection
 from pathlib import Path
 
 import torch
@@ -20,14 +21,21 @@ _ANSWER_SECONDS = 300
 class Ranks:
     """`count` ranks, which last until `close`. Each call runs on those of one mesh.
 
-    Each has one thread. With `quick`, its C is built with little optimisation.
+    Each has one thread. With `quick`, its C is built with little optimisation. A call that fails
+    may leave ranks inside a collective, so the next call has new ones.
     """
 
     def __init__(self, count=4, *, device="cpu", timeout=120, quick=True):
+        self._count = count
+        self._settings = (device, timeout, quick)
+        self._start()
+
+    def _start(self):
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
-        settings = (count, Path(self._folder.name, "store"), device, timeout, quick)
-        for rank in range(count):
+        self._are_idle = True
+        settings = (self._count, Path(self._folder.name, "store"), *self._settings)
+        for rank in range(self._count):
             ours, theirs = processes.CONTEXT.Pipe()
             process = processes.CONTEXT.Process(target=_serve, args=(theirs, rank, *settings))
             process.start()
@@ -37,17 +45,32 @@ class Ranks:
 
     def outcomes(self, mesh, function, *args, **kwargs):
         """For each rank, whether `function(mesh, ...)` returned, and its result or traceback."""
+        outcomes = list(map(_answer, self._send(mesh, function, args, kwargs)))
+        self._are_idle = True
+        return outcomes
+
+    def run(self, mesh, function, *args, **kwargs):
+        """Each rank's result. It fails as soon as any rank raises."""
+        pipes = self._send(mesh, function, args, kwargs)
+        results = {}
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = connection.wait(waiting, _ANSWER_SECONDS)
+            assert ready, "a rank is hanging"
+            has_returned, results[ready[0]] = _answer(ready[0])
+            assert has_returned, results[ready[0]]
+        self._are_idle = True
+        return [results[pipe] for pipe in pipes]
+
+    def _send(self, mesh, function, args, kwargs):
+        """Start a call on the ranks of `mesh`, and return their pipes."""
+        if not self._are_idle:
+            self.close()
+            self._start()
+        self._are_idle = False
         pipes = self._pipes[: torch.tensor(MESHES[mesh]).numel()]
         for pipe in pipes:
             pipe.send((mesh, function, args, kwargs))
-        return list(map(_answer, pipes))
-
-    def run(self, mesh, function, *args, **kwargs):
-        """Each rank's result. It fails if any rank raises."""
-        outcomes = self.outcomes(mesh, function, *args, **kwargs)
-        failures = [result for has_returned, result in outcomes if not has_returned]
-        assert not failures, failures[0]
-        return [result for _, result in outcomes]
+        return pipes
 
     def close(self):
         for process in self._processes:

@@ -123,7 +123,7 @@ def test_a_reversed_scan(ranks):
 
 
 def gathered(mesh):
-    weights, u = problems.field(5, axes=(0,)), torch.rand(5)
+    weights, u = problems.field(6, axes=(0,)), torch.rand(6)
     sharded = weights.on(mesh)
     last = revstep.loop(lambda u, w: u * w.full_tensor(), u, sharded, steps=3, backend="torch")
     (gradient,) = torch.autograd.grad(last.sum(), sharded)
