@@ -104,7 +104,7 @@ def trace(call: Call, inputs: CallInputs, *, strong_zero: bool) -> TraceResult:
 def remember(traced: TraceResult) -> None:
     """Let later loops only verify a step that has been split, which is much quicker."""
     if traced.cache_entry is not None:
-        guards.remember(traced.cache_entry, wholly_fused=True, allocation_of=_stand_in_allocation)
+        guards.remember(traced.cache_entry, all_calls_fuse=True, allocation_of=_stand_in_allocation)
 
 
 def _stand_in_allocation(instruction: Instruction, strides: tuple[int, ...]) -> Allocation:

@@ -132,7 +132,8 @@ def _compile(
     if traced.rng_states:
         recorder.restore_rng_states()
     if traced.cache_entry is not None:
-        guards.remember(traced.cache_entry, wholly_fused=fused.code.whole is not None)
+        all_calls_fuse = fused.code.whole is not None or fused.code.fuses_but_for_solves
+        guards.remember(traced.cache_entry, all_calls_fuse=all_calls_fuse)
     if recorder.call.promise is not None:
         promised.remember(recorder)
     return Compilation(fused)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from revstep.compiler.executor import prebuild
 from revstep.compiler.executor.partial.batching import batch_ffts
 from revstep.compiler.executor.partial.program import Program, from_trace
-from revstep.compiler.frontend import noise
+from revstep.compiler.frontend import inner_calls, noise, primitives
 from revstep.compiler.frontend.instructions import Trace
 from revstep.compiler.frontend.partition import partition
 from revstep.compiler.passes import limits
@@ -20,6 +20,7 @@ class CompiledTrace(NamedTuple):
     """A `Partition` with kernels in the place of its graphs.
 
     `whole` may have a `transposition`, and may be the rest of a step whose noise is `split` off.
+    A `program` `fuses_but_for_solves` if those are all that is unfused, and their functions fuse.
     """
 
     whole: CompiledStep | None
@@ -27,6 +28,7 @@ class CompiledTrace(NamedTuple):
     unfused: dict[int, Unsupported]
     transposition: Transposition | None = None
     split: noise.Split | None = None
+    fuses_but_for_solves: bool = False
 
 
 # A known step comes with the same trace again, which would be slow to hash. It is held for its id.
@@ -81,7 +83,20 @@ def _compile(
         trace, found, lambda graph: CompiledStep(graph, trace.dtype, backend, strong_zero)
     )
     _check_limits([part.code for part in program.compiled_parts()])
-    return CompiledTrace(None, batch_ffts(program, trace), found.unfused)
+    only_solves = bool(found.unfused) and all(_is_fused_solve(trace, n) for n in found.unfused)
+    program = batch_ffts(program, trace)
+    return CompiledTrace(None, program, found.unfused, fuses_but_for_solves=only_solves)
+
+
+def _is_fused_solve(trace: Trace, number: int) -> bool:
+    """Whether an instruction is a solve whose functions fuse whole, or picks one of its results."""
+    instruction = trace.instructions[number]
+    if instruction.func is primitives.item:
+        instruction = trace.instructions[next(instruction.operands())]
+    if inner_calls.call_of(instruction) is None or inner_calls.is_loop(instruction):
+        return False
+    bodies = (replay.trace for replay, _ in inner_calls.bodies_of(instruction))
+    return all(partition(body, strong_zero=False).whole is not None for body in bodies)
 
 
 def _check_limits(steps: list[CompiledStep]) -> None:

@@ -207,19 +207,20 @@ def is_known(behaviour: Behaviour) -> bool:
 def remember(
     candidate: Candidate,
     *,
-    wholly_fused: bool,
+    all_calls_fuse: bool,
     allocation_of: Callable[[Instruction, tuple[int, ...]], Allocation] = Allocation.of,
 ) -> None:
     """Add an entry, whose placeholders are to be made as `allocation_of` says.
 
     Calls that do not fuse could fail on placeholders, and draws must be checked against their
-    generators, so either forfeits the key.
+    generators, so either forfeits the key. A solve is not made on placeholders, so only the calls
+    of its functions count.
     """
     behaviour, key, strides, reads, written = candidate
     entry = CacheEntry(behaviour)
     code = behaviour.trace.instructions
     draws = any(instruction.func is primitives.draw for instruction in code)
-    if key is not None and wholly_fused and not draws:
+    if key is not None and all_calls_fuse and not draws:
         allocations = {n: allocation_of(code[n], found) for n, found in strides.items()}
         entry = CacheEntry(behaviour, key, CachedTrace(code, allocations, reads, written), _Logs())
     _entries.put(object(), entry)

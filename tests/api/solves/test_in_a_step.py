@@ -149,3 +149,33 @@ def test_two_derivatives_of_a_step_in_pytorch_whose_operator_works_on_a_capture(
 
     found = derivatives(revstep.loop(step, u, steps=2, backend="torch"))
     torch.testing.assert_close(found, derivatives(u / (1 + k * k) ** 2))
+
+
+def test_a_known_step_solves_nothing_while_it_is_traced():
+    """It is verified on placeholders, and then follows its log. No value may go stale."""
+    u, k, wind = inputs(wind=0.8)
+    held = {"k": k, "shift": 0.1, "max_steps": 500}
+
+    def step(u, solve):
+        conductivity = held["k"] + held["shift"] * u.tanh()
+        operator = functools.partial(transport, k=conductivity, wind=wind)
+        x = solve(operator, u + 0.1 * u.sin(), max_steps=held["max_steps"])
+        return x - 0.1 * x * x.roll(1, 0)
+
+    def solves_in_a_checked_call():
+        with logged() as records:
+            last = revstep.loop(step, u, solve, steps=STEPS, backend="c")
+        expected = plain(step, u, lambda operator, b, max_steps: dense(operator, b))
+        assert_same_with_gradients(last, expected, (u, held["k"], wind))
+        return len(records)
+
+    solve = bicgstab(rtol=1e-13)
+    assert solves_in_a_checked_call() > STEPS
+    for _ in range(3):
+        held["k"] = (held["k"].detach() * 1.1).requires_grad_()
+        assert solves_in_a_checked_call() == STEPS
+    held["shift"] = 0.2
+    solves_in_a_checked_call()
+    held["max_steps"] = 1
+    with pytest.raises(RuntimeError, match="at step 1 of"):
+        revstep.loop(step, u, solve, steps=STEPS, backend="c")
