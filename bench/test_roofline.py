@@ -137,10 +137,10 @@ def passes(run):
     forward, reverse = Pass(), Pass()
     execute = Workspace.execute
 
-    def timed(workspace, kernels, arrays, rows, reverses, other_jobs):
+    def timed(workspace, kernels, arrays, rows, reverses, *others, **options):
         this = reverse if reverses.any() or reverse.seconds else forward
         start = time.perf_counter()
-        execute(workspace, kernels, arrays, rows, reverses, other_jobs)
+        execute(workspace, kernels, arrays, rows, reverses, *others, **options)
         this.seconds += time.perf_counter() - start
         for code, kernel in kernels.items():
             steps = np.count_nonzero(rows[:, step_table.CODE] == code)
