@@ -190,5 +190,5 @@ def measure(compare, case, backward, system, device, finished=lambda work: work)
     figures = {"prepare s": time.perf_counter() - start}
     check(y, m, x, backward)
     del y
-    rounds = 3 if batch > 3 else None
+    rounds = 8 if batch > 3 else None  # on a virtual machine, fresh pages can slow several in a row
     compare(f"{title(*case, backward)} ({device})", system, run, rounds, **figures)
