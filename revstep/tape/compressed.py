@@ -188,7 +188,8 @@ def _encode(leaf: Tensor, values: Tensor, scales: Tensor) -> None:
     # In the top binade a value could round up to infinity, so those rows are shrunk a little.
     near_overflow = largest > torch.finfo(rows.dtype).max / 2
     scales.copy_(torch.where(near_overflow, largest, scales))
-    values.copy_(rows.div_(scales).mul_(_GAIN))
+    # The kernel rounds through float32. Whether PyTorch's own cast does depends on its release.
+    values.copy_(rows.div_(scales).mul_(_GAIN).float())
 
 
 def _decode(leaf: Tensor, values: Tensor, scales: Tensor) -> None:
