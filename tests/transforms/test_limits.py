@@ -280,3 +280,20 @@ def test_the_slow_ways_are_announced():
     step = lambda u: u.sin() if u.sum() > 0 else u.cos()  # noqa: E731
     with pytest.warns(RuntimeWarning, match="one by one"):
         jacrev(lambda u: revstep.loop(step, u, steps=2, backend="torch"))(u)
+
+
+EMPTY_BATCH_CALLS = {
+    "fused": lambda u, p: revstep.loop(diffuse, u, p, steps=5, backend="c"),
+    "partly fused": lambda u, p: revstep.loop(
+        lambda u: diffuse(u, p).sort().values, u, steps=5, backend="c"
+    ),
+    "hand-written": lambda u, p: revstep.advection_diffusion(u, 0.1, p, 0.01, 5),
+}
+
+
+@pytest.mark.parametrize("name", EMPTY_BATCH_CALLS)
+def test_an_empty_batch(name):
+    p = leaf(3, 7)
+    last = vmap(EMPTY_BATCH_CALLS[name], (0, None))(leaf(0, 3, 7), p)
+    assert last.shape == (0, 3, 7)
+    assert torch.equal(torch.autograd.grad(last.sum(), p)[0], torch.zeros_like(p))

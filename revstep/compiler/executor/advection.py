@@ -61,7 +61,7 @@ class AdvectionLoop(Loop):
             return self._traced().jvp(has_tangent)
 
     def vmap(self, is_batched: Mask, size: int) -> "AdvectionLoop":
-        """The same kernels, with one more batch axis."""
+        """The same kernels, with one more batch axis. PyTorch takes an empty batch."""
         rank = len(self.specs[0].shape)
         specs = []
         for spec, flag in zip(self.specs, is_batched, strict=True):
@@ -69,7 +69,7 @@ class AdvectionLoop(Loop):
                 ones = (1,) * (rank - len(spec.shape))
                 spec = spec._replace(shape=(size, *ones, *spec.shape))
             specs.append(spec)
-        return replace(self, specs=tuple(specs))
+        return replace(self, specs=tuple(specs), backend=self.backend if size else "torch")
 
     def replay_key(self) -> Hashable | None:
         """Only the C kernels' passes can be replayed."""

@@ -63,6 +63,8 @@ class CompiledLoop(GeneratedLoop):
     def vmap(self, is_batched: Mask, size: int) -> Loop:
         """The loop of the batched step, which the compiler derives from the step's graph."""
         fallback = self.fallback.vmap(is_batched, size)
+        if not size:  # graphs have no empty fields
+            return fallback.build()
         try:
             with generating_code("deriving the batched step"):
                 code = self.code.vmap(self.names_in(is_batched), size)

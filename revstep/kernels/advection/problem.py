@@ -56,4 +56,4 @@ class Problem(NamedTuple):
 
     def run_length(self, cells_per_run: int, most_steps: int) -> int:
         """The steps in a run, if `cells_per_run` updates take about a fifth of a second."""
-        return max(1, min(most_steps, cells_per_run // self.shape.numel()))
+        return max(1, min(most_steps, cells_per_run // max(1, self.shape.numel())))

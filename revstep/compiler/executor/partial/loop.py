@@ -101,6 +101,8 @@ class PartialLoop(TracedLoop):
         """The loop of the batched program."""
         derive = functools.partial(transforms.vmap, self.program, self.by_kind(is_batched), size)
         fallback = self.fallback.vmap(is_batched, size)
+        if not size:  # graphs have no empty fields
+            return fallback.build()
         return self._derived(derive, "deriving the batched step", fallback)
 
     def make_plan(self, inputs: Leaves, needs_grad: Mask) -> Plan:
