@@ -8,6 +8,7 @@ from revstep.api.settings import Settings
 from revstep.compiler.executor.compiled_call import CompiledCall
 from revstep.compiler.executor.compiling import try_compile
 from revstep.compiler.executor.express import Request
+from revstep.compiler.executor.solves.failures import ConvergenceError
 from revstep.core import backends, checks, errors, functorch, profiling, tracing
 from revstep.core.backends import Backend, untraced
 from revstep.core.errors import BackendUnavailableError, InvalidTraceError
@@ -227,6 +228,10 @@ def _execute(
             backends.fall_back(backend, str(error))
         except FailedCheck:
             has_failed_check = True
+        except ConvergenceError:
+            if not fused.traced.has_checks:
+                raise
+            has_failed_check = True  # or may have: one that guards the solve has not been read
         if has_failed_check:  # the step itself should raise
             inputs = call.for_eager(inputs)
             outputs = eager_loop.run(call, inputs, (), **in_pytorch)

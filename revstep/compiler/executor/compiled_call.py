@@ -35,6 +35,8 @@ from revstep.runtime import context, transforms
 from revstep.runtime.loop import UNWATCHED, Watcher
 from revstep.tape.options import Tape
 
+_CALL_APART = "it has a solve, or an inner loop that runs as a call of its own"
+
 
 class CompiledCall(NamedTuple):
     """A traced call, with its forward kernels generated.
@@ -147,7 +149,8 @@ def compile_call(
         every_step_has_y = traced.call.kept.is_all and len(trace.results) > trace.leaves
         code.whole.forward(every_step_has_y).check()
     elif traced.strong_zero:
-        raise Unsupported(_why_not_whole(unfused))
+        has_call_apart = bool(code.unfused) and not unfused
+        raise Unsupported(_CALL_APART if has_call_apart else _why_not_whole(unfused))
     elif code.program is None or not code.program.has_kernels():
         no_kernels = _why_not_whole(unfused)
         if not functorch.in_transform_or_forward_ad():

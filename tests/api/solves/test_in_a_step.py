@@ -179,3 +179,26 @@ def test_a_known_step_solves_nothing_while_it_is_traced():
     held["max_steps"] = 1
     with pytest.raises(RuntimeError, match="at step 1 of"):
         revstep.loop(step, u, solve, steps=STEPS, backend="c")
+
+
+def test_a_check_before_a_solve_raises_its_own_error():
+    u, k, _ = inputs()
+
+    def step(u, x):
+        b = u + x
+        if not b.isfinite().all():
+            raise ValueError("b has blown up")
+        return revstep.solve(transport, b, k, 0.0), None
+
+    revstep.scan(step, u, torch.zeros(STEPS), backend="c")
+    for t in (0, 2):
+        with pytest.raises(ValueError, match="blown up"):
+            revstep.scan(step, u, torch.zeros(STEPS).index_fill(0, torch.tensor(t), torch.nan))
+
+
+def test_strong_zero_names_the_solve():
+    u, k, _ = inputs()
+    with pytest.raises(RuntimeError, match="it has a solve"):
+        revstep.loop(
+            lambda u: revstep.solve(transport, u.sin(), k, 0.0), u, steps=STEPS, strong_zero=True
+        )
