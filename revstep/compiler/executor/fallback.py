@@ -83,10 +83,4 @@ def run_trace(trace: Trace, constants: Constants, xs_count: int, inputs: Leaves)
         "scalar": constants.scalars,
         "object": constants.objects,
     }
-    values: list[Any] = []
-    for instruction in trace.instructions:
-        if instruction.input is not None:
-            values.append(sources[instruction.input.kind][instruction.input.number])
-        else:
-            values.append(instruction.run(values.__getitem__))
-    return tuple(values[number] for number in trace.results)
+    return trace.run(sources)
