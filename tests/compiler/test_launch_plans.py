@@ -283,6 +283,7 @@ def test_interior_tiles_have_no_masks(fused, shape):
 @pytest.mark.parametrize("name", MOVES)
 def test_each_move(fused, name, plan):
     u, p = leaf(2, 5, 7, device=fused.device), leaf(5, 7, device=fused.device)
+    MOVES[name](u, p)  # the mesh builds its patterns at its first call
     with planned_as(plan):
         assert_fused_matches(lambda solve: solve(MOVES[name], u, p, steps=2), (u, p), fused)
 
