@@ -27,8 +27,9 @@ class LevelFunction(torch_private.SingleLevelFunction):  # type: ignore[misc]
         for arg in args:
             if isinstance(arg, torch.Tensor):
                 tracing.refuse_transformed_jit_trace("an operator's argument", arg)
+        base: Any = LevelFunction.__base__
         with torch_private.single_level_autograd_function():
-            return super(torch_private.SingleLevelFunction, cls).apply(*args)
+            return super(base, cls).apply(*args)
 
 
 def define(
