@@ -48,6 +48,7 @@ AHEAD = {
     "in place",
     "dropout",
     "dropout in place",
+    "a distribution",
     "unused",
     "integers",
 }
