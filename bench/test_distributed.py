@@ -116,7 +116,9 @@ def messages(mesh, name):
 
 def devito_with_mpi():
     """Its seconds and its gradient's norm, on two ranks of one thread. None if it cannot run."""
-    if not shutil.which("mpiexec") or not all(map(importlib.util.find_spec, ("devito", "mpi4py"))):
+    if not shutil.which("mpiexec") or not importlib.util.find_spec("devito"):
+        return None
+    if subprocess.run([sys.executable, "-c", "import mpi4py.MPI"], check=False).returncode:
         return None
     command = ["mpiexec", "-n", "2", sys.executable, "-m", "bench.devito_mpi", str(WAVE_STEPS)]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
