@@ -231,7 +231,8 @@ def _execute(
         except ConvergenceError:
             if not fused.traced.has_checks:
                 raise
-            has_failed_check = True  # or may have: one that guards the solve has not been read
+            # Checks are read when the loop ends, so one that guards the solve may have failed.
+            has_failed_check = True
         if has_failed_check:  # the step itself should raise
             inputs = call.for_eager(inputs)
             outputs = eager_loop.run(call, inputs, (), **in_pytorch)

@@ -56,8 +56,10 @@ class Ranks:
         while waiting := [pipe for pipe in pipes if pipe not in results]:
             ready = connection.wait(waiting, _ANSWER_SECONDS)
             assert ready, "a rank is hanging"
-            has_returned, results[ready[0]] = _answer(ready[0])
-            assert has_returned, results[ready[0]]
+            for pipe in ready:
+                has_returned, result = _answer(pipe)
+                assert has_returned, result
+                results[pipe] = result
         self._are_idle = True
         return [results[pipe] for pipe in pipes]
 

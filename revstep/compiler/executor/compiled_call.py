@@ -35,8 +35,6 @@ from revstep.runtime import context, transforms
 from revstep.runtime.loop import UNWATCHED, Watcher
 from revstep.tape.options import Tape
 
-_CALL_APART = "it has a solve, or an inner loop that runs as a call of its own"
-
 
 class CompiledCall(NamedTuple):
     """A traced call, with its forward kernels generated.
@@ -149,10 +147,9 @@ def compile_call(
         every_step_has_y = traced.call.kept.is_all and len(trace.results) > trace.leaves
         code.whole.forward(every_step_has_y).check()
     elif traced.strong_zero:
-        has_call_apart = bool(code.unfused) and not unfused
-        raise Unsupported(_CALL_APART if has_call_apart else _why_not_whole(unfused))
+        raise Unsupported(_why_not_whole(code, unfused))
     elif code.program is None or not code.program.has_kernels():
-        no_kernels = _why_not_whole(unfused)
+        no_kernels = _why_not_whole(code, unfused)
         if not functorch.in_transform_or_forward_ad():
             raise Unsupported(no_kernels)
     for part in fused_parts:
@@ -194,10 +191,13 @@ def _check_determinism(steps: list[CompiledStep], trace: Trace) -> None:
         )
 
 
-def _why_not_whole(unfused: str | None) -> str:
-    return (
-        unfused or "a leaf of the state or y is empty, or has a device or dtype that kernels lack"
-    )
+def _why_not_whole(code: CompiledTrace, unfused: str | None) -> str:
+    """The reason for a message. `unfused` omits the calls that have kernels of their own."""
+    if unfused:
+        return unfused
+    if code.unfused:
+        return "it has a solve, or an inner loop that runs as a call of its own"
+    return "a leaf of the state or y is empty, or has a device or dtype that kernels lack"
 
 
 def _describe_unfused(traced: TraceResult, unfused: dict[int, Unsupported]) -> str | None:

@@ -93,7 +93,7 @@ def _is_fused_solve(trace: Trace, number: int) -> bool:
     instruction = trace.instructions[number]
     if instruction.func is primitives.item:
         instruction = trace.instructions[next(instruction.operands())]
-    if inner_calls.call_of(instruction) is None or inner_calls.is_loop(instruction):
+    if not inner_calls.is_solve(instruction):
         return False
     bodies = (replay.trace for replay, _ in inner_calls.bodies_of(instruction))
     return all(partition(body, strong_zero=False).whole is not None for body in bodies)

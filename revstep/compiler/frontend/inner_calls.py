@@ -201,6 +201,12 @@ def is_while_loop(instruction: Instruction) -> bool:
     return call is not None and isinstance(call.options, LoopOptions) and call.options.stops
 
 
+def is_solve(instruction: Instruction) -> bool:
+    """Whether an instruction is a `solve` or a `fixed_point`, which have their own derivative."""
+    call = call_of(instruction)
+    return call is not None and call.pull_back is not None
+
+
 def operands_of(instruction: Instruction) -> list[int]:
     """The numbers of the operands of a `call_inner`, without what its bodies close over."""
     operands: list[int] = instruction.arguments(int)[0][2]

@@ -104,8 +104,7 @@ def partition(trace: Trace, *, strong_zero: bool, may_stop: bool = False) -> Par
 
 def _solves(trace: Trace, live: Iterable[int]) -> set[int]:
     """The calls that have their own derivative. Each operand and result of one must be a value."""
-    calls = {number: inner_calls.call_of(trace.instructions[number]) for number in live}
-    return {number for number, call in calls.items() if call is not None and call.pull_back}
+    return {number for number in live if inner_calls.is_solve(trace.instructions[number])}
 
 
 def _results_of_solves(trace: Trace, live: Iterable[int]) -> list[int]:
